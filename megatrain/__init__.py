@@ -1,0 +1,1 @@
+"""Train language models on DeepSpeed ZeRO or PyTorch FSDP, and resume anywhere."""

@@ -1,0 +1,54 @@
+"""The `megatrain` command: finds the subcommand and turns user errors into exit status 2."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from megatrain.config.errors import UserError
+
+# name: ("module:function" in this package, summary). The function takes the remaining arguments.
+COMMANDS = {
+    "pretrain": ("train:pretrain", "train a language model on raw text"),
+    "sft": ("train:sft", "fine-tune on conversations"),
+    "dpo": ("train:dpo", "tune on preference pairs"),
+    "reward": ("train:reward", "train a reward model on preference pairs"),
+    "eval": ("evaluate:evaluate", "score a model on data"),
+    "generate": ("generate:generate", "sample from a model, or chat with it"),
+    "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),
+    "import": ("convert:import_", "turn another trainer's DeepSpeed or FSDP checkpoint into one of ours"),
+    "average": ("convert:average", "average the weights of checkpoints"),
+    "inspect": ("inspect:inspect", "describe a checkpoint, and verify it"),
+    "data": ("data:data", "show the rows that a stage trains on, or their statistics"),
+    "tokenizer": ("tokenizer:tokenizer", "train a SentencePiece tokenizer"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # Launchers put this before the subcommand; the same number is in the environment.
+    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    if not words or words[0] in ("-h", "--help"):
+        print(_usage())
+        return
+    try:
+        _run(words[0], words[1:])
+    except UserError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command not in COMMANDS:
+        nearest = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "see megatrain --help"
+        raise UserError(f"unknown command {command!r}; {hint}")
+    module, function = COMMANDS[command][0].split(":")
+    getattr(importlib.import_module(f"megatrain.cli.{module}"), function)(arguments)
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items()]
+    return "\n".join(["usage: megatrain COMMAND [--help] ...", "", *lines])

@@ -1,0 +1,235 @@
+"""The configuration of a run. Stages change some of these defaults."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megatrain.config.chat import ChatConfig
+from megatrain.config.checkpoint import CheckpointConfig
+from megatrain.config.data import DataConfig
+from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
+from megatrain.config.section import Section
+
+_PRECISION_ALIASES = {
+    **dict.fromkeys(["32", "32_true", "float32", "float", "full", "no"], "fp32"),
+    **dict.fromkeys(["bf16", "bfloat16", "amp_bfloat16", "bf16_mixed", "mixed_bf16"], "amp_bf16"),
+    **dict.fromkeys(["16", "fp16", "float16", "half", "amp", "amp_float16", "16_mixed"], "amp_fp16"),
+    **dict.fromkeys(["fp16_mixed", "mixed_fp16"], "amp_fp16"),
+    **dict.fromkeys(["bf16_true", "true_bf16", "pure_bfloat16"], "pure_bf16"),
+}
+
+
+def canonical_precision(value: object) -> str:
+    name = str(value).lower().replace("-", "_")
+    return _PRECISION_ALIASES.get(name, name)
+
+
+def _checkpointing_mode(value: object) -> object:
+    return {True: "full", False: "none"}[value] if isinstance(value, bool) else value
+
+
+def _resume_mode(value: object) -> object:
+    return {True: "auto", False: "never"}[value] if isinstance(value, bool) else value
+
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+PrecisionName = Literal["auto", "fp32", "amp_bf16", "amp_fp16", "pure_bf16"]
+
+
+class ModelConfig(Section):
+    path: str | None = None
+    """A hub id, Hugging Face folder, run folder or checkpoint."""
+    from_scratch: bool = False
+    """Take only the architecture. Implied for a folder without weights."""
+    overrides: dict[str, JsonValue] = Field(default_factory=dict)
+    """Changes to the architecture's config."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    allow_pickle: bool = False
+    """Accept weights in PyTorch's pickle format where the model has no safetensors."""
+    tokenizer: str | None = None
+    """A folder, hub id or SentencePiece `.model` file; the model's own by default."""
+    resize_embeddings: bool = False
+    """Grow the embeddings if the tokenizer has more tokens than they have rows."""
+    fast_path: bool = True
+    """Use per-document attention and the fused loss where they agree with the model's own forward pass."""
+    activation_checkpointing: Annotated[
+        Literal["none", "full", "selective"], BeforeValidator(_checkpointing_mode)
+    ] = "none"
+    """Recompute each block in backward: all of it, or (`selective`) all but its matrix products."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt | None = None
+    """Train LoRA adapters of this rank instead of the weights."""
+    alpha: PositiveFloat | None = None
+    """The adapters' output is scaled by `alpha / rank`; twice the rank by default."""
+    dropout: Share = 0.0
+    """Dropout on the adapters' input."""
+    targets: list[str] | str = "all-linear"
+    """Names of the modules to adapt, or a regular expression, as `peft` takes them."""
+
+
+class FsdpConfig(Section):
+    sharding: Literal["full", "hybrid", "replicate"] = "full"
+    """Shard over all ranks, within groups that replicate each other, or not at all."""
+    shard_size: PositiveInt | None = None
+    """Ranks in a group under `hybrid`; those of one host by default."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    reshard_after_forward: bool = True
+    """Free gathered weights after forward. False saves one gather and costs their memory."""
+
+
+class DistributedConfig(Section):
+    timeout: ClockTime = Span(1800, "seconds")
+    """How long a collective may wait for the other ranks."""
+
+
+class TrainConfig(Section):
+    batch_size: PositiveInt = 64
+    """Rows per update over all ranks."""
+    batch_ramp: dict[PositiveInt, PositiveInt] = Field(default_factory=dict)
+    """Other batch sizes for the start, as `{last step: size}`; `batch_size` holds after them."""
+    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """Most rows per forward pass."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Most tokens per forward pass; a longer row runs alone."""
+    max_steps: PositiveInt | None = None
+    """The run's length in steps. With several lengths, the first reached ends the run; with none, one epoch."""
+    epochs: PositiveFloat | None = None
+    """The run's length in passes over the data."""
+    max_tokens: Annotated[TokenCount, Field(gt=0)] | None = None
+    """The run's length in tokens, such as `2B`."""
+    stop_after: NonNegativeInt | None = None
+    """Save and exit at this step, with the schedule unchanged."""
+    time_limit: ClockTime | None = None
+    """Save and exit when this launch has run so long."""
+    skip_batches: list[tuple[PositiveInt, PositiveInt]] = Field(default_factory=list)
+    """Ranges of steps, `[[first, last], ...]`, whose batches are consumed without an update."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log-partition of the logits in the loss."""
+
+    def batch_size_at(self, step: int) -> int:
+        ends = [end for end in self.batch_ramp if step <= end]
+        return self.batch_ramp[min(ends)] if ends else self.batch_size
+
+    @model_validator(mode="after")
+    def _ranges_run_forwards(self) -> Self:
+        if any(first > last for first, last in self.skip_batches):
+            raise ValueError("each range of skip_batches is [first, last], with first <= last")
+        return self
+
+
+class OptimConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """Decay rates of Adam's two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled weight decay. Norms and biases get none."""
+    clip: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 or null turns clipping off."""
+    schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
+    """The rate after warmup. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
+    warmup: Duration = Span(0, "steps")
+    """The length of the linear rise to the peak."""
+    decay: Duration = Span(10, "percent")
+    """The length of the final fall under `wsd`."""
+    min_lr: NonNegativeFloat = 0.0
+    """The floor that the rate falls to."""
+
+    @model_validator(mode="after")
+    def _floor_is_below_peak(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        return self
+
+
+class GuardConfig(Section):
+    spikes: bool = False
+    """Skip an update whose loss spikes. One that isn't finite is always skipped."""
+    factor: Annotated[float, Field(gt=1)] = 5.0
+    """A spike is a loss above this multiple of the moving average."""
+    smoothing: Annotated[float, Field(gt=0, le=1)] = 0.01
+    """The weight of the newest loss in the moving average."""
+    start: NonNegativeInt = 100
+    """The first step that can count as a spike, counted afresh when the data changes."""
+    max_skips: PositiveInt = 20
+    """This many skips in a row stop the run."""
+
+
+class EvalConfig(Section):
+    every: Interval | None = Span(500, "steps")
+    """How often to evaluate. A run also evaluates when it ends."""
+    max_batches: PositiveInt | None = None
+    """Most global batches per evaluation set; null reads all."""
+
+
+class LogConfig(Section):
+    every: Interval = Span(10, "steps")
+    """How often to log. The first and last step, and skipped steps, are always logged."""
+    tensorboard: bool = True
+    """Write TensorBoard events."""
+
+
+class DpoConfig(Section):
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """DPO's own loss, IPO, or SimPO, which needs no reference model."""
+    beta: PositiveFloat = 0.1
+    """The scale of the implicit reward; 2 by default under `simpo`."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The chance that a pair's preference is the wrong way round."""
+    simpo_gamma: NonNegativeFloat = 0.5
+    """SimPO's target margin."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Weight of the chosen answer's mean negative log-likelihood in the loss."""
+
+
+class Config(Section):
+    output_dir: str = "runs/train"
+    """The run folder; `runs/STAGE` by default."""
+    seed: NonNegativeInt = 0
+    """Seeds the initial weights, the data order and every random draw."""
+    resume: Annotated[str, BeforeValidator(_resume_mode)] = "auto"
+    """`auto`, `never`, `required`, or the path of a checkpoint to branch from."""
+    new_data: bool = False
+    """On resume, accept changed data: keep weights, optimizer and schedule, and read it from its start."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile each block. `auto` compiles where the run is long enough to gain."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA where there is one."""
+    engine: Literal["fsdp", "deepspeed"] = "fsdp"
+    """What shards the model."""
+    ds_config: str | None = None
+    """A DeepSpeed JSON file, or the name of a shipped one. Implies `engine: deepspeed`."""
+    precision: Annotated[PrecisionName, BeforeValidator(canonical_precision)] = "auto"
+    """`auto` takes `amp_bf16` where the hardware has it, else `fp32`."""
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    chat: ChatConfig = Field(default_factory=ChatConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    guard: GuardConfig = Field(default_factory=GuardConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    fsdp: FsdpConfig = Field(default_factory=FsdpConfig)
+    distributed: DistributedConfig = Field(default_factory=DistributedConfig)
+    dpo: DpoConfig = Field(default_factory=DpoConfig)

@@ -1,0 +1,97 @@
+"""What the data layer hands to the loop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = TypeVar("Row")
+Record = dict[str, Any]
+Position = dict[str, Any]
+"""A place in the data, as JSON. Each rank knows some of its keys; the union over ranks is the whole."""
+
+EPOCH = 10**12
+"""One epoch in the units of `Batch.consumed`, which is an integer so that its sum over ranks is exact."""
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """Documents laid end to end without padding. The three arrays have one length."""
+
+    input_ids: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    """From 0 in each document; a 0 starts a document that attends to nothing before it."""
+    loss_mask: NDArray[np.bool_]
+    """True where the token is a target, predicted from the one before it; never at position 0."""
+
+
+@dataclass(frozen=True)
+class Encoded(Generic[Row]):
+    """What an encoder made of one record: a row, or None to leave the record out."""
+
+    row: Row | None
+    counts: dict[str, int] = field(default_factory=dict)
+    """Events to add up and log, such as `truncated`."""
+
+
+class BadRecord(Exception):
+    """Raised by an encoder with the cause alone; the feed adds `file:line`."""
+
+
+@dataclass(frozen=True)
+class BadRow:
+    origin: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Batch(Generic[Row]):
+    """One rank's share of a global batch, which may be no rows at all."""
+
+    rows: list[Row]
+    indices: list[int]
+    """Each row's place in the global batch."""
+    origins: list[str]
+    """Where each row came from, for people to read."""
+    position: Position
+    """This rank's part of the position after the batch."""
+    epoch: int | None
+    """Whole epochs behind this rank's slowest stream after the batch; None on a rank that reads nothing."""
+    consumed: int
+    """Summed over ranks: the data consumed after the batch, in units of `EPOCH`."""
+    last: bool
+    """This rank has no row left after the batch. The data has ended when that holds on every rank."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Events in this batch. Each is counted on one rank only, so sums over ranks are exact."""
+    source_epochs: dict[str, int] = field(default_factory=dict)
+    """Like `epoch`, for each source of a mix."""
+    bad_rows: list[BadRow] = field(default_factory=list)
+    """Rows skipped on the way to this batch, each reported by one rank only."""
+
+
+@dataclass(frozen=True)
+class FeedPlan:
+    """Which batches a feed delivers, and which share of them."""
+
+    seed: int
+    batch_size_at: Callable[[int], int]
+    """Rows in the global batch of a step."""
+    rank: int = 0
+    ranks: int = 1
+    epochs: int | None = None
+    """End after this many passes; None goes on for ever."""
+    first_step: int = 1
+    position: Position | None = None
+    """The whole position to go on from; None starts at the beginning."""
+
+
+class Feed(Protocol[Row]):
+    """Batches, prepared in the background. Past the data's end they are empty and `last`."""
+
+    def __iter__(self) -> Iterator[Batch[Row]]: ...
+
+    def __next__(self) -> Batch[Row]: ...
+
+    def close(self) -> None: ...

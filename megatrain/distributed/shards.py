@@ -1,0 +1,55 @@
+"""A rank's part of a tensor, described in the tensor's true shape."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular region. `values` is a view of live memory, so writing to it loads the region."""
+
+    offsets: tuple[int, ...]
+    values: torch.Tensor
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Every rank has a shard of every tensor, though perhaps one without boxes."""
+
+    shape: tuple[int, ...]
+    boxes: tuple[Box, ...]
+    is_replica: bool = False
+    """Another rank holds the same boxes, and is the one that saves them."""
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor, is_replica: bool = False) -> "Shard":
+        return cls(tuple(tensor.shape), (Box((0,) * tensor.ndim, tensor.detach()),), is_replica)
+
+    @classmethod
+    def from_flat_range(cls, shape: tuple[int, ...], start: int, values: torch.Tensor) -> "Shard":
+        """The shard that is `values` at `start` of the flattened tensor: at most 2·ndim - 1 boxes."""
+        return cls(shape, tuple(_boxes_of_range(shape, start, values.detach())))
+
+    def fill_from(self, whole: torch.Tensor) -> None:
+        for box in self.boxes:
+            box.values.copy_(whole[box.slices])
+
+
+def _boxes_of_range(shape: tuple[int, ...], start: int, values: torch.Tensor) -> Iterator[Box]:
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and values.numel():
+        yield Box((), values.view(()))
+    while shape and values.numel():
+        offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(a for a, stride in enumerate(strides) if start % stride == 0 and stride <= values.numel())
+        count = min(shape[axis] - offsets[axis], values.numel() // strides[axis])
+        length = count * strides[axis]
+        yield Box(offsets, values[:length].view(*[1] * axis, count, *shape[axis + 1 :]))
+        start, values = start + length, values[length:]

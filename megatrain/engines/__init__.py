@@ -1,0 +1,1 @@
+"""Ways to run a model on many ranks: DeepSpeed ZeRO and PyTorch FSDP."""

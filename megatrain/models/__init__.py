@@ -1,0 +1,1 @@
+"""Building models, and their fast forward pass."""

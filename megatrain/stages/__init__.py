@@ -1,0 +1,1 @@
+"""What each training stage trains on, and its loss."""

@@ -1,0 +1,1 @@
+"""The loop that joins a task to an engine."""
