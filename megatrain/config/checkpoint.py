@@ -1,16 +1,27 @@
 """The `checkpoint` section."""
 
-from pydantic import Field, JsonValue, PositiveInt
+import os
+import re
+
+from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from megatrain.config.durations import Interval, Span
 from megatrain.config.section import Section
+
+
+def refuse_credentials(url: str) -> None:
+    """A URL is written to the run's config, state and log, so it mustn't hold a secret."""
+    if re.search(r"://[^/]*:.*@|\?", url):
+        raise ValueError(
+            "can't hold a password or a query; put credentials in the environment or fsspec's config"
+        )
 
 
 class CheckpointConfig(Section):
     every: Interval | None = Span(500, "steps")
     """How often to save. A run also saves when it stops or ends."""
     keep: PositiveInt | None = 3
-    """How many rolling checkpoints to keep; null keeps all."""
+    """How many of the newest checkpoints to keep; null keeps all."""
     permanent_every: Interval | None = None
     """How often to save a checkpoint that is never pruned."""
     keep_best: bool = False
@@ -21,3 +32,13 @@ class CheckpointConfig(Section):
     """A folder or fsspec URL for the checkpoints, instead of `checkpoints/` in the run folder."""
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
     """Your own values, stored in every checkpoint."""
+
+    @field_validator("dir")
+    @classmethod
+    def _findable_from_anywhere(cls, location: str | None) -> str | None:
+        if not location:
+            return None
+        if "://" not in location:
+            return os.path.abspath(os.path.expanduser(location))
+        refuse_credentials(location)
+        return location

@@ -1,0 +1,184 @@
+"""Reading a checkpoint: any region of any tensor, whoever wrote it."""
+
+import atexit
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from megatrain.checkpoint.folder import CHUNK_BYTES, Folder, storage_errors
+from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, DamagedCheckpoint, Manifest
+from megatrain.checkpoint.series import STEP_NAME, Series
+from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
+from megatrain.config.errors import UserError
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.shards import Shard
+
+PARALLEL_READS = 8
+ALONE = Ranks()
+
+
+class Checkpoint:
+    """A complete checkpoint. Opening one checks its files' lengths; `verify` checks their contents."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.path = folder.path
+        with self._read_errors():
+            data = folder.read(MANIFEST)
+            if data is None:
+                raise DamagedCheckpoint(self.path, f"{MANIFEST} is missing")
+            self.manifest = Manifest.decode(data, self.path)
+            self._check_lengths()
+            self.state: dict[str, Any] = json.loads(self._read_file(STATE))
+        self.shapes = {key: tensor.shape for key, tensor in self.manifest.tensors.items()}
+        self._downloaded: Path | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+        """The checkpoint at a path or URL; for a run folder or its checkpoints folder, the latest."""
+        if checkpoint := cls.find(path):
+            return checkpoint
+        problem = "is not a checkpoint or a run folder" if os.path.exists(path) else "holds no checkpoint"
+        raise UserError(f"{os.fspath(path)} {problem}; give a run's output_dir or one of its step folders")
+
+    @classmethod
+    def find(cls, path: str | os.PathLike[str]) -> "Checkpoint | None":
+        """As `open`, but None for what is neither, such as a hub id or a Hugging Face folder."""
+        folder = Folder.at(path)
+        with storage_errors(f"read {folder.path}"):
+            names = folder.names()
+            if {MANIFEST, STATE} <= set(names) or "rank_00000_0.safetensors" in names:
+                return cls(folder)
+            root = None if "config.json" in names else _checkpoints_root(folder, names)
+            if root is None:
+                return None
+            series = Series(root)
+            step = next(series.completed_steps(), None)
+        if step is None:
+            raise UserError(f"{root.path} has no complete checkpoint yet")
+        return cls(series.folder_of(step))
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        return DTYPES[self.manifest.tensors[key].dtype]
+
+    def read(self, key: str) -> torch.Tensor:
+        """One whole tensor, in its stored type."""
+        tensor = torch.empty(self.shapes[key], dtype=self.dtype_of(key), device="cpu")
+        self._fill({key: Shard.whole(tensor)})
+        return tensor
+
+    def load_into(self, shards: Mapping[str, Shard], prefix: str) -> None:
+        """Fill the shards whose keys start with `prefix`. They must be exactly the stored ones that do."""
+        wanted = {key: shard for key, shard in shards.items() if key.startswith(prefix)}
+        stored = {key: shape for key, shape in self.shapes.items() if key.startswith(prefix)}
+        shapes = {key: tuple(shard.shape) for key, shard in wanted.items()}
+        if differences := describe_differences(stored, "the checkpoint", shapes, "the model"):
+            raise UserError(f"the checkpoint {self.path} doesn't fit the model:\n{differences}")
+        self._fill(wanted)
+
+    def model_files(self) -> dict[str, bytes]:
+        """The model's config and tokenizer files, by their names in a Hugging Face folder."""
+        prefix = f"{MODEL_FOLDER}/"
+        names = [name for name in self.manifest.files if name.startswith(prefix)]
+        with self._read_errors():
+            return {name.removeprefix(prefix): self._read_file(name) for name in names}
+
+    def model_folder(self) -> Path:
+        """A local folder with the model's config and tokenizer."""
+        if self.folder.is_local:
+            return Path(self.folder.inner, MODEL_FOLDER)
+        if self._downloaded is None:
+            local = Folder.at(tempfile.mkdtemp(prefix="megatrain-"))
+            atexit.register(shutil.rmtree, local.inner, ignore_errors=True)
+            for name, data in self.model_files().items():
+                local.write(name, [data])
+            self._downloaded = Path(local.inner)
+        return self._downloaded
+
+    def verify(self, ranks: Ranks = ALONE) -> None:
+        """Check every file against its checksum. The ranks divide the files, and all raise if one fails."""
+        largest_first = sorted(self.manifest.files, key=lambda name: (-self.manifest.files[name].size, name))
+        with ranks.together(), self._read_errors(), ThreadPoolExecutor(PARALLEL_READS) as pool:
+            faults = list(pool.map(self._fault_of, largest_first[ranks.rank :: ranks.size]))
+        if faults := [fault for part in ranks.gather(faults) for fault in part if fault]:
+            raise DamagedCheckpoint(self.path, listed(faults))
+
+    def _fill(self, shards: Mapping[str, Shard]) -> None:
+        tensors = self.manifest.tensors
+        boxes = [(key, box) for key, shard in shards.items() for box in shard.boxes]
+        reads = [read for key, box in boxes for read in plan_reads(tensors[key], box)]
+        with self._read_errors():
+            if self.folder.is_local:
+                for read in reads:
+                    read.run(self.folder)
+            else:
+                with ThreadPoolExecutor(PARALLEL_READS) as pool:
+                    list(pool.map(lambda read: read.run(self.folder), reads))
+
+    def _read_errors(self) -> AbstractContextManager[None]:
+        return storage_errors(f"read the checkpoint {self.path}")
+
+    def _check_lengths(self) -> None:
+        sizes = self.folder.sizes()
+        for name, file in self.manifest.files.items():
+            if name not in sizes:
+                raise DamagedCheckpoint(self.path, f"{name!r} is missing")
+            if sizes[name] != file.size:
+                raise DamagedCheckpoint(self.path, f"{name!r} has {sizes[name]} bytes instead of {file.size}")
+
+    def _read_file(self, name: str) -> bytes:
+        data = self.folder.read(name) or b""
+        if hashlib.sha256(data).hexdigest() != self.manifest.files[name].sha256:
+            raise DamagedCheckpoint(self.path, f"{name!r} doesn't match its checksum")
+        return data
+
+    def _fault_of(self, name: str) -> str | None:
+        file, digest = self.manifest.files[name], hashlib.sha256()
+        buffer = memoryview(bytearray(min(file.size, CHUNK_BYTES)))
+        try:
+            for start in range(0, file.size, CHUNK_BYTES):
+                digest.update(buffer[: self.folder.read_into(name, start, buffer[: file.size - start])])
+        except FileNotFoundError:
+            return f"{name!r} is missing"
+        return None if digest.hexdigest() == file.sha256 else f"{name!r} doesn't match its checksum"
+
+
+def describe_differences(
+    ours: Mapping[str, tuple[int, ...]], our_name: str, theirs: Mapping[str, tuple[int, ...]], their_name: str
+) -> str:
+    """The tensors that only one side has or that differ in shape, a line for each kind; empty if none."""
+    reshaped = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+    kinds = {
+        f"only in {our_name}": sorted(ours.keys() - theirs.keys()),
+        f"only in {their_name}": sorted(theirs.keys() - ours.keys()),
+        f"shapes in {our_name} and {their_name}": [
+            f"{key} {list(ours[key])} and {list(theirs[key])}" for key in reshaped
+        ],
+    }
+    return "\n".join(f"  {kind}: {listed(items)}" for kind, items in kinds.items() if items)
+
+
+def listed(items: Iterable[str], most: int = 12) -> str:
+    shown = [item if item.isprintable() else repr(item) for item in items]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def _checkpoints_root(folder: Folder, names: list[str]) -> Folder | None:
+    if any(STEP_NAME.fullmatch(name) for name in names):
+        return folder
+    if "config.yaml" in names:
+        config = yaml.safe_load(folder.read("config.yaml") or b"")
+        section = config.get("checkpoint") if isinstance(config, dict) else None
+        if isinstance(section, dict) and section.get("dir"):
+            return Folder.at(section["dir"])
+    return folder / "checkpoints" if "checkpoints" in names or "status.json" in names else None

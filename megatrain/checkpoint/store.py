@@ -1,0 +1,209 @@
+"""A run's checkpoints: saving them in the background, and finding the one to resume from."""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatrain.checkpoint.folder import Folder, storage_errors
+from megatrain.checkpoint.lease import Lease, read_owner
+from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.retention import Retention
+from megatrain.checkpoint.series import Series
+from megatrain.checkpoint.staging import HostCopy
+from megatrain.checkpoint.writer import Receipts, seal, small_files, write_part
+from megatrain.config.checkpoint import CheckpointConfig
+from megatrain.config.errors import UserError
+from megatrain.distributed.agreement import Ranks, describe
+from megatrain.distributed.shards import Shard
+
+logger = logging.getLogger(__name__)
+
+# A network file system can take this long to show one host what another wrote.
+VISIBILITY_S = 70.0
+# How long the first rank of a failing run waits for the others' parts.
+CLOSING_S = 5.0
+
+
+@dataclass
+class _Save:
+    step: int
+    name: str
+    receipts: Receipts
+    error: Exception | None = None
+    part_written: threading.Event = field(default_factory=threading.Event)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+class CheckpointStore:
+    """`newest_usable`, `save` and `wait` are collective. The other methods are each rank's own."""
+
+    def __init__(self, config: CheckpointConfig, output_dir: str, ranks: Ranks) -> None:
+        self._config, self._ranks = config, ranks
+        self._root = Folder.at(config.dir) if config.dir else Folder.at(output_dir) / "checkpoints"
+        self._series = Series(self._root)
+        self._retention = Retention(self._series, config)
+        self._lease = Lease(self._root)
+        self._is_claimed = False
+        self._host_copy = HostCopy()
+        self._save: _Save | None = None
+
+    def path_of(self, step: int) -> str:
+        return self._series.folder_of(step).path
+
+    def claim(self) -> None:
+        """Collective: take the folder for this run, and check that every rank sees it. Once is enough."""
+        if self._is_claimed:
+            return
+        token = self._ranks.first_does(self._take_folder)
+        with self._ranks.together(), storage_errors(f"read {self._root.path}"):
+            self._await_owner(token)
+        self._is_claimed = True
+
+    def newest_usable(self) -> Checkpoint | None:
+        """The newest checkpoint whose checksums hold. None only if there never was one."""
+        self.claim()
+        faults = []
+        for step in self._ranks.first_does(self._completed_steps):
+            try:
+                return self._open_verified(step)
+            except DamagedCheckpoint as damage:
+                faults.append(f"  {damage}")
+                if self._ranks.is_first:
+                    logger.warning("Looking for an earlier checkpoint, because %s", damage)
+                    self._retention.mark_damaged(step)
+        if faults:
+            advice = "Restore one from a copy, or move that folder away to start afresh."
+            raise UserError("\n".join([f"no checkpoint in {self._root.path} is usable:", *faults, advice]))
+        return None
+
+    def save(
+        self, step: int, tensors: Mapping[str, Shard], state: Mapping[str, Any], files: Mapping[str, bytes]
+    ) -> None:
+        """Start a save. On return the tensors may change. `state` and `files` count on the first rank."""
+        self.claim()
+        self.wait()
+        name, token = self._ranks.first_does(lambda: self._begin(step))
+        with self._ranks.together():
+            small = small_files(state, files) if self._ranks.is_first else {}
+            source = self._host_copy.take(tensors) if self._config.background else tensors
+        self._save = _Save(step, name, Receipts(self._root / name, token))
+        arguments = (self._save, source, small)
+        threading.Thread(target=self._write, args=arguments, name="checkpoint-save", daemon=True).start()
+        if not self._config.background:
+            self.wait()
+
+    def failure(self) -> Exception | None:
+        """What has gone wrong so far with this rank's part of the save in progress."""
+        return self._save.error if self._save else None
+
+    def wait(self) -> None:
+        """Return when the last save is complete, or raise its error on every rank."""
+        if (save := self._save) is None:
+            return
+        save.part_written.wait()
+        try:
+            self._ranks.raise_any(save.error)
+            save.receipts.give_up_in(VISIBILITY_S)
+            save.ended.wait()
+            self._ranks.raise_any(save.error)
+        except Exception:
+            self._end(save, patience_s=0)
+            raise
+        self._save = None
+
+    def close(self) -> None:
+        """Let a save in progress finish if it can, and free the folder. It needs no other rank."""
+        if self._save:
+            self._end(self._save, CLOSING_S)
+        self._lease.release()
+        self._host_copy = HostCopy()
+
+    def _take_folder(self) -> str:
+        with storage_errors(f"write checkpoints to {self._root.path}", "Check checkpoint.dir and output_dir"):
+            # In the run folder, the run's own lock has shown that the last owner is gone.
+            self._lease.take(owner_is_gone=self._config.dir is None)
+            self._series.recover()
+        return self._lease.token
+
+    def _await_owner(self, token: str) -> None:
+        deadline = time.monotonic() + VISIBILITY_S
+        while read_owner(self._root).get("token") != token:
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"rank {self._ranks.rank} doesn't see what rank 0 wrote in {self._root.path}; "
+                    "set checkpoint.dir to a shared file system or object storage that only this run uses"
+                )
+            time.sleep(0.1)
+
+    def _completed_steps(self) -> list[int]:
+        with storage_errors(f"read {self._root.path}"):
+            return list(self._series.completed_steps())
+
+    def _open_verified(self, step: int) -> Checkpoint:
+        checkpoint, fault = None, None
+        with self._ranks.together():
+            try:
+                checkpoint = Checkpoint(self._series.folder_of(step))
+            except DamagedCheckpoint as damage:
+                fault = damage.fault
+        fault = next(filter(None, self._ranks.gather(fault)), None)
+        if fault or checkpoint is None:
+            raise DamagedCheckpoint(self.path_of(step), str(fault))
+        checkpoint.verify(self._ranks)
+        return checkpoint
+
+    def _begin(self, step: int) -> list[str]:
+        token = secrets.token_hex(4)
+        with self._save_errors(step):
+            self._lease.check()
+            return [self._series.begin(step, token), token]
+
+    def _write(self, save: _Save, tensors: Mapping[str, Shard], small: Mapping[str, bytes]) -> None:
+        folder = self._root / save.name
+        try:
+            with self._save_errors(save.step):
+                part = write_part(folder, self._ranks.rank, tensors, small)
+                if not self._ranks.is_first:
+                    save.receipts.leave(self._ranks.rank, part)
+                    return
+                save.part_written.set()
+                save.receipts.collect(part, self._ranks.size)
+                self._lease.check()
+                seal(folder, part)
+                self._series.commit(save.step, save.name)
+            self._prune(save.step)
+        except Exception as error:
+            save.error = error
+            self._discard(folder)
+        finally:
+            save.part_written.set()
+            save.ended.set()
+
+    def _discard(self, folder: Folder) -> None:
+        """Give back the space of a failed save: a full disk also keeps the run from recording its end."""
+        with contextlib.suppress(Exception):
+            is_own = self._root.is_local or read_owner(self._root).get("token") == self._lease.token
+            if self._ranks.is_first and is_own and MANIFEST not in folder.names():
+                folder.remove()
+
+    def _prune(self, step: int) -> None:
+        try:
+            self._retention.prune(step)
+        except Exception as error:
+            logger.warning("Couldn't remove old checkpoints in %s: %s", self._root.path, describe(error))
+
+    def _end(self, save: _Save, patience_s: float) -> None:
+        save.part_written.wait()
+        save.receipts.give_up_in(patience_s)
+        save.ended.wait()
+        self._save = None
+
+    def _save_errors(self, step: int) -> contextlib.AbstractContextManager[None]:
+        advice = "Earlier checkpoints are intact: fix the cause and run the same command to resume"
+        return storage_errors(f"save the checkpoint {self.path_of(step)}", advice)
