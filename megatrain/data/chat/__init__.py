@@ -1,0 +1,1 @@
+"""Turns conversations, pairs and prompts into rows of tokens."""

@@ -1,0 +1,43 @@
+"""The rows of the preference and reinforcement stages."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain.data.batch import TokenRow
+
+
+@dataclass(frozen=True)
+class PairRow:
+    """Two answers to one prompt, which has at least one token."""
+
+    prompt: NDArray[np.int64]
+    chosen: NDArray[np.int64]
+    rejected: NDArray[np.int64]
+    chosen_mask: NDArray[np.bool_]
+    """True where the token is scored: everywhere, unless the answer spans several turns."""
+    rejected_mask: NDArray[np.bool_]
+
+    def token_rows(self) -> list[TokenRow]:
+        """The two whole sequences, the chosen one first."""
+        unscored = np.zeros(len(self.prompt), dtype=np.bool_)
+        return [
+            single_document(np.concatenate([self.prompt, answer]), np.concatenate([unscored, mask]))
+            for answer, mask in ((self.chosen, self.chosen_mask), (self.rejected, self.rejected_mask))
+        ]
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    input_ids: NDArray[np.int64]
+    """Ends with the generation prompt."""
+    prompt: str | list[dict[str, Any]]
+    """For reward functions: a string if the record's `prompt` is one, and otherwise messages."""
+    columns: dict[str, Any]
+    """The record's other fields."""
+
+
+def single_document(input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> TokenRow:
+    return TokenRow(input_ids, np.arange(len(input_ids), dtype=np.int64), loss_mask)

@@ -1,0 +1,48 @@
+"""Renders conversations with a tokenizer's chat template."""
+
+import datetime
+import inspect
+import json
+import re
+from typing import Any
+
+from megatrain.config.chat import ChatConfig
+from megatrain.data.batch import BadRecord
+from megatrain.data.chat.records import Conversation
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+class ChatTemplate:
+    """`apply_chat_template` with the run's variables, on a day that doesn't change."""
+
+    def __init__(self, tokenizer: Any, chat: ChatConfig) -> None:
+        self._tokenizer = tokenizer
+        self._variables = chat.template_kwargs
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._reserved.remove("documents")
+        sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [{}])]
+        day = chat.date or datetime.date.today()
+        self._without_tools, self._with_tools = (_on_day(source, day) for source in sources)
+        self.date = day if any(_TODAY.search(source) for source in sources) else None
+        """The day printed, if the template prints one."""
+
+    def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
+        variables = self._variables | conversation.variables
+        if reserved := sorted(variables.keys() & self._reserved):
+            raise BadRecord(f"{reserved} can't be set as template variables")
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversation.messages,
+                tools=conversation.tools,
+                chat_template=self._with_tools if conversation.tools else self._without_tools,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BadRecord(f"the chat template failed: {str(error)[:300]!r}") from None
+
+
+def _on_day(source: str, day: datetime.date) -> str:
+    return _TODAY.sub(lambda call: json.dumps(day.strftime(call[2]), ensure_ascii=False), source)
