@@ -68,6 +68,12 @@ class Checkpoint:
             raise UserError(f"{root.path} has no complete checkpoint yet")
         return cls(series.folder_of(step))
 
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The model's tensors, by their names in the model."""
+        return {
+            key.removeprefix("model/"): self.shapes[key] for key in self.shapes if key.startswith("model/")
+        }
+
     def dtype_of(self, key: str) -> torch.dtype:
         return DTYPES[self.manifest.tensors[key].dtype]
 

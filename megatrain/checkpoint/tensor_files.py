@@ -63,40 +63,42 @@ def write_checksummed(folder: Folder, name: str, chunks: Iterable[bytes | memory
     return StoredFile(size, digest.hexdigest())
 
 
+def write_safetensors(folder: Folder, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """An ordinary safetensors file, written straight from the tensors' memory and synced."""
+    header, starts = _lay_out(tensors, {})
+    folder.write(name, _chunks(header, [tensors[key] for key in starts]))
+
+
 def _write_boxes(folder: Folder, name: str, boxes: dict[str, Box], manifest: Manifest) -> None:
+    sharding = json.dumps({key: {"saved_offsets": box.offsets} for key, box in boxes.items()})
+    values = {key: box.values for key, box in boxes.items()}
+    header, starts = _lay_out(values, {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding})
+    manifest.files[name] = write_checksummed(folder, name, _chunks(header, [values[key] for key in starts]))
+    for key, box in boxes.items():
+        stored = StoredBox(name, starts[key], list(box.offsets), list(box.values.shape))
+        manifest.tensors[key].boxes.append(stored)
+
+
+def _lay_out(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and the byte at which each tensor starts, in the file's order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    starts, at = {}, 0
     # Widest elements first, so that every tensor is aligned.
-    boxes = dict(sorted(boxes.items(), key=lambda item: -item[1].values.element_size()))
-    header = _header(boxes)
-    start = len(header)
-    for key, box in boxes.items():
-        manifest.tensors[key].boxes.append(StoredBox(name, start, list(box.offsets), list(box.values.shape)))
-        start += box.values.nbytes
-
-    def chunks() -> Iterator[bytes | memoryview]:
-        yield header
-        for box in boxes.values():
-            data = _bytes_of(box.values.detach().cpu().contiguous())
-            yield from (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
-
-    manifest.files[name] = write_checksummed(folder, name, chunks())
-
-
-def _header(boxes: dict[str, Box]) -> bytes:
-    sharding = {key: {"saved_offsets": box.offsets} for key, box in boxes.items()}
-    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(sharding)}
-    header: dict[str, object] = {"__metadata__": metadata}
-    at = 0
-    for key, box in boxes.items():
-        span = [at, at + box.values.nbytes]
-        header[key] = {
-            "dtype": DTYPE_NAMES[box.values.dtype],
-            "shape": box.values.shape,
-            "data_offsets": span,
-        }
-        at = span[1]
-    text = json.dumps(header, separators=(",", ":")).encode()
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        span = [at, at + tensor.nbytes]
+        entries[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        starts[key], at = span
+    text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    header = struct.pack("<Q", len(text)) + text
+    return header, {key: len(header) + start for key, start in starts.items()}
+
+
+def _chunks(header: bytes, tensors: list[torch.Tensor]) -> Iterator[bytes | memoryview]:
+    yield header
+    for tensor in tensors:
+        data = _bytes_of(tensor.detach().cpu().contiguous())
+        yield from (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
 
 
 def _bytes_of(contiguous: torch.Tensor) -> memoryview:

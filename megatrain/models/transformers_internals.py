@@ -1,6 +1,7 @@
 """Every use of transformers' undocumented names: the conversions between file keys and module names."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -32,25 +33,37 @@ def to_module_layout(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tu
         if name in known and pattern is None:
             yield name, stored[key]()
         elif name in known:
-            _converter_for(name, pattern, converters, pending).add_tensor(name, key, pattern, stored[key])
-    yield from _run(model, pending)
+            if name not in pending:
+                pending[name] = _converter_of(pattern, converters)
+            pending[name].add_tensor(name, key, pattern, stored[key])
+    for name, converter in pending.items():
+        yield from _run(converter, name, model)
 
 
-def to_file_layout(model: PreTrainedModel, tensors: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """Convert a module's tensors as `save_pretrained` does, one at a time."""
+def to_file_layout(
+    model: PreTrainedModel, names: Iterable[str], tensors: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Convert a module's tensors as `save_pretrained` does, as they arrive. `names` says which will."""
     # A prefix that loading strips where it finds one was not necessarily there, so none is added back.
     forward = get_model_conversion_mapping(model, add_legacy=False)
     backward = [step.reverse_transform() for step in reversed(forward) if not isinstance(step, PrefixChange)]
     renamings, converters = _split(backward)
-    pending: dict[str, Any] = {}
-    for name in sorted(tensors, key=dot_natural_key):
-        key, pattern = apply_converters(name, converters)
+    routes = {name: apply_converters(name, converters) for name in names}
+    input_counts = Counter(key for key, _ in routes.values())
+    arrived: dict[str, dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors:
+        key, pattern = routes[name]
         if pattern is None:
-            yield apply_renamings(name, renamings), tensors[name]()
-        else:
-            _converter_for(key, pattern, converters, pending).add_tensor(key, name, pattern, tensors[name])
-    for key, tensor in _run(model, pending):
-        yield apply_renamings(key, renamings), tensor
+            yield apply_renamings(name, renamings), tensor
+            continue
+        arrived.setdefault(key, {})[name] = tensor
+        if len(arrived[key]) == input_counts[key]:
+            converter = _converter_of(pattern, converters)
+            for source, value in sorted(arrived.pop(key).items(), key=lambda item: dot_natural_key(item[0])):
+                converter.add_tensor(key, source, routes[source][1], value)
+            yield from (
+                (apply_renamings(each, renamings), value) for each, value in _run(converter, key, model)
+            )
 
 
 def _split(steps: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -58,13 +71,10 @@ def _split(steps: list[Any]) -> tuple[list[Any], list[Any]]:
     return renamings, [step for step in steps if isinstance(step, WeightConverter)]
 
 
-def _converter_for(target: str, pattern: str, converters: list[Any], pending: dict[str, Any]) -> Any:
-    if target not in pending:
-        pending[target] = deepcopy(next(each for each in converters if pattern in each.source_patterns))
-    return pending[target]
+def _converter_of(pattern: str, converters: list[Any]) -> Any:
+    return deepcopy(next(each for each in reversed(converters) if pattern in each.source_patterns))
 
 
-def _run(model: PreTrainedModel, pending: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
-    for target, converter in pending.items():
-        for name, value in converter.convert(target, model=model, config=model.config).items():
-            yield name, value[0] if isinstance(value, list) else value
+def _run(converter: Any, target: str, model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in converter.convert(target, model=model, config=model.config).items():
+        yield name, value[0] if isinstance(value, list) else value

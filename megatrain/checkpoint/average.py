@@ -1,0 +1,49 @@
+"""The mean of several checkpoints' weights."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from megatrain.checkpoint.reader import Checkpoint, describe_differences
+from megatrain.checkpoint.weights import ModelWeights
+from megatrain.checkpoint.writer import write_checkpoint
+from megatrain.config.errors import UserError
+
+
+def average_checkpoints(
+    checkpoints: Sequence[Checkpoint], out: Path, trust_remote_code: bool = False, allow_pickle: bool = False
+) -> None:
+    """Write a checkpoint of the mean weights. All that has no mean comes from the one of the highest step."""
+    ordered = sorted(checkpoints, key=_step_of)
+    newest = ordered[-1]
+    for other in ordered[:-1]:
+        _check_alike(other, newest)
+    # Adapters are merged first: the mean of their factors doesn't give the mean of their products.
+    models = [ModelWeights.of(checkpoint, trust_remote_code, allow_pickle) for checkpoint in ordered]
+    state = {"progress": {"step": _step_of(newest)}, "averaged": [each.path for each in ordered]}
+    write_checkpoint(out, _means(models), state, models[-1].files)
+
+
+def _step_of(checkpoint: Checkpoint) -> int:
+    return checkpoint.state.get("progress", {}).get("step", 0)
+
+
+def _check_alike(one: Checkpoint, other: Checkpoint) -> None:
+    if differences := describe_differences(one.weight_shapes(), one.path, other.weight_shapes(), other.path):
+        raise UserError(f"only checkpoints of one architecture can be averaged:\n{differences}")
+    bases = [(checkpoint.state.get("base") or {}).get("fingerprint") for checkpoint in (one, other)]
+    if bases[0] != bases[1]:
+        raise UserError(f"the adapters in {one.path} and {other.path} were trained on different base models")
+
+
+def _means(models: list[ModelWeights]) -> Iterator[tuple[str, torch.Tensor]]:
+    *earlier, newest = (iter(model.tensors) for model in models)
+    for name, tensor in newest:
+        total = tensor.to(torch.float64, copy=True)
+        for stream in earlier:
+            other_name, other = next(stream)
+            if other_name != name:
+                raise UserError(f"the checkpoints' base models are stored differently, from {name} on")
+            total += other
+        yield f"model/{name}", total.div_(len(models)).float() if tensor.is_floating_point() else tensor

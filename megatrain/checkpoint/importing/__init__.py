@@ -1,0 +1,1 @@
+"""Turning other trainers' checkpoints into ours."""

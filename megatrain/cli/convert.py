@@ -1,0 +1,132 @@
+"""`megatrain export`, `import` and `average`."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatrain.config.errors import UserError
+
+if TYPE_CHECKING:
+    from megatrain.checkpoint.reader import Checkpoint
+
+CHECKPOINT_HELP = "a checkpoint's path or URL, or a run folder, meaning its latest"
+
+
+def export(arguments: list[str]) -> None:
+    parser = _parser("export", "Write a checkpoint as a Hugging Face folder.")
+    parser.add_argument("checkpoint", help=CHECKPOINT_HELP)
+    parser.add_argument("out", help="the folder to create")
+    parser.add_argument("--dtype", help="fp32, bf16 or fp16; as stored by default")
+    parser.add_argument("--shard_size", default="2GB", help="the largest file, which bounds memory (2GB)")
+    parser.add_argument(
+        "--adapter", action="store_true", help="for LoRA: a folder for peft, not a merged model"
+    )
+    _add_base_options(parser)
+    options = parser.parse_args(arguments)
+    shard_bytes, out = _bytes_in(options.shard_size), _new_folder(options.out)
+    checkpoint = _verified(options.checkpoint)
+
+    from megatrain.checkpoint.export import export_checkpoint
+
+    export_checkpoint(
+        checkpoint,
+        out,
+        options.dtype,
+        adapter=options.adapter,
+        shard_bytes=shard_bytes,
+        trust_remote_code=options.trust_remote_code,
+        allow_pickle=options.allow_pickle,
+    )
+    print(f"Exported {checkpoint.path} to {out}")
+
+
+def import_(arguments: list[str]) -> None:
+    parser = _parser("import", "Turn another trainer's DeepSpeed ZeRO or FSDP checkpoint into one of ours.")
+    parser.add_argument("source", help="the folder that the other trainer saved, such as checkpoint-500")
+    parser.add_argument("out", help="the checkpoint folder to create")
+    parser.add_argument(
+        "--model.path", dest="model", help="hub id or folder with the config and tokenizer; SOURCE by default"
+    )
+    parser.add_argument("--model.revision", dest="revision", help="the hub branch, tag or commit")
+    _add_switch(parser, "trust_remote_code", "run the Python code that comes with the model")
+    options = parser.parse_args(arguments)
+    source, out = Path(options.source).expanduser(), _new_folder(options.out)
+    if not options.model and not (source / "config.json").is_file():
+        raise UserError(f"{source} has no config.json; name the model that was trained with --model.path")
+
+    from megatrain.checkpoint.importing.importer import import_checkpoint
+    from megatrain.checkpoint.reader import Checkpoint
+
+    import_checkpoint(source, out, options.model or str(source), options.revision, options.trust_remote_code)
+    state = Checkpoint.open(out).state
+    moments = "with Adam's moments" if "optimizer" in state else "weights only: it has no Adam moments"
+    print(f"Imported step {state['progress']['step']} of {source} to {out}, {moments}")
+
+
+def average(arguments: list[str]) -> None:
+    parser = _parser("average", "Write the mean of checkpoints' weights as a checkpoint.")
+    parser.add_argument("checkpoints", nargs="+", help=CHECKPOINT_HELP)
+    parser.add_argument("out", help="the checkpoint folder to create")
+    _add_base_options(parser)
+    options = parser.parse_args(arguments)
+    out = _new_folder(options.out)
+    checkpoints = [_verified(path) for path in options.checkpoints]
+
+    from megatrain.checkpoint.average import average_checkpoints
+
+    average_checkpoints(checkpoints, out, options.trust_remote_code, options.allow_pickle)
+    print(f"Averaged {len(checkpoints)} checkpoints into {out}")
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"megatrain {command}", description=description, allow_abbrev=False)
+
+
+def _add_base_options(parser: argparse.ArgumentParser) -> None:
+    _add_switch(parser, "trust_remote_code", "for merging LoRA: run the code that comes with the base model")
+    _add_switch(parser, "allow_pickle", "for merging LoRA: accept a base model in PyTorch's pickle format")
+
+
+def _add_switch(parser: argparse.ArgumentParser, key: str, summary: str) -> None:
+    """A `model` setting, spelled as it is for training."""
+    parser.add_argument(
+        f"--model.{key}",
+        dest=key,
+        nargs="?",
+        type=_boolean,
+        const=True,
+        default=False,
+        metavar="true",
+        help=summary,
+    )
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"takes true or false, not {text!r}")
+    return text.lower() == "true"
+
+
+def _bytes_in(size: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG])B", size.upper())
+    if not match or not float(match[1]):
+        raise UserError(f"--shard_size takes a size such as 500MB or 2GB, not {size!r}")
+    return int(float(match[1]) * {"K": 1e3, "M": 1e6, "G": 1e9}[match[2]])
+
+
+def _new_folder(path: str) -> Path:
+    from megatrain.checkpoint.writer import refuse_occupied
+
+    if "://" in path:
+        raise UserError("OUT must be a local folder; copy it to object storage afterwards")
+    refuse_occupied(out := Path(path).expanduser())
+    return out
+
+
+def _verified(path: str) -> "Checkpoint":
+    from megatrain.checkpoint.reader import Checkpoint
+
+    checkpoint = Checkpoint.open(path)
+    checkpoint.verify()
+    return checkpoint
