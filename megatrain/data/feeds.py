@@ -1,0 +1,58 @@
+"""The data layer's entry points."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatrain.config.data import DataConfig, EvalData, Sources, listed
+from megatrain.config.errors import UserError
+from megatrain.data.batch import Encoded, Feed, FeedPlan, Record, Row, TokenRow
+from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.sources.fingerprint import fingerprint
+from megatrain.data.stream.background import BackgroundFeed
+from megatrain.data.stream.dealt import DealtBatches
+from megatrain.data.stream.packed import PackedBatches
+
+__all__ = ["eval_sets", "fingerprint", "open_packed_feed", "open_record_feed"]
+
+_HELD_OUT_NAME = "held_out"
+
+
+def open_packed_feed(data: DataConfig, tokenizer: Any, plan: FeedPlan) -> Feed[TokenRow]:
+    """Rows of `seq_len` tokens for pretraining, from a `transformers` tokenizer."""
+    return BackgroundFeed(PackedBatches(data, DocumentEncoder(tokenizer), plan), data.queue_size)
+
+
+def open_record_feed(data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: FeedPlan) -> Feed[Row]:
+    """A row for each record. A record that `encode` leaves out or refuses makes its batch one row shorter.
+
+    A feed calls `encode` from one background thread, so two open feeds may call it at the same time.
+    """
+    if data.lanes not in (None, 1):
+        raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")
+    return BackgroundFeed(DealtBatches(data, encode, plan), data.queue_size)
+
+
+def eval_sets(data: DataConfig) -> dict[str, DataConfig]:
+    """Each evaluation set as data to open a feed on. A lone set without a name is called ""."""
+    named = data.eval if isinstance(data.eval, dict) else {} if data.eval is None else {"": data.eval}
+    sets = {name: _eval_set(data, _unmixed(name, each), 0, shuffle=False) for name, each in named.items()}
+    if data.held_out:
+        if _HELD_OUT_NAME in sets:
+            raise UserError(f"data.eval has a set named {_HELD_OUT_NAME}, as data.held_out's is; rename it")
+        # Shuffled, so that a few batches are a fair sample. Splits are the ones trained on.
+        once = [source.model_copy(update={"weight": None, "repeat": 1}) for source in listed(data.train)]
+        sets[_HELD_OUT_NAME if sets else ""] = _eval_set(data, list(once), data.held_out, data.shuffle)
+    return sets
+
+
+def _unmixed(name: str, sources: Sources) -> Sources:
+    if any(source.weight is not None or source.repeat != 1 for source in listed(sources)):
+        key = f"data.eval.{name}".rstrip(".")
+        raise UserError(f"{key}: evaluation reads each record once, so remove weight and repeat")
+    return sources
+
+
+def _eval_set(data: DataConfig, sources: Sources, held_out: float, shuffle: bool) -> DataConfig:
+    transformed = data.transform or any(source.transform for source in listed(sources))
+    changes = {"train": sources, "eval": None, "held_out": held_out, "shuffle": shuffle, "lanes": 1}
+    return EvalData(**dict(data) | changes | {"processes": data.processes and bool(transformed)})

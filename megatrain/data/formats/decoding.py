@@ -1,0 +1,260 @@
+"""A text file as UTF-8, whatever its compression and encoding. Both are told from its first bytes."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import IO, Any
+
+from megatrain.config.errors import UserError
+from megatrain.data.batch import BadRecord
+from megatrain.data.formats.part import Item, Span, span_progress
+from megatrain.data.sources.storage import File, FileReader, describe
+
+_CHUNK = 64 << 10
+_REMOTE_CHUNK = 256 << 10
+_HEAD = 4 << 10
+_MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER = 16 << 20
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or spreadsheet; unpack it or save it as CSV",
+    b"PAR1\x15": "Parquet; rename it or set the source's format",
+    b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
+}
+
+Chunks = Iterator[tuple[bytes, int]]
+"""Bytes, each with how far the stored file had been read when they came out."""
+
+
+def utf8(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        pass
+    try:
+        return without_surrogates(data.decode(errors="surrogatepass"))
+    except UnicodeDecodeError as error:
+        raise BadRecord(
+            f"the byte 0x{data[error.start]:02x} is not UTF-8; if the file has another encoding, "
+            "write the source as {path: ..., encoding: cp1252}, say"
+        ) from None
+
+
+def without_surrogates(text: str) -> str:
+    """No tokenizer takes half a surrogate pair, so it becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Decoded:
+    """Offsets count the UTF-8 bytes after any byte order mark."""
+
+    def __init__(self, file: File, encoding: str | None) -> None:
+        self.file = file
+        self._given_encoding = encoding
+        self._line_counts = [0]
+        self._counting = threading.Lock()
+
+    @property
+    def head(self) -> bytes:
+        return self.open(0).read(_HEAD)
+
+    @cached_property
+    def seekable(self) -> bool:
+        return self._decompress is None and self._encoding == "utf-8" and not self._ends_lines_with_cr
+
+    def open(self, offset: int, line_feeds: bool = False) -> "Stream":
+        """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking."""
+        if self.seekable and not line_feeds:
+            mark = len(codecs.BOM_UTF8) if self._stored_head.startswith(codecs.BOM_UTF8) else 0
+            return Stream(_ChunkReader(self._stored(offset + mark), offset, offset))
+        chunks = self._as_utf8(self._unpacked())
+        if line_feeds or self._ends_lines_with_cr:
+            chunks = _with_line_feeds(chunks, self._ends_lines_with_cr)
+        return Stream(_ChunkReader(chunks, 0, offset))
+
+    def progress(self, stream: "Stream", span: Span) -> Callable[[int], float]:
+        if self.seekable:
+            return span_progress(span, self.file.size)
+        return lambda at: stream.chunks.stored_before(at) / self.file.size
+
+    def locate(self, item: Item, exact: bool, lines_after: int = 0) -> str:
+        too_far = self.file.remote is not None and item.at > _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER
+        if item.line or (exact and not too_far):
+            return f"{self.file.name}:{(item.line or self._line_at(item.at)) + lines_after}"
+        return f"{self.file.name} at byte {item.at}"
+
+    def _line_at(self, offset: int) -> int:
+        block, rest = divmod(offset, _CHUNK)
+        with self._counting:
+            stream = self.open((len(self._line_counts) - 1) * _CHUNK)
+            while len(self._line_counts) <= block:
+                self._line_counts.append(self._line_counts[-1] + stream.read(_CHUNK).count(b"\n"))
+        return 1 + self._line_counts[block] + self.open(block * _CHUNK).read(rest).count(b"\n")
+
+    @cached_property
+    def _stored_head(self) -> bytes:
+        return self.file.read(0, 16)
+
+    @cached_property
+    def _decompress(self) -> Callable[[IO[bytes]], Iterator[bytes]] | None:
+        head = self._stored_head
+        if head.startswith(b"\x1f\x8b"):
+            return lambda stored: _blocks(gzip.open(stored))  # noqa: SIM115
+        if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+            return lambda stored: _blocks(bz2.open(stored))  # noqa: SIM115
+        if head.startswith(b"\xfd7zXZ"):
+            return lambda stored: _blocks(lzma.open(stored))  # noqa: SIM115
+        if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+            return _zstd_blocks
+        if len(head) < 4 and self.file.label.lower().endswith((".gz", ".zst", ".zstd", ".bz2", ".xz")):
+            raise UserError(f"{self.file.name} is truncated to {len(head)} bytes; fetch it again")
+        return None
+
+    @cached_property
+    def _unpacked_head(self) -> bytes:
+        head = self.file.read(0, _CHUNK) if self._decompress is None else b""
+        for chunk, _ in self._unpacked() if self._decompress else ():
+            if len(head := head + chunk[:_CHUNK]) >= _CHUNK:
+                break
+        # Only what sniffing needs is kept: there may be a great many files.
+        return head[:512] + b"".join(end for end in (b"\r", b"\n") if end in head[512:]) * 4
+
+    @cached_property
+    def _encoding(self) -> str:
+        head = self._unpacked_head[:512]
+        for magic, kind in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise UserError(f"{self.file.name} is {kind}")
+        for mark, encoding in _BYTE_ORDER_MARKS:
+            if head.startswith(mark):
+                return encoding
+        if self._given_encoding not in (None, "utf-16", "utf-32", "utf-8-sig"):
+            return str(self._given_encoding)
+        even, odd = head[0::2].count(0), head[1::2].count(0)
+        if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
+            return "utf-16-be" if even > odd else "utf-16-le"
+        if even + odd > len(head) / 16:
+            raise UserError(f"{self.file.name} doesn't look like text; set the source's format or encoding")
+        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(self._given_encoding or "", "utf-8")
+
+    @property
+    def _ends_lines_with_cr(self) -> bool:
+        return b"\r" in self._unpacked_head and b"\n" not in self._unpacked_head
+
+    def _stored(self, offset: int) -> Chunks:
+        while chunk := self.file.read(offset, _REMOTE_CHUNK if self.file.remote else _CHUNK):
+            offset += len(chunk)
+            yield chunk, offset
+
+    def _unpacked(self) -> Chunks:
+        if self._decompress is None:
+            yield from self._stored(0)
+            return
+        stored = io.BufferedReader(FileReader(self.file), 4 * _REMOTE_CHUNK if self.file.remote else _CHUNK)
+        try:
+            for chunk in self._decompress(stored):
+                yield chunk, stored.tell()
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"{self.file.name} is truncated or damaged ({describe(error)}); fetch it again"
+            ) from error
+
+    def _as_utf8(self, chunks: Chunks) -> Chunks:
+        if self._encoding == "utf-8":
+            for index, (chunk, stored) in enumerate(chunks):
+                yield chunk if index else chunk.removeprefix(codecs.BOM_UTF8), stored
+            return
+        errors = "surrogatepass" if self._encoding.startswith("utf") else "strict"
+        decoder, line = codecs.getincrementaldecoder(self._encoding)(errors), 1
+        try:
+            for chunk, stored in chunks:
+                text = decoder.decode(chunk)
+                line += text.count("\n")
+                yield text.encode(errors="surrogatepass"), stored
+            yield decoder.decode(b"", final=True).encode(errors="surrogatepass"), self.file.size
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object[: error.start].count(b"\n")
+            raise UserError(
+                f"{self.file.name}:{line}: this is not valid {self._encoding}; check the source's encoding"
+            ) from error
+
+
+def _blocks(stream: Any) -> Iterator[bytes]:
+    while block := stream.read(_CHUNK):
+        yield block
+
+
+def _zstd_blocks(stored: IO[bytes]) -> Iterator[bytes]:
+    """zstandard's own reader takes a truncated frame for the end of the file."""
+    import zstandard
+
+    context, frame, pending = zstandard.ZstdDecompressor(max_window_size=1 << 31), None, b""
+    try:
+        while data := pending or stored.read(2048):  # little at a time: it can grow 30,000-fold
+            frame = frame or context.decompressobj()
+            if block := frame.decompress(data):
+                yield block
+            frame, pending = (None, frame.unused_data) if frame.eof else (frame, b"")
+    except zstandard.ZstdError as error:
+        raise OSError(str(error)) from error
+    if frame is not None:
+        raise EOFError("the file ends inside a frame")
+
+
+def _with_line_feeds(chunks: Chunks, lone_returns_too: bool) -> Chunks:
+    held, stored = b"", 0
+    for chunk, stored in chunks:
+        chunk = held + chunk
+        chunk, held = (chunk[:-1], b"\r") if chunk.endswith(b"\r") else (chunk, b"")
+        chunk = chunk.replace(b"\r\n", b"\n")
+        yield chunk.replace(b"\r", b"\n") if lone_returns_too else chunk, stored
+    yield held.replace(b"\r", b"\n") if lone_returns_too else held, stored
+
+
+class _ChunkReader(io.RawIOBase):
+    """Chunks that begin at `offset`, read from `start` on."""
+
+    def __init__(self, chunks: Chunks, offset: int, start: int) -> None:
+        self._chunks, self._offset, self._start = chunks, offset, start
+        self._pending = memoryview(b"")
+        self._marks: deque[tuple[int, int]] = deque()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._pending:
+            chunk, stored = next(self._chunks, (None, 0))
+            if chunk is None:
+                return 0
+            self._pending = memoryview(chunk)[max(0, self._start - self._offset) :]
+            self._offset += len(chunk)
+            if self._pending:
+                self._marks.append((self._offset, stored))
+        count = min(len(buffer), len(self._pending))
+        buffer[:count], self._pending = self._pending[:count], self._pending[count:]
+        return count
+
+    def stored_before(self, offset: int) -> int:
+        while len(self._marks) > 1 and self._marks[0][0] <= offset:
+            self._marks.popleft()
+        return self._marks[0][1]
+
+
+class Stream(io.BufferedReader):
+    def __init__(self, chunks: _ChunkReader) -> None:
+        super().__init__(chunks, _CHUNK)
+        self.chunks = chunks

@@ -1,0 +1,95 @@
+"""What every reader offers: items that can be read again from any one of them, and parsed later."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+from megatrain.config.errors import UserError
+from megatrain.data.batch import Record
+
+MAX_RECORD_BYTES = 64 << 20
+MAX_NESTING = 100
+
+
+class Span(NamedTuple):
+    """The items of a part whose cursor is from `start` up to `stop`, or to the end."""
+
+    start: int
+    stop: int | None
+    size: int
+    """Its share of the part's stored bytes."""
+
+
+class Item(NamedTuple):
+    """A record not yet parsed, so that a rank pays little for those of other ranks."""
+
+    part: "Part"
+    at: int
+    """The cursor from which `Part.read` gives this item first."""
+    line: int
+    """Its line or row from 1, or 0 where finding out would mean reading all before it."""
+    payload: Any
+    size: int
+    opens: bool = True
+    """False for a piece that goes on from the one before."""
+    closes: bool = True
+
+
+class Reading(NamedTuple):
+    items: Iterator[Item]
+    progress: Callable[[int], float]
+    """The share of the span before the cursor of the newest item. It doesn't depend on where reading began."""
+
+
+class Part(Protocol):
+    """A file or dataset shard."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def seekable(self) -> bool:
+        """Whether reading from a late cursor is cheap."""
+
+    def spans(self, span_bytes: int) -> list[Span]:
+        """Cuts the part into spans of about this size, as far as its format allows."""
+
+    def read(self, span: Span, at: int, line: int) -> Reading:
+        """Damage that can't be skipped raises `UserError`."""
+
+    def parse(self, item: Item) -> Record:
+        """Raises `BadRecord`."""
+
+    def locate(self, item: Item, exact: bool) -> str:
+        """`file:line`, or without `exact` whatever is quick to tell."""
+
+
+def even_spans(length: int, step: int, size: int) -> list[Span]:
+    """Cuts `length` cursor positions, which take `size` bytes, at multiples of `step`."""
+    bounds = [*range(0, length, step), length]
+    spans = [
+        Span(start, stop, stop * size // length - start * size // length) for start, stop in pairwise(bounds)
+    ]
+    return spans or [Span(0, None, size)]
+
+
+def span_progress(span: Span, length: int) -> Callable[[int], float]:
+    return lambda at: (at - span.start) / max(1, (length if span.stop is None else span.stop) - span.start)
+
+
+def value_size(value: Any) -> int:
+    """About the bytes of a parsed value."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(value_size, value.values()))
+    if isinstance(value, list | tuple):
+        return 4 * len(value) if value and isinstance(value[0], int | float) else sum(map(value_size, value))
+    return 4
+
+
+def too_large(origin: str, advice: str) -> UserError:
+    return UserError(f"{origin}: a record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB; {advice}")

@@ -1,0 +1,1 @@
+"""What is done to each record: fields, template, transform and tokenization."""

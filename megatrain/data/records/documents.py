@@ -1,0 +1,140 @@
+"""Records as the token ids of pretraining documents."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain.config.errors import UserError
+from megatrain.data.batch import BadRecord, Record
+from megatrain.data.formats.decoding import without_surrogates
+from megatrain.data.formats.part import Item
+from megatrain.data.records.shaping import find_key, missing_field
+
+Ids = NDArray[np.int32]
+Content = str | Ids
+
+_private_backends: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
+
+
+class Document(NamedTuple):
+    ids: Ids
+    holds_several: bool = False
+    """It is a piece of a flat array, in which each end token closes a document."""
+
+
+def text_of(record: Record) -> str:
+    key = find_key(record, "text")
+    if key is None:
+        advice = "Name yours with data.fields, as in {text: content}, or set data.template."
+        raise missing_field(record, "text", advice)
+    if not isinstance(text := record[key], str):
+        raise BadRecord(
+            f"the field 'text' is {'null' if text is None else type(text).__name__}, not a string"
+        )
+    return text
+
+
+class DocumentEncoder:
+    """Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if tokenizer.eos_token_id is None:
+            raise UserError("the tokenizer has no end token to close documents with; set its eos_token")
+        self.end_id: int = tokenizer.eos_token_id
+        self._vocabulary = len(tokenizer)
+        self._encode = _plain_text_encoder(tokenizer)
+        self._start = _start_ids(tokenizer)
+        self._line_end = self._encode(["\n"])[0]
+        added = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        added.pop(tokenizer.unk_token_id if tokenizer.unk_token_id != self.end_id else None, None)
+        self._special_spellings = added
+
+    def content(self, record: Record) -> Content | None:
+        """The record's text or ids, checked; None if it has neither in it."""
+        if "input_ids" not in record or isinstance(record.get("text"), str):
+            return text_of(record) or None
+        try:
+            ids = np.asarray(record["input_ids"])
+        except ValueError:
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise BadRecord("the field 'input_ids' is not a list of integers")
+        if ids.size and (ids.min() < 0 or ids.max() >= self._vocabulary):
+            raise BadRecord(
+                f"the token id {ids.min() if ids.min() < 0 else ids.max()} is outside the tokenizer's "
+                f"{self._vocabulary} ids; use the tokenizer that made the data"
+            )
+        return ids.astype(np.int32) if ids.size else None
+
+    def documents(self, contents: list[Content], items: list[Item]) -> list[Document | None]:
+        # A later piece of a text follows a line end, so that it gets no leading space of its own.
+        texts = [
+            content if item.opens else "\n" + content
+            for content, item in zip(contents, items, strict=True)
+            if isinstance(content, str)
+        ]
+        encoded = iter(self._encode_texts(texts))
+        return [
+            self._from_text(content, next(encoded), item)
+            if isinstance(content, str)
+            else self._from_ids(content, item)
+            for content, item in zip(contents, items, strict=True)
+        ]
+
+    def _encode_texts(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return self._encode(texts) if texts else []
+        except (TypeError, UnicodeError):  # a transform may have made a lone surrogate
+            return self._encode([without_surrogates(text) for text in texts])
+
+    def _from_text(self, text: str, ids: list[int], item: Item) -> Document | None:
+        if not item.opens:
+            ids = self._without_line_end(text, ids)
+        if not self._special_spellings.keys().isdisjoint(ids):
+            ids = [spelled for token in ids for spelled in self._spelled_out(token, text)]
+        ids = (self._start if item.opens else []) + ids + ([self.end_id] if item.closes else [])
+        return Document(np.array(ids, np.int32)) if ids else None
+
+    def _without_line_end(self, text: str, ids: list[int]) -> list[int]:
+        count = len(self._line_end)
+        return ids[count:] if ids[:count] == self._line_end else self._encode_texts([text])[0]
+
+    def _spelled_out(self, token: int, text: str) -> list[int]:
+        """Some vocabularies match a special token's spelling as an ordinary piece."""
+        spelling = self._special_spellings.get(token)
+        if spelling is None or spelling not in text:
+            return [token]
+        encoded = zip(spelling, self._encode(["\n" + letter for letter in spelling]), strict=True)
+        return [each for letter, ids in encoded for each in self._without_line_end(letter, ids)]
+
+    def _from_ids(self, ids: Ids, item: Item) -> Document:
+        start = self._start if item.opens and ids[:1].tolist() != self._start else []
+        end = [self.end_id] if item.closes and ids[-1] != self.end_id else []
+        whole = np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)])
+        return Document(whole, holds_several=not item.opens)
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    plain, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    return full[:1] if plain and full[:1] != plain[:1] else []
+
+
+def _plain_text_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]]:
+    """Encodes without adding or recognising special tokens, and without changing the shared tokenizer."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return lambda texts: tokenizer(texts, **options)["input_ids"]
+    size, backend = _private_backends.get(tokenizer, (0, None))
+    if backend is None or size != len(tokenizer):
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True
+        _private_backends[tokenizer] = (len(tokenizer), backend)
+    return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]

@@ -1,0 +1,138 @@
+"""An item's way to a value that a feed can use: parse, shape, hold out, transform, encode."""
+
+import hashlib
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.config.data import DataConfig, EvalData
+from megatrain.config.errors import UserError
+from megatrain.data.batch import BadRecord, Record
+from megatrain.data.formats.part import Item, Span
+from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.records.shaping import Shaper
+from megatrain.data.records.transform import TransformProcesses, apply_transform, load_transform
+from megatrain.data.sources.source import Source
+from megatrain.data.sources.storage import shown_path
+
+_CHEAP_CURSOR = 1 << 20
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A value, a fault, or neither for a record that is left out."""
+
+    value: Any = None
+    fault: str | None = None
+    event: str | None = None
+    """Something to count."""
+
+
+class Preparer:
+    """Gives `Document`s if there is an encoder, else records. Safe to call from several threads."""
+
+    def __init__(
+        self,
+        source: Source,
+        data: DataConfig,
+        encoder: DocumentEncoder | None,
+        processes: TransformProcesses | None = None,
+    ) -> None:
+        self.source = source
+        self._data, self._encoder, self._processes = data, encoder, processes
+        self._shape = Shaper(source.config)
+        self._transform = load_transform(source.config.transform) if source.config.transform else None
+        self._has_rows = False
+
+    def __call__(self, items: list[Item]) -> list[Outcome]:
+        outcomes = [self._read(item) for item in items]
+        if self._transform is not None:
+            self._apply_transform([outcome for outcome in outcomes if outcome.value is not None])
+        if self._encoder is not None:
+            for outcome in outcomes:
+                _keep_content(self._encoder, outcome)
+            kept = [index for index, outcome in enumerate(outcomes) if outcome.value is not None]
+            documents = self._encoder.documents([outcomes[i].value for i in kept], [items[i] for i in kept])
+            for index, document in zip(kept, documents, strict=True):
+                outcomes[index].value = document
+        return outcomes
+
+    def require_rows(self) -> None:
+        """Looks through the source until a record gives a row. An empty lane alone proves nothing."""
+        items, cause = self.source.items(), "each record is empty or dropped by the transform"
+        while not self._has_rows and (some := list(itertools.islice(items, 32))):
+            for item, outcome in zip(some, self(some), strict=True):
+                self._has_rows |= outcome.value is not None
+                if outcome.fault is not None:
+                    cause = f"{item.part.locate(item, exact=True)}: {outcome.fault}"
+        if not self._has_rows:
+            if self._data.held_out:
+                cause += f", or on the other side of data.held_out ({self._data.held_out})"
+            raise UserError(f"the source {shown_path(self.source.config.path)} gives no row: {cause}")
+
+    def starts_bad_run(self, item: Item, length: int) -> bool:
+        """Whether that many records from this one on are bad in the file's order, which shuffling hides."""
+        part = item.part
+        if not part.seekable and item.at > _CHEAP_CURSOR:
+            return False
+        following = part.read(Span(0, None, part.size), item.at, item.line).items
+        return (
+            sum(1 for _ in itertools.takewhile(self._is_bad, itertools.islice(following, length))) == length
+        )
+
+    def _is_bad(self, item: Item) -> bool:
+        outcome = self._read(item)
+        if self._encoder is not None and self._transform is None:
+            _keep_content(self._encoder, outcome)
+        return outcome.fault is not None
+
+    def _read(self, item: Item) -> Outcome:
+        try:
+            record = self._shape(item.part.parse(item))
+        except BadRecord as error:
+            return Outcome(fault=str(error))
+        share = self._data.held_out
+        if share and (_content_hash(record) < share) != isinstance(self._data, EvalData):
+            return Outcome()
+        return Outcome(record)
+
+    def _apply_transform(self, outcomes: list[Outcome]) -> None:
+        assert self._transform is not None and self.source.config.transform is not None
+        records = [outcome.value for outcome in outcomes]
+        if self._processes is None:
+            results = apply_transform(self._transform, records)
+        else:
+            results = self._processes.apply(self.source.config.transform, records)
+        for outcome, result in zip(outcomes, results, strict=True):
+            if not isinstance(result, BadRecord):
+                outcome.value, outcome.event = result, "dropped_by_transform" if result is None else None
+            elif self._data.strict_transform:
+                outcome.value, outcome.fault = None, str(result)
+            else:
+                outcome.event = "transform_failed"
+
+
+def _keep_content(encoder: DocumentEncoder, outcome: Outcome) -> None:
+    if outcome.value is None:
+        return
+    try:
+        outcome.value = encoder.content(outcome.value)
+    except BadRecord as error:
+        outcome.value, outcome.fault = None, str(error)
+    else:
+        outcome.event = "empty" if outcome.value is None else outcome.event
+
+
+def _content_hash(record: Record) -> float:
+    """From 0 to 1. Copies of a text fall on one side, whatever ids and dates they come with."""
+    text = record.get("text")
+    if not isinstance(text, str) or not text:
+        text = json.dumps(record, sort_keys=True, default=_as_json)
+    return (
+        int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).digest()) / 2**48
+    )
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -1,0 +1,119 @@
+"""The user's function over records, run in this process or in others."""
+
+import copy
+import hashlib
+import importlib.machinery
+import importlib.util
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from types import ModuleType
+
+from megatrain.config.errors import UserError
+from megatrain.data.batch import BadRecord, Record
+from megatrain.data.sources.storage import describe, printable
+
+Transformed = Record | BadRecord | None
+
+_modules: dict[tuple[Path, bytes], ModuleType] = {}
+_loading = threading.Lock()
+
+
+def load_transform(spec: str) -> Callable[[Record], Record | None]:
+    path, name = _split(spec)
+    key = (path, path.read_bytes())
+    with _loading:
+        if key not in _modules:
+            _modules[key] = _import(*key)
+    function = getattr(_modules[key], name, None)
+    if not callable(function):
+        raise UserError(f"transform: {printable(str(path))} has no function {name!r}")
+    return function
+
+
+def transform_digest(spec: str) -> str:
+    load_transform(spec)
+    path, name = _split(spec)
+    return f"{path.name}:{name}, digest {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+
+
+def apply_transform(function: Callable[[Record], Record | None], records: list[Record]) -> list[Transformed]:
+    return [_apply(function, record) for record in records]
+
+
+class TransformProcesses:
+    def __init__(self, count: int) -> None:
+        # Not forked: this process has threads, and may have a CUDA context.
+        context = multiprocessing.get_context("spawn")
+        self._pool = ProcessPoolExecutor(count, context, initializer=_follow_parent)
+
+    def apply(self, spec: str, records: list[Record]) -> list[Transformed]:
+        try:
+            return self._pool.submit(_load_and_apply, spec, records).result()
+        except Exception as error:  # a dead worker, or a result that can't be pickled
+            raise UserError(
+                f"a process running the transform {printable(spec)} failed ({describe(error)}); "
+                "try it with data.processes: false"
+            ) from error
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _split(spec: str) -> tuple[Path, str]:
+    file, _, name = spec.rpartition(":")
+    if not file or not name:
+        raise UserError(f"transform: write {spec!r} as file.py:function")
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"transform: the file {printable(str(path))} doesn't exist")
+    return path, name
+
+
+def _import(path: Path, code: bytes) -> ModuleType:
+    name = f"megatrain_transform_{hashlib.sha256(code).hexdigest()[:12]}"
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
+    module.__file__ = str(path)
+    sys.modules[name] = module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import the files beside it
+    try:
+        exec(compile(code, path, "exec"), module.__dict__)
+    except Exception as error:
+        raise UserError(f"transform: loading {printable(str(path))} failed: {describe(error)}") from error
+    return module
+
+
+def _apply(function: Callable[[Record], Record | None], record: Record) -> Transformed:
+    try:
+        result = function(copy.deepcopy(record))  # a failure halfway must leave the record as it was
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = printable(f"{Path(frame.filename).name}:{frame.lineno}")
+        return BadRecord(f"the transform failed at {place} with {describe(error)}")
+    if result is None or isinstance(result, dict):
+        return result
+    return BadRecord(f"the transform returned a {type(result).__name__}, not a dict or None")
+
+
+def _load_and_apply(spec: str, records: list[Record]) -> list[Transformed]:
+    return apply_transform(load_transform(spec), records)
+
+
+def _follow_parent() -> None:
+    """The trainer decides what a signal means, and its workers end with it even if it is killed."""
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,1 @@
+"""Finding the files behind a source, and fetching their bytes."""

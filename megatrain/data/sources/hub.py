@@ -1,0 +1,132 @@
+"""`hf://` datasets. `datasets` resolves the name; the order of the records is ours."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from megatrain.config.data import SourceConfig
+from megatrain.config.errors import UserError
+from megatrain.data.batch import Record
+from megatrain.data.formats.names import format_by_name
+from megatrain.data.formats.part import Item, Reading, Span, value_size
+from megatrain.data.sources.listing import choose_split, list_remote
+from megatrain.data.sources.storage import File, describe, shown_path, with_retries
+
+_BUILDERS_WE_READ = ("parquet", "arrow", "json", "csv", "text")
+_SETTINGS_OF_ANY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
+
+
+def dataset_name(path: str) -> str | None:
+    """The dataset that a path names; None for anything else, such as files inside a repository."""
+    if not path.startswith("hf://"):
+        return None
+    name = path.removeprefix("hf://")
+    if os.path.isdir(name):
+        return name
+    name = name.removeprefix("datasets/").rstrip("/")
+    return name if name.count("/") <= 1 and "*" not in name else None
+
+
+class DatasetShard:
+    """A shard that only `datasets` can read. Its cursor is the number of rows before."""
+
+    seekable = False
+
+    def __init__(self, dataset: Any, index: int, name: str, rows: int | None, size: int) -> None:
+        self._dataset, self._index, self._rows = dataset, index, rows
+        self.name = f"{name} shard {index}"
+        self.size = size
+
+    def spans(self, span_bytes: int) -> list[Span]:
+        return [Span(0, None, self.size)]
+
+    def read(self, span: Span, at: int, line: int) -> Reading:
+        return Reading(self._items(at), lambda row: row / self._rows if self._rows else row / (row + 1e5))
+
+    def parse(self, item: Item) -> Record:
+        return item.payload
+
+    def locate(self, item: Item, exact: bool) -> str:
+        return f"{self.name}:{item.line}"
+
+    def _items(self, row: int) -> Iterator[Item]:
+        rows: Iterator[Record] | None = None
+
+        def fetch() -> Record | None:
+            nonlocal rows
+            live, rows = rows or self._rows_from(row), None  # a failure leaves None: reopen at this row
+            record, rows = next(live, None), live
+            return record
+
+        while (record := with_retries(fetch, self.name)) is not None:
+            yield Item(self, row, row + 1, record, value_size(record))
+            row += 1
+
+    def _rows_from(self, row: int) -> Iterator[Record]:
+        return itertools.islice(self._dataset.shard(self._dataset.num_shards, self._index), row, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class HubDataset:
+    files: list[File]
+    shards: list[DatasetShard]
+    """Read instead of the files, unless empty."""
+    by_line: bool
+    """Its files are text, of which `datasets` makes a record per line."""
+
+
+def open_dataset(name: str, source: SourceConfig, evaluation: bool) -> HubDataset:
+    name, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
+    resolve = _resolve if os.path.isdir(name) else _resolve_once
+    try:
+        return resolve(name, source.config, source.split, source.revision or revision or None, evaluation)
+    except UserError:
+        raise
+    except Exception as error:  # datasets raises a dozen unrelated types
+        raise UserError(
+            f"can't open {shown_path(source.path)}: {describe(error)}. Check its name, config and revision."
+        ) from error
+
+
+def _resolve(
+    name: str, config: str | None, split: str | None, revision: str | None, evaluation: bool
+) -> HubDataset:
+    import datasets
+
+    builder = datasets.load_dataset_builder(name, config, revision=revision)
+    by_split = {str(key): list(urls) for key, urls in builder.config.data_files.items()}
+    split = choose_split(by_split, split, evaluation, f"hf://{name}")
+    with ThreadPoolExecutor(16) as pool:
+        files = list(pool.map(_file, by_split[split]))
+    if _is_plain(builder) and all(format_by_name(file.label) for file in files):
+        return HubDataset(files, [], by_line=builder.name == "text")
+    dataset = builder.as_streaming_dataset(split).decode(False)
+    known = (builder.info.splits or {}).get(split)
+    rows = known.num_examples // dataset.num_shards if known else None
+    size = sum(file.size for file in files) // dataset.num_shards
+    shards = [DatasetShard(dataset, i, shown_path(name), rows, size) for i in range(dataset.num_shards)]
+    return HubDataset(files, shards, by_line=False)
+
+
+# A branch may move during a run, and each evaluation opens its sets anew.
+_resolve_once = functools.cache(_resolve)
+
+
+def _file(url: str) -> File:
+    if "://" in url:
+        return list_remote(url)[0][0]
+    return File(url, os.path.getsize(url), os.path.basename(url))
+
+
+def _is_plain(builder: Any) -> bool:
+    """Whether the files mean what they would by themselves. Our own readers can then seek in them."""
+    defaults = type(builder.config)()
+    return builder.name in _BUILDERS_WE_READ and all(
+        getattr(builder.config, field.name) == getattr(defaults, field.name)
+        for field in dataclasses.fields(defaults)
+        if field.name not in _SETTINGS_OF_ANY_BUILDER
+    )

@@ -1,0 +1,87 @@
+"""The configured sources, opened."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
+from megatrain.config.errors import UserError
+from megatrain.data.formats.choice import open_part
+from megatrain.data.formats.part import Item, Part, Span
+from megatrain.data.sources.hub import dataset_name, open_dataset
+from megatrain.data.sources.listing import list_files
+from megatrain.data.sources.storage import File, printable, shown_path
+
+_MOST_SEPARATE_PATHS = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: SourceConfig
+    """With the `data` section's fields, template and transform filled in."""
+    files: list[File]
+    parts: list[Part]
+
+    @property
+    def size(self) -> int:
+        return sum(max(1, part.size) for part in self.parts)
+
+    def items(self) -> Iterator[Item]:
+        """Everything, in the files' own order."""
+        for part in self.parts:
+            yield from part.read(Span(0, None, part.size), 0, 1).items
+
+
+def open_sources(data: DataConfig, packed: bool) -> list[Source]:
+    """With `packed`, long text files and token arrays come in pieces sized for `seq_len`."""
+    configs = [_with_defaults(config, data) for config in listed(data.train) if _is_used(config)]
+    if not configs:
+        raise UserError("data.train is not set; give it a file, glob, folder, URL or hf:// dataset")
+    seq_len = data.seq_len if packed else None
+    sources = [
+        _open(name, config, seq_len, isinstance(data, EvalData) and not data.held_out)
+        for name, config in zip(_names(configs), configs, strict=True)
+    ]
+    # A glob that the shell expanded is one source, and must not cost a shuffle window per file.
+    if len(sources) > _MOST_SEPARATE_PATHS and all(isinstance(entry, str) for entry in data.train or ()):
+        files = [file for source in sources for file in source.files]
+        return [Source("train", configs[0], files, [part for source in sources for part in source.parts])]
+    return sources
+
+
+def _is_used(config: SourceConfig) -> bool:
+    return any(config.weight.values()) if isinstance(config.weight, dict) else config.weight != 0
+
+
+def _with_defaults(config: SourceConfig, data: DataConfig) -> SourceConfig:
+    unset = [key for key in ("fields", "template", "transform") if getattr(config, key) is None]
+    return config.model_copy(update={key: getattr(data, key) for key in unset})
+
+
+def _names(configs: list[SourceConfig]) -> list[str]:
+    names: dict[str, None] = {}
+    for number, config in enumerate(configs, 1):
+        named_parts = [part for part in shown_path(config.path).split("/") if part and "*" not in part]
+        name = printable(config.name or posixpath.join(*named_parts[-1:] or ["source"]))
+        names[f"{name}#{number}" if name in names else name] = None
+    return list(names)
+
+
+def _open(name: str, config: SourceConfig, seq_len: int | None, evaluation: bool) -> Source:
+    parts: list[Part] = []
+    reading = config
+    if (dataset := dataset_name(config.path)) is not None:
+        found = open_dataset(dataset, config, evaluation)
+        files, parts = found.files, list(found.shards)
+        if found.by_line and config.separator is None:
+            reading = config.model_copy(update={"separator": "\n"})
+    elif config.config is not None or config.revision is not None:
+        raise UserError(f"{shown_path(config.path)}: config and revision are for hf://NAME datasets only")
+    else:
+        files = list_files(config, evaluation)
+    parts = parts or [open_part(file, reading, seq_len, alone=len(files) == 1) for file in files]
+    source = Source(name, config, files, parts)
+    if next(source.items(), None) is None:
+        raise UserError(f"the source {shown_path(config.path)} has no row; remove it or check the path")
+    return source

@@ -1,0 +1,71 @@
+"""The bounded queue between the thread that makes batches and the loop."""
+
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Generic, Protocol
+
+from megatrain.data.batch import Batch, Row
+
+_CLOSE_TIMEOUT_S = 5
+
+
+class Batches(Protocol[Row]):
+    def __iter__(self) -> Iterator[Batch[Row]]: ...
+
+    def close(self) -> None: ...
+
+
+class BackgroundFeed(Generic[Row]):
+    """An error takes its batch's place in the queue, so it is raised at that batch."""
+
+    def __init__(self, batches: Batches[Row], queue_size: int) -> None:
+        self._queue: queue.Queue[Batch[Row] | BaseException] = queue.Queue(queue_size)
+        self._failure: BaseException | None = None
+        stop = threading.Event()
+        thread = threading.Thread(
+            target=_produce, args=(batches, self._queue, stop), name="megatrain-batches", daemon=True
+        )
+        thread.start()
+        # Also at exit: a thread that is inside a native library when Python shuts down aborts the process.
+        self._shut_down = weakref.finalize(self, _shut_down, batches, self._queue, stop, thread)
+
+    def __iter__(self) -> Iterator[Batch[Row]]:
+        return self
+
+    def __next__(self) -> Batch[Row]:
+        if self._failure is None:
+            batch = self._queue.get()
+            if isinstance(batch, Batch):
+                return batch
+            self._failure = batch
+        raise self._failure
+
+    def close(self) -> None:
+        self._failure = RuntimeError("the feed is closed")
+        self._shut_down()
+
+
+def _produce(batches: Batches[Row], out: queue.Queue, stop: threading.Event) -> None:
+    try:
+        for batch in batches:
+            if stop.is_set():
+                return
+            out.put(batch)
+    except BaseException as error:
+        if not stop.is_set():
+            out.put(error)
+
+
+def _shut_down(
+    batches: Batches[Row], out: queue.Queue, stop: threading.Event, thread: threading.Thread
+) -> None:
+    stop.set()
+    batches.close()
+    with contextlib.suppress(queue.Empty):
+        while True:
+            out.get_nowait()
+    if thread is not threading.current_thread():
+        thread.join(_CLOSE_TIMEOUT_S)

@@ -1,0 +1,218 @@
+"""One lane's place in one source, with the records after it being prepared in the background."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from megatrain.config.errors import UserError
+from megatrain.data.batch import BadRow
+from megatrain.data.formats.part import Item
+from megatrain.data.records.preparation import Outcome, Preparer
+from megatrain.data.stream.team import Share
+from megatrain.data.stream.windows import Address
+
+MOST_BAD_ROWS_IN_A_ROW = 100
+
+
+@dataclass
+class Events:
+    """What happened on the way to one batch."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    bad_rows: list[BadRow] = field(default_factory=list)
+
+    def skip(self, item: Item, cause: str, passes: int) -> None:
+        """A bad row counts against the limit once, however many epochs pass over it."""
+        if passes == 0:
+            self.bad_rows.append(BadRow(item.part.locate(item, exact=True), cause))
+        else:
+            self.counts["bad_rows_in_later_epochs"] += 1
+
+
+def bad_row_error(item: Item, cause: str, in_a_row: bool) -> UserError:
+    advice = "Correct it, or set data.max_bad_rows to skip such rows."
+    if in_a_row:
+        advice = f"{MOST_BAD_ROWS_IN_A_ROW} rows in a row are bad, so check the source's format and fields."
+    return UserError(f"{item.part.locate(item, exact=True)}: {cause.rstrip('.')}. {advice}")
+
+
+class Place(NamedTuple):
+    """What is stored of a cursor."""
+
+    address: Address = Address()
+    index: int = 0
+    """Items of the lane's share of that window that are behind it."""
+    tokens: int = 0
+    """Tokens of the next item that are behind it."""
+    consumed: int = 0
+
+    def as_json(self) -> list[Any]:
+        return [*self.address[:3], [list(each) for each in self.address.cursors], *self[1:]]
+
+    @staticmethod
+    def from_json(stored: list[Any]) -> "Place":
+        passes, group, window, cursors, *rest = stored
+        return Place(Address(passes, group, window, tuple(map(tuple, cursors))), *rest)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How records are prepared ahead. None of it changes the stream."""
+
+    pool: Executor
+    job_bytes: int
+    job_items: int
+    jobs_ahead: int
+    skip_bad_rows: bool
+
+
+class _Job(NamedTuple):
+    share: Share
+    first: int
+    outcomes: Future[list[Outcome]]
+
+
+class Cursor:
+    """After `settle` it stands at a record that gives a row, at a failure, or at the end."""
+
+    def __init__(
+        self,
+        next_share: Callable[[], Share | None],
+        prepare: Preparer,
+        workers: Workers,
+        start: Place,
+        end_pass: int | None,
+    ) -> None:
+        self._next_share, self._prepare, self._workers = next_share, prepare, workers
+        self._start, self._end_pass = start, end_pass
+        self._address, self._index, self.tokens, self._consumed = start
+        self.ended = False
+        self._failure: UserError | None = None
+        self._share: Share | None = None
+        self._outcomes: deque[Outcome] = deque()
+        self._jobs: deque[_Job | UserError | None] = deque()
+        self._unsent: tuple[Share, int] | None = None
+        self._sent_all = False
+        self._bad_in_a_row = 0
+        self._pass_of_last_row = start.address.passes - 1
+        self._send_jobs(1)
+
+    @property
+    def value(self) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        return self._outcomes[0].value
+
+    @property
+    def item(self) -> Item:
+        assert self._share is not None
+        return self._share.items[self._index]
+
+    @property
+    def starts_share(self) -> bool:
+        return self._index == 0
+
+    @property
+    def passes(self) -> int:
+        return self._address.passes
+
+    @property
+    def place_in_source(self) -> float:
+        if self._share is None or not self._outcomes:
+            return self.passes
+        return self._share.first_place + self._index * self._share.place_step
+
+    def consumed(self) -> int:
+        if not self.tokens or not self._outcomes or self._outcomes[0].value is None:
+            return self._consumed
+        return self._consumed + self._gain() * self.tokens // len(self._outcomes[0].value.ids)
+
+    def place(self) -> Place:
+        return Place(self._address, self._index, self.tokens, self._consumed)
+
+    def advance(self, events: Events) -> None:
+        self._pass_of_last_row, self._bad_in_a_row = self.passes, 0
+        self._step(events)
+        self.settle(events)
+
+    def settle(self, events: Events) -> None:
+        """A failure waits until its record is needed, so that the batches before it are delivered."""
+        try:
+            while self._outcomes or self._load():
+                outcome = self._outcomes[0]
+                if outcome.value is not None:
+                    return
+                if outcome.fault is not None:
+                    self._skip(outcome.fault, events)
+                self._step(events)
+        except UserError as error:
+            self._failure = error
+
+    def _skip(self, fault: str, events: Events) -> None:
+        if not self._workers.skip_bad_rows:
+            raise bad_row_error(self.item, fault, in_a_row=False)
+        self._bad_in_a_row += 1
+        limit = MOST_BAD_ROWS_IN_A_ROW
+        if self._bad_in_a_row >= limit or (
+            self.passes == 0 and self._prepare.starts_bad_run(self.item, limit)
+        ):
+            raise bad_row_error(self.item, fault, in_a_row=True)
+        events.skip(self.item, fault, self.passes)
+
+    def _step(self, events: Events) -> None:
+        outcome = self._outcomes.popleft()
+        if outcome.event is not None:
+            events.counts[outcome.event] += 1
+        if outcome.fault is None:
+            self._bad_in_a_row = 0
+        self._consumed += self._gain()
+        self._index, self.tokens = self._index + 1, 0
+
+    def _gain(self) -> int:
+        assert self._share is not None
+        return self._share.marks[self._index + 1] - self._share.marks[self._index]
+
+    def _load(self) -> bool:
+        while not self._outcomes and not self.ended:
+            self._send_jobs(self._workers.jobs_ahead + 1)
+            job = self._jobs.popleft()
+            if isinstance(job, UserError):
+                raise job
+            reached = (self._end_pass or 0) if job is None else job.share.address.passes
+            if reached > self._pass_of_last_row + 1:
+                self._prepare.require_rows()
+            if job is None:
+                self.ended = True
+                if reached > self.passes:
+                    self._address, self._index = Address(reached), 0
+            elif job.share.items:
+                self._share, self._address, self._index = job.share, job.share.address, job.first
+                self._outcomes.extend(job.outcomes.result())
+            else:
+                self._consumed += job.share.marks[-1] - job.share.marks[0]
+        return not self.ended
+
+    def _send_jobs(self, count: int) -> None:
+        while len(self._jobs) < count and not self._sent_all:
+            try:
+                job = self._next_job()
+            except UserError as error:
+                self._jobs.append(error)
+                self._sent_all = True
+            else:
+                self._jobs.append(job)
+                self._sent_all = job is None
+
+    def _next_job(self) -> _Job | None:
+        if self._unsent is None:
+            if (share := self._next_share()) is None:
+                return None
+            self._unsent = (share, self._start.index if share.address == self._start.address else 0)
+        share, first = self._unsent
+        end, size = first, 0
+        while end < min(len(share.items), first + self._workers.job_items) and size < self._workers.job_bytes:
+            end, size = end + 1, size + share.items[end].size
+        self._unsent = (share, end) if end < len(share.items) else None
+        return _Job(share, first, self._workers.pool.submit(self._prepare, share.items[first:end]))

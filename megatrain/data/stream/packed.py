@@ -1,0 +1,96 @@
+"""Pretraining batches: global row `g` is packed from the documents of lane `g mod lanes`."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from megatrain.config.data import DataConfig
+from megatrain.data.batch import Batch, FeedPlan, Position, TokenRow
+from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.stream.cursor import Cursor, Events
+from megatrain.data.stream.mix import Mix
+
+
+class PackedBatches:
+    """With more ranks than lanes, several ranks pack the same lane and keep its rows in turn."""
+
+    def __init__(self, data: DataConfig, encoder: DocumentEncoder, plan: FeedPlan) -> None:
+        self._data, self._plan, self._end_id = data, plan, encoder.end_id
+        stored = plan.position or {}
+        self._lanes: int = stored.get("lanes") or data.lanes or plan.batch_size_at(plan.first_step)
+        self._row: int = stored.get("row", 0)
+        self._turn, first_lane = divmod(plan.rank, self._lanes)
+        self._turns = len(range(first_lane, plan.ranks, self._lanes))
+        self._mix = Mix(data, plan, self._lanes, list(range(first_lane, self._lanes, plan.ranks)), encoder)
+
+    def __iter__(self) -> Iterator[Batch[TokenRow]]:
+        self._mix.start()
+        events = Events()
+        self._mix.settle(events)
+        for step in itertools.count(self._plan.first_step):
+            yield self._batch(step, events)
+            events = Events()
+
+    def close(self) -> None:
+        self._mix.close()
+
+    def _batch(self, step: int, events: Events) -> Batch[TokenRow]:
+        mix, size = self._mix, self._plan.batch_size_at(step)
+        rows, indices, origins = [], [], []
+        for index, row in enumerate(range(self._row, self._row + size)):
+            turn, lane = divmod(row, self._lanes)
+            packed = self._pack(lane, row, step, events) if lane in mix.cursors else None
+            if packed is not None and turn % self._turns == self._turn:
+                rows.append(packed[0])
+                origins.append(packed[1])
+                indices.append(index)
+        self._row += size
+        position: Position = {"lanes": self._lanes, "row": self._row}
+        reports = self._turn == 0
+        for lane in mix.cursors if reports else ():
+            position |= mix.position(lane)
+        return Batch(
+            rows,
+            indices,
+            origins,
+            position,
+            epoch=mix.epoch(),
+            consumed=mix.consumed() if reports else 0,
+            last=mix.ended(),
+            counts=dict(events.counts) if reports else {},
+            source_epochs=mix.source_epochs(),
+            bad_rows=events.bad_rows if reports else [],
+        )
+
+    def _pack(self, lane: int, row: int, step: int, events: Events) -> tuple[TokenRow, str] | None:
+        length = self._data.seq_len
+        ids, starts = np.empty(length, np.int64), np.zeros(length + 1, np.bool_)
+        filled, previous, origin = 0, None, ""
+        while filled < length and (source := self._mix.choose(lane, row, step)) is not None:
+            cursor = self._mix.cursors[lane][source]
+            document = cursor.value
+            origin = origin or cursor.item.part.locate(cursor.item, exact=False)
+            taken = document.ids[cursor.tokens : cursor.tokens + length - filled]
+            ids[filled : filled + len(taken)] = taken
+            starts[filled] |= source != previous or not self._goes_on(cursor)
+            if document.holds_several:
+                starts[filled + 1 : filled + len(taken) + 1] = taken == self._end_id
+            self._mix.count(events, source, len(taken))
+            filled, previous = filled + len(taken), source
+            cursor.tokens += len(taken)
+            if cursor.tokens >= len(document.ids):
+                cursor.advance(events)
+        return (self._row_of(ids[:filled], starts[:filled]), origin) if filled else None
+
+    def _goes_on(self, cursor: Cursor) -> bool:
+        """Whether this is a later piece of a file, and the lane has just had the one before it."""
+        item = cursor.item
+        in_order = not (self._data.shuffle or self._data.held_out)
+        return in_order and not item.opens and item.at > 0 and (self._lanes == 1 or not cursor.starts_share)
+
+    def _row_of(self, ids: np.ndarray, starts: np.ndarray) -> TokenRow:
+        positions = np.arange(len(ids), dtype=np.int64)
+        if self._data.isolate_documents:
+            positions -= np.maximum.accumulate(positions * starts)
+        return TokenRow(ids, positions, positions > 0)
