@@ -1,0 +1,40 @@
+"""Every use of PyTorch's private oneDNN operators.
+
+On a CPU, a linear layer rearranges its weight on every call, which for a few rows costs as much as the
+product. A rollout's weights don't change, so they are rearranged once.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+_SMALLEST_WEIGHT = 2**16
+_TYPICAL_ROWS = 16
+
+
+@contextmanager
+def prepacked_linears(model: nn.Module) -> Iterator[None]:
+    layers = [module for module in model.modules() if type(module) is nn.Linear and _gains(module.weight)]
+    try:
+        for layer in layers:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
+            layer.__dict__["forward"] = partial(_linear, packed, layer.bias)
+        yield
+    finally:
+        for layer in layers:
+            layer.__dict__.pop("forward", None)
+
+
+def _gains(weight: Tensor) -> bool:
+    if not weight.is_cpu or weight.numel() < _SMALLEST_WEIGHT or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def _linear(packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
