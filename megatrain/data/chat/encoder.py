@@ -1,6 +1,5 @@
 """The one encoder of conversations, preference pairs and prompts."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from megatrain.config.chat import ChatConfig
 from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow
 from megatrain.data.chat.formatter import ChatFormatter
+from megatrain.data.chat.layout import common_prefix
 from megatrain.data.chat.preparation import ChatSetup, prepare_chat_tokenizer
 from megatrain.data.chat.records import (
     Conversation,
@@ -150,7 +150,7 @@ class ConversationEncoder:
         if self._is_plain(record, "chosen", "rejected"):
             return [self._join(record["prompt"], str(answer)) for answer in answers]
         if is_pair_of_texts(record):
-            prompt = os.path.commonprefix([record["chosen"], record["rejected"]])
+            prompt = common_prefix(record["chosen"], record["rejected"])
             return [self._join(prompt, str(answer)[len(prompt) :]) for answer in answers]
         texts = []
         for side in read_pair(record):

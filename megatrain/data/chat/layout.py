@@ -1,6 +1,5 @@
 """Learns how a chat template opens and closes an assistant's turn, by rendering small conversations."""
 
-import os
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -52,9 +51,14 @@ class Layout:
     writes_tool_calls: bool
 
 
+def common_prefix(first: str, second: str) -> str:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differences, min(len(first), len(second)))]
+
+
 def shared_start(first: str, second: str) -> str:
     """The common prefix, without the half of a tag or a word."""
-    common = os.path.commonprefix([first, second])
+    common = common_prefix(first, second)
     if len(common) == min(len(first), len(second)):
         return common
     return re.sub(r"(<[^<>]*|\[[^\[\]]*|\w+)\Z", "", common)
@@ -65,7 +69,7 @@ def learn_layout(
 ) -> Layout:
     """Raises BadRecord with the reason if the template's replies can't be told from its other text."""
     probe = _Probe(template, Conversation([], variables=variables), _token_finder(control_tokens), end_token)
-    after_user, after_others = probe.openings([_QUESTION], probe.reply_variants())
+    after_user, after_others = probe.openings([_QUESTION])
     openings = {"user": after_user, "": after_others}
     stops = [probe.last_turn_end()]
     ends = probe.earlier_turn_end()
@@ -76,7 +80,7 @@ def learn_layout(
         writes_tool_calls = True
         stops += with_tools.end_among(closing) or probe.find_tokens(closing)[-1:]
     with suppress(BadRecord):
-        openings["tool"] = with_tools.openings([_QUESTION, _CALL, _RESULT], [[_REPLY]])[0]
+        openings["tool"] = with_tools.openings([_QUESTION, _CALL, _RESULT])[0]
     turn_end = re.compile("|".join(map(re.escape, dict.fromkeys(stops + ends))))
     return Layout(openings, tuple(dict.fromkeys(stops)), turn_end, writes_tool_calls)
 
@@ -99,21 +103,21 @@ class _Probe:
             raise BadRecord("the chat template doesn't write each message's text once and unchanged")
         return text.partition(content)[2]
 
-    def reply_variants(self) -> list[list[Message]]:
+    def _reply_variants(self, prompt: list[Message]) -> list[list[Message]]:
         """Continuations whose first turn a template may open differently; the first is the plainest."""
         variants = [[_REPLY, _FOLLOW_UP, _LAST_REPLY], [_REPLY], [_REPLY | {"reasoning_content": "Hm87"}]]
-        return [reply for reply in [*variants, [_CALL]] if self._renders([_QUESTION, *reply])] or [[_REPLY]]
+        return [reply for reply in [*variants, [_CALL]] if self._renders(prompt + reply)] or [[_REPLY]]
 
     def _renders(self, messages: list[Message]) -> bool:
         with suppress(BadRecord):
             return bool(self.template.render(replace(self.blank, messages=messages)))
         return False
 
-    def openings(self, prompt: list[Message], replies: list[list[Message]]) -> tuple[Opening, Opening]:
+    def openings(self, prompt: list[Message]) -> tuple[Opening, Opening]:
         """The opening after this prompt, and the part of it that doesn't depend on the prompt's role."""
         content = prompt[-1]["content"]
         lead = self.text_after(content, prompt, generation_prompt=True)
-        answered = [self.text_after(content, prompt + reply) for reply in replies]
+        answered = [self.text_after(content, prompt + reply) for reply in self._reply_variants(prompt)]
         between, found, _ = answered[0].partition(_REPLY["content"])
         if not found:
             raise BadRecord("the chat template doesn't write the assistant's text after the prompt")
@@ -134,8 +138,11 @@ class _Probe:
         return Opening(always[always.rindex(tokens[-1]) :] if tokens else always, prefill), Opening("", "")
 
     def end_among(self, closing: str) -> list[str]:
-        """The token in `closing` that also ends a user's turn, or else the tokenizer's end token."""
+        """The token in `closing` that also ends a user's turn, or the tokenizer's end token."""
         likely = [*self.find_tokens(self.text_after(_QUESTION["content"], [_QUESTION]))[:1], self.end_token]
+        # An end token that follows only the last turn ends the document instead, and comes second.
+        if self.end_token in self.find_tokens(self._between_exchanges()):
+            likely.reverse()
         present = self.find_tokens(closing)
         return [token for token in likely if token and token in present][:1]
 
@@ -149,10 +156,12 @@ class _Probe:
         return (self.end_among(closing) or self.find_tokens(closing) or closing.split())[-1]
 
     def earlier_turn_end(self) -> list[str]:
-        if not self._renders(_TWO_EXCHANGES):
-            return []
-        closing = self.text_after(_REPLY["content"], _TWO_EXCHANGES)
-        closing = closing.partition(_FOLLOW_UP["content"])[0]
+        closing = self._between_exchanges()
         if self.last_turn_end() in closing:
             return []
         return self.end_among(closing) or (self.find_tokens(closing) or closing.split())[:1]
+
+    def _between_exchanges(self) -> str:
+        if not self._renders(_TWO_EXCHANGES):
+            return ""
+        return self.text_after(_REPLY["content"], _TWO_EXCHANGES).partition(_FOLLOW_UP["content"])[0]

@@ -8,6 +8,8 @@ from megatrain.data.chat.messages import Message, parse_json, read_messages, rea
 
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _PROMPT_FIELDS = ("prompt", *_MESSAGE_FIELDS, "instruction")
+# Left unmapped beside two bare answers, these would train a model on pairs without their question.
+_OTHER_PROMPT_NAMES = ("question", "query", "input", "problem", "context", "system")
 _ALPACA_FIELDS = ("instruction", "input", "history")
 
 
@@ -66,7 +68,12 @@ def read_pair(record: Record) -> tuple[Conversation, Conversation]:
 def is_pair_of_texts(record: Record) -> bool:
     """Whether `chosen` and `rejected` are whole texts, each with the prompt inside."""
     has_prompt = _first_present(record, _PROMPT_FIELDS) is not None
-    return not has_prompt and all(isinstance(record.get(name), str) for name in ("chosen", "rejected"))
+    if has_prompt or not all(isinstance(record.get(name), str) for name in ("chosen", "rejected")):
+        return False
+    for name in _OTHER_PROMPT_NAMES:
+        if isinstance(record.get(name), str) and record[name].strip() not in record["chosen"]:
+            raise _unrecognised(record, f"a `prompt`, which may be its `{name}`")
+    return True
 
 
 def read_prompt(record: Record) -> tuple[Conversation, dict[str, Any]]:

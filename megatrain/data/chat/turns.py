@@ -5,6 +5,7 @@ whatever the template does to earlier turns and whatever the messages themselves
 """
 
 import re
+from bisect import bisect_right
 from dataclasses import replace
 
 from megatrain.data.batch import BadRecord
@@ -19,9 +20,8 @@ Span = tuple[int, int]
 _START, _END = "0", "1"
 # Escaping, trimming and changes of case all leave these characters alone.
 _MARK = re.compile(r"~@5073([01])(\d+)@~")
-# Templates look at whether a message starts or ends with a tag, so marks go inside it.
-_OPENING_TAG = re.compile(r"\s*(<\w{2,30}>\s*)?")
-_CLOSING_TAG = re.compile(r"</\w{2,30}>\Z")
+# Templates recognise messages that are wrapped in a tag, such as <tool_response>, so marks go inside it.
+_WRAPPED = re.compile(r"<(\w{2,30})>(.*)</\1>", re.DOTALL)
 
 
 def find_turns(
@@ -52,7 +52,14 @@ def find_turns(
         elif index + 1 < len(messages) and messages[index + 1]["role"] == "assistant":
             # Otherwise a system message is no guide: some templates move it to the last question.
             reached = max(reached, ends.get(index, 0))
+    _check_only_replies(spans, [end for index, end in ends.items() if index not in spans])
     return spans
+
+
+def _check_only_replies(spans: dict[int, Span], other_ends: list[int]) -> None:
+    other_ends.sort()
+    if any(bisect_right(other_ends, start) != bisect_right(other_ends, end) for start, end in spans.values()):
+        raise BadRecord("the chat template writes another message inside an assistant's turn")
 
 
 def _reply_start(layout: Layout, text: str, previous_role: str, reached: int, text_end: int | None) -> int:
@@ -104,15 +111,14 @@ def _marked(messages: list[Message], index: int, mark_empty: bool) -> Message:
     if not (_is_only_text(message) if is_reply else content.strip() or mark_empty):
         return message
     end = len(content.rstrip())
-    if not is_reply and (tag := _CLOSING_TAG.search(content, max(0, end - 33), end)):
-        end = len(content[: tag.start()].rstrip())
-    head, tail = content[:end], f"~@5073{_END}{index}@~{content[end:]}"
-    if (
-        not is_reply
-        and index
-        and messages[index - 1]["role"] == "assistant"
-        and not _is_only_text(messages[index - 1])
-    ):
-        start = len(head) - len(_OPENING_TAG.sub("", head, count=1))
-        head = f"{head[:start]}~@5073{_START}{index}@~{head[start:]}"
-    return message | {"content": head + tail}
+    start = end - len(content.strip())
+    if not is_reply and (wrapped := _WRAPPED.fullmatch(content, start, end)):
+        start, end = wrapped.span(2)
+    before = messages[index - 1]
+    bounds_a_call = index and not is_reply and before["role"] == "assistant" and not _is_only_text(before)
+    inside = (_mark(_START, index) if bounds_a_call else "") + content[start:end] + _mark(_END, index)
+    return message | {"content": content[:start] + inside + content[end:]}
+
+
+def _mark(kind: str, index: int) -> str:
+    return f"~@5073{kind}{index}@~"
