@@ -17,6 +17,7 @@ from megatrain.config.chat import ChatConfig
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
+from megatrain.config.rl import RlConfig
 from megatrain.config.section import Section
 
 _PRECISION_ALIASES = {
@@ -233,3 +234,4 @@ class Config(Section):
     fsdp: FsdpConfig = Field(default_factory=FsdpConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     dpo: DpoConfig = Field(default_factory=DpoConfig)
+    rl: RlConfig = Field(default_factory=RlConfig)

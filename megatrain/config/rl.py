@@ -1,0 +1,127 @@
+"""The `rl` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megatrain.config.durations import ClockTime, Span
+from megatrain.config.section import Section
+
+# Where each algorithm departs from the defaults below, which are GRPO's.
+_PRESETS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"normalize_advantages": False, "average": "constant"},
+    "dapo": {"average": "token", "clip_high": 0.28, "mask_truncated": True},
+    "rloo": {"normalize_advantages": False},
+    "ppo": {"average": "token", "group_size": 1, "kl": 0.05, "epochs": 4},
+}
+
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+
+
+class RewardConfig(Section):
+    function: str | None = None
+    """`FILE.py:NAME`, `MODULE:NAME`, or a built-in one: `numeric_answer` or `format`."""
+    model: str | None = None
+    """A reward model: a hub id, Hugging Face folder, run folder or checkpoint."""
+    weight: float = 1.0
+    """Its weight in the sum of rewards."""
+    name: str | None = None
+    """Its name in the log; the function's by default."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """More keyword arguments for the function."""
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if (self.function is None) == (self.model is None):
+            raise ValueError("a reward has either a `function` or a `model`")
+        if self.model and self.options:
+            raise ValueError("`options` are for a function; a reward model takes none")
+        return self
+
+
+def _as_list(value: object) -> object:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [{"function": item} if isinstance(item, str) else item for item in items if item is not None]
+
+
+class PpoConfig(Section):
+    gamma: UnitInterval = 1.0
+    """The discount per token."""
+    gae_lambda: UnitInterval = 0.95
+    """GAE's trade between the value model's bias (0) and the returns' variance (1)."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value may move from the rollout's before its loss is clipped; null for no limit."""
+    value_lr: PositiveFloat | None = None
+    """The value model's peak learning rate; `optim.lr` by default."""
+    value_model: str | None = None
+    """Where the value model starts, such as a reward model with the same tokenizer; `model.path` by default."""
+
+
+class RlConfig(Section):
+    algorithm: Literal["grpo", "dr_grpo", "dapo", "rloo", "ppo"] = "grpo"
+    """The method. It also sets the defaults of the keys that name it."""
+    reward: Annotated[list[RewardConfig], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """One reward or a list to add up; each is a function's name or a mapping."""
+    reward_timeout: ClockTime = Span(600, "seconds")
+    """How long one call of a reward function may take."""
+    group_size: PositiveInt = 8
+    """Completions per prompt; 1 under `ppo`."""
+    max_new_tokens: PositiveInt = 256
+    """The longest completion."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits, in sampling and in the loss."""
+    top_k: PositiveInt | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that make up this probability."""
+    eval_temperature: NonNegativeFloat = 0.0
+    """The temperature of evaluation's one completion per prompt; 0 takes the likeliest token."""
+    kl: NonNegativeFloat = 0.0
+    """Weight of the KL penalty; 0.05 under `ppo`. At 0 no reference model is loaded."""
+    clip: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The importance ratio is clipped this far from 1."""
+    clip_high: PositiveFloat | None = None
+    """Another distance for the upper side; 0.28 under `dapo`."""
+    normalize_advantages: bool = True
+    """Divide by the group's standard deviation, or for `ppo` whiten; false under `dr_grpo` and `rloo`."""
+    average: Literal["sequence", "token", "constant"] = "sequence"
+    """Average in each completion first, over all tokens (`dapo`, `ppo`), or by the length limit (`dr_grpo`)."""
+    mask_truncated: bool = False
+    """Leave completions that hit the length limit out of the loss; true under `dapo`."""
+    epochs: PositiveInt = 1
+    """Passes over each rollout; 4 under `ppo`."""
+    minibatches: PositiveInt = 1
+    """Updates per pass, each on a share of the prompts."""
+    sampler: Literal["gathered", "sharded"] = "gathered"
+    """Sample from a whole copy of the weights on each rank, or, slowly, on the shards if that won't fit."""
+    max_sequences: PositiveInt = 256
+    """Most sequences that a rank decodes at once, which bounds the key-value cache."""
+    log_completions: NonNegativeInt = 4
+    """Completions to record at each logged step."""
+    ppo: PpoConfig = Field(default_factory=PpoConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, given: Any) -> Any:
+        return _PRESETS.get(str(given.get("algorithm")), {}) | given if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _fits_the_algorithm(self) -> Self:
+        if self.algorithm != "ppo" and self.ppo != PpoConfig():
+            raise ValueError(f"rl.ppo has no effect under {self.algorithm}; remove it, or set rl.algorithm: ppo")
+        if self.algorithm != "ppo" and self.group_size < 2:
+            raise ValueError(f"{self.algorithm} compares a prompt's completions; set rl.group_size to 2 or more")
+        if self.algorithm == "rloo" and (self.average != "sequence" or self.normalize_advantages):
+            raise ValueError("rloo has one unscaled loss per completion; remove average and normalize_advantages")
+        if self.group_size > self.max_sequences:
+            raise ValueError(f"a group is decoded at once; set rl.max_sequences to {self.group_size} or more")
+        return self
