@@ -26,7 +26,7 @@ class ChatTemplate:
         # Such a tokenizer encodes these as text inside messages, and then can't say where its tokens lie.
         added = tokenizer.added_tokens_decoder.values() if tokenizer.sanitize_control_tokens else []
         self._sanitized_tokens = [token.content for token in added if token.special]
-        sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [{}])]
+        sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])]
         day = chat.date or datetime.date.today()
         self._without_tools, self._with_tools = (_on_day(source, day) for source in sources)
         self.date = day if any(_TODAY.search(source) for source in sources) else None

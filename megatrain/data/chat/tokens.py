@@ -31,9 +31,10 @@ class SpanTokenizer:
         ids = np.array(encoding.ids, dtype=np.int64)
         mask = np.zeros(len(ids), dtype=np.bool_)
         tokens = range(len(ids))
+        characters_of: Any = encoding.token_to_chars
         for start, end in spans:
-            first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
-            after = bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0])
+            first = bisect_right(tokens, start, key=lambda token: characters_of(token)[1])
+            after = bisect_left(tokens, end, key=lambda token: characters_of(token)[0])
             mask[first:after] = True
         return ids, mask
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import SpmConverter
@@ -52,7 +52,7 @@ def _normalizing_backend(model: ModelProto) -> Tokenizer:
 def _lossless_backend(model: ModelProto) -> Tokenizer:
     """Unlike the library's conversion, this never reads text such as `<0x41>` as the piece of that name."""
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == _Piece.NORMAL}
-    splits = []
+    splits: list[pre_tokenizers.PreTokenizer] = []
     if not any(re.search("[^ ] ", piece) for piece in scores):
         # Changes no id, since no piece crosses these cuts, but lets words be cached.
         splits.append(pre_tokenizers.Split(Regex(" *[^ ]+"), "isolated"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from transformers import AutoTokenizer, TokenizersBackend
 
 from megatrain.config.errors import UserError

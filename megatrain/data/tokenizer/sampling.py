@@ -4,6 +4,7 @@ import heapq
 import random
 from collections.abc import Iterable, Iterator
 
+SAMPLE_CHARS = 50_000_000
 PASSAGE_CHARS = 2048
 # What keeping a passage costs beside its text, so that millions of tiny ones stay within the bound too.
 _OVERHEAD_CHARS = 16

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 import sentencepiece
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.chatml import TURN_END, TURN_START
 from megatrain.data.tokenizer.conversion import convert_sentencepiece
-from megatrain.data.tokenizer.sampling import PASSAGE_CHARS, sample_passages
+from megatrain.data.tokenizer.sampling import PASSAGE_CHARS, SAMPLE_CHARS, sample_passages
 
-SAMPLE_CHARS = 50_000_000
 _END_OF_TEXT = "<|endoftext|>"
 _PADDING = "<|pad|>"
 _SPECIAL_TOKENS = [_END_OF_TEXT, _PADDING, TURN_START, TURN_END]
@@ -38,6 +37,8 @@ def train_tokenizer(
         raise UserError(
             f"vocab_size {vocab_size} is too small: bytes and special tokens alone take {_RESERVED_PIECES}"
         )
+    if sample_chars < PASSAGE_CHARS:
+        raise UserError(f"sample_chars {sample_chars} is too small; use at least {PASSAGE_CHARS}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists; choose another folder for the tokenizer, or remove it")
     out = out.resolve()

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint
+from tests.data.chat.templates import Viewer
 from tests.data.tokenizer.corpus import HARD_TEXTS, documents
 
 
@@ -108,3 +109,12 @@ def test_a_hub_tokenizers_fingerprint_survives_saving(tmp_path):
         pytest.skip(str(error))
     write(tokenizer_files(tokenizer), tmp_path, "llama")
     assert tokenizer_fingerprint(load_tokenizer(str(tmp_path))) == tokenizer_fingerprint(tokenizer)
+
+
+def test_trained_and_foreign_models_can_encode_conversations(trained, tmp_path):
+    foreign = train_with_defaults(tmp_path, trained.name)
+    for source in (str(trained), foreign):
+        viewer = Viewer(load_tokenizer(source))
+        targets = viewer.targets({"prompt": "What is the value", "completion": "the models"})
+        assert [text.replace(" <|", "<|").strip() for text in targets] == ["the models<|im_end|>"]
+        assert len(viewer.setup.new_token_ids) == (2 if source == foreign else 0)

@@ -1,0 +1,65 @@
+"""`megatrain tokenizer train`: a SentencePiece tokenizer from any source."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from megatrain.config.data import DataConfig
+from megatrain.config.errors import UserError
+from megatrain.data.tokenizer.sampling import SAMPLE_CHARS
+
+
+def tokenizer(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    data = _data_config(options)
+
+    from megatrain.data.tokenizer.corpus import read_texts
+    from megatrain.data.tokenizer.training import train_tokenizer
+
+    out = options.out.expanduser()
+    train_tokenizer(
+        read_texts(data), out, options.vocab_size, options.model_type, options.sample_chars, options.seed
+    )
+    print(f"Wrote a tokenizer of {options.vocab_size} pieces to {str(out)!r}; use it as model.tokenizer.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("megatrain tokenizer", allow_abbrev=False)
+    summary = "Train a SentencePiece tokenizer that AutoTokenizer loads."
+    train = parser.add_subparsers(required=True).add_parser(
+        "train", help=summary, description=summary, allow_abbrev=False
+    )
+    train.add_argument("sources", nargs="+", metavar="FILES", help="anything that data.train accepts")
+    train.add_argument("--vocab_size", type=int, required=True, help="pieces in all")
+    train.add_argument("--out", type=Path, required=True, help="a new or empty folder")
+    train.add_argument("--model_type", choices=["bpe", "unigram"], default="bpe")
+    train.add_argument("--text", help="the field that holds the text, or a template such as '{a} {b}'")
+    train.add_argument("--sample_chars", type=int, default=SAMPLE_CHARS, help="the most text to learn from")
+    train.add_argument("--seed", type=int, default=0, help="seeds the sample")
+    train.add_argument("--max_bad_rows", type=int, default=0, help="bad rows to skip and report")
+    return parser
+
+
+def _data_config(options: argparse.Namespace) -> DataConfig:
+    settings: dict[str, Any] = {"max_bad_rows": options.max_bad_rows}
+    if options.text:
+        settings |= {"template": options.text} if "{" in options.text else {"fields": {"text": options.text}}
+    try:
+        return DataConfig(train=[_source(word) for word in options.sources], **settings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{fault['loc'][-1]}: {fault['msg']}") from None
+
+
+def _source(word: str) -> Any:
+    if not (word.startswith("{") and word.endswith("}") and ":" in word):
+        return word
+    try:
+        return yaml.safe_load(word)
+    except yaml.YAMLError:
+        raise UserError(
+            f"{word!r} is not a mapping such as '{{path: corpus.txt, encoding: cp1252}}'"
+        ) from None
