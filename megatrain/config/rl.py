@@ -117,11 +117,17 @@ class RlConfig(Section):
     @model_validator(mode="after")
     def _fits_the_algorithm(self) -> Self:
         if self.algorithm != "ppo" and self.ppo != PpoConfig():
-            raise ValueError(f"rl.ppo has no effect under {self.algorithm}; remove it, or set rl.algorithm: ppo")
+            raise ValueError(
+                f"rl.ppo has no effect under {self.algorithm}; remove it, or set rl.algorithm: ppo"
+            )
         if self.algorithm != "ppo" and self.group_size < 2:
-            raise ValueError(f"{self.algorithm} compares a prompt's completions; set rl.group_size to 2 or more")
+            raise ValueError(
+                f"{self.algorithm} compares a prompt's completions; set rl.group_size to 2 or more"
+            )
         if self.algorithm == "rloo" and (self.average != "sequence" or self.normalize_advantages):
-            raise ValueError("rloo has one unscaled loss per completion; remove average and normalize_advantages")
+            raise ValueError(
+                "rloo has one unscaled loss per completion; remove average and normalize_advantages"
+            )
         if self.group_size > self.max_sequences:
             raise ValueError(f"a group is decoded at once; set rl.max_sequences to {self.group_size} or more")
         return self

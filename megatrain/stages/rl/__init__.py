@@ -1,0 +1,1 @@
+"""Online reinforcement learning: GRPO with its variants, and PPO."""

@@ -1,0 +1,1 @@
+"""What scores a completion: functions, reward models and weighted sums of them."""
