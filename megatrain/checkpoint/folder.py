@@ -125,6 +125,10 @@ class Folder:
         if not self.is_local:
             for name in self.sizes():
                 self.remove_file(name)
+            # Some stores go on listing a folder that has been emptied.
+            for name in [*(f"{name}/" for name in self.names()), ""]:
+                with contextlib.suppress(Exception):
+                    self.remove_file(name)
         elif os.path.islink(self.inner):
             os.unlink(self.inner)
         elif os.path.exists(self.inner):

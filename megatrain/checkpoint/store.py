@@ -202,6 +202,9 @@ class CheckpointStore:
         save.part_written.wait()
         save.receipts.give_up_in(patience_s)
         save.ended.wait()
+        if save.error:
+            # Other ranks may have written more since the first gave up.
+            self._discard(self._root / save.name)
         self._save = None
 
     def _save_errors(self, step: int) -> contextlib.AbstractContextManager[None]:

@@ -122,11 +122,17 @@ def _cut_each_parameter(groups: list[dict[str, Any]], partitions: Partitions) ->
 
 def _untrained(models: list[Any], is_stage_3: bool) -> Readers:
     """Buffers and frozen parameters, which the optimizer doesn't hold."""
-    module = models[0]["module"]
-    readers: Readers = {name: module[name].detach for name in models[0]["buffer_names"] if name in module}
-    for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
-        pieces = [model["frozen_param_fragments"][name] for model in (models if is_stage_3 else models[:1])]
-        readers[name] = partial(_join, name, pieces, shape)
+    first, module = models[0], models[0]["module"]
+    if not is_stage_3:
+        # The module has 16-bit copies of the trained weights too, some under a second, tied name.
+        trained = {module[name].data_ptr() for shapes in first["param_shapes"] for name in shapes}
+        tensors = {name: value for name, value in module.items() if isinstance(value, torch.Tensor)}
+        return {name: tensor.detach for name, tensor in tensors.items() if tensor.data_ptr() not in trained}
+    readers: Readers = {name: module[name].detach for name in first["buffer_names"] if name in module}
+    for name, shape in (first.get("frozen_param_shapes") or {}).items():
+        readers[name] = partial(
+            _join, name, [model["frozen_param_fragments"][name] for model in models], shape
+        )
     return readers
 
 
