@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,13 @@ from transformers import PreTrainedModel
 from megatrain.checkpoint.architecture import tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.config.errors import UserError
-from megatrain.models.pretrained import find_weight_files, owner_names, read_pretrained
+from megatrain.models.pretrained import (
+    FINGERPRINT_KIND,
+    find_weight_files,
+    fingerprint_weights,
+    owner_names,
+    read_pretrained,
+)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -89,12 +96,19 @@ def _adapter_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return json.loads(text)
 
 
-def _base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Any]:
+def _base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
     base = checkpoint.state["base"]
     try:
-        return find_weight_files(base["source"], base.get("revision"), allow_pickle)
+        files = find_weight_files(base["source"], base.get("revision"), allow_pickle)
     except UserError as error:
         raise UserError(f"the adapters in {checkpoint.path} need their base model, but {error}") from None
+    recorded = str(base.get("fingerprint"))
+    if recorded.startswith(FINGERPRINT_KIND) and recorded != fingerprint_weights(files):
+        raise UserError(
+            f"the weights in {base['source']} are no longer those that {checkpoint.path} was trained on; "
+            "put the original base back, or export with --adapter"
+        )
+    return files
 
 
 def _adapted_layers(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, list[tuple[str, Any]]]:

@@ -32,10 +32,7 @@ class Folder:
         if "://" not in path:
             path = os.path.normpath(os.path.expanduser(path))
             return cls(LocalFileSystem(), os.path.abspath(path), path)
-        try:
-            refuse_credentials(path)
-        except ValueError as error:
-            raise UserError(f"a checkpoint's URL {error}") from None
+        refuse_credentials(path)
         try:
             fs, inner = fsspec.core.url_to_fs(path)
         except (ImportError, ValueError) as error:

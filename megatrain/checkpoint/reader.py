@@ -115,8 +115,8 @@ class Checkpoint:
         """Check every file against its checksum. The ranks divide the files, and all raise if one fails."""
         largest_first = sorted(self.manifest.files, key=lambda name: (-self.manifest.files[name].size, name))
         with ranks.together(), self._read_errors(), ThreadPoolExecutor(PARALLEL_READS) as pool:
-            faults = list(pool.map(self._fault_of, largest_first[ranks.rank :: ranks.size]))
-        if faults := [fault for part in ranks.gather(faults) for fault in part if fault]:
+            ours = list(pool.map(self._fault_of, largest_first[ranks.rank :: ranks.size]))
+        if faults := [fault for part in ranks.gather(ours) for fault in part if fault]:
             raise DamagedCheckpoint(self.path, listed(faults))
 
     def _fill(self, shards: Mapping[str, Shard]) -> None:

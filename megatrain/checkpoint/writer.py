@@ -1,5 +1,6 @@
 """Writing one checkpoint. Ranks tell the first that they are done through files, not collectives."""
 
+import glob
 import json
 import math
 import os
@@ -115,19 +116,39 @@ def refuse_occupied(out: Path) -> None:
 def written_aside(out: Path, replace: bool = False) -> Iterator[Path]:
     """A folder that becomes `out` if the block succeeds, and vanishes if it doesn't."""
     with storage_errors(f"write {out}"):
-        if not replace:
-            refuse_occupied(out)
         target = out.resolve()
-        aside = target.with_name(f".{target.name}.{secrets.token_hex(4)}.writing")
+        if replace:
+            _clear_leftovers(target)
+        else:
+            refuse_occupied(out)
+        # A mount point can't be renamed over, and the working folder shouldn't be.
+        fills_in_place = not replace and (target.is_mount() or target == Path.cwd())
+        aside = (
+            target if fills_in_place else target.parent
+        ) / f".{target.name}.{secrets.token_hex(4)}.writing"
         aside.mkdir(parents=True)
         try:
             yield aside
             Folder.at(aside).sync()
-            old = aside.with_suffix(".old")
-            if replace and target.is_dir():
-                os.rename(target, old)
-            os.rename(aside, target)
-            Folder.at(target.parent).sync()
-            shutil.rmtree(old, ignore_errors=True)
+            if fills_in_place:
+                for path in sorted(aside.iterdir(), key=lambda path: path.name in (MANIFEST, "config.json")):
+                    os.rename(path, target / path.name)
+            else:
+                _rename_over(aside, target, replace)
+            Folder.at(aside.parent).sync()
         finally:
             shutil.rmtree(aside, ignore_errors=True)
+
+
+def _rename_over(aside: Path, target: Path, replace: bool) -> None:
+    old = aside.with_suffix(".old")
+    if replace and target.is_dir():
+        os.rename(target, old)
+    os.rename(aside, target)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _clear_leftovers(target: Path) -> None:
+    """Remove what a killed process had written aside."""
+    for path in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.writing"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -6,14 +6,17 @@ import re
 from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from megatrain.config.durations import Interval, Span
+from megatrain.config.errors import UserError
 from megatrain.config.section import Section
 
 
 def refuse_credentials(url: str) -> None:
     """A URL is written to the run's config, state and log, so it mustn't hold a secret."""
     if re.search(r"://[^/]*:.*@|\?", url):
-        raise ValueError(
-            "can't hold a password or a query; put credentials in the environment or fsspec's config"
+        # Not a ValueError, which would be reported together with the value.
+        raise UserError(
+            "a checkpoint URL (checkpoint.dir) can't hold a password or a query; "
+            "put credentials in the environment or fsspec's config"
         )
 
 

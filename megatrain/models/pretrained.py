@@ -1,5 +1,6 @@
 """Finding a Hugging Face model's weight files, and reading them one tensor at a time."""
 
+import hashlib
 import json
 import pickle
 import zipfile
@@ -18,6 +19,8 @@ from megatrain.models.transformers_internals import LazyTensors, to_module_layou
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+FINGERPRINT_KIND = "sampled-sha256:"
+FINGERPRINT_SAMPLES = 256
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".h5", ".msgpack")
 
 
@@ -40,10 +43,18 @@ def read_pretrained(model: PreTrainedModel, files: list[Path]) -> Iterator[tuple
     """The files' tensors under the model's own names, tied ones once. The model is left as it is."""
     if getattr(model.config, "quantization_config", None):
         raise UserError("the model's weights are quantized; set model.path to its unquantized release")
-    stored: dict[str, Callable[[], torch.Tensor]] = {}
-    for path in files:
-        stored.update(_tensors_of(path))
-    return under_model_names(model, stored)
+    return under_model_names(model, _tensors_in(files))
+
+
+def fingerprint_weights(files: list[Path]) -> str:
+    """A digest of every tensor's key, shape and evenly spaced values. It reads a small part of the files."""
+    digest = hashlib.sha256()
+    for key, read in sorted(_tensors_in(files).items()):
+        tensor = read()
+        # An odd stride, so that the samples don't all fall in one column.
+        samples = tensor.flatten()[:: tensor.numel() // FINGERPRINT_SAMPLES | 1]
+        digest.update(json.dumps([key, tensor.shape, samples.double().tolist()]).encode())
+    return FINGERPRINT_KIND + digest.hexdigest()
 
 
 def under_model_names(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -137,6 +148,10 @@ def _files_of_index(index: Path, fetch: Callable[[str], Path | None]) -> list[Pa
             raise UserError(f"{index} lists {name!r}, which is missing; fetch the model again")
         files.append(path)
     return files
+
+
+def _tensors_in(files: list[Path]) -> LazyTensors:
+    return {key: read for path in files for key, read in _tensors_of(path).items()}
 
 
 def _tensors_of(path: Path) -> LazyTensors:

@@ -60,8 +60,9 @@ def train(model):
     return optimizer
 
 
-def save_zero(out, zero):
+def save_zero(out, zero, bf16=False):
     import deepspeed
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     model = new_model()
     buckets = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
@@ -70,6 +71,7 @@ def save_zero(out, zero):
         "gradient_clipping": 0,
         "zero_optimization": zero | buckets,
     }
+    config["bf16"] = {"enabled": bf16}
     # DeepSpeed would spend most of a minute compiling a faster all-reduce.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         engine, *_ = deepspeed.initialize(model=model, optimizer=new_optimizer(model), config=config)
@@ -80,6 +82,7 @@ def save_zero(out, zero):
     engine.save_checkpoint(str(out))
     if dist.get_rank() == 0:
         (out / "trainer_state.json").write_text(json.dumps({"global_step": STEPS}))
+        torch.save(get_fp32_state_dict_from_zero_checkpoint(str(out)), out / "consolidated.pt")
     engine.destroy()
 
 
@@ -116,4 +119,6 @@ if __name__ == "__main__":
     save_fsdp(folder)
     for name, settings in ZERO.items():
         save_zero(folder / name, settings)
+    for stage in (2, 3):
+        save_zero(folder / f"zero{stage}_bf16", {"stage": stage}, bf16=True)
     dist.destroy_process_group()

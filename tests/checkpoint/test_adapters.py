@@ -9,6 +9,7 @@ from megatrain.checkpoint.average import average_checkpoints
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.errors import UserError
+from megatrain.models.pretrained import fingerprint_weights
 from tests.checkpoint.tiny_models import (
     VOCABULARY,
     load_whole,
@@ -41,7 +42,8 @@ def trained_adapters(tmp_path, kind="tied", targets="all-linear", step=1, grow=0
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data.normal_(std=0.2)
-    source = {"source": str(base), "revision": None, "fingerprint": None}
+    fingerprint = fingerprint_weights([base / "model.safetensors"])
+    source = {"source": str(base), "revision": None, "fingerprint": fingerprint}
     tokenizer = tiny_tokenizer(VOCABULARY + grow)
     return model, save_model(tmp_path / "run", model, config, tokenizer, step=step, base=source)
 
@@ -92,3 +94,16 @@ def test_merging_names_a_base_that_is_gone(tmp_path):
     shutil.rmtree(tmp_path / "base")
     with pytest.raises(UserError, match=f"need their base model.*{tmp_path / 'base'}"):
         export_checkpoint(checkpoint, tmp_path / "merged")
+
+
+def test_merging_refuses_a_base_that_has_changed_but_not_one_that_was_resharded(tmp_path):
+    model, checkpoint = trained_adapters(tmp_path)
+    shutil.rmtree(tmp_path / "base")
+    tiny_model("tied").save_pretrained(tmp_path / "base", max_shard_size="5KB")
+    export_checkpoint(checkpoint, tmp_path / "merged")
+    torch.testing.assert_close(
+        logits_of(load_whole(tmp_path / "merged")), logits_of(model), rtol=1e-4, atol=1e-5
+    )
+    tiny_model("tied", seed=1).save_pretrained(tmp_path / "base")
+    with pytest.raises(UserError, match="no longer those"):
+        export_checkpoint(checkpoint, tmp_path / "other")

@@ -1,4 +1,5 @@
 import json
+import os
 import weakref
 
 import pytest
@@ -95,9 +96,18 @@ def test_an_occupied_folder_is_replaced_only_on_request(tmp_path):
     with pytest.raises(UserError, match="already exists"):
         export_checkpoint(checkpoint, out)
     assert (out / "notes.txt").read_text() == "mine"
+    (tmp_path / ".out.0123abcd.writing").mkdir()
     export_checkpoint(checkpoint, out, replace=True)
     assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "run"]
+
+
+def test_export_into_the_working_folder_keeps_that_folder(tmp_path, monkeypatch):
+    checkpoint = save_model(tmp_path / "run", tiny_model("tied"))
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    main(["export", checkpoint.path, "."])
+    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
 
 
 def test_a_failed_export_leaves_the_old_folder_and_nothing_else(tmp_path):

@@ -73,6 +73,17 @@ def test_imported_weights_and_moments_equal_plain_training(saved, reference, tmp
     assert checkpoint.state["optimizer"] == {"name": "adamw", "scalars": {"step": STEPS}}
 
 
+@pytest.mark.parametrize("trainer", ["zero2_bf16", "zero3_bf16"])
+def test_a_bf16_run_gives_the_fp32_masters_that_deepspeeds_own_script_does(saved, tmp_path, trainer):
+    import_checkpoint(saved / trainer, tmp_path / "in", str(saved / "model"))
+    checkpoint = Checkpoint.open(tmp_path / "in")
+    expected = torch.load(saved / trainer / "consolidated.pt")
+    del expected["lm_head.weight"]
+    stored = {name: checkpoint.read(f"model/{name}") for name in checkpoint.weight_shapes()}
+    torch.testing.assert_close(stored, dict(expected), rtol=0, atol=0, check_dtype=False)
+    assert not torch.equal(stored["model.norm.weight"], stored["model.norm.weight"].bfloat16().float())
+
+
 def test_an_imported_checkpoint_exports_with_the_sources_logits_and_tokenizer(saved, reference, tmp_path):
     import_checkpoint(saved / "zero3" / f"global_step{STEPS}", tmp_path / "in", str(saved / "model"))
     main(["export", str(tmp_path / "in"), str(tmp_path / "out")])

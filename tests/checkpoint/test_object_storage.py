@@ -43,8 +43,7 @@ def test_wrong_credentials_stop_the_run_at_its_start_and_are_not_shown(s3_url):
 
 @pytest.mark.parametrize("url", ["memory://key:hun/ter2@runs/a", "memory://runs/a?signature=hunter2"])
 def test_a_url_with_credentials_is_refused(url):
-    with pytest.raises(ValueError, match="credentials in the environment"):
-        CheckpointConfig(dir=url)
-    with pytest.raises(UserError, match="credentials in the environment") as error:
-        Checkpoint.open(url)
-    assert "ter2" not in str(error.value)
+    for use in (lambda: CheckpointConfig(dir=url), lambda: Checkpoint.open(url)):
+        with pytest.raises(UserError, match="credentials in the environment") as error:
+            use()
+        assert "ter2" not in str(error.value)

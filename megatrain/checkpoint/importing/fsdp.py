@@ -70,7 +70,7 @@ def _read(path: Path) -> Readers:
     if path.name != ".metadata":
         return _flatten(load_torch_file(path), "")
     metadata = load_pickle(path)
-    chunks: dict[str, list[tuple[torch.Size, Any]]] = {}
+    chunks: dict[str, list[tuple[Any, Any]]] = {}
     for index, place in metadata.storage_data.items():
         chunks.setdefault(index.fqn, []).append((getattr(index, "offset", None), place))
     shapes = {
