@@ -4,9 +4,13 @@ import difflib
 import importlib
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from megatrain.config.errors import UserError
+
+# A launcher kills all ranks when one exits, perhaps before the first has said why.
+_TIME_TO_SPEAK_S = 2
 
 # name: ("module:function" in this package, summary). The function takes the remaining arguments.
 COMMANDS = {
@@ -35,9 +39,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _run(words[0], words[1:])
     except UserError as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"error: {error}", file=sys.stderr, flush=True)
+        report_error(str(error))
         raise SystemExit(2) from None
+
+
+def report_error(message: str) -> None:
+    """Once for each host."""
+    from megatrain.monitor.console import printable
+
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+    else:
+        time.sleep(_TIME_TO_SPEAK_S)
 
 
 def _run(command: str, arguments: list[str]) -> None:

@@ -1,0 +1,192 @@
+"""The engine on DeepSpeed ZeRO, stages 0 to 3."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatrain.config.errors import UserError
+from megatrain.engines import deepspeed_internals as internals
+from megatrain.engines.ds_config import describe_layout, runtime_config, zero_stage
+from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
+from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.root import Root, infer_through
+from megatrain.models.skeleton import Blueprint, set_storage
+
+T = TypeVar("T")
+
+
+class DeepSpeedEngine:
+    def __init__(
+        self, blueprint: Blueprint, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+    ) -> None:
+        assert settings.ds_config is not None
+        self.module, self._settings = blueprint.module, settings
+        self._deepspeed = internals.import_deepspeed(settings.world)
+        self._stage, self.layout = zero_stage(settings.ds_config), describe_layout(settings.ds_config)
+        self._parameters = dict(self.module.named_parameters())
+        trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        config = runtime_config(settings, blueprint, trains=make_optimizer is not None)
+        self._allocate(config)
+        self._root = self._build_root(blueprint)
+
+        self.optimizer = make_optimizer(dict(trained), shapes) if make_optimizer else None
+        self._updating = False
+        self._grad_norm = math.nan
+        self._earlier_gradients: dict[Tensor, Tensor] = {}
+        if self.optimizer is not None:
+            self._optimizer_step = self.optimizer.step
+            self.optimizer.step = self._gated_step  # type: ignore[method-assign,assignment]
+        # Below stage 3 weights are whole on every rank, so a frozen model has nothing to ask of DeepSpeed.
+        self._engine = self._initialize(config) if self.optimizer or self._stage == 3 else None
+
+        rank = settings.world.data_rank
+        self.pieces = {name: internals.master_piece(self._engine, p, rank) for name, p in trained.items()}
+        self.frozen_pieces = {
+            name: internals.working_piece(p, rank)
+            for name, p in self._parameters.items()
+            if name not in trained
+        }
+
+    def _allocate(self, config: dict[str, Any]) -> None:
+        device, dtype = self._settings.world.device, self._settings.precision.working
+        for parameter in self._parameters.values():
+            set_storage(parameter, torch.zeros(parameter.shape, dtype=dtype, device=device))
+            if self._stage == 3:
+                internals.partition(self._deepspeed, parameter, config)
+        for owner in self.module.modules():
+            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(owner, name, buffer.to(device))
+
+    def _build_root(self, blueprint: Blueprint) -> Root:
+        """DeepSpeed sees the blocks as leaves and all other parameters as the root's own.
+
+        Left to hook every submodule, it would gather in an order that depends on what each batch uses.
+        """
+        root = Root(self.module, blueprint.blocks)
+        for index, slot in enumerate(root.slots):
+            root.register_parameter(f"parameter{index}", getattr(*slot))
+        for index, block in enumerate(blueprint.blocks):
+            root.add_module(f"block{index}", block)
+            self._deepspeed.utils.set_z3_leaf_module(block, True)
+        return root
+
+    def _initialize(self, config: dict[str, Any]) -> Any:
+        with internals.allowing_fp16(self._deepspeed, self._settings.world.device):
+            try:
+                engine, *_ = self._deepspeed.initialize(
+                    model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
+                )
+            except (AssertionError, ValueError) as error:
+                raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
+        if self.optimizer and self._settings.precision.scales_loss:
+            internals.loss_scaler(engine).raise_error_at_min_scale = False  # The loop counts the skips.
+        return engine
+
+    def refresh(self) -> None:
+        if self._engine is not None:
+            internals.refresh_working_weights(self._engine)
+
+    def infer(self, compute: Callable[[], T]) -> T:
+        return infer_through(self._root if self._engine is None else self._engine, compute)
+
+    def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
+        assert self._engine is not None
+        with self._saving_weights_by_reference():
+            loss = self._engine(compute)
+        self._engine.backward(loss * self._settings.world.data_size, scale_wrt_gas=False)
+        if self._stage == 0 and self._settings.precision.working != torch.float32:
+            self._accumulate_in_fp32(last)
+
+    def _accumulate_in_fp32(self, last: bool) -> None:
+        """Stage 0 would add micro-batches up in 16 bits, and the update would depend on their number."""
+        if last and not self._earlier_gradients:
+            return
+        for parameter in self._parameters.values():
+            if parameter.grad is not None:
+                total = parameter.grad.float().add_(self._earlier_gradients.pop(parameter, 0))
+                parameter.grad = total.to(parameter.dtype) if last else None
+                if not last:
+                    self._earlier_gradients[parameter] = total
+
+    def _saving_weights_by_reference(self) -> AbstractContextManager[Any]:
+        """Autograd would keep each gathered weight alive until backward, through the views that it saves."""
+        if self._stage < 3:
+            return nullcontext()
+
+        def pack(tensor: Tensor) -> Any:
+            base = tensor if tensor._base is None else tensor._base
+            if not isinstance(base, nn.Parameter) or not internals.is_partitioned(base):
+                return tensor.detach()
+            return base, tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
+
+        def unpack(saved: Any) -> Tensor:
+            if isinstance(saved, Tensor):
+                return saved
+            base, shape, strides, offset = saved
+            return base.detach().as_strided(shape, strides, base.storage_offset() + offset)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+    def settle(self, sums: Tensor) -> list[float]:
+        totals = sums.double()
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def apply(self) -> Update:
+        assert self._engine is not None
+        self._updating = True
+        self._engine.step()
+        self._updating = False
+        if self._is_plain_data_parallel:
+            return Update(self._grad_norm, math.isfinite(self._grad_norm))
+        if not self._engine.was_step_applied():
+            return Update(math.inf, False)
+        norm = float(self._engine.get_global_grad_norm())
+        return Update(norm / self._scale_in_reported_norm, True)
+
+    def discard(self) -> None:
+        # Only a whole step clears every buffer of every stage; `zero_grad` leaves ZeRO-2's behind.
+        assert self._engine is not None
+        self._engine.step()
+
+    def _gated_step(self) -> None:
+        """The optimizer's step. It does nothing in `discard`, or when stage 0 tries it out at start-up."""
+        if not self._updating:
+            return
+        if self._is_plain_data_parallel:
+            gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+            self._grad_norm = math.sqrt(squared_norm(gradients).item())
+            if not math.isfinite(self._grad_norm):
+                return
+            clip(gradients, self._grad_norm, self._settings.clip)
+        self._optimizer_step()
+
+    @property
+    def _is_plain_data_parallel(self) -> bool:
+        """Stage 0 in fp32, where DeepSpeed neither measures the gradient nor checks that it is finite."""
+        return self._stage == 0 and self._settings.precision.working == torch.float32
+
+    @property
+    def _scale_in_reported_norm(self) -> float:
+        """Stage 0 reports the norm of the scaled gradient."""
+        scale = self.loss_scale()
+        return scale.scale if scale and self._stage == 0 else 1.0
+
+    def loss_scale(self) -> LossScale | None:
+        return internals.read_loss_scale(self._engine) if self._settings.precision.scales_loss else None
+
+    def set_loss_scale(self, state: LossScale) -> None:
+        if self._settings.precision.scales_loss:
+            internals.write_loss_scale(self._engine, state)
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
+                whole = parameter.data
+            yield name, whole

@@ -1,0 +1,128 @@
+"""Every use of DeepSpeed beyond its documented interface."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from megatrain.config.errors import UserError
+from megatrain.distributed.world import World
+from megatrain.engines.engine import LossScale, Piece
+
+
+def import_deepspeed(world: World) -> Any:
+    """DeepSpeed, on our device and process group."""
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise UserError(
+            f"engine: deepspeed can't be imported ({error}); install it, or use engine: fsdp"
+        ) from None
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It would compile a shared-memory operator that only its inference uses, which takes a minute.
+    with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
+        deepspeed.init_distributed(dist_init_required=False, verbose=False)
+    return deepspeed
+
+
+@contextmanager
+def allowing_fp16(deepspeed: Any, device: torch.device) -> Iterator[None]:
+    """DeepSpeed refuses fp16 on a CPU that only emulates it, though the results are right."""
+    accelerator = deepspeed.get_accelerator()
+    supported = device.type == "cpu" or accelerator.is_fp16_supported()
+    with patch.object(accelerator, "is_fp16_supported", lambda: supported):
+        yield
+
+
+def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any]) -> None:
+    """Turn one parameter into a ZeRO-3 shard."""
+    holder = torch.nn.ParameterList([parameter])
+    deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=parameter.dtype)
+
+
+def true_shape(parameter: Any) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def is_partitioned(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_tensor")
+
+
+def working_piece(parameter: Any, rank: int) -> Piece:
+    """This rank's part of the working weights, which is all there is of a frozen parameter."""
+    if not is_partitioned(parameter):
+        return Piece(true_shape(parameter), 0, parameter.numel(), parameter.detach(), is_replica=rank > 0)
+    return _zero3_piece(parameter, rank, parameter.ds_tensor, 0)
+
+
+def master_piece(engine: Any, parameter: Any, rank: int) -> Piece:
+    wrapper, shape = engine.optimizer, true_shape(parameter)
+    if is_partitioned(parameter):
+        group, offset, _ = wrapper.grad_position[wrapper.get_param_id(parameter)]
+        return _zero3_piece(parameter, rank, wrapper.fp32_partitioned_groups_flat[group], offset)
+    if hasattr(parameter, "_hp_mapping"):  # ZeRO-1 and ZeRO-2
+        mapping = parameter._hp_mapping
+        groups = engine.basic_optimizer.param_groups
+        if mapping is None:
+            return Piece(shape, 0, 0, groups[0]["params"][0])
+        holder, address = groups[mapping.param_group_index]["params"][0], mapping.hp_fragment_address
+        return Piece(shape, mapping.lp_fragment_address.start, address.numel, holder, address.start)
+    return Piece(
+        shape, 0, parameter.numel(), _zero0_masters(wrapper).get(parameter, parameter), is_replica=rank > 0
+    )
+
+
+def _zero3_piece(parameter: Any, rank: int, holder: Tensor, offset: int) -> Piece:
+    size = parameter.ds_tensor.ds_numel
+    length = min(size, max(0, parameter.ds_numel - rank * size))
+    return Piece(true_shape(parameter), rank * size, length, holder, offset)
+
+
+def _zero0_masters(wrapper: Any) -> dict[Tensor, Tensor]:
+    groups = zip(getattr(wrapper, "fp16_groups", []), getattr(wrapper, "fp32_groups", []), strict=True)
+    return {working: master for pair in groups for working, master in zip(*pair, strict=True)}
+
+
+@torch.no_grad()
+def refresh_working_weights(engine: Any) -> None:
+    wrapper = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        wrapper.empty_partition_cache()
+        for group in range(len(getattr(wrapper, "fp32_partitioned_groups_flat", []))):
+            wrapper._reassign_or_swap_out_partitioned_parameters(group)
+    elif hasattr(wrapper, "update_lp_params"):
+        wrapper.update_lp_params()
+    else:
+        for working, master in _zero0_masters(wrapper).items():
+            working.copy_(master)
+
+
+def loss_scaler(engine: Any) -> Any:
+    """ZeRO and stage 0 keep the same fields on different objects."""
+    return getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
+
+
+def read_loss_scale(engine: Any) -> LossScale:
+    scaler = loss_scaler(engine)
+    if not engine.dynamic_loss_scale():
+        return LossScale(float(scaler.cur_scale), 0)
+    since_overflow = scaler.cur_iter - scaler.last_overflow_iter - 1
+    # It grows the scale on the update after a full window, so a full window is a state of its own.
+    return LossScale(
+        float(scaler.cur_scale), since_overflow and (since_overflow - 1) % scaler.scale_window + 1
+    )
+
+
+def write_loss_scale(engine: Any, state: LossScale) -> None:
+    if engine.dynamic_loss_scale():
+        scaler = loss_scaler(engine)
+        scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state.scale, state.good_steps, -1

@@ -1,0 +1,163 @@
+"""The engine on PyTorch's FSDP2."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from megatrain.config.errors import UserError
+from megatrain.config.schema import FsdpConfig
+from megatrain.distributed.world import World
+from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Piece, Update
+from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.root import Root, infer_through
+from megatrain.models.skeleton import Blueprint, set_storage
+
+T = TypeVar("T")
+
+
+class FsdpEngine:
+    def __init__(
+        self, blueprint: Blueprint, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+    ) -> None:
+        self.module, self._settings = blueprint.module, settings
+        self._config = settings.fsdp or FsdpConfig()
+        self._mesh = _build_mesh(self._config, settings.world)
+        self._is_sharded = self._mesh["shard"].size() > 1 or self._config.cpu_offload
+        self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
+        shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
+        self._shard(blueprint)
+
+        self._parameters: dict[str, Any] = dict(self.module.named_parameters())
+        pieces = {name: self._piece(parameter, shapes[name]) for name, parameter in self._parameters.items()}
+        self.pieces = {name: piece for name, piece in pieces.items() if self._parameters[name].requires_grad}
+        self.frozen_pieces = {name: piece for name, piece in pieces.items() if name not in self.pieces}
+        # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
+        holders = {name: piece.holder for name, piece in self.pieces.items()}
+        self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
+        self._scaler = ShardedGradScaler(settings.world.device.type, enabled=settings.precision.scales_loss)
+        self._grad_norm = math.nan
+
+    def _shard(self, blueprint: Blueprint) -> None:
+        precision, device = self._settings.precision, self._settings.world.device
+        for parameter in self.module.parameters():
+            dtype = precision.master if parameter.requires_grad else precision.working
+            # FSDP can't shard a scalar, so it gets one dimension.
+            set_storage(parameter, torch.empty(parameter.shape or (1,), dtype=dtype, device="meta"))
+        offload = (
+            CPUOffloadPolicy(pin_memory=device.type == "cuda")
+            if self._config.cpu_offload
+            else OffloadPolicy()
+        )
+        options: dict[str, Any] = {
+            "mesh": self._mesh if self._mesh["replicate"].size() > 1 else self._mesh["shard"],
+            "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
+            "offload_policy": offload,
+        }
+        self._root: Any = Root(self.module, blueprint.blocks)
+        self._root.model = self.module
+        reshard = self._is_sharded and self._config.reshard_after_forward
+        self._units: list[Any] = [
+            fully_shard(b, reshard_after_forward=reshard, **options) for b in blueprint.blocks
+        ]
+        self._units.append(fully_shard(self._root, reshard_after_forward=False, **options))
+        if device.type == "cuda":
+            for block, following in zip(self._units[:-2], self._units[1:-1], strict=True):
+                block.set_modules_to_forward_prefetch([following])
+
+        buffers = [
+            (owner, name, buffer)
+            for owner in self.module.modules()
+            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._root.to_empty(device="cpu" if self._config.cpu_offload else device)
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer.to(device))
+
+    def _piece(self, parameter: Any, shape: tuple[int, ...]) -> Piece:
+        local = parameter.to_local().detach()
+        rows = -(-parameter.shape[0] // self._mesh["shard"].size())
+        start = self._mesh.get_local_rank("shard") * rows * math.prod(shape[1:])
+        return Piece(
+            shape, start, local.numel(), local, is_replica=self._mesh.get_local_rank("replicate") > 0
+        )
+
+    def refresh(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def infer(self, compute: Callable[[], T]) -> T:
+        result = infer_through(self._root, compute)
+        self.refresh()
+        return result
+
+    def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
+        # Within a group each micro-batch is reduced at once, which keeps gradients sharded; across groups, once.
+        self._root.set_requires_all_reduce(last)
+        self._root.set_reshard_after_backward(last or self._is_sharded)
+        self._scaler.scale(self._root(compute) * self._mesh.size()).backward()
+
+    def settle(self, sums: Tensor) -> list[float]:
+        assert self.optimizer is not None
+        for name, piece in self.pieces.items():
+            parameter = self._parameters[name]
+            grad = torch.zeros_like(piece.holder) if parameter.grad is None else parameter.grad.to_local()
+            piece.holder.grad, parameter.grad = grad, None
+        self._scaler.unscale_(self.optimizer)
+        share = squared_norm(self._gradients()) / self._mesh["replicate"].size()
+        totals = torch.cat([sums.double(), share.to(sums.device)[None]])
+        dist.all_reduce(totals)
+        *values, squared = totals.tolist()
+        self._grad_norm = math.sqrt(squared)
+        return values
+
+    def apply(self) -> Update:
+        assert self.optimizer is not None
+        finite = math.isfinite(self._grad_norm)
+        if finite:
+            clip(self._gradients(), self._grad_norm, self._settings.clip)
+            self.optimizer.step()
+        self.discard()
+        return Update(self._grad_norm, finite)
+
+    def discard(self) -> None:
+        self._scaler.update()
+        for piece in self.pieces.values():
+            piece.holder.grad = None
+
+    def _gradients(self) -> list[Tensor]:
+        return [piece.holder.grad for piece in self.pieces.values() if piece.holder.grad is not None]
+
+    def loss_scale(self) -> LossScale | None:
+        state = self._scaler.state_dict()
+        return LossScale(state["scale"], state["_growth_tracker"]) if state else None
+
+    def set_loss_scale(self, state: LossScale) -> None:
+        self._scaler.load_state_dict(
+            self._scaler.state_dict() | {"scale": state.scale, "_growth_tracker": state.good_steps}
+        )
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        pieces = self.pieces | self.frozen_pieces
+        for name, parameter in self._parameters.items():
+            working = parameter.detach().to(self._settings.world.device, self._settings.precision.working)
+            yield name, working.full_tensor().view(pieces[name].shape)
+
+
+def _build_mesh(config: FsdpConfig, world: World) -> DeviceMesh:
+    if config.shard_size and config.sharding != "hybrid":
+        raise UserError("fsdp.shard_size applies to fsdp.sharding: hybrid only; set that, or remove it")
+    sizes = {"full": world.data_size, "replicate": 1, "hybrid": config.shard_size or world.local_size}
+    shards = sizes[config.sharding]
+    if world.data_size % shards:
+        raise UserError(
+            f"fsdp.shard_size: {shards} doesn't divide the {world.data_size} ranks; pick one that does"
+        )
+    shape = (world.data_size // shards, shards)
+    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))

@@ -1,0 +1,20 @@
+"""Gradient norms and clipping on local tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """In fp64, on the tensors' device."""
+    if tensors[0].device.type == "cuda":
+        return torch.stack(torch._foreach_norm(list(tensors), dtype=torch.float32)).double().square().sum()
+    # On the CPU a dot product is several times faster than `norm`, and in short runs as exact.
+    parts = (part.float() for tensor in tensors for part in tensor.reshape(-1).split(2**20))
+    return torch.stack([torch.dot(part, part) for part in parts]).double().sum()
+
+
+def clip(gradients: Sequence[Tensor], norm: float, limit: float) -> None:
+    if limit and norm + 1e-6 > limit:
+        torch._foreach_mul_(list(gradients), limit / (norm + 1e-6))

@@ -1,0 +1,88 @@
+"""The module that an engine wraps, and the gradient that every parameter gets in every backward pass."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Module
+
+T = TypeVar("T")
+Slot = tuple[Module, str]
+
+
+class Root(Module):
+    """Runs the task's code as its forward pass, which is when the weights outside the blocks are whole."""
+
+    def __init__(self, module: Module, blocks: list[Module]) -> None:
+        super().__init__()
+        in_blocks = {inner for block in blocks for inner in block.modules()}
+        self.slots = _slots([inner for inner in module.modules() if inner not in in_blocks])
+        self._trained = _trained(self.slots)
+        for block in blocks:
+            _anchor_parameters(block)
+
+    def forward(self, compute: Callable[[], Tensor | None]) -> Tensor | None:
+        if not torch.is_grad_enabled():
+            return compute()
+        # Made before the loss's graph, so it runs last in backward.
+        anchor = _Anchor.apply(torch.zeros(()), *(getattr(*slot) for slot in self._trained))
+        return compute() + anchor
+
+
+def infer_through(root: Module, compute: Callable[[], T]) -> T:
+    """The result goes round the engine's hooks, which would inspect and copy it."""
+    results: list[T] = []
+    with torch.no_grad():
+        root(lambda: results.append(compute()))
+    return results[0]
+
+
+class _Anchor(torch.autograd.Function):
+    """Passes a tensor through, and gives each parameter a zero gradient on top of any real one.
+
+    So an unused parameter has a gradient too, and all ranks finish the same gradients in the same order,
+    whatever their batches used. The engines' reductions rely on both.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.kinds = [(parameter.shape, parameter.dtype, parameter.device) for parameter in parameters]
+        return carrier.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        zero = cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device))
+        passed = grad if ctx.needs_input_grad[0] else None
+        return passed, *(zero(dtype, device).expand(shape) for shape, dtype, device in ctx.kinds)
+
+
+def _anchor_parameters(block: Module) -> None:
+    forward, trained = block.forward, _trained(_slots(list(block.modules())))
+
+    def anchored_forward(*args: Any, **kwargs: Any) -> Any:
+        if (
+            trained
+            and torch.is_grad_enabled()
+            and args
+            and torch.is_tensor(args[0])
+            and args[0].is_floating_point()
+        ):
+            args = (_Anchor.apply(args[0], *(getattr(*slot) for slot in trained)), *args[1:])
+        return forward(*args, **kwargs)
+
+    block.forward = anchored_forward
+
+
+def _slots(modules: list[Module]) -> list[Slot]:
+    """Where each parameter lives, once. FSDP swaps the parameters themselves as it gathers them."""
+    found: dict[nn.Parameter, Slot] = {}
+    for module in modules:
+        for name, parameter in module.named_parameters(recurse=False):
+            found.setdefault(parameter, (module, name))
+    return list(found.values())
+
+
+def _trained(slots: list[Slot]) -> list[Slot]:
+    return [slot for slot in slots if getattr(*slot).requires_grad]

@@ -1,0 +1,38 @@
+"""Activation checkpointing and compilation, block by block."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+
+_MATRIX_PRODUCTS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten._scaled_mm.default,
+]
+
+
+def tune_block(block: nn.Module, checkpointing: str, compiled: bool) -> None:
+    """Replace `forward` in place, so that names stay as they are and an engine's hooks stay outside."""
+    forward: Callable[..., Any] = block.forward
+    if checkpointing != "none":
+        forward = _recomputed(forward, keep_products=checkpointing == "selective")
+    if compiled:
+        forward = torch.compile(forward)
+    block.forward = forward
+
+
+def _recomputed(forward: Callable[..., Any], keep_products: bool) -> Callable[..., Any]:
+    contexts = (
+        partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS) if keep_products else noop_context_fn
+    )
+
+    def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+    return recomputed_forward

@@ -1,0 +1,139 @@
+"""A `transformers` model run on packed micro-batches."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from megatrain.models.attention import PACKED_ATTENTION, attention_layout
+from megatrain.models.fused_head import (
+    Head,
+    Scores,
+    score_logits,
+    score_targets,
+    summed_cross_entropy,
+    summed_loss,
+)
+from megatrain.models.packing import Group, Packed, pack_groups, to_device
+
+Isolation = Literal["packed", "masked", "padded"]
+
+
+@dataclass(frozen=True)
+class ForwardPath:
+    isolation: Isolation = "packed"
+    """How documents are kept apart: by our attention, by the model's own mask, or in a padded batch."""
+    fused_head: bool = True
+
+
+class LanguageModel:
+    """Its methods read the weights, so they run inside an engine's `infer` or `accumulate`."""
+
+    def __init__(self, model: PreTrainedModel, path: ForwardPath) -> None:
+        self.model, self.path = model, path
+        self.compiled = False
+        self._config = model.config.get_text_config()
+        if path.isolation == "packed":
+            self._config._attn_implementation = PACKED_ATTENTION
+        elif getattr(self._config, "attn_logit_softcapping", None):
+            self._config._attn_implementation = "eager"  # PyTorch's kernel would leave the cap out.
+        self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        self._balancing_weight = getattr(model, "router_aux_loss_coef", 0) if self._balancing_loss else 0
+
+    def pack_groups(self, groups: Sequence[Group], device: torch.device) -> Packed:
+        """With each prompt computed once, where the model allows it."""
+        return pack_groups(groups, device, share_prompts=self.path.isolation == "packed")
+
+    def loss_parts(self, z_weight: float) -> list[str]:
+        """The parts of `next_token_loss` that are worth showing beside it."""
+        auxiliary = [
+            name
+            for name, weight in (("z_loss", z_weight), ("balancing_loss", self._balancing_weight))
+            if weight
+        ]
+        return ["cross_entropy", *auxiliary] if auxiliary else []
+
+    def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss summed over targets, and its parts before weighting."""
+        output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self._balancing_weight))
+        output_NX = output_TX.index_select(0, packed.sources_N)
+        if self.path.fused_head:
+            total, scores = summed_cross_entropy(output_NX, packed.targets_N, self._head(), z_weight)
+        else:
+            scores = score_logits(output_NX.float(), packed.targets_N, entropy=False)
+            total = summed_loss(scores, z_weight)
+        parts = {"cross_entropy": -scores.log_probs_N.sum()}
+        if z_weight:
+            parts["z_loss"] = scores.log_partitions_N.square().sum()
+        if routers:
+            parts["balancing_loss"] = self._balance(routers, packed)
+            total = total + self._balancing_weight * parts["balancing_loss"]
+        return total, parts
+
+    def score(self, packed: Packed, temperature: float = 1.0, entropy: bool = False) -> Scores:
+        """Each target's log-probability."""
+        output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
+        if self.path.fused_head:
+            return score_targets(output_NX, packed.targets_N, self._head(temperature), entropy)
+        return score_logits(output_NX.float() / temperature, packed.targets_N, entropy)
+
+    def values(self, packed: Packed, tokens: Tensor) -> Tensor:
+        """A scalar head's output at those tokens."""
+        return self.model.score(self._run(packed, backbone=True)[0].index_select(0, tokens))[:, 0].float()
+
+    def _run(self, packed: Packed, backbone: bool, routers: bool = False) -> tuple[Tensor, list[Tensor]]:
+        """Each token's hidden state (of the backbone) or logits, and each router's logits."""
+        inputs, real_tokens = self._inputs(packed)
+        if routers:
+            inputs["output_router_logits"] = True
+        outputs = (self.model.base_model if backbone else self.model)(**inputs, use_cache=False)
+        parts = [outputs.last_hidden_state if backbone else outputs.logits]
+        parts += outputs.router_logits if routers else []
+        first, *rest = (part.flatten(0, -2) for part in parts if part is not None)
+        if real_tokens is None:
+            return first, rest
+        return first[real_tokens], [part[real_tokens] for part in rest]
+
+    def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
+        if self.path.isolation == "padded":
+            # Padding comes last in each row, so no real token of a causal model sees it.
+            lengths = [segment.end - segment.start for segment in packed.segments]
+            ids = nn.utils.rnn.pad_sequence(list(packed.input_ids_T.split(lengths)), batch_first=True)
+            real = np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
+            return {"input_ids": ids}, to_device(real, ids.device)
+        # With an attention mask, even of ones, transformers would let the documents see each other.
+        inputs: dict[str, Any] = {
+            "input_ids": packed.input_ids_T[None],
+            "position_ids": packed.position_ids_T[None],
+        }
+        if self.path.isolation == "packed":
+            inputs["attention_layout"] = attention_layout(
+                packed,
+                self.model.get_input_embeddings().weight.dtype,
+                window=getattr(self._config, "sliding_window", None) or 0,
+                softcap=bool(getattr(self._config, "attn_logit_softcapping", None)),
+            )
+        return inputs, None
+
+    def _head(self, temperature: float = 1.0) -> Head:
+        layer, config = self.model.get_output_embeddings(), self._config
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return Head(layer.weight, layer.bias, scale, softcap, temperature, self.compiled)
+
+    def _balance(self, routers: list[Tensor], packed: Packed) -> Tensor:
+        """Balanced within each row, so that the loss doesn't depend on which rows share a micro-batch."""
+        assert self._balancing_loss is not None
+        experts, chosen = routers[0].shape[-1], self.model.num_experts_per_tok
+        losses = [
+            self._balancing_loss(tuple(router[start:end] for router in routers), experts, chosen) * targets
+            for (start, end), targets in zip(packed.spans, packed.target_counts, strict=True)
+        ]
+        return torch.stack(losses).sum()

@@ -1,0 +1,66 @@
+"""LoRA adapters, through `peft`."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from megatrain.config.errors import UserError
+from megatrain.config.schema import LoraConfig
+from megatrain.models.seeds import seeded
+
+
+def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
+    """Freeze a skeleton and add hollow adapters to it. Returns their `adapter_config.json`."""
+    import peft
+
+    assert config.rank is not None
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        lora_dropout=config.dropout,
+        target_modules=config.targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        # A scalar head is new, so it trains whole.
+        exclude_modules=["score"] if hasattr(model, "score") else None,
+    )
+    try:
+        peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise UserError(f"lora.targets: {error}") from None
+    return json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def name_in_base(name: str) -> str:
+    """What a parameter was called before its layer was adapted."""
+    return name.replace(".base_layer.", ".")
+
+
+def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """As `peft` starts them, with one factor zero, but seeded by name."""
+    with seeded(torch.device("cpu"), seed, "weights", name):
+        if ".lora_A." in name:
+            return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
+        return torch.randn(shape) if ".lora_embedding_B." in name else torch.zeros(shape)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    # peft's own switch also toggles `requires_grad`, which an engine's gathered parameters must keep.
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

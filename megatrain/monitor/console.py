@@ -1,0 +1,75 @@
+"""Messages and the progress bar, on the terminal and in `train.log`."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+_PACKAGE_LOGGER = logging.getLogger("megatrain")
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it can't drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+class _PlainText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "file_only", False):
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            try:
+                tqdm.write(prefix + self.format(record), file=sys.stdout)
+                sys.stdout.flush()
+            except OSError:  # The launcher that read our output may be gone; the run must still save.
+                pass
+
+
+@contextmanager
+def _handling(handler: logging.Handler) -> Iterator[None]:
+    _PACKAGE_LOGGER.setLevel(logging.INFO)
+    _PACKAGE_LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        _PACKAGE_LOGGER.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def messages_on_terminal(speaks: bool) -> Iterator[None]:
+    """Ranks that don't speak stay silent, since all ranks have the same things to say."""
+    handler = _AboveTheBar() if speaks else logging.NullHandler()
+    handler.setFormatter(_PlainText("%(message)s"))
+    with _handling(handler):
+        yield
+
+
+@contextmanager
+def messages_in_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    with _handling(handler):
+        yield
+
+
+class ProgressBar:
+    """Follows the share of the run that is done, which is known even where the step count isn't."""
+
+    def __init__(self, share: float, visible: bool) -> None:
+        layout = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+        self._bar = tqdm(total=1.0, initial=share, bar_format=layout, disable=None if visible else True)
+
+    def show(self, share: float, text: str) -> None:
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update(max(0.0, min(share, 1 - 1e-9) - self._bar.n))
+
+    def close(self) -> None:
+        self._bar.close()

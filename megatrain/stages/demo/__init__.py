@@ -1,0 +1,1 @@
+"""Demos that need no network: their data, their model and their closing sample."""

@@ -1,0 +1,44 @@
+"""The next-token loss that pretraining and SFT share. A row weighs as much as it has targets."""
+
+import numpy as np
+
+from megatrain.data.batch import TokenRow
+from megatrain.models.packing import Packed, pack_rows
+from megatrain.stages.text_model import TextModel
+from megatrain.training.learner import Learner
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import Loss, RowSize, Share
+
+
+class TokenRows:
+    """What any task or objective on token rows says about a row."""
+
+    def measure(self, row: TokenRow) -> RowSize:
+        targets = int(np.count_nonzero(row.loss_mask))
+        return RowSize(weight=targets, tokens=len(row.input_ids), targets=targets)
+
+    def content(self, row: TokenRow) -> bytes:
+        return row.input_ids.tobytes()
+
+    def token_rows(self, row: TokenRow) -> list[TokenRow]:
+        return [row]
+
+
+class NextToken(TokenRows):
+    def __init__(self, model: TextModel, runtime: Runtime) -> None:
+        self._built = model.build(runtime)
+        self._runtime, self._z_weight = runtime, runtime.config.train.z_loss
+        self.parts = self._built.forward.loss_parts(self._z_weight)
+
+    def learner(self) -> Learner[TokenRow]:
+        return self._runtime.learner(self._built.blueprint, self)
+
+    def filler(self) -> TokenRow:
+        return TokenRow(np.zeros(3, np.int64), np.arange(3), np.arange(3) > 0)
+
+    def collate(self, share: Share[TokenRow]) -> Packed:
+        return pack_rows(share.rows, self._runtime.world.device)
+
+    def loss(self, micro_batch: Packed) -> Loss:
+        total, parts = self._built.forward.next_token_loss(micro_batch, self._z_weight)
+        return Loss(total, parts, without_auxiliary=parts["cross_entropy"])

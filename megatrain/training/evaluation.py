@@ -1,0 +1,68 @@
+"""Scoring the evaluation sets. The figures don't depend on the rank count."""
+
+from collections import Counter
+from contextlib import closing
+from itertools import count, islice
+from typing import Any, Generic, TypeVar
+
+from megatrain.config.data import DataConfig
+from megatrain.config.errors import UserError
+from megatrain.config.schema import Config
+from megatrain.data.batch import FeedPlan
+from megatrain.data.feeds import eval_sets
+from megatrain.distributed.world import World
+from megatrain.training.intake import Intake
+from megatrain.training.randomness import capture_generators, restore_generators
+from megatrain.training.task import Stepper, Task
+
+Row = TypeVar("Row")
+
+
+class Evaluator(Generic[Row]):
+    def __init__(
+        self, task: Task[Row], stepper: Stepper[Row], intake: Intake[Row], config: Config, world: World
+    ) -> None:
+        self._task, self._stepper, self._intake, self._config, self._world = (
+            task,
+            stepper,
+            intake,
+            config,
+            world,
+        )
+        self.sets = eval_sets(config.data)
+
+    def run(self, step: int) -> dict[str, Any]:
+        """Collective. Training's random generators are left as they were."""
+        generators = capture_generators(self._world.device)
+        by_set = {name: self._score(name, data, step) for name, data in self.sets.items()}
+        restore_generators(generators, self._world.device)
+        sums = {key: sum(part[key] for part in by_set.values()) for key in next(iter(by_set.values()))}
+        weight, tokens = sums.pop("weight"), sums.pop("tokens")
+        metrics = {f"eval_{key}": total / weight for key, total in sums.items()} | {
+            "eval_tokens": int(tokens)
+        }
+        return metrics | {
+            f"eval_loss/{name}": part["loss"] / part["weight"] for name, part in by_set.items() if name
+        }
+
+    def _score(self, name: str, data: DataConfig, step: int) -> Counter[str]:
+        config, world = self._config, self._world
+        plan = FeedPlan(
+            config.seed, lambda _: config.train.batch_size, world.data_rank, world.data_size, epochs=1
+        )
+        sums: Counter[str] = Counter()
+        with world.ranks.together():
+            feed = self._task.open_feed(data, plan)
+        with closing(feed):
+            for _ in islice(count(), config.eval.max_batches):
+                _, share, tally = self._intake.take(feed, step)
+                if tally.workload.weight:
+                    sums.update(self._stepper.score(share, tally.workload))
+                    sums.update(weight=tally.workload.weight, tokens=tally.targets)
+                if tally.last:
+                    break
+        if not sums:
+            raise UserError(
+                f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
+            )
+        return sums

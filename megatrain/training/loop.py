@@ -1,0 +1,124 @@
+"""The life of a step: take a batch, accumulate, guard, update, log, evaluate, save, stop."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
+
+from megatrain.config.errors import UserError
+from megatrain.config.schema import Config
+from megatrain.data.batch import Batch
+from megatrain.distributed.agreement import Ranks, describe
+from megatrain.training.evaluation import Evaluator
+from megatrain.training.intake import Intake, Tally
+from megatrain.training.learner import NOT_FINITE
+from megatrain.training.progress import Clock, Progress
+from megatrain.training.reporting import Reporter
+from megatrain.training.run_state import RunState
+from megatrain.training.saving import Saver
+from megatrain.training.stopping import StopWatcher
+from megatrain.training.task import Share, Stepper, StepResult
+
+Row = TypeVar("Row")
+
+NO_TARGET = "no row has a target"
+LISTED = "it is in train.skip_batches"
+
+
+@dataclass
+class Loop(Generic[Row]):
+    config: Config
+    state: RunState
+    ranks: Ranks
+    stepper: Stepper[Row]
+    intake: Intake[Row]
+    evaluator: Evaluator[Row]
+    reporter: Reporter
+    saver: Saver
+    watcher: StopWatcher
+
+    def run(self, feed: Iterator[Batch[Row]]) -> str | None:
+        """Train to the end and return None, or until something stops the run and return that."""
+        state, stop_after = self.state, self.config.train.stop_after
+        earlier_s = state.progress.seconds
+        while not state.is_finished:
+            before = state.progress
+            if stop_after is not None and before.step >= stop_after:
+                return "train.stop_after"
+            wish = self.watcher.wish(watches_folder=self.ranks.is_first)
+            batch, share, tally = self.intake.take(feed, before.step + 1, wish, self.saver.failure())
+            if tally.stop:
+                return tally.stop
+
+            covered = Clock(1, tally.tokens, tally.consumed - before.consumed)
+            lr = state.schedule.rate(covered)
+            result = self._update(batch, share, tally, lr)
+            if not result.skipped:
+                state.schedule.advance(covered + Clock(tokens=result.generated_tokens))
+            if result.skipped != LISTED:
+                state.guard.record(result.loss, applied=not result.skipped)
+            state.progress = _advanced(before, tally, result, earlier_s)
+            state.position = batch.position
+            state.counts.update(batch.counts)
+
+            self.reporter.step(before, batch, tally, result, lr)
+            if state.guard.has_given_up or (
+                state.is_finished and result.skipped == NO_TARGET and not before.updates
+            ):
+                self._give_up(result)
+            with self.reporter.paused():
+                self.saver.save_if_due(before, self._evaluate_if_due(before))
+        return None
+
+    def _update(self, batch: Batch[Row], share: Share[Row], tally: Tally, lr: float) -> StepResult:
+        if any(first <= share.step <= last for first, last in self.config.train.skip_batches):
+            return StepResult(math.nan, math.nan, LISTED)
+        if not tally.workload.weight:
+            return StepResult(math.nan, math.nan, NO_TARGET)
+        try:
+            return self.stepper.train(share, tally.workload, lr, partial(self.state.guard.veto, share.step))
+        except Exception as error:
+            with suppress(OSError):
+                self.reporter.crash(share.step, batch, describe(error))
+            raise
+
+    def _evaluate_if_due(self, before: Progress) -> float | None:
+        state = self.state
+        is_due = state.is_finished or state.length.is_due(self.config.eval.every, before, state.progress)
+        if not (is_due and self.evaluator.sets):
+            return None
+        metrics = self.evaluator.run(state.progress.step)
+        self.reporter.evaluation(metrics)
+        return metrics["eval_loss"]
+
+    def _give_up(self, result: StepResult) -> None:
+        step = self.state.progress.step
+        problem = f"{self.state.guard.skips_in_a_row} steps in a row, up to step {step}, made no update: {result.skipped}"
+        if result.skipped == NO_TARGET:
+            raise UserError(f"{problem}. Raise data.seq_len, or look at the rows with `megatrain data show`")
+        if result.skipped == NOT_FINITE or not math.isfinite(result.loss):
+            raise UserError(
+                f"{problem}. Lower optim.lr, use amp_bf16 or fp32, or pass over these steps with train.skip_batches; "
+                "the run resumes from its last checkpoint"
+            )
+        self.state.guard.restart(step)
+        self.saver.save_now()
+        raise UserError(
+            f"{problem}. The loss has changed level; skipped.jsonl lists the rows. This step is saved, and running "
+            "again accepts the new level. If the model has diverged, branch from an earlier checkpoint instead"
+        )
+
+
+def _advanced(before: Progress, tally: Tally, result: StepResult, earlier_s: float) -> Progress:
+    return Progress(
+        step=before.step + 1,
+        updates=before.updates + (not result.skipped),
+        samples=before.samples + tally.rows,
+        tokens=before.tokens + tally.tokens + result.generated_tokens,
+        epoch=tally.epoch,
+        batch_offset=before.batch_offset + 1 if tally.epoch == before.epoch else 0,
+        consumed=tally.consumed,
+        seconds=earlier_s + tally.elapsed_s,
+    )

@@ -1,0 +1,134 @@
+"""What a run says about its steps: the bar, the log lines and the metrics."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from megatrain.config.schema import Config
+from megatrain.data.batch import Batch
+from megatrain.distributed.agreement import Ranks
+from megatrain.monitor.console import ProgressBar
+from megatrain.monitor.metrics import MetricsLog
+from megatrain.monitor.run_folder import RunFolder
+from megatrain.training.intake import Tally
+from megatrain.training.progress import Progress
+from megatrain.training.run_state import RunState
+from megatrain.training.task import StepResult
+
+logger = logging.getLogger(__name__)
+
+SKIPPED = "skipped.jsonl"
+_SOURCE = "source/"
+
+
+class Reporter:
+    def __init__(
+        self, config: Config, state: RunState, folder: RunFolder, ranks: Ranks, metrics: MetricsLog | None
+    ) -> None:
+        self._config, self._state, self._folder, self._ranks, self._metrics = (
+            config,
+            state,
+            folder,
+            ranks,
+            metrics,
+        )
+        self._first_share = state.length.share(state.progress.clock)
+        self._bar = ProgressBar(self._first_share, visible=ranks.is_first)
+        self._started = self._window_start = time.monotonic()
+        self._window_tokens, self._window_wait_s = state.progress.tokens, 0.0
+
+    def step(self, before: Progress, batch: Batch[Any], tally: Tally, result: StepResult, lr: float) -> None:
+        """Collective."""
+        state, progress = self._state, self._state.progress
+        self._window_wait_s += tally.waited_s
+        window_s = time.monotonic() - self._window_start
+        speed = (progress.tokens - self._window_tokens) / window_s
+        share = state.length.share(progress.clock)
+        self._bar.show(share, f"step {progress.step}, loss {result.loss:.4f}, {speed:,.0f} tokens/s")
+        if result.skipped:
+            self._record_skip(batch, result.skipped)
+        is_due = state.length.is_due(self._config.log.every, before, progress)
+        if not (is_due or result.skipped or progress.step == 1 or state.is_finished):
+            return
+        values = {
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "tokens": progress.tokens,
+            "tokens_per_s": speed,
+            "skipped": result.skipped is not None,
+            "batch_hash": tally.batch_hash,
+            "epoch": progress.epoch,
+            "data_wait": self._window_wait_s / window_s,
+        }
+        values |= {**result.metrics, **self._data_metrics(batch)}
+        self._window_start, self._window_tokens, self._window_wait_s = time.monotonic(), progress.tokens, 0.0
+        left_s = (time.monotonic() - self._started) * max(0, 1 - share) / max(share - self._first_share, 1e-9)
+        reward = f"  reward {values['reward']:.4g}" if "reward" in values else ""
+        logger.info(
+            f"step {progress.step}  loss {result.loss:.4f}{reward}  grad norm {result.grad_norm:.3g}  lr {lr:.3g}  "
+            f"{speed:,.0f} tokens/s  {timedelta(seconds=round(left_s))} left"
+        )
+        if self._metrics:
+            self._metrics.write(progress.step, values)
+            self._folder.write_status("running", progress.step)
+
+    def _data_metrics(self, batch: Batch[Any]) -> dict[str, float]:
+        counts = self._state.gather_counts()
+        by_source = {
+            key.removeprefix(_SOURCE): count for key, count in counts.items() if key.startswith(_SOURCE)
+        }
+        metrics: dict[str, float] = {
+            f"data/{key}": n for key, n in counts.items() if not key.startswith(_SOURCE)
+        }
+        if by_source:
+            metrics |= {f"share/{name}": count / sum(by_source.values()) for name, count in by_source.items()}
+            for epochs in self._ranks.gather(batch.source_epochs):
+                for name, epoch in epochs.items():
+                    metrics[f"epoch/{name}"] = min(epoch, metrics.get(f"epoch/{name}", epoch))
+        if self._state.bad_rows.origins:
+            metrics["data/bad_rows"] = len(self._state.bad_rows.origins)
+        return metrics
+
+    def _record_skip(self, batch: Batch[Any], reason: str) -> None:
+        step, mine = self._state.progress.step, list(zip(batch.indices, batch.origins, strict=True))
+        rows = [origin for _, origin in sorted(row for part in self._ranks.gather(mine) for row in part)]
+        logger.warning("Step %d made no update: %s. Its rows are in %s.", step, reason, SKIPPED)
+        if self._ranks.is_first:
+            self._folder.append(SKIPPED, [{"step": step, "reason": reason, "rows": rows}])
+
+    def crash(self, step: int, batch: Batch[Any], reason: str) -> None:
+        """Each rank records its own rows, since it can no longer count on the others."""
+        record = {
+            "step": step,
+            "reason": f"crashed: {reason}",
+            "rank": self._ranks.rank,
+            "rows": batch.origins,
+        }
+        self._folder.append(SKIPPED, [record])
+
+    def evaluation(self, metrics: Mapping[str, Any]) -> None:
+        step = self._state.progress.step
+        logger.info("step %d  %s", step, format_metrics(metrics))
+        if self._metrics:
+            self._metrics.write(step, dict(metrics))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that doesn't count against tokens per second."""
+        began = time.monotonic()
+        yield
+        self._window_start += time.monotonic() - began
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in metrics.items()
+    )

@@ -1,0 +1,73 @@
+"""Which checkpoint a run starts from, and whether it may."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.store import CheckpointStore
+from megatrain.config.errors import UserError
+from megatrain.config.loading import differences
+from megatrain.config.schema import Config
+from megatrain.distributed.agreement import Ranks
+
+logger = logging.getLogger(__name__)
+
+_MOST_LISTED = 12
+
+
+def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
+    """Collective. A branch goes on from its own checkpoints once it has any, so one command serves both."""
+    own = store.newest_usable()
+    if config.resume == "required" and own is None:
+        raise UserError(f"resume: required, but the run in {config.output_dir} has no checkpoint")
+    if config.resume == "never" and own is not None:
+        raise UserError(f"resume: never, but checkpoint.dir already holds {own.path}; pick an empty one")
+    if config.resume in ("auto", "required", "never"):
+        return own
+    if own is not None and (own.state.get("config") or {}).get("resume") == config.resume:
+        return own
+    with ranks.together():
+        named = Checkpoint.open(config.resume)
+    if own is None:
+        named.verify(ranks)
+        return named
+    if Path(named.path).resolve() != Path(own.path).resolve():
+        raise UserError(
+            f"resume: {config.output_dir} already holds another history, up to {own.path}; "
+            f"give a new output_dir to branch from {named.path}"
+        )
+    return own
+
+
+def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], data: dict[str, Any]) -> bool:
+    """Refuse what contradicts the checkpoint, list what else changed, and say whether the data is new."""
+    saved = checkpoint.state
+    if (
+        "config" not in saved or "model" not in saved
+    ):  # Imported or averaged: the tensors' shapes are the check.
+        return True
+    if changed := differences(saved["model"], model):
+        raise UserError(
+            f"can't resume from {checkpoint.path}, which was made with another model or method:{_listed(changed)}\n"
+            "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
+        )
+    changed = differences(saved["data"]["fingerprint"], data)
+    if changed and not config.new_data:
+        raise UserError(
+            f"can't resume from {checkpoint.path}, because the data or its order has changed:{_listed(changed)}\n"
+            "Restore it, or pass --new_data true to keep the weights and optimizer and read the new data from its start."
+        )
+    if changed:
+        logger.warning("The data has changed, and is read from its start:%s", _listed(changed))
+    if settings := differences(saved["config"], config.model_dump(mode="json")):
+        logger.info(
+            "Settings changed since the checkpoint:%s", "".join(f"\n  {line}" for line in settings.values())
+        )
+    return bool(changed)
+
+
+def _listed(changes: dict[str, str]) -> str:
+    lines = list(changes.values())
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)

@@ -1,0 +1,207 @@
+"""A whole run: set-up, the loop, and its ending."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from megatrain.checkpoint.export import export_checkpoint
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.store import CheckpointStore
+from megatrain.config.errors import UserError
+from megatrain.config.schema import Config
+from megatrain.data.batch import FeedPlan
+from megatrain.data.feeds import eval_sets, fingerprint
+from megatrain.distributed.world import World
+from megatrain.monitor.console import messages_in_file, messages_on_terminal
+from megatrain.monitor.metrics import MetricsLog
+from megatrain.monitor.run_folder import RunFolder
+from megatrain.training.evaluation import Evaluator
+from megatrain.training.failure import record_failure
+from megatrain.training.host_memory import keep_freed_memory
+from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
+from megatrain.training.loop import Loop
+from megatrain.training.reporting import SKIPPED, Reporter
+from megatrain.training.resuming import check_resume, find_start
+from megatrain.training.run_state import RunState
+from megatrain.training.runtime import Runtime
+from megatrain.training.saving import Saver
+from megatrain.training.stopping import STOP_FILE, StopWatcher
+from megatrain.training.task import Identity, Stepper, Task
+
+logger = logging.getLogger(__name__)
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finished: bool
+    """Otherwise it stopped, and the same call resumes it."""
+    step: int
+    final: Path | None
+    """The exported model of a finished run."""
+
+
+def run_task(task: Task[Any], config: Config, world: World, resume_command: str | None = None) -> Outcome:
+    """Collective. Train, or go on training, in `config.output_dir`."""
+    return _Run(task, config, world, resume_command).execute()
+
+
+def check_data(config: Config) -> dict[str, Any]:
+    """Find what is wrong with the sources before a model loads, and give the training data's fingerprint."""
+    evaluation = eval_sets(config.data)
+    if config.checkpoint.keep_best and not evaluation:
+        raise UserError("checkpoint.keep_best needs an evaluation set; set data.eval")
+    for data in evaluation.values():
+        fingerprint(data)
+    return fingerprint(config.data) | {"seed": config.seed}
+
+
+class _Run(Generic[Row]):
+    def __init__(self, task: Task[Row], config: Config, world: World, resume_command: str | None) -> None:
+        self._task, self._config, self._world, self._ranks = task, config, world, world.ranks
+        self._resume_command = resume_command
+        self._folder = RunFolder(config.output_dir)
+        bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if world.ranks.is_first else None)
+        self._state = RunState(config, world, bad_rows)
+        self._watcher = StopWatcher(self._folder, config.train.time_limit)
+        self._store = CheckpointStore(config.checkpoint, str(self._folder.path), world.ranks)
+        self._cleanup = ExitStack()
+        self._owns_status = False
+
+    def execute(self) -> Outcome:
+        with self._cleanup as cleanup:
+            cleanup.enter_context(self._watcher.catching_signals())
+            cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
+            sources = self._ranks.first_does(lambda: check_data(self._config))
+            self._ranks.first_does(self._take_folder)
+            cleanup.callback(self._store.close)
+            try:
+                return self._train(sources)
+            except Exception as error:
+                # A refused resume leaves the run that is in the folder as it was.
+                if isinstance(error, UserError) and not self._owns_status and self._folder.status():
+                    raise
+                raise record_failure(error, self._folder, self._ranks, self._state.progress.step) from None
+
+    def _take_folder(self) -> None:
+        self._folder.lock()
+        self._cleanup.callback(self._folder.unlock)
+        aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None
+        self._cleanup.enter_context(messages_in_file(self._folder.path / "train.log"))
+        if aside:
+            logger.info("Starting afresh; the earlier run is now in %s", aside)
+
+    def _train(self, sources: dict[str, Any]) -> Outcome:
+        config, state = self._config, self._state
+        if self._world.device.type == "cpu":
+            keep_freed_memory()
+        runtime = Runtime(config, self._world, self._folder)
+        checkpoint = find_start(config, self._store, self._ranks)
+        identity = self._task.identify(runtime)
+        identity = replace(identity, data=identity.data | sources)
+        if checkpoint:
+            state.restore(checkpoint.state, check_resume(checkpoint, config, identity.model, identity.data))
+        is_own = checkpoint is not None and checkpoint.path == self._store.path_of(state.progress.step)
+        if checkpoint and state.is_finished:
+            if not is_own:
+                raise UserError(
+                    f"resume: {checkpoint.path} is already at this run's end; raise train.max_steps"
+                )
+            return self._finish(was_finished=True)
+        self._owns_status = True
+        self._ranks.first_does(lambda: self._open_records(runtime))
+
+        # Opened before the models, so that the queue fills while they load.
+        with self._ranks.together():
+            feed = self._cleanup.enter_context(closing(self._task.open_feed(config.data, self._feed_plan())))
+        runtime.first_step = state.progress.step + 1
+        stepper = self._task.start(runtime)
+        state.load_models(stepper, checkpoint)
+        loop = self._build_loop(runtime, stepper, identity)
+        if checkpoint:
+            logger.info("Resuming from %s", checkpoint.path)
+        if checkpoint and is_own:
+            loop.saver.saved_step = state.progress.step
+            loop.saver.best_eval_loss = checkpoint.state.get("best_eval_loss")
+        with closing(loop.reporter):
+            reason = loop.run(feed)
+        loop.saver.save_now()
+        return self._stop(reason) if reason else self._finish(was_finished=False)
+
+    def _feed_plan(self) -> FeedPlan:
+        state, world = self._state, self._world
+        return FeedPlan(
+            seed=self._config.seed,
+            batch_size_at=self._config.train.batch_size_at,
+            rank=world.data_rank,
+            ranks=world.data_size,
+            epochs=state.length.whole_epochs,
+            first_step=state.progress.step + 1,
+            position=state.position,
+        )
+
+    def _open_records(self, runtime: Runtime) -> None:
+        step = self._state.progress.step
+        self._folder.write_status("running", step)
+        self._folder.write_config(self._config.model_dump(mode="json"))
+        for name in (SKIPPED, BAD_ROWS):
+            self._folder.forget_after(name, step)
+        runtime.metrics = MetricsLog(self._folder, step, self._config.log.tensorboard)
+        self._cleanup.callback(runtime.metrics.close)
+
+    def _build_loop(self, runtime: Runtime, stepper: Stepper[Row], identity: Identity) -> Loop[Row]:
+        config, state, ranks = self._config, self._state, self._ranks
+        engine = stepper.learners[""].engine
+        layout = {"engine": engine.layout, "ranks": ranks.size, "precision": runtime.precision.name}
+        trained = sum(torch.Size(piece.shape).numel() for piece in engine.pieces.values())
+        logger.info(
+            f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._world.device.type} "
+            f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}; the run folder is {self._folder.path}"
+        )
+        intake = Intake(self._task, stepper, ranks, state.bad_rows)
+        evaluator = Evaluator(self._task, stepper, intake, config, self._world)
+        reporter = Reporter(config, state, self._folder, ranks, runtime.metrics)
+        saver = Saver(config, self._store, state, stepper, identity, layout)
+        return Loop(config, state, ranks, stepper, intake, evaluator, reporter, saver, self._watcher)
+
+    def _stop(self, reason: str) -> Outcome:
+        step = self._state.progress.step
+        if self._ranks.is_first:
+            if reason == STOP_FILE:
+                self._folder.clear_stop_request()
+            self._folder.write_status("stopped", step, reason)
+        hint = f"To resume: {self._resume_command}" if self._resume_command else "Run it again to resume."
+        logger.info("Stopped at step %d by %s, and saved. %s", step, reason, hint)
+        return Outcome(False, step, None)
+
+    def _finish(self, was_finished: bool) -> Outcome:
+        """Only the first rank exports. The others don't wait, as a large model could outlast their timeout."""
+        step, folder, model = self._state.progress.step, self._folder, self._config.model
+        status = folder.status()
+        if (
+            was_finished
+            and (status.get("status"), status.get("step")) == ("finished", step)
+            and folder.final.exists()
+        ):
+            logger.info(
+                "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) to extend "
+                "it; to start afresh, pass --resume never or another --output_dir.",
+                *(step, folder.final),
+            )
+        elif self._ranks.is_first:
+            self._owns_status = True
+            export_checkpoint(
+                Checkpoint.open(self._store.path_of(step)),
+                folder.final,
+                replace=True,
+                trust_remote_code=model.trust_remote_code,
+                allow_pickle=model.allow_pickle,
+            )
+            folder.write_status("finished", step, "reached the run's length")
+            logger.info("Finished at step %d. The model is in %s", step, folder.final)
+        return Outcome(True, step, folder.final)

@@ -1,0 +1,136 @@
+"""Everything that a resume restores, and how it goes into and out of a checkpoint."""
+
+import logging
+from collections import Counter
+from dataclasses import asdict, fields
+from typing import Any
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.schema import Config
+from megatrain.data.batch import Position
+from megatrain.distributed.shards import Shard
+from megatrain.distributed.world import World
+from megatrain.engines.engine import LossScale
+from megatrain.engines.state import (
+    allocate_optimizer_state,
+    load_weights,
+    optimizer_shards,
+    optimizer_steps,
+    weight_shards,
+)
+from megatrain.training.guard import SpikeGuard
+from megatrain.training.intake import BadRowBook
+from megatrain.training.learner import Learner
+from megatrain.training.progress import Progress, RunLength
+from megatrain.training.randomness import capture_generators, restore_generators, seed_generators
+from megatrain.training.schedule import Schedule
+from megatrain.training.task import Stepper
+
+logger = logging.getLogger(__name__)
+
+
+class RunState:
+    def __init__(self, config: Config, world: World, bad_rows: BadRowBook) -> None:
+        self._config, self._world = config, world
+        self.length = RunLength(config.train)
+        self.progress = Progress()
+        self.schedule = Schedule(config.optim, self.length)
+        self.guard = SpikeGuard(config.guard)
+        self.bad_rows = bad_rows
+        self.position: Position | None = None
+        """After the last batch trained on: whole just after a resume, and from then on this rank's part."""
+        self.counts: Counter[str] = Counter()
+        """This rank's part of the data's events so far."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.length.share(self.progress.clock) >= 1
+
+    def gather_counts(self) -> dict[str, int]:
+        return dict(sum(map(Counter, self._world.ranks.gather(self.counts)), Counter()))
+
+    def gather(self, stepper: Stepper[Any]) -> dict[str, Any]:
+        """Collective: the whole state but for tensors, as JSON."""
+        positions = self._world.ranks.gather(self.position)
+        whole = None if positions[0] is None else {key: part[key] for part in positions for key in part}
+        state = {
+            "progress": asdict(self.progress),
+            "schedule": self.schedule.state(),
+            "guard": self.guard.state(),
+            "random": self._world.ranks.gather(capture_generators(self._world.device)),
+            "data": {
+                "position": whole,
+                "counts": self.gather_counts(),
+                "bad_rows": sorted(self.bad_rows.origins),
+            },
+        }
+        for prefix, learner in stepper.learners.items():
+            scale = learner.engine.loss_scale()
+            scalars = {"step": optimizer_steps(learner.engine)}
+            state[f"{prefix}optimizer"] = {"name": self._config.optim.name, "scalars": scalars}
+            state[f"{prefix}scaler"] = scale and scale._asdict()
+        return state
+
+    def tensors(self, stepper: Stepper[Any]) -> dict[str, Shard]:
+        tensors = {}
+        for prefix, learner in stepper.learners.items():
+            tensors |= _keyed(f"{prefix}model/", weight_shards(learner.engine, self._world.ranks.rank))
+            tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
+        return tensors
+
+    def restore(self, saved: dict[str, Any], data_changed: bool) -> None:
+        """Imported and averaged checkpoints lack most of this, which then starts afresh."""
+        known = {field.name for field in fields(Progress)}
+        self.progress = Progress(**{key: value for key, value in saved["progress"].items() if key in known})
+        if "schedule" not in saved:
+            self.schedule.jump_to(self.progress.step)
+            self.guard.restart(self.progress.step)
+            return
+        self.schedule.load(saved["schedule"])
+        self.guard.load(saved["guard"])
+        if data_changed:
+            self.progress = self.progress.at_start_of_data()
+            self.schedule.restart_epochs()
+            self.guard.restart(self.progress.step)
+            return
+        self.position = saved["data"]["position"]
+        self.bad_rows.origins = set(saved["data"]["bad_rows"])
+        if self._world.ranks.is_first:
+            self.counts = Counter(saved["data"]["counts"])
+
+    def load_models(self, stepper: Stepper[Any], checkpoint: Checkpoint | None) -> None:
+        """Collective. Last of all start-up, since it also sets the random generators."""
+        ranks = self._world.ranks
+        for prefix, learner in stepper.learners.items():
+            with ranks.together():
+                if checkpoint is None:
+                    load_weights(learner.engine, learner.initial_weights)
+                else:
+                    self._load_learner(learner, checkpoint, prefix)
+            learner.engine.refresh()
+        seed_generators(self._config.seed, self.progress.step, ranks.rank)
+        saved = checkpoint.state.get("random", []) if checkpoint else []
+        if len(saved) == ranks.size:
+            restore_generators(saved[ranks.rank], self._world.device)
+
+    def _load_learner(self, learner: Learner[Any], checkpoint: Checkpoint, prefix: str) -> None:
+        engine, weights, optimizer = learner.engine, f"{prefix}model/", f"{prefix}optimizer/"
+        if engine.frozen_pieces:
+            load_weights(engine, learner.initial_weights, engine.frozen_pieces.keys())
+        checkpoint.load_into(_keyed(weights, weight_shards(engine, rank=0)), weights)
+        keys = {
+            key.removeprefix(optimizer).partition("/")[0]
+            for key in checkpoint.shapes
+            if key.startswith(optimizer)
+        }
+        if keys:
+            allocate_optimizer_state(engine, keys, checkpoint.state[f"{prefix}optimizer"]["scalars"]["step"])
+            checkpoint.load_into(_keyed(optimizer, optimizer_shards(engine)), optimizer)
+        elif "schedule" not in checkpoint.state:
+            logger.warning("%s has no optimizer state, so the optimizer starts afresh.", checkpoint.path)
+        if scaler := checkpoint.state.get(f"{prefix}scaler"):
+            engine.set_loss_scale(LossScale(**scaler))
+
+
+def _keyed(prefix: str, shards: dict[str, Shard]) -> dict[str, Shard]:
+    return {prefix + name: shard for name, shard in shards.items()}

@@ -1,0 +1,104 @@
+"""What a task builds its models with."""
+
+import logging
+import math
+import os
+import shutil
+from functools import partial
+from typing import Any, TypeVar
+
+from megatrain.config.errors import UserError
+from megatrain.config.schema import Config
+from megatrain.distributed.world import World
+from megatrain.engines.create import create_engine, create_frozen_engine
+from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, load_ds_config
+from megatrain.engines.engine import Engine, EngineSettings
+from megatrain.engines.precision import has_bf16, resolve_precision
+from megatrain.models.blocks import tune_block
+from megatrain.models.skeleton import Blueprint
+from megatrain.monitor.metrics import MetricsLog
+from megatrain.monitor.run_folder import RunFolder
+from megatrain.training.learner import Learner
+from megatrain.training.micro_batches import MicroBatchLimits
+from megatrain.training.optimizers import build_optimizer
+from megatrain.training.task import Objective
+
+logger = logging.getLogger(__name__)
+
+Row = TypeVar("Row")
+
+# Some ten minutes of a rank's arithmetic, after which compiling has repaid its minute or so.
+_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
+_AUTO_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+
+class Runtime:
+    def __init__(self, config: Config, world: World, folder: RunFolder | None = None) -> None:
+        """Collective. Without a folder, the models are only scored."""
+        self.config, self.world, self.folder = config, world, folder
+        all_have_bf16 = all(world.ranks.gather(has_bf16(world.device)))
+        self.precision = resolve_precision(config.precision, world.device, all_have_bf16)
+        with world.ranks.together():
+            ds_config = (
+                load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
+                if config.engine == "deepspeed"
+                else None
+            )
+        self._settings = EngineSettings(
+            world, self.precision, config.optim.clip or 0.0, config.fsdp, ds_config
+        )
+        self.first_step = 1
+        """Of this launch."""
+        self.metrics: MetricsLog | None = None
+        """On the first rank, from `Task.start` on."""
+
+    def learner(
+        self, blueprint: Blueprint, objective: Objective[Row, Any], lr_scale: float = 1.0
+    ) -> Learner[Row]:
+        """Collective. Its rate is `lr_scale` times the schedule's."""
+        if not any(parameter.requires_grad for parameter in blueprint.module.parameters()):
+            raise UserError("the model has no parameter to train")
+        self._tune(blueprint, self.config.model.activation_checkpointing)
+        engine = create_engine(
+            blueprint, self._settings, partial(build_optimizer, self.config.optim, lr_scale)
+        )
+        return Learner(engine, objective, blueprint.weights, self._micro_batch_limits(), self.world)
+
+    def frozen(self, blueprint: Blueprint) -> Engine:
+        """Collective. A reference or reward model, with its weights loaded."""
+        self._tune(blueprint, "none")
+        return create_frozen_engine(blueprint, self._settings)
+
+    def compiles(self, blueprint: Blueprint) -> bool:
+        """It depends on the whole run and not on what is left, so that a resume computes the same way."""
+        config, device = self.config, self.world.device.type
+        has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
+        if config.compile is True and device == "cpu" and not has_compiler:
+            raise UserError(
+                "compile: compiling for the CPU needs g++ (or CXX); install it, or set compile: false"
+            )
+        if config.compile != "auto":
+            return bool(config.compile)
+        parameters = sum(parameter.numel() for parameter in blueprint.module.parameters())
+        flops = 6 * parameters * self._planned_tokens() / self.world.data_size
+        return has_compiler and self.folder is not None and flops > _FLOPS_WORTH_COMPILING[device]
+
+    def _planned_tokens(self) -> float:
+        train = self.config.train
+        by_steps = (train.max_steps or math.inf) * train.batch_size * self.config.data.seq_len
+        return min(by_steps, train.max_tokens or math.inf) if train.max_steps or train.max_tokens else 0
+
+    def _tune(self, blueprint: Blueprint, checkpointing: str) -> None:
+        if checkpointing != "none" and not blueprint.blocks:
+            raise UserError("model.activation_checkpointing: this model has no list of blocks to recompute")
+        compiled = self.compiles(blueprint)
+        for block in blueprint.blocks:
+            tune_block(block, checkpointing, compiled)
+
+    def _micro_batch_limits(self) -> MicroBatchLimits:
+        train = self.config.train
+        if train.micro_batch_size != "auto":
+            return MicroBatchLimits(train.micro_batch_size, train.micro_batch_tokens or math.inf)
+        return MicroBatchLimits(
+            tokens=train.micro_batch_tokens or _AUTO_MICRO_BATCH_TOKENS[self.world.device.type]
+        )

@@ -1,0 +1,70 @@
+"""When a run saves, and what it puts in a checkpoint."""
+
+import logging
+import math
+from typing import Any
+
+from megatrain.checkpoint.store import CheckpointStore
+from megatrain.config.schema import Config
+from megatrain.training.progress import Progress
+from megatrain.training.run_state import RunState
+from megatrain.training.task import Identity, Stepper
+
+logger = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(
+        self,
+        config: Config,
+        store: CheckpointStore,
+        state: RunState,
+        stepper: Stepper[Any],
+        identity: Identity,
+        layout: dict[str, Any],
+    ) -> None:
+        self._config, self._store, self._state, self._stepper = config, store, state, stepper
+        self._identity, self._layout = identity, layout
+        self.saved_step: int | None = None
+        self.best_eval_loss: float | None = None
+
+    def save_if_due(self, before: Progress, eval_loss: float | None) -> None:
+        """Collective, after each step. `eval_loss` is that step's, if it was evaluated."""
+        state, settings = self._state, self._config.checkpoint
+        if eval_loss is not None and not math.isfinite(eval_loss):
+            eval_loss = None
+        is_best = eval_loss is not None and (self.best_eval_loss is None or eval_loss < self.best_eval_loss)
+        if is_best:
+            self.best_eval_loss = eval_loss
+        permanent = state.length.is_due(settings.permanent_every, before, state.progress)
+        rolling = state.length.is_due(settings.every, before, state.progress)
+        is_last = state.is_finished or state.progress.step == self._config.train.stop_after
+        if permanent or rolling or is_last or (is_best and settings.keep_best):
+            self._save(eval_loss, permanent)
+
+    def save_now(self) -> None:
+        """Collective. On return this step's checkpoint is complete."""
+        if self.saved_step != self._state.progress.step:
+            self._save(None, permanent=False)
+        self._store.wait()
+
+    def failure(self) -> Exception | None:
+        return self._store.failure()
+
+    def _save(self, eval_loss: float | None, permanent: bool) -> None:
+        step, state = self._state.progress.step, self._state.gather(self._stepper)
+        state["data"]["fingerprint"] = self._identity.data
+        state |= {
+            "stage": self._identity.model["stage"],
+            "model": self._identity.model,
+            "base": self._identity.base,
+            "layout": self._layout,
+            "config": self._config.model_dump(mode="json"),
+            "metadata": self._config.checkpoint.metadata,
+            "eval_loss": eval_loss,
+            "best_eval_loss": self.best_eval_loss,
+            "permanent": permanent,
+        }
+        logger.info("Saving %s", self._store.path_of(step))
+        self._store.save(step, self._state.tensors(self._stepper), state, self._identity.files)
+        self.saved_step = step
