@@ -18,6 +18,7 @@ COMMANDS = {
     "sft": ("train:sft", "fine-tune on conversations"),
     "dpo": ("train:dpo", "tune on preference pairs"),
     "reward": ("train:reward", "train a reward model on preference pairs"),
+    "rl": ("train:rl", "raise a reward with GRPO or PPO"),
     "eval": ("evaluate:evaluate", "score a model on data"),
     "generate": ("generate:generate", "sample from a model, or chat with it"),
     "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),

@@ -72,4 +72,6 @@ def resume_command(config: Config) -> str:
     return f"your launcher, with {shlex.join([*program, *words])}"
 
 
-pretrain, sft, dpo, reward = (partial(train, stage) for stage in ("pretrain", "sft", "dpo", "reward"))
+pretrain, sft, dpo, reward, rl = (
+    partial(train, stage) for stage in ("pretrain", "sft", "dpo", "reward", "rl")
+)

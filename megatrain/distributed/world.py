@@ -32,7 +32,7 @@ class World:
 
 def join_world(device_name: str = "auto", timeout_s: float = 1800) -> World:
     """Start the process group, or reuse the one that is running."""
-    device = _pick_device(device_name)
+    device = pick_device(device_name)
     if not dist.is_initialized():
         _start_process_group(device, timedelta(seconds=timeout_s))
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -44,7 +44,7 @@ def join_world(device_name: str = "auto", timeout_s: float = 1800) -> World:
     return World(Ranks(rank, size, host_group), device, local_size)
 
 
-def _pick_device(name: str) -> torch.device:
+def pick_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()

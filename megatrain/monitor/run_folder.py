@@ -16,7 +16,7 @@ from megatrain.config.errors import UserError
 State = Literal["running", "stopped", "finished", "failed"]
 
 _RESULTS = (
-    *("checkpoints", "final", "base", "tensorboard", "config.yaml", "status.json", "train.log"),
+    *("checkpoints", "final", "base", "value_base", "tensorboard", "config.yaml", "status.json", "train.log"),
     *("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl"),
 )
 

@@ -94,6 +94,35 @@ STAGES = {
         demo_starts_from="sft",
         refused=_NO_Z_LOSS,
     ),
+    "rl": Stage(
+        task="rl.task:Rl",
+        defaults={
+            **_TUNING,
+            "data.seq_len": 1024,
+            "optim.lr": 1e-6,
+            "optim.schedule": "constant",
+            "train.batch_size": 32,
+            "checkpoint.every": 50,
+            "eval.every": 50,
+            "log.every": 1,
+        },
+        demo={
+            **_DEMO,
+            **_demo_data("sums"),
+            "rl.reward": "numeric_answer",
+            "rl.max_new_tokens": 12,
+            "train.batch_size": 16,
+            "train.max_steps": 100,
+            "optim.lr": 1e-4,
+        },
+        demo_starts_from="sft",
+        demo_prompts=_SUMS,
+        refused={
+            **_NO_Z_LOSS,
+            "guard.spikes": "a policy's loss stays near zero, so it has no level to spike from",
+            "lora.dropout": "the sampler and the trainer must give a token the same probability",
+        },
+    ),
 }
 
 

@@ -82,11 +82,17 @@ class TextModel:
                 f"the tokenizer has {len(self.tokenizer)} tokens, but the model's embeddings have {text.vocab_size} "
                 "rows; set model.resize_embeddings: true to grow them, or change model.tokenizer"
             )
-        positions = getattr(text, "max_position_embeddings", None) or config.data.seq_len
-        if config.data.seq_len > positions > 0 and not getattr(text, "rope_parameters", None):
+        if (positions := self.position_limit) and config.data.seq_len > positions:
             raise UserError(
                 f"data.seq_len is {config.data.seq_len}, but the model has only {positions} positions"
             )
+
+    @property
+    def position_limit(self) -> int | None:
+        """The longest sequence that the model can run at all; rotary positions have no such limit."""
+        text = self.architecture.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
 
     def encoder(self, seq_len: int | None = None) -> ConversationEncoder:
         return ConversationEncoder(self.tokenizer, self._config.chat, seq_len or self._config.data.seq_len)

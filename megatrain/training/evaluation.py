@@ -13,7 +13,7 @@ from megatrain.data.feeds import eval_sets
 from megatrain.distributed.world import World
 from megatrain.training.intake import Intake
 from megatrain.training.randomness import capture_generators, restore_generators
-from megatrain.training.task import Stepper, Task
+from megatrain.training.task import Stepper, Task, means_of
 
 Row = TypeVar("Row")
 
@@ -38,12 +38,13 @@ class Evaluator(Generic[Row]):
         restore_generators(generators, self._world.device)
         sums = {key: sum(part[key] for part in by_set.values()) for key in next(iter(by_set.values()))}
         weight, tokens = sums.pop("weight"), sums.pop("tokens")
-        metrics = {f"eval_{key}": total / weight for key, total in sums.items()} | {
-            "eval_tokens": int(tokens)
-        }
-        return metrics | {
-            f"eval_loss/{name}": part["loss"] / part["weight"] for name, part in by_set.items() if name
-        }
+        metrics = {f"eval_{key}": mean for key, mean in means_of(sums, weight).items()}
+        losses = {name: means_of(part, part["weight"])["loss"] for name, part in by_set.items() if name}
+        return (
+            metrics
+            | {"eval_tokens": int(tokens)}
+            | {f"eval_loss/{name}": each for name, each in losses.items()}
+        )
 
     def _score(self, name: str, data: DataConfig, step: int) -> Counter[str]:
         config, world = self._config, self._world

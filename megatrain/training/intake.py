@@ -105,7 +105,7 @@ class Intake(Generic[Row]):
             self._bad_rows.enter(
                 step, [(row[0], row[1]) for rows in self._ranks.gather(mine) for row in rows]
             )
-        return batch, Share(batch.rows, batch.indices, step), tally
+        return batch, Share(batch.rows, batch.indices, step, batch.origins), tally
 
     def _report(self, batch: Batch[Row], stop: str | None, waited_s: float) -> _Report:
         sizes = [self._task.measure(row) for row in batch.rows]

@@ -74,6 +74,7 @@ class Reporter:
         )
         if self._metrics:
             self._metrics.write(progress.step, values)
+            self._metrics.write_samples(progress.step, result.samples)
             self._folder.write_status("running", progress.step)
 
     def _data_metrics(self, batch: Batch[Any]) -> dict[str, float]:

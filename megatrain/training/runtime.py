@@ -62,7 +62,7 @@ class Runtime:
         engine = create_engine(
             blueprint, self._settings, partial(build_optimizer, self.config.optim, lr_scale)
         )
-        return Learner(engine, objective, blueprint.weights, self._micro_batch_limits(), self.world)
+        return Learner(engine, objective, blueprint.weights, self.micro_batch_limits(), self.world)
 
     def frozen(self, blueprint: Blueprint) -> Engine:
         """Collective. A reference or reward model, with its weights loaded."""
@@ -95,7 +95,7 @@ class Runtime:
         for block in blueprint.blocks:
             tune_block(block, checkpointing, compiled)
 
-    def _micro_batch_limits(self) -> MicroBatchLimits:
+    def micro_batch_limits(self) -> MicroBatchLimits:
         train = self.config.train
         if train.micro_batch_size != "auto":
             return MicroBatchLimits(train.micro_batch_size, train.micro_batch_tokens or math.inf)

@@ -1,5 +1,6 @@
 """What a stage supplies to the loop. None of it knows which engine runs it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 Row = TypeVar("Row")
 MicroBatch = TypeVar("MicroBatch")
 
+_COUNT = "count of "
+
 
 class RowSize(NamedTuple):
     weight: int
@@ -31,6 +34,8 @@ class Share(Generic[Row]):
     rows: list[Row]
     indices: list[int]
     step: int
+    origins: Sequence[str] = ()
+    """Where each row came from, for people to read. A micro-batch has none."""
 
 
 class Workload(NamedTuple):
@@ -78,6 +83,18 @@ class StepResult:
     metrics: Mapping[str, float] = field(default_factory=dict)
     generated_tokens: int = 0
     """Tokens that the step made itself, over all ranks, on top of the batch's own."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """Examples of what the model wrote, which are recorded if the step is logged."""
+
+
+def count_of(name: str) -> str:
+    """Among sums, the key for how many terms a figure has, where that isn't the rows' weight."""
+    return _COUNT + name
+
+
+def means_of(sums: Mapping[str, float], weight: float) -> dict[str, float]:
+    counts = {name: sums.get(count_of(name), weight) for name in sums if not name.startswith(_COUNT)}
+    return {name: sums[name] / count if count else math.nan for name, count in counts.items()}
 
 
 Veto = Callable[[float], str | None]
@@ -96,7 +113,7 @@ class Stepper(Protocol[Row]):
     def train(self, share: Share[Row], agreed: Workload, lr: float, veto: Veto) -> StepResult: ...
 
     def score(self, share: Share[Row], agreed: Workload) -> dict[str, float]:
-        """Sums over all ranks' rows of `loss` and other figures. Evaluation divides them by the weight."""
+        """Sums over all ranks' rows of `loss` and other figures. Evaluation reports `means_of` them."""
 
 
 @dataclass(frozen=True)

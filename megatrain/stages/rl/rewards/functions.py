@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import math
+import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +50,7 @@ class RewardFunctions:
         self._functions, self._timeout_s = functions, timeout_s
         # One loop for the whole run, since clients and semaphores are bound to the loop that first used them.
         self._loop = asyncio.new_event_loop()
+        weakref.finalize(self, self._loop.close)
 
     def score(self, samples: Sequence[Sample], context: Context) -> dict[str, list[float]]:
         """Each function's rewards, with NaN for None. The async ones run at the same time."""
@@ -56,9 +58,6 @@ class RewardFunctions:
             return self._call_all(self._functions, samples, context) if samples else {}
         except _Fault as fault:
             raise UserError(self._locate(fault, samples, context)) from None
-
-    def close(self) -> None:
-        self._loop.close()
 
     def _call_all(
         self, functions: Functions, samples: Sequence[Sample], context: Context

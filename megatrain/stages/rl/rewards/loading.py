@@ -16,7 +16,7 @@ from megatrain.config.errors import UserError
 from megatrain.config.rl import RewardConfig
 from megatrain.stages.rl.rewards.builtin import BUILT_IN
 
-_FORMS = f"write FILE.py:NAME, MODULE:NAME, {' or '.join(BUILT_IN)}; a reward model is {{model: PATH}}"
+FORMS = f"write FILE.py:NAME, MODULE:NAME, {' or '.join(BUILT_IN)}; a reward model is {{model: PATH}}"
 
 
 def load_functions(rewards: list[RewardConfig]) -> list[Callable[..., Any] | None]:
@@ -45,7 +45,7 @@ def _find(reference: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
         return BUILT_IN[reference]
     source, _, name = reference.rpartition(":")
     if not source or not name:
-        raise UserError(f"rl.reward: {reference!r} names no function; {_FORMS}")
+        raise UserError(f"rl.reward: {reference!r} names no function; {FORMS}")
     if source not in modules:
         modules[source] = _import(source)
     function = getattr(modules[source], name, None)

@@ -28,11 +28,9 @@ SAMPLES = [
 
 
 def score(timeout_s=5, context=None, **functions):
-    caller = RewardFunctions(functions, timeout_s)
-    try:
-        return caller.score(SAMPLES, context or Context(["answer"], TrainerState(global_step=3)))
-    finally:
-        caller.close()
+    return RewardFunctions(functions, timeout_s).score(
+        SAMPLES, context or Context(["answer"], TrainerState())
+    )
 
 
 def test_a_function_gets_the_keywords_that_trl_passes():

@@ -1,0 +1,116 @@
+"""`megatrain generate`: one reply, or a chat."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from megatrain.config.errors import UserError
+from megatrain.config.loading import build_config, nest
+
+if TYPE_CHECKING:
+    from megatrain.sampling.interface import SamplingRules
+    from megatrain.stages.generation import Writer
+
+_SETTINGS = ("model.revision", "model.trust_remote_code", "model.allow_pickle", "device", "precision", "seed")
+
+
+def generate(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    path = options.model or getattr(options, "model.path")
+    if not path:
+        raise UserError("name the model: megatrain generate MODEL [--prompt TEXT]")
+    if options.temperature == 0 and (options.top_k or options.top_p < 1):
+        raise UserError("--top_k and --top_p narrow a random draw; set --temperature above 0 too")
+    given = {key: getattr(options, key) for key in _SETTINGS}
+    config = build_config(nest(given | {"model.path": path, "data.seq_len": 1, "compile": False}))
+
+    from megatrain.sampling.interface import SamplingRules
+    from megatrain.stages.generation import Writer
+
+    writer = Writer(config, options.plain)
+    if options.system and not writer.converses:
+        raise UserError("--system needs a chat template, and this is plain text; put it in the prompt")
+    writer.load()
+    rules = SamplingRules(options.max_new_tokens, (), options.temperature, options.top_k, options.top_p)
+    try:
+        _converse(writer, _lines() if options.prompt is None else iter([options.prompt]), rules, options)
+    except KeyboardInterrupt:
+        print()
+        raise SystemExit(130) from None
+
+
+def _converse(
+    writer: "Writer", prompts: Iterator[str], rules: "SamplingRules", options: argparse.Namespace
+) -> None:
+    from megatrain.models.seeds import derive_seed
+    from megatrain.monitor.console import printable
+
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    for turn, prompt in enumerate(prompts):
+        messages.append({"role": "user", "content": prompt})
+        record = {"prompt": messages if writer.converses else prompt}
+        seed = derive_seed(options.seed, "generate", turn)
+        reply, was_cut = writer.write(
+            record, rules, seed, lambda text: print(printable(text), end="", flush=True)
+        )
+        messages.append({"role": "assistant", "content": reply})
+        print(flush=True)
+        if was_cut:
+            print("(cut off by --max_new_tokens or the model's length limit)", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    is_person = sys.stdin.isatty()
+    if is_person:
+        print("Type a message and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if is_person else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Sample from a model. Without --prompt, each line of standard input is a turn of a chat."
+    parser = argparse.ArgumentParser(prog="megatrain generate", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("model", nargs="?", help="a hub id, Hugging Face folder, run folder or checkpoint")
+    add("--model.path", metavar="MODEL", help="the same, as the other commands name it")
+    add("--prompt", help="answer this and exit")
+    add("--system", help="a system message")
+    add("--plain", action="store_true", help="continue the text as it is, without the chat template")
+    add("--max_new_tokens", type=_between(int, 1, 2**24), default=512, help="the longest reply (512)")
+    add(
+        "--temperature",
+        type=_between(float, 0, math.inf),
+        default=0.0,
+        help="0, the default, takes the likeliest",
+    )
+    add("--top_k", type=_between(int, 1, math.inf), help="sample among this many likeliest tokens")
+    add(
+        "--top_p",
+        type=_between(float, 0, 1),
+        default=1.0,
+        help="or among those that make up this probability",
+    )
+    add("--seed", type=int, default=0, help="seeds the sampling (0)")
+    add("--device", default="auto", help="auto, cpu or cuda")
+    add("--precision", default="auto", help="auto, fp32, bf16 or fp16")
+    add("--model.revision", metavar="REVISION", help="the hub branch, tag or commit")
+    switch: dict[str, Any] = {"nargs": "?", "const": True, "default": False, "metavar": "true"}
+    add("--model.trust_remote_code", help="run the Python code that comes with the model", **switch)
+    add("--model.allow_pickle", help="accept weights in PyTorch's pickle format", **switch)
+    return parser
+
+
+def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return value
+
+    return number
