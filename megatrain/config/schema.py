@@ -108,7 +108,7 @@ class TrainConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Most tokens per forward pass; a longer row runs alone."""
     max_steps: PositiveInt | None = None
-    """The run's length in steps. With several lengths, the first reached ends the run; with none, one epoch."""
+    """The run's length in steps. Of several lengths the first reached ends the run; with none, one epoch."""
     epochs: PositiveFloat | None = None
     """The run's length in passes over the data."""
     max_tokens: Annotated[TokenCount, Field(gt=0)] | None = None

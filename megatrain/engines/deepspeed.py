@@ -77,13 +77,12 @@ class DeepSpeedEngine:
         return root
 
     def _initialize(self, config: dict[str, Any]) -> Any:
-        with internals.allowing_fp16(self._deepspeed, self._settings.world.device):
-            try:
-                engine, *_ = self._deepspeed.initialize(
-                    model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
-                )
-            except (AssertionError, ValueError) as error:
-                raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
+        try:
+            engine, *_ = self._deepspeed.initialize(
+                model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
+            )
+        except (AssertionError, ValueError) as error:
+            raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
         if self.optimizer and self._settings.precision.scales_loss:
             internals.loss_scaler(engine).raise_error_at_min_scale = False  # The loop counts the skips.
         return engine

@@ -3,8 +3,6 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -31,16 +29,10 @@ def import_deepspeed(world: World) -> Any:
     # It would compile a shared-memory operator that only its inference uses, which takes a minute.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
+    if world.device.type == "cpu":
+        # It refuses fp16 on a CPU that only emulates it, though the results are right.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
-
-
-@contextmanager
-def allowing_fp16(deepspeed: Any, device: torch.device) -> Iterator[None]:
-    """DeepSpeed refuses fp16 on a CPU that only emulates it, though the results are right."""
-    accelerator = deepspeed.get_accelerator()
-    supported = device.type == "cpu" or accelerator.is_fp16_supported()
-    with patch.object(accelerator, "is_fp16_supported", lambda: supported):
-        yield
 
 
 def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any]) -> None:

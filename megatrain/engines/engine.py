@@ -85,7 +85,7 @@ class Engine(Protocol):
         """Add the gradient of the scalar that `compute` returns. Gradients are summed over ranks."""
 
     def settle(self, sums: Tensor) -> list[float]:
-        """After the last `accumulate`: add `sums` over ranks and read them. The step's one wait on the device."""
+        """After the last `accumulate`: add `sums` over ranks and read them, waiting on the device."""
 
     def apply(self) -> Update:
         """After `settle`: clip, update and clear the gradient."""
@@ -98,4 +98,4 @@ class Engine(Protocol):
     def set_loss_scale(self, state: LossScale) -> None: ...
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter gathered in the working precision. Read them only, and only until the next update."""
+        """Each parameter gathered in the working precision. Read-only, and valid until the next update."""

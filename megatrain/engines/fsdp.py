@@ -98,7 +98,7 @@ class FsdpEngine:
         return result
 
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
-        # Within a group each micro-batch is reduced at once, which keeps gradients sharded; across groups, once.
+        # Within a group each micro-batch is reduced, which keeps gradients sharded; across groups, the sum.
         self._root.set_requires_all_reduce(last)
         self._root.set_reshard_after_backward(last or self._is_sharded)
         self._scaler.scale(self._root(compute) * self._mesh.size()).backward()

@@ -53,7 +53,7 @@ def score_targets(hidden_NE: Tensor, targets_N: Tensor, head: Head, entropy: boo
 def summed_cross_entropy(
     hidden_NE: Tensor, targets_N: Tensor, head: Head, z_weight: float
 ) -> tuple[Tensor, Scores]:
-    """The sum of cross-entropy and weighted z-loss. Its gradient is known at once, so logits are computed once."""
+    """Cross-entropy plus weighted z-loss. Its gradient is known at once, so logits are computed once."""
     # Under fp16 the gradient must wait for the loss scale, or its small entries would flush to zero.
     if not torch.is_grad_enabled() or hidden_NE.dtype == torch.float16:
         scores = score_targets(hidden_NE, targets_N, head)

@@ -1,6 +1,5 @@
 """What `model.path` names: a hub model, a Hugging Face folder, a run folder or a checkpoint."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,9 +15,8 @@ from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.errors import UserError
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.distributed.agreement import Ranks
-from megatrain.models.pretrained import find_weight_files, read_pretrained
+from megatrain.models.pretrained import find_weight_files, fingerprint_weights, read_pretrained
 
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _ORIGIN = "copied_from.txt"
 
 
@@ -93,21 +91,14 @@ class ModelSource:
         return ModelSource(str(folder), settings)
 
     def record(self) -> dict[str, Any]:
-        """Where the weight files are, and a digest of samples spread through them."""
-        digest = hashlib.sha256()
-        for path in self.files:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for index in range(_SAMPLES):
-                    file.seek(size * index // _SAMPLES)
-                    digest.update(file.read(_SAMPLE_BYTES))
+        """Where the weight files are, and their fingerprint."""
         is_local = os.path.isdir(self.location)
         return {
             "source": os.path.abspath(self.location) if is_local else self.location,
             "revision": None
             if is_local or not self.files
             else self.files[0].parent.name,  # The hub's commit.
-            "fingerprint": digest.hexdigest()[:16],
+            "fingerprint": fingerprint_weights(self.files),
         }
 
 

@@ -32,7 +32,7 @@ def bradley_terry_loss(chosen_P: Tensor, rejected_P: Tensor) -> Loss:
 
 
 class Reward(PairRows):
-    """It scores the token that `transformers` will score: the whole conversation's last that isn't padding."""
+    """It scores the token that `transformers` will: the whole conversation's last that isn't padding."""
 
     parts = ("margin", "accuracy", "chosen_reward", "rejected_reward")
 

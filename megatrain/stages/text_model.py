@@ -79,8 +79,8 @@ class TextModel:
         config, text = self._config, self.architecture.get_text_config()
         if len(self.tokenizer) > text.vocab_size and not config.model.resize_embeddings:
             raise UserError(
-                f"the tokenizer has {len(self.tokenizer)} tokens, but the model's embeddings have {text.vocab_size} "
-                "rows; set model.resize_embeddings: true to grow them, or change model.tokenizer"
+                f"the tokenizer has {len(self.tokenizer)} tokens, but the model's embeddings have "
+                f"{text.vocab_size} rows; set model.resize_embeddings: true, or change model.tokenizer"
             )
         if (positions := self.position_limit) and config.data.seq_len > positions:
             raise UserError(
@@ -100,7 +100,7 @@ class TextModel:
     def identify(
         self, runtime: Runtime, stage: str, scalar_head: bool = False, reference: bool = False
     ) -> Identity:
-        """Collective. `reference` says that the stage keeps the starting weights frozen beside the trained ones."""
+        """Collective. With `reference`, the stage keeps a frozen copy of the starting weights."""
         config, ranks = self._config, runtime.world.ranks
         skeleton = self._skeleton(self.architecture, scalar_head)
         files = self._files(skeleton, scalar_head)
@@ -225,7 +225,7 @@ class TextModel:
         vocabulary = self.architecture.get_text_config().vocab_size
         if tensor.shape[1:] != shape[1:] or not len(tensor) < shape[0] == vocabulary:
             raise UserError(
-                f"model.path: {name} is {list(tensor.shape)} there, but the architecture needs {list(shape)}; "
+                f"model.path: {name} is {list(tensor.shape)} there, but the config needs {list(shape)}; "
                 "check model.overrides, or set model.from_scratch"
             )
         # New tokens start at the mean, which leaves the other tokens' probabilities almost as they were.

@@ -94,21 +94,22 @@ class Loop(Generic[Row]):
         return metrics["eval_loss"]
 
     def _give_up(self, result: StepResult) -> None:
-        step = self.state.progress.step
-        problem = f"{self.state.guard.skips_in_a_row} steps in a row, up to step {step}, made no update: {result.skipped}"
+        step, skips = self.state.progress.step, self.state.guard.skips_in_a_row
         if result.skipped == NO_TARGET:
-            raise UserError(f"{problem}. Raise data.seq_len, or look at the rows with `megatrain data show`")
-        if result.skipped == NOT_FINITE or not math.isfinite(result.loss):
-            raise UserError(
-                f"{problem}. Lower optim.lr, use amp_bf16 or fp32, or pass over these steps with train.skip_batches; "
+            advice = "Raise data.seq_len, or look at the rows with `megatrain data show`"
+        elif result.skipped == NOT_FINITE or not math.isfinite(result.loss):
+            advice = (
+                "Lower optim.lr, use amp_bf16 or fp32, or pass over these steps with train.skip_batches; "
                 "the run resumes from its last checkpoint"
             )
-        self.state.guard.restart(step)
-        self.saver.save_now()
-        raise UserError(
-            f"{problem}. The loss has changed level; skipped.jsonl lists the rows. This step is saved, and running "
-            "again accepts the new level. If the model has diverged, branch from an earlier checkpoint instead"
-        )
+        else:
+            self.state.guard.restart(step)
+            self.saver.save_now()
+            advice = (
+                "The loss has changed level. This step is saved, and running again accepts the new level; "
+                "if the model has diverged, branch from an earlier checkpoint instead"
+            )
+        raise UserError(f"{skips} steps in a row, up to {step}, made no update: {result.skipped}. {advice}")
 
 
 def _advanced(before: Progress, tally: Tally, result: StepResult, earlier_s: float) -> Progress:

@@ -69,8 +69,8 @@ class Reporter:
         left_s = (time.monotonic() - self._started) * max(0, 1 - share) / max(share - self._first_share, 1e-9)
         reward = f"  reward {values['reward']:.4g}" if "reward" in values else ""
         logger.info(
-            f"step {progress.step}  loss {result.loss:.4f}{reward}  grad norm {result.grad_norm:.3g}  lr {lr:.3g}  "
-            f"{speed:,.0f} tokens/s  {timedelta(seconds=round(left_s))} left"
+            f"step {progress.step}  loss {result.loss:.4f}{reward}  grad norm {result.grad_norm:.3g}  "
+            f"lr {lr:.3g}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left_s))} left"
         )
         if self._metrics:
             self._metrics.write(progress.step, values)

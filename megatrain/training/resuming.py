@@ -49,14 +49,15 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
         return True
     if changed := differences(saved["model"], model):
         raise UserError(
-            f"can't resume from {checkpoint.path}, which was made with another model or method:{_listed(changed)}\n"
+            f"can't resume from {checkpoint.path}, made with another model or method:{_listed(changed)}\n"
             "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
         )
     changed = differences(saved["data"]["fingerprint"], data)
     if changed and not config.new_data:
         raise UserError(
-            f"can't resume from {checkpoint.path}, because the data or its order has changed:{_listed(changed)}\n"
-            "Restore it, or pass --new_data true to keep the weights and optimizer and read the new data from its start."
+            f"can't resume from {checkpoint.path}, as the data or its order has changed:{_listed(changed)}\n"
+            "Restore it, or pass --new_data true to keep the weights and optimizer and read the new data "
+            "from its start."
         )
     if changed:
         logger.warning("The data has changed, and is read from its start:%s", _listed(changed))

@@ -161,7 +161,7 @@ class _Run(Generic[Row]):
         trained = sum(torch.Size(piece.shape).numel() for piece in engine.pieces.values())
         logger.info(
             f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._world.device.type} "
-            f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}; the run folder is {self._folder.path}"
+            f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}, into {self._folder.path}"
         )
         intake = Intake(self._task, stepper, ranks, state.bad_rows)
         evaluator = Evaluator(self._task, stepper, intake, config, self._world)
@@ -180,7 +180,7 @@ class _Run(Generic[Row]):
         return Outcome(False, step, None)
 
     def _finish(self, was_finished: bool) -> Outcome:
-        """Only the first rank exports. The others don't wait, as a large model could outlast their timeout."""
+        """The first rank exports. The others don't wait, as a large model could outlast their timeout."""
         step, folder, model = self._state.progress.step, self._folder, self._config.model
         status = folder.status()
         if (
@@ -189,8 +189,8 @@ class _Run(Generic[Row]):
             and folder.final.exists()
         ):
             logger.info(
-                "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) to extend "
-                "it; to start afresh, pass --resume never or another --output_dir.",
+                "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) "
+                "to extend it; to start afresh, pass --resume never or another --output_dir.",
                 *(step, folder.final),
             )
         elif self._ranks.is_first:

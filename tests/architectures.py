@@ -1,0 +1,48 @@
+"""Tiny configs of real architectures."""
+
+import transformers
+
+VOCABULARY = 384
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_ARCHITECTURES = {
+    "llama": _SIZES | {"tie_word_embeddings": True},
+    "qwen3": _SIZES | {"head_dim": 16},
+    "gpt2": _GPT2
+    | {"vocab_size": VOCABULARY, "n_positions": 128, "bos_token_id": None, "eos_token_id": None},
+    "gemma2": _SIZES
+    | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
+    "granite": _SIZES | {"logits_scaling": 4.0},
+    "gpt_oss": _SIZES
+    | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "bloom": {"vocab_size": VOCABULARY, "hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mamba": {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "falcon_h1": _SIZES
+    | {
+        "lm_head_multiplier": 0.5,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+    },
+}
+
+
+def tiny_config(name, **changes):
+    return transformers.AutoConfig.for_model(name, **_ARCHITECTURES[name] | changes)
+
+
+def load_plainly(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, attn_implementation="eager")

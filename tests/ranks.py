@@ -1,0 +1,81 @@
+"""Runs a function on real gloo ranks.
+
+Ranks are forked from a server that has already imported the libraries, so a launch takes a fraction of a second.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        *(
+            "deepspeed",
+            "peft",
+            "pytest",
+            "torch.utils.tensorboard",
+            "transformers.models.llama.modeling_llama",
+        ),
+        *("megatrain.engines.fsdp", "megatrain.stages.running", "megatrain.stages.pretrain"),
+    ]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_on_ranks(size, function, *arguments, timeout_s=200):
+    """Each rank's result. `function` is a module-level function; an exception on any rank fails the test."""
+    with started_ranks(size, function, *arguments) as (processes, folder):
+        deadline = time.monotonic() + timeout_s
+        while any(process.is_alive() for process in processes) and not any(p.exitcode for p in processes):
+            assert time.monotonic() < deadline, "the ranks hang"
+            time.sleep(0.02)
+        errors = [path.read_text() for path in sorted(folder.glob("*.error"), key=os.path.getmtime)]
+        assert not errors, errors[0]
+        assert [process.exitcode for process in processes] == [0] * size
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(size)]
+
+
+@contextmanager
+def started_ranks(size, function, *arguments):
+    """The live processes, and the folder with each rank's `N.output`. Leaving the block kills what is left."""
+    with tempfile.TemporaryDirectory() as name:
+        shared = (size, free_port(), Path(name), function, arguments)
+        processes = [_CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
+        for process in processes:
+            process.start()
+        try:
+            yield processes, Path(name)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank_main(rank, size, port, folder, function, arguments):
+    import torch
+
+    os.environ.update(ENVIRONMENT, MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    output = os.open(folder / f"{rank}.output", os.O_WRONLY | os.O_CREAT)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    try:
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
+    except Exception:
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
