@@ -33,7 +33,14 @@ def _with_line_breaks(text: str) -> str:
     return text if "\n" in text else text.replace("\\n", "\n")
 
 
+def _lone_placeholder(value: Any) -> Any:
+    """YAML reads an unquoted `{question}` as a mapping."""
+    is_one = isinstance(value, dict) and list(value.values()) == [None]
+    return f"{{{next(iter(value))}}}" if is_one else value
+
+
 Text = Annotated[str, Field(min_length=1), AfterValidator(_with_line_breaks)]
+Template = Annotated[Text | dict[str, Text] | None, BeforeValidator(_lone_placeholder)]
 
 
 class SourceConfig(Section):
@@ -49,7 +56,7 @@ class SourceConfig(Section):
     """Passes over this source in one epoch."""
     fields: dict[str, str] | None = None
     """Replaces `data.fields` for this source."""
-    template: Text | dict[str, Text] | None = None
+    template: Template = None
     """Replaces `data.template` for this source."""
     transform: str | None = None
     """Replaces `data.transform` for this source."""
@@ -67,6 +74,10 @@ class SourceConfig(Section):
     """The split of a dataset or folder; `train` by default, and `validation` or `test` in `data.eval`."""
     revision: str | None = None
     """The branch, tag or commit of an `hf://` dataset."""
+
+    @property
+    def is_used(self) -> bool:
+        return any(self.weight.values()) if isinstance(self.weight, dict) else self.weight != 0
 
     def weight_at(self, step: int) -> float:
         if not isinstance(self.weight, dict):
@@ -119,7 +130,7 @@ class DataConfig(Section):
     """The share of training records to evaluate on instead, chosen by a hash of their content."""
     fields: dict[str, str] = Field(default_factory=dict)
     """Your names for the fields that a stage reads, such as `{text: content}`."""
-    template: Text | dict[str, Text] | None = None
+    template: Template = None
     """Builds `text` from other fields, as in `"{question}\\n{answer}"`; a mapping builds several fields."""
     transform: str | None = None
     """`file.py:function`, which takes a record and returns one, or None to drop it."""

@@ -6,8 +6,8 @@ from typing import Any
 from megatrain.config.data import DataConfig, EvalData, Sources, listed
 from megatrain.config.errors import UserError
 from megatrain.data.batch import Encoded, Feed, FeedPlan, Record, Row, TokenRow
+from megatrain.data.fingerprint import fingerprint
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.sources.fingerprint import fingerprint
 from megatrain.data.stream.background import BackgroundFeed
 from megatrain.data.stream.dealt import DealtBatches
 from megatrain.data.stream.packed import PackedBatches
@@ -40,7 +40,8 @@ def eval_sets(data: DataConfig) -> dict[str, DataConfig]:
         if _HELD_OUT_NAME in sets:
             raise UserError(f"data.eval has a set named {_HELD_OUT_NAME}, as data.held_out's is; rename it")
         # Shuffled, so that a few batches are a fair sample. Splits are the ones trained on.
-        once = [source.model_copy(update={"weight": None, "repeat": 1}) for source in listed(data.train)]
+        used = [source for source in listed(data.train) if source.is_used]
+        once = [source.model_copy(update={"weight": None, "repeat": 1}) for source in used]
         sets[_HELD_OUT_NAME if sets else ""] = _eval_set(data, list(once), data.held_out, data.shuffle)
     return sets
 
@@ -55,4 +56,4 @@ def _unmixed(name: str, sources: Sources) -> Sources:
 def _eval_set(data: DataConfig, sources: Sources, held_out: float, shuffle: bool) -> DataConfig:
     transformed = data.transform or any(source.transform for source in listed(sources))
     changes = {"train": sources, "eval": None, "held_out": held_out, "shuffle": shuffle, "lanes": 1}
-    return EvalData(**dict(data) | changes | {"processes": data.processes and bool(transformed)})
+    return EvalData.model_validate(dict(data) | changes | {"processes": data.processes and bool(transformed)})

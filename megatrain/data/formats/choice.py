@@ -26,10 +26,9 @@ def open_part(file: File, source: SourceConfig, seq_len: int | None, alone: bool
             return ParquetFile(file)
         case "arrow":
             return ArrowFile(file)
-        case "csv":
-            return CsvFile(text, source.separator)
-        case "tsv":
-            return CsvFile(text, source.separator or "\t")
+        case "csv" | "tsv" as kind:
+            table = Decoded(file, source.encoding, is_table=True)
+            return CsvFile(table, source.separator, usual="," if kind == "csv" else "\t")
         case "tokens":
             return TokenFile(file, source.dtype, _ROWS_PER_TOKEN_PIECE * (seq_len or 1024))
     if source.separator is not None:

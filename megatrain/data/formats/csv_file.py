@@ -17,6 +17,8 @@ _DELIMITERS = ",;\t|"
 class _Header(NamedTuple):
     names: list[str]
     delimiter: str
+    spaced: bool
+    """A space follows each delimiter."""
     at: int
     """Where the line after it starts."""
     line: int
@@ -25,8 +27,9 @@ class _Header(NamedTuple):
 class CsvFile:
     """A cell may hold line ends, so the file can only be read in order; but it can from any row."""
 
-    def __init__(self, text: Decoded, delimiter: str | None) -> None:
-        self._text, self._delimiter = text, delimiter
+    def __init__(self, text: Decoded, delimiter: str | None, usual: str) -> None:
+        """Without a delimiter the header tells it, and `usual` wins a tie."""
+        self._text, self._delimiter, self._usual = text, delimiter, usual
         self.name, self.size = text.file.name, text.file.size
         if delimiter is not None and (len(delimiter) > 1 or not delimiter.isascii() or delimiter in '"\r\n'):
             raise UserError(f"{self.name}: the separator of CSV cells is one character, not {delimiter!r}")
@@ -66,17 +69,20 @@ class CsvFile:
             if text.lower().startswith("sep=") and len(text.rstrip("\n")) == 5 and text[4] not in '"\r':
                 delimiter = text[4]  # Excel's hint
             elif text.strip(_DELIMITERS + ' \n"'):
-                unquoted = "".join(text.split('"')[::2])
-                delimiter = delimiter or max(_DELIMITERS, key=unquoted.count)
-                return _Header(self._names(text, delimiter, lines.line - 1), delimiter, lines.at, lines.line)
-        return _Header([], ",", lines.at, lines.line)
+                unquoted = "_".join(text.split('"')[::2])
+                delimiter = delimiter or max(self._usual + _DELIMITERS, key=unquoted.count)
+                spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
+                names = self._names(text, delimiter, lines.line - 1)
+                return _Header(names, delimiter, spaced, lines.at, lines.line)
+        return _Header([], self._usual, False, lines.at, lines.line)
 
     def _names(self, text: str, delimiter: str, line: int) -> list[str]:
         try:
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
             names = [utf8(cell.encode("latin-1")).strip() for cell in cells]
         except (csv.Error, BadRecord) as error:
-            raise UserError(f"{self.name}:{line}: can't read the header: {error}") from None
+            cause = str(error).partition(" - ")[0]
+            raise UserError(f"{self.name}:{line}: can't read the header: {cause}") from None
         while names and not names[-1]:
             names.pop()
         if len(set(names) - {""}) < len(names) - names.count(""):
@@ -85,7 +91,7 @@ class CsvFile:
 
     def _rows(self, lines: "_Lines") -> Iterator[Item]:
         delimiter = self._header.delimiter
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self._header.spaced, strict=True)
         while True:
             at, line = lines.begin_row()
             cells: list[str] | str | None

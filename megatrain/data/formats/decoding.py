@@ -18,7 +18,8 @@ from megatrain.data.formats.part import Item, Span, span_progress
 from megatrain.data.sources.storage import File, FileReader, describe
 
 _CHUNK = 64 << 10
-_REMOTE_CHUNK = 256 << 10
+_FIRST_REQUEST = 160 << 10  # a unit, and the end of its last line
+_LARGEST_REQUEST = 1 << 20
 _HEAD = 4 << 10
 _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER = 16 << 20
 _BYTE_ORDER_MARKS = (
@@ -60,8 +61,9 @@ def without_surrogates(text: str) -> str:
 class Decoded:
     """Offsets count the UTF-8 bytes after any byte order mark."""
 
-    def __init__(self, file: File, encoding: str | None) -> None:
-        self.file = file
+    def __init__(self, file: File, encoding: str | None, is_table: bool = False) -> None:
+        """In a table, the header's line end is the file's, whichever the cells hold."""
+        self.file, self._is_table = file, is_table
         self._given_encoding = encoding
         self._line_counts = [0]
         self._counting = threading.Lock()
@@ -78,11 +80,11 @@ class Decoded:
         """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking."""
         if self.seekable and not line_feeds:
             mark = len(codecs.BOM_UTF8) if self._stored_head.startswith(codecs.BOM_UTF8) else 0
-            return Stream(_ChunkReader(self._stored(offset + mark), offset, offset))
+            return Stream(_ChunkReader(self._stored(offset + mark), offset, offset, marked=False))
         chunks = self._as_utf8(self._unpacked())
         if line_feeds or self._ends_lines_with_cr:
             chunks = _with_line_feeds(chunks, self._ends_lines_with_cr)
-        return Stream(_ChunkReader(chunks, 0, offset))
+        return Stream(_ChunkReader(chunks, 0, offset, marked=not self.seekable))
 
     def progress(self, stream: "Stream", span: Span) -> Callable[[int], float]:
         if self.seekable:
@@ -111,11 +113,11 @@ class Decoded:
     def _decompress(self) -> Callable[[IO[bytes]], Iterator[bytes]] | None:
         head = self._stored_head
         if head.startswith(b"\x1f\x8b"):
-            return lambda stored: _blocks(gzip.open(stored))  # noqa: SIM115
+            return lambda stored: _blocks(gzip.open(stored))
         if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-            return lambda stored: _blocks(bz2.open(stored))  # noqa: SIM115
+            return lambda stored: _blocks(bz2.open(stored))
         if head.startswith(b"\xfd7zXZ"):
-            return lambda stored: _blocks(lzma.open(stored))  # noqa: SIM115
+            return lambda stored: _blocks(lzma.open(stored))
         if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
             return _zstd_blocks
         if len(head) < 4 and self.file.label.lower().endswith((".gz", ".zst", ".zstd", ".bz2", ".xz")):
@@ -123,17 +125,18 @@ class Decoded:
         return None
 
     @cached_property
-    def _unpacked_head(self) -> bytes:
-        head = self.file.read(0, _CHUNK) if self._decompress is None else b""
-        for chunk, _ in self._unpacked() if self._decompress else ():
+    def _sniffed(self) -> tuple[bytes, bool]:
+        """The first unpacked bytes, and whether lines end in CR alone. Little is kept: files may be many."""
+        head = b""
+        for chunk, _ in self._unpacked():
             if len(head := head + chunk[:_CHUNK]) >= _CHUNK:
                 break
-        # Only what sniffing needs is kept: there may be a great many files.
-        return head[:512] + b"".join(end for end in (b"\r", b"\n") if end in head[512:]) * 4
+        telling = head.partition(b"\n")[0].rstrip(b"\r\0") if self._is_table else head
+        return head[:512], b"\r" in telling and b"\n" not in telling
 
     @cached_property
     def _encoding(self) -> str:
-        head = self._unpacked_head[:512]
+        head = self._sniffed[0]
         for magic, kind in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UserError(f"{self.file.name} is {kind}")
@@ -151,18 +154,19 @@ class Decoded:
 
     @property
     def _ends_lines_with_cr(self) -> bool:
-        return b"\r" in self._unpacked_head and b"\n" not in self._unpacked_head
+        return self._sniffed[1]
 
     def _stored(self, offset: int) -> Chunks:
-        while chunk := self.file.read(offset, _REMOTE_CHUNK if self.file.remote else _CHUNK):
-            offset += len(chunk)
+        length, longest = (_FIRST_REQUEST, _LARGEST_REQUEST) if self.file.remote else (_CHUNK, _CHUNK)
+        while chunk := self.file.read(offset, length):
+            offset, length = offset + len(chunk), min(2 * length, longest)
             yield chunk, offset
 
     def _unpacked(self) -> Chunks:
         if self._decompress is None:
             yield from self._stored(0)
             return
-        stored = io.BufferedReader(FileReader(self.file), 4 * _REMOTE_CHUNK if self.file.remote else _CHUNK)
+        stored = io.BufferedReader(FileReader(self.file), _LARGEST_REQUEST if self.file.remote else _CHUNK)
         try:
             for chunk in self._decompress(stored):
                 yield chunk, stored.tell()
@@ -225,12 +229,12 @@ def _with_line_feeds(chunks: Chunks, lone_returns_too: bool) -> Chunks:
 
 
 class _ChunkReader(io.RawIOBase):
-    """Chunks that begin at `offset`, read from `start` on."""
+    """Chunks that begin at `offset`, read from `start` on. If `marked`, it can tell its progress."""
 
-    def __init__(self, chunks: Chunks, offset: int, start: int) -> None:
+    def __init__(self, chunks: Chunks, offset: int, start: int, marked: bool) -> None:
         self._chunks, self._offset, self._start = chunks, offset, start
         self._pending = memoryview(b"")
-        self._marks: deque[tuple[int, int]] = deque()
+        self._marks: deque[tuple[int, int]] = deque(maxlen=None if marked else 0)
 
     def readable(self) -> bool:
         return True

@@ -38,7 +38,7 @@ class Item(NamedTuple):
 class Reading(NamedTuple):
     items: Iterator[Item]
     progress: Callable[[int], float]
-    """The share of the span before the cursor of the newest item. It doesn't depend on where reading began."""
+    """The share of the span before the newest item's cursor, wherever reading began."""
 
 
 class Part(Protocol):

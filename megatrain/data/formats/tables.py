@@ -30,8 +30,11 @@ class ParquetFile:
     def __init__(self, file: File) -> None:
         self._file = file
         self.name, self.size = file.name, file.size
+        self._footer: Any = None
 
     def spans(self, span_bytes: int) -> list[Span]:
+        with _damage_reported(self.name, "Parquet"):
+            self._footer = self._open().metadata  # kept only for a file that each of its spans will open
         bounds, rows = self._group_bounds, self._group_bounds[-1]
         if rows == 0:
             return [Span(0, None, self.size)]
@@ -60,7 +63,11 @@ class ParquetFile:
         import pyarrow.parquet
 
         return pyarrow.parquet.ParquetFile(
-            FileReader(self._file), buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            FileReader(self._file),
+            metadata=self._footer,
+            buffer_size=1 << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
 
     def _items(self, at: int, stop: int | None) -> Iterator[Item]:

@@ -17,7 +17,7 @@ _MOST_BYTES_TO_READ_AGAIN = 4 << 20
 
 
 class WholeText:
-    """A long document comes in pieces, cut just after the multiples of `piece_bytes`: those are its cursors."""
+    """A long document comes in pieces, cut just after their cursors: the multiples of `piece_bytes`."""
 
     def __init__(self, text: Decoded, piece_bytes: int | None) -> None:
         self._text, self._piece_bytes = text, piece_bytes

@@ -62,7 +62,7 @@ class TokenFile:
     def _layout(self) -> _Layout:
         head = self._file.read(0, _HEAD)
         magic = int.from_bytes(head[:4], "little")
-        if head.startswith(b"\x93NUMPY") or self._file.label.lower().endswith(".npy") and not self._dtype:
+        if head.startswith(b"\x93NUMPY") or (self._file.label.lower().endswith(".npy") and not self._dtype):
             layout = self._npy_layout(head)
         elif magic in _LLM_C_TYPES:
             count = int.from_bytes(head[8:12], "little")
@@ -74,7 +74,7 @@ class TokenFile:
             layout = _Layout(dtype, 0, self.size // dtype.itemsize)
         if layout.offset + layout.tokens * layout.dtype.itemsize != self.size:
             raise UserError(
-                f"{self.name} is truncated, or not an array of {layout.dtype.name}; fetch it again or set dtype"
+                f"{self.name} is truncated, or not an array of {layout.dtype}; fetch it again or set dtype"
             )
         return layout
 

@@ -43,7 +43,8 @@ class Preparer:
         self._data, self._encoder, self._processes = data, encoder, processes
         self._shape = Shaper(source.config)
         self._transform = load_transform(source.config.transform) if source.config.transform else None
-        self._has_rows = False
+        # A held-out share may well miss a small source; `fingerprint` checks it as a whole.
+        self._has_rows = isinstance(data, EvalData) and data.held_out > 0
 
     def __call__(self, items: list[Item]) -> list[Outcome]:
         outcomes = [self._read(item) for item in items]
@@ -67,9 +68,12 @@ class Preparer:
                 if outcome.fault is not None:
                     cause = f"{item.part.locate(item, exact=True)}: {outcome.fault}"
         if not self._has_rows:
-            if self._data.held_out:
-                cause += f", or on the other side of data.held_out ({self._data.held_out})"
+            cause += ", or held out" if self._data.held_out else ""
             raise UserError(f"the source {shown_path(self.source.config.path)} gives no row: {cause}")
+
+    def has_record(self) -> bool:
+        """Whether any record is on this side of the held-out share."""
+        return any(self._read(item).value is not None for item in self.source.items())
 
     def starts_bad_run(self, item: Item, length: int) -> bool:
         """Whether that many records from this one on are bad in the file's order, which shuffling hides."""

@@ -104,7 +104,9 @@ def _resolve(
         files = list(pool.map(_file, by_split[split]))
     if _is_plain(builder) and all(format_by_name(file.label) for file in files):
         return HubDataset(files, [], by_line=builder.name == "text")
-    dataset = builder.as_streaming_dataset(split).decode(False)
+    dataset = builder.as_streaming_dataset(split)
+    if dataset.features:
+        dataset = dataset.decode(False)  # images and audio stay bytes, as they do in Parquet
     known = (builder.info.splits or {}).get(split)
     rows = known.num_examples // dataset.num_shards if known else None
     size = sum(file.size for file in files) // dataset.num_shards

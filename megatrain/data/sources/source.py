@@ -35,7 +35,7 @@ class Source:
 
 def open_sources(data: DataConfig, packed: bool) -> list[Source]:
     """With `packed`, long text files and token arrays come in pieces sized for `seq_len`."""
-    configs = [_with_defaults(config, data) for config in listed(data.train) if _is_used(config)]
+    configs = [_with_defaults(config, data) for config in listed(data.train) if config.is_used]
     if not configs:
         raise UserError("data.train is not set; give it a file, glob, folder, URL or hf:// dataset")
     seq_len = data.seq_len if packed else None
@@ -44,14 +44,15 @@ def open_sources(data: DataConfig, packed: bool) -> list[Source]:
         for name, config in zip(_names(configs), configs, strict=True)
     ]
     # A glob that the shell expanded is one source, and must not cost a shuffle window per file.
-    if len(sources) > _MOST_SEPARATE_PATHS and all(isinstance(entry, str) for entry in data.train or ()):
+    if len(sources) > _MOST_SEPARATE_PATHS and _differ_only_in_path(configs):
         files = [file for source in sources for file in source.files]
         return [Source("train", configs[0], files, [part for source in sources for part in source.parts])]
     return sources
 
 
-def _is_used(config: SourceConfig) -> bool:
-    return any(config.weight.values()) if isinstance(config.weight, dict) else config.weight != 0
+def _differ_only_in_path(configs: list[SourceConfig]) -> bool:
+    first = configs[0].model_copy(update={"weight": None})
+    return all(config.model_copy(update={"path": first.path}) == first for config in configs)
 
 
 def _with_defaults(config: SourceConfig, data: DataConfig) -> SourceConfig:

@@ -10,6 +10,7 @@ from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRow
 from megatrain.data.formats.part import Item
 from megatrain.data.records.preparation import Outcome, Preparer
+from megatrain.data.sources.storage import printable
 from megatrain.data.stream.team import Share
 from megatrain.data.stream.windows import Address
 
@@ -35,14 +36,14 @@ def bad_row_error(item: Item, cause: str, in_a_row: bool) -> UserError:
     advice = "Correct it, or set data.max_bad_rows to skip such rows."
     if in_a_row:
         advice = f"{MOST_BAD_ROWS_IN_A_ROW} rows in a row are bad, so check the source's format and fields."
-    return UserError(f"{item.part.locate(item, exact=True)}: {cause.rstrip('.')}. {advice}")
+    return UserError(f"{item.part.locate(item, exact=True)}: {printable(cause.rstrip('.'))}. {advice}")
 
 
 class Place(NamedTuple):
     """What is stored of a cursor."""
 
     address: Address = Address()
-    index: int = 0
+    items: int = 0
     """Items of the lane's share of that window that are behind it."""
     tokens: int = 0
     """Tokens of the next item that are behind it."""
@@ -209,7 +210,7 @@ class Cursor:
         if self._unsent is None:
             if (share := self._next_share()) is None:
                 return None
-            self._unsent = (share, self._start.index if share.address == self._start.address else 0)
+            self._unsent = (share, self._start.items if share.address == self._start.address else 0)
         share, first = self._unsent
         end, size = first, 0
         while end < min(len(share.items), first + self._workers.job_items) and size < self._workers.job_bytes:

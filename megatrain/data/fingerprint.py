@@ -4,8 +4,9 @@ import hashlib
 
 from pydantic import JsonValue
 
-from megatrain.config.data import DataConfig
-from megatrain.data.records.shaping import Shaper
+from megatrain.config.data import DataConfig, EvalData
+from megatrain.config.errors import UserError
+from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import transform_digest
 from megatrain.data.sources.source import Source, open_sources
 from megatrain.data.sources.storage import File, printable
@@ -23,14 +24,20 @@ def fingerprint(data: DataConfig) -> dict[str, JsonValue]:
     found: dict[str, JsonValue] = {f"data.{key}": getattr(data, key) for key in _STREAM_SETTINGS}
     found["data order version"] = ORDER_VERSION
     sources = open_sources(data, packed=True)
+    _check(sources, data)
     for number, source in enumerate(sources, 1):
         prefix = f"source {number} " if len(sources) > 1 else ""
         found |= {prefix + key: value for key, value in (_settings(source, data) | _files(source)).items()}
     return found
 
 
+def _check(sources: list[Source], data: DataConfig) -> None:
+    preparers = [Preparer(source, data, encoder=None) for source in sources]  # loads templates and transforms
+    if isinstance(data, EvalData) and data.held_out and not any(each.has_record() for each in preparers):
+        raise UserError(f"data.held_out ({data.held_out}) holds out no readable record; raise it")
+
+
 def _settings(source: Source, data: DataConfig) -> dict[str, JsonValue]:
-    Shaper(source.config)  # checks the template
     settings = source.config.model_dump(mode="json", exclude={"path", "name"}, exclude_defaults=True)
     if source.config.transform:
         settings["transform"] = transform_digest(source.config.transform)

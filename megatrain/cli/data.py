@@ -1,0 +1,104 @@
+"""`megatrain data show` and `megatrain data stats`: what a stage trains on."""
+
+import argparse
+import io
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from megatrain.config.errors import UserError
+
+if TYPE_CHECKING:
+    from megatrain.data.batch import Batch
+    from megatrain.stages.preview import Preview
+
+_ROWS_TO_READ = 3
+_ALLOW_BAD_ROWS = ["--data.max_bad_rows", str(10**12)]
+
+
+def data(arguments: list[str]) -> None:
+    options, settings = _parser().parse_known_args(arguments)
+    if options.rows is not None and options.rows < 1:
+        raise UserError(f"--rows must be at least 1, not {options.rows}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Standard output is for the rows alone, whatever a library or the user's transform prints.
+    out = sys.stdout
+    with redirect_stdout(sys.stderr):
+        from megatrain.stages.preview import open_preview
+
+        preview = open_preview(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
+        with closing(preview.feed):
+            try:
+                for text in (_show if options.job == "show" else _stats)(preview, options):
+                    print(text, file=out)
+                out.flush()
+            except BrokenPipeError:  # as under `| head`
+                os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "megatrain data",
+        description="Read one epoch as a stage would, without loading weights.",
+        epilog="Any other flag is the stage's: --config FILE, --data.train PATH and so on.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("job", choices=["show", "stats"], help="print the rows, or count and measure them")
+    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward or rl")
+    parser.add_argument("--rows", type=int, help=f"stop after so many; {_ROWS_TO_READ} for plain show")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _batches(preview: "Preview") -> Iterator["Batch[Any]"]:
+    for batch in preview.feed:
+        yield batch
+        if batch.last:
+            return
+
+
+def _show(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
+    from megatrain.data.review.display import as_json, as_text, legend
+
+    rows = itertools.islice(_rows(preview), options.rows or (None if options.json else _ROWS_TO_READ))
+    coloured = _wants_colour()
+    if not options.json:
+        yield legend(coloured)
+    for number, (row, origin) in enumerate(rows, 1):
+        parts = preview.token_rows(row)
+        yield as_json(parts) if options.json else as_text(parts, number, origin, preview.tokenizer, coloured)
+
+
+def _rows(preview: "Preview") -> Iterator[tuple[Any, str]]:
+    from megatrain.monitor.console import printable
+
+    skipped, limit = 0, preview.config.data.max_bad_rows
+    for batch in _batches(preview):
+        for bad in batch.bad_rows:
+            fault = printable(f"{bad.origin}: {bad.cause.rstrip('.')}.")
+            if (skipped := skipped + 1) > limit:
+                raise UserError(f"{fault} That is one bad row more than data.max_bad_rows ({limit}) allows.")
+            print(f"skipped {fault}", file=sys.stderr)
+        yield from zip(batch.rows, batch.origins, strict=True)
+
+
+def _wants_colour() -> bool:
+    is_terminal = sys.__stdout__ is not None and sys.__stdout__.isatty()
+    return not os.environ.get("NO_COLOR") and (is_terminal or bool(os.environ.get("FORCE_COLOR")))
+
+
+def _stats(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
+    from megatrain.data.review.statistics import Statistics, as_table
+
+    statistics = Statistics(preview.tokenizer.eos_token_id if options.stage == "pretrain" else None)
+    for batch in _batches(preview):
+        statistics.add(batch, preview.token_rows)
+        if options.rows and statistics.rows >= options.rows:
+            break
+    summary = statistics.summary()
+    yield json.dumps(summary) if options.json else as_table(summary)

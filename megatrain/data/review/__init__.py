@@ -1,0 +1,1 @@
+"""Rows for people to check: as text, and in figures."""

@@ -1,0 +1,172 @@
+import io
+import json
+import re
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import datasets
+import fsspec
+import pytest
+
+from megatrain.config.data import DataConfig
+from megatrain.config.errors import UserError
+from megatrain.data.batch import EPOCH
+from megatrain.data.feeds import fingerprint
+from megatrain.data.sources import hub, storage
+from megatrain.data.stream import layout
+from tests.data.reading import jsonl, lane_documents, make_texts, plain_rows, records, run, texts, write
+from tests.data.writers import WRITERS, parquet
+
+DOCUMENTS = make_texts(120)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer(send_body=False)
+
+    def do_GET(self):
+        self.answer(send_body=True)
+
+    def answer(self, send_body):
+        server, content = self.server, self.server.files.get(self.path.partition("?")[0])
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
+        fault = server.faults.pop(0) if send_body and server.faults else None
+        if content is None or fault == "busy":
+            self.send_error(404 if content is None else 503)
+            return
+        body = content[int(wanted[1]) : int(wanted[2]) + 1] if wanted else content
+        self.send_response(206 if wanted else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if send_body:
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_DELAYS_S", (0.001,) * 3)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.files, running.faults, running.ranges = {}, [], True
+        running.url = f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.zst", "a.parquet", "a.arrow", "a.csv"])
+def test_a_flaky_server_gives_the_local_files_batches_also_on_resume(tmp_path, monkeypatch, server, name):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 6000)
+    monkeypatch.setattr(layout, "UNIT_BYTES", 99_999 if name == "a.arrow" else 2000)
+    server.files[f"/{name}"] = content = WRITERS[name](DOCUMENTS)
+    local, remote = (
+        DataConfig(train=p, seq_len=99)
+        for p in (write(tmp_path / name, content), f"{server.url}/{name}?sig=1")
+    )
+    server.faults += [None, "busy", "cut", None, "cut", None, None, "busy", "busy"]
+    steps = run(remote, steps=9)
+    steps += run(remote, ranks=2, position=steps[-1].position)
+    assert not server.faults
+    assert plain_rows(steps) == plain_rows(run(local)) and steps[-1].consumed == EPOCH
+    assert fingerprint(remote) == fingerprint(local)
+
+
+def test_a_server_without_ranges_works(server):
+    server.files["/a.parquet"], server.ranges = parquet(DOCUMENTS), False
+    assert texts(f"{server.url}/a.parquet") == DOCUMENTS
+
+
+def test_a_lasting_failure_names_the_url_without_its_secret(server):
+    server.files["/a.jsonl"] = jsonl(DOCUMENTS)
+    server.faults += ["busy"] * 9
+    for name, cause in (("a.jsonl", "503"), ("b.jsonl", "404")):
+        with pytest.raises(UserError, match=f"can't read .*/{name}: .*{cause}") as caught:
+            texts(f"{server.url}/{name}?signature=secret")
+        assert "secret" not in str(caught.value)
+
+
+def test_folders_and_globs_work_on_any_fsspec_file_system(tmp_path):
+    root = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe({f"{root}/a.jsonl": jsonl(["a"]), f"{root}/x/b.parquet": parquet(["b"])})
+    assert (texts(root), texts(f"{root}/*.jsonl")) == (["a", "b"], ["a"])
+
+
+def repository(folder, configs, files):
+    write(folder / "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for name, content in files.items():
+        write(folder / name, content)
+    return str(folder)
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def webdataset(documents):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
+        for number, text in enumerate(documents):
+            member = tarfile.TarInfo(f"{number}.txt")
+            member.size = len(text.encode())
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "writer", "options"),
+    [
+        ("parquet", parquet, {}),
+        ("jsonl.gz", WRITERS["a.json.gz"], {}),
+        ("txt", lambda documents: "\n".join(documents), {}),
+        ("json", lambda documents: json.dumps({"rows": [{"text": t} for t in documents]}), {"field": "rows"}),
+        ("tar", webdataset, {}),
+    ],
+)
+def test_a_dataset_repository_gives_what_datasets_gives(
+    tmp_path, offline, small_windows, suffix, writer, options
+):
+    files = {f"en/{name}.{suffix}": writer(DOCUMENTS[i::3]) for i, name in enumerate(["x0", "x1", "y"])}
+    splits = [{"split": "train", "path": "en/y*"}, {"split": "extra", "path": "en/x*"}]
+    configs = [
+        {"config_name": name, "data_files": splits[:count]} | options for name, count in (("a", 1), ("b", 2))
+    ]
+    folder = repository(tmp_path / "repo", configs, files)
+    field = "txt" if suffix == "tar" else "text"
+    source = {"path": f"hf://{folder}", "config": "b", "split": "extra", "fields": {"text": field}}
+    expected = [row[field] for row in datasets.load_dataset(folder, "b", split="extra", streaming=True)]
+
+    data = DataConfig(train=source, seq_len=200)
+    steps = run(data, steps=3)
+    steps += run(data, ranks=2, position=steps[-1].position)
+
+    assert texts(source) == expected
+    assert sorted(lane_documents(steps, 4)) == sorted(expected) and steps[-1].consumed == EPOCH
+
+
+def test_a_dataset_whose_files_are_on_a_server_is_streamed(tmp_path, monkeypatch, server):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    server.files["/a.parquet"] = parquet(DOCUMENTS)
+    asked, real = [], datasets.load_dataset_builder
+
+    def resolve(name, config, revision):
+        asked.append((name, config, revision))
+        return real("parquet", data_files=f"{server.url}/a.parquet")
+
+    monkeypatch.setattr(datasets, "load_dataset_builder", resolve)
+    assert texts({"path": "hf://datasets/org/name@v2", "config": "en"}) == DOCUMENTS
+    assert texts({"path": "hf://org/name", "revision": "v3"}) == DOCUMENTS
+    assert asked == [("org/name", "en", "v2"), ("org/name", None, "v3")]
+    assert hub.dataset_name("hf://datasets/org/name/data/*.parquet") is None
+
+
+def test_a_wrong_config_or_split_lists_the_right_ones(tmp_path, offline):
+    folder = repository(
+        tmp_path / "repo", [{"config_name": "en", "data_files": "a.jsonl"}], {"a.jsonl": jsonl("a")}
+    )
+    for settings, message in (({"config": "fr"}, r"\['en'\]"), ({"split": "dev"}, r"\['train'\]")):
+        with pytest.raises(UserError, match=message):
+            records({"path": f"hf://{folder}"} | settings)
