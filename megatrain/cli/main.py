@@ -44,11 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
 
 
-def report_error(message: str) -> None:
+def report_error(message: str, on_any_rank: bool = False) -> None:
     """Once for each host."""
     from megatrain.monitor.console import printable
 
-    if os.environ.get("LOCAL_RANK", "0") == "0":
+    if on_any_rank or os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"error: {printable(message)}", file=sys.stderr, flush=True)
     else:
         time.sleep(_TIME_TO_SPEAK_S)

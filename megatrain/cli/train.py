@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megatrain.cli.main import COMMANDS, report_error
 from megatrain.config.schema import Config
+from megatrain.distributed.launcher import is_restart, launcher_chain
 from megatrain.stages.settings import read_request
 
 _HELP = """usage: megatrain {stage} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
@@ -28,7 +29,10 @@ def train(stage: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_HELP.format(stage=stage, summary=COMMANDS[stage][1].capitalize()))
         return
+    launcher_chain()  # Now, since the launcher could end during the slow imports.
     request = read_request(stage, arguments)
+    if request.config.resume == "never" and is_restart():
+        request = read_request(stage, [*arguments, "--resume", "auto"])
     with leaving_the_world():
         from megatrain.stages.running import train_stage
 
@@ -40,12 +44,12 @@ def leaving_the_world() -> Iterator[None]:
     import torch.distributed as dist
 
     from megatrain.distributed.agreement import PeerFailure
-    from megatrain.training.failure import RunFailed
+    from megatrain.training.failure import LostContact, RunFailed
 
     try:
         yield
     except (RunFailed, PeerFailure) as failure:
-        report_error(str(failure))
+        report_error(str(failure), on_any_rank=isinstance(failure, LostContact))
         sys.stdout.flush()
         os._exit(1)  # An orderly exit would wait for collectives that the other ranks will never finish.
     if dist.is_initialized():

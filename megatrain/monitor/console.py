@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -32,6 +32,18 @@ class _AboveTheBar(logging.Handler):
                 pass
 
 
+class _LogFile(logging.FileHandler):
+    """Silent about a full disk, which the run reports once, at its next record or save."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def _handling(handler: logging.Handler) -> Iterator[None]:
     _PACKAGE_LOGGER.setLevel(logging.INFO)
@@ -54,7 +66,7 @@ def messages_on_terminal(speaks: bool) -> Iterator[None]:
 
 @contextmanager
 def messages_in_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _LogFile(path, encoding="utf-8")
     handler.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _handling(handler):
         yield

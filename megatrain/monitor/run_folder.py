@@ -5,7 +5,9 @@ import fcntl
 import json
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -15,9 +17,11 @@ from megatrain.config.errors import UserError
 
 State = Literal["running", "stopped", "finished", "failed"]
 
+_CONFIG_HEADER = "# The resolved configuration, which megatrain rewrites at each start.\n"
 _RESULTS = (
     *("checkpoints", "final", "base", "value_base", "tensorboard", "config.yaml", "status.json", "train.log"),
     *("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl"),
+    *("profile", "wandb", "wandb_id.txt", "aim_id.txt"),
 )
 
 
@@ -49,10 +53,10 @@ class RunFolder:
                 raise UserError(
                     f"output_dir: another run ({owner}) is using {self.path}; stop it, or pick another folder"
                 ) from None
-        lock.truncate(0)
-        lock.write(f"process {os.getpid()} on {socket.gethostname()}")
-        lock.flush()
         self._lock = lock
+        with self._writing(".lock"):
+            lock.truncate(0)
+            os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
 
     def unlock(self) -> None:
         if self._lock:
@@ -69,11 +73,22 @@ class RunFolder:
             "status.json", json.dumps({"status": state, "step": step, "reason": reason}, indent=2) + "\n"
         )
 
+    def config(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+        except (OSError, ValueError, TypeError, yaml.YAMLError):
+            return {}
+
     def write_config(self, settings: dict[str, Any]) -> None:
-        self.replace("config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        """A file of that name which the user wrote is kept under another."""
+        path = self.path / "config.yaml"
+        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
+            path.rename(self._unused("config.given_{}.yaml"))
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        self.replace(path.name, _CONFIG_HEADER + text)
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
-        with (self.path / name).open("a") as file:
+        with self._writing(name), (self.path / name).open("a") as file:
             file.write("".join(json.dumps(record) + "\n" for record in records))
 
     def forget_after(self, name: str, step: int) -> None:
@@ -102,9 +117,7 @@ class RunFolder:
         results = [name for name in _RESULTS if (self.path / name).exists()]
         if not results:
             return None
-        number = 1
-        while (aside := self.path / f"earlier_{number}").exists():
-            number += 1
+        aside = self._unused("earlier_{}")
         aside.mkdir()
         for name in results:
             (self.path / name).rename(aside / name)
@@ -112,5 +125,23 @@ class RunFolder:
 
     def replace(self, name: str, text: str) -> None:
         aside = self.path / f".{name}.{os.getpid()}"
-        aside.write_text(text, encoding="utf-8", errors="backslashreplace")
-        aside.replace(self.path / name)
+        with self._writing(name):
+            try:
+                aside.write_text(text, encoding="utf-8", errors="backslashreplace")
+                aside.replace(self.path / name)
+            finally:
+                aside.unlink(missing_ok=True)
+
+    def _unused(self, pattern: str) -> Path:
+        paths = (self.path / pattern.format(number) for number in count(1))
+        return next(path for path in paths if not path.exists())
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"can't write {self.path / name}: {error.strerror}; "
+                "fix the cause and run the same command to resume"
+            ) from None

@@ -6,6 +6,7 @@ from typing import Any
 from megatrain.config.schema import Config
 from megatrain.distributed.world import World, join_world
 from megatrain.stages.catalog import DEMO_ASSETS, stage_named
+from megatrain.stages.chat_date import with_fixed_date
 from megatrain.stages.settings import Request, resolve_config
 from megatrain.training.run import Outcome, run_task
 
@@ -24,6 +25,8 @@ def train_stage(request: Request, resume_command: str | None = None) -> Outcome:
         )
         if not (outcome := train_stage(earlier, resume_command)).finished:
             return outcome
+    if request.stage != "pretrain":
+        config = with_fixed_date(config, world.ranks)
     outcome = run_task(make_task(request.stage, config, world), config, world, resume_command)
     if request.is_demo and outcome.final and stage.demo_prompts and world.ranks.is_first:
         from megatrain.stages.demo.sample import print_samples

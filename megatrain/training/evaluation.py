@@ -1,6 +1,7 @@
 """Scoring the evaluation sets. The figures don't depend on the rank count."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from itertools import count, islice
 from typing import Any, Generic, TypeVar
@@ -14,8 +15,11 @@ from megatrain.distributed.world import World
 from megatrain.training.intake import Intake
 from megatrain.training.randomness import capture_generators, restore_generators
 from megatrain.training.task import Stepper, Task, means_of
+from megatrain.training.throughput import bits_per_byte, gauge_of
 
 Row = TypeVar("Row")
+
+_BYTES = "bytes of the targets"
 
 
 class Evaluator(Generic[Row]):
@@ -31,14 +35,18 @@ class Evaluator(Generic[Row]):
         )
         self.sets = eval_sets(config.data)
 
-    def run(self, step: int) -> dict[str, Any]:
+    def run(self, step: int, wish: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
         """Collective. Training's random generators are left as they were."""
         generators = capture_generators(self._world.device)
-        by_set = {name: self._score(name, data, step) for name, data in self.sets.items()}
-        restore_generators(generators, self._world.device)
+        try:
+            by_set = {name: self._score(name, data, step, wish) for name, data in self.sets.items()}
+        finally:
+            restore_generators(generators, self._world.device)
         sums = {key: sum(part[key] for part in by_set.values()) for key in next(iter(by_set.values()))}
-        weight, tokens = sums.pop("weight"), sums.pop("tokens")
+        weight, tokens, text_bytes = sums.pop("weight"), sums.pop("tokens"), sums.pop(_BYTES, 0)
         metrics = {f"eval_{key}": mean for key, mean in means_of(sums, weight).items()}
+        if text_bytes:
+            metrics["eval_bits_per_byte"] = bits_per_byte(sums["loss"], text_bytes)
         losses = {name: means_of(part, part["weight"])["loss"] for name, part in by_set.items() if name}
         return (
             metrics
@@ -46,24 +54,28 @@ class Evaluator(Generic[Row]):
             | {f"eval_loss/{name}": each for name, each in losses.items()}
         )
 
-    def _score(self, name: str, data: DataConfig, step: int) -> Counter[str]:
+    def _score(self, name: str, data: DataConfig, step: int, wish: Callable[[], str | None]) -> Counter[str]:
         config, world = self._config, self._world
         plan = FeedPlan(
             config.seed, lambda _: config.train.batch_size, world.data_rank, world.data_size, epochs=1
         )
         sums: Counter[str] = Counter()
+        gauge, own_bytes = gauge_of(self._stepper), 0
         with world.ranks.together():
             feed = self._task.open_feed(data, plan)
         with closing(feed):
             for _ in islice(count(), config.eval.max_batches):
-                _, share, tally = self._intake.take(feed, step)
+                _, share, tally = self._intake.take(feed, step, wish)
                 if tally.workload.weight:
                     sums.update(self._stepper.score(share, tally.workload))
                     sums.update(weight=tally.workload.weight, tokens=tally.targets)
+                    own_bytes += gauge.target_bytes(share.rows) if gauge else 0
                 if tally.last:
                     break
         if not sums:
             raise UserError(
                 f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
             )
+        if gauge:
+            sums[_BYTES] = sum(each for (each,) in world.ranks.gather_integers([own_bytes]))
         return sums

@@ -25,6 +25,10 @@ class RunFailed(Exception):
     """A failure that isn't the user's mistake. Its traceback is in `train.log` and has been shown."""
 
 
+class LostContact(RunFailed):
+    """Another rank is gone without a word. It may have been the one that speaks for this host."""
+
+
 def record_failure(error: Exception, folder: RunFolder, ranks: Ranks, step: int) -> Exception:
     """Write the status, and give the exception to end this rank with. It needs no other rank.
 
@@ -43,9 +47,11 @@ def record_failure(error: Exception, folder: RunFolder, ranks: Ranks, step: int)
         traceback.print_exception(error)
         with suppress(OSError), (folder.path / "train.log").open("a") as log:
             traceback.print_exception(error, file=log)
-    with suppress(OSError):
+    logger.error("%s", reason, extra={"file_only": True})
+    with suppress(UserError):
         folder.write_status("failed", step, reason)
-        logger.error("%s", reason, extra={"file_only": True})
+    if _is_lost_contact(error):
+        return LostContact(reason)
     return error if isinstance(error, UserError) else RunFailed(reason)
 
 

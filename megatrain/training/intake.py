@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from megatrain.config.errors import UserError
 from megatrain.data.batch import Batch
 from megatrain.distributed.agreement import Ranks
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.training.stopping import REASONS
+from megatrain.training.stopping import REASONS, StopAgreed
 from megatrain.training.task import Share, Stepper, Task, Workload
 
 Row = TypeVar("Row")
@@ -54,7 +54,6 @@ class Tally:
     """The longest that a rank waited for its data."""
     elapsed_s: float
     """Since the intake was made, by the first rank's clock."""
-    stop: str | None
 
 
 class BadRowBook:
@@ -66,17 +65,18 @@ class BadRowBook:
 
     def enter(self, step: int, rows: list[tuple[str, str]]) -> None:
         fresh = {origin: cause for origin, cause in rows if origin not in self.origins}
-        self.origins |= fresh.keys()
         if self._folder:
             self._folder.append(
                 BAD_ROWS, ({"step": step, "row": row, "cause": why} for row, why in fresh.items())
             )
-        if fresh and len(self.origins) > self._limit:
+        total = len(self.origins) + len(fresh)
+        if fresh and total > self._limit:
             origin, cause = list(fresh.items())[-1]
             raise UserError(
-                f"{origin}: {cause}. That makes {len(self.origins)} bad rows, and data.max_bad_rows allows "
+                f"{origin}: {cause}. That makes {total} bad rows, and data.max_bad_rows allows "
                 f"{self._limit}; {BAD_ROWS} in the run folder lists them"
             )
+        self.origins |= fresh.keys()
 
 
 class Intake(Generic[Row]):
@@ -85,29 +85,37 @@ class Intake(Generic[Row]):
         self._started = time.monotonic()
 
     def take(
-        self, feed: Iterator[Batch[Row]], step: int, stop: str | None = None, error: Exception | None = None
+        self,
+        feed: Iterator[Batch[Row]],
+        step: int,
+        wish: Callable[[], str | None] = lambda: None,
+        error: Exception | None = None,
     ) -> tuple[Batch[Row], Share[Row], Tally]:
-        """Collective. If any rank has an error, its own or its feed's, every rank raises it."""
+        """Collective. Every rank raises if any wishes to stop, or has an error of its own or its feed's."""
         report = _Report(failed=1)
         if error is None:
             try:
                 began = time.monotonic()
                 batch = next(feed)
-                report = self._report(batch, stop, time.monotonic() - began)
+                report = self._report(batch, time.monotonic() - began)
             except Exception as caught:
                 error = caught
+        if reason := wish():
+            report = report._replace(stop=REASONS.index(reason))
         reports = [_Report(*values) for values in self._ranks.gather_integers(report)]
+        # Before errors, since the signal that stops a run may also have ended its feed's worker processes.
+        if (stop := max(report.stop for report in reports)) >= 0:
+            raise StopAgreed(REASONS[stop])
         if any(report.failed for report in reports):
             self._ranks.raise_any(error)
         tally = _tally(reports)
-        if any(report.bad_rows for report in reports) and not tally.stop:
-            mine = [(row.origin, row.cause) for row in batch.bad_rows]
-            self._bad_rows.enter(
-                step, [(row[0], row[1]) for rows in self._ranks.gather(mine) for row in rows]
-            )
+        if any(report.bad_rows for report in reports):
+            parts = self._ranks.gather([(row.origin, row.cause) for row in batch.bad_rows])
+            with self._ranks.together():
+                self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
         return batch, Share(batch.rows, batch.indices, step, batch.origins), tally
 
-    def _report(self, batch: Batch[Row], stop: str | None, waited_s: float) -> _Report:
+    def _report(self, batch: Batch[Row], waited_s: float) -> _Report:
         sizes = [self._task.measure(row) for row in batch.rows]
         # A sum of digests that include each row's place is the same for any split of the batch.
         digests = (
@@ -115,7 +123,6 @@ class Intake(Generic[Row]):
             for index, row in zip(batch.indices, batch.rows, strict=True)
         )
         return _Report(
-            stop=REASONS.index(stop) if stop else -1,
             **self._stepper.workload(batch.rows)._asdict(),
             rows=len(sizes),
             tokens=sum(size.tokens for size in sizes),
@@ -144,5 +151,4 @@ def _tally(reports: list[_Report]) -> Tally:
         last=total.last == len(reports),
         waited_s=most.waited_us / 1e6,
         elapsed_s=reports[0].elapsed_ms / 1e3,
-        stop=REASONS[most.stop] if most.stop >= 0 else None,
     )

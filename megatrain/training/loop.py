@@ -1,5 +1,6 @@
 """The life of a step: take a batch, accumulate, guard, update, log, evaluate, save, stop."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,8 +19,10 @@ from megatrain.training.progress import Clock, Progress
 from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
-from megatrain.training.stopping import StopWatcher
+from megatrain.training.stopping import StopAgreed, StopWatcher
 from megatrain.training.task import Share, Stepper, StepResult
+
+logger = logging.getLogger(__name__)
 
 Row = TypeVar("Row")
 
@@ -47,10 +50,10 @@ class Loop(Generic[Row]):
             before = state.progress
             if stop_after is not None and before.step >= stop_after:
                 return "train.stop_after"
-            wish = self.watcher.wish(watches_folder=self.ranks.is_first)
-            batch, share, tally = self.intake.take(feed, before.step + 1, wish, self.saver.failure())
-            if tally.stop:
-                return tally.stop
+            try:
+                batch, share, tally = self._take(feed, before.step + 1)
+            except StopAgreed as reason:
+                return str(reason)
 
             covered = Clock(1, tally.tokens, tally.consumed - before.consumed)
             lr = state.schedule.rate(covered)
@@ -72,6 +75,15 @@ class Loop(Generic[Row]):
                 self.saver.save_if_due(before, self._evaluate_if_due(before))
         return None
 
+    def _take(self, feed: Iterator[Batch[Row]], step: int) -> tuple[Batch[Row], Share[Row], Tally]:
+        try:
+            return self.intake.take(feed, step, self.watcher.wish, self.saver.failure())
+        except UserError:
+            # Keep the steps made. But a first checkpoint would only make the run refuse the repaired data.
+            if self.saver.saved_step is not None:
+                self.saver.save_now()
+            raise
+
     def _update(self, batch: Batch[Row], share: Share[Row], tally: Tally, lr: float) -> StepResult:
         if any(first <= share.step <= last for first, last in self.config.train.skip_batches):
             return StepResult(math.nan, math.nan, LISTED)
@@ -80,7 +92,7 @@ class Loop(Generic[Row]):
         try:
             return self.stepper.train(share, tally.workload, lr, partial(self.state.guard.veto, share.step))
         except Exception as error:
-            with suppress(OSError):
+            with suppress(UserError):
                 self.reporter.crash(share.step, batch, describe(error))
             raise
 
@@ -89,7 +101,11 @@ class Loop(Generic[Row]):
         is_due = state.is_finished or state.length.is_due(self.config.eval.every, before, state.progress)
         if not (is_due and self.evaluator.sets):
             return None
-        metrics = self.evaluator.run(state.progress.step)
+        try:
+            metrics = self.evaluator.run(state.progress.step, self.watcher.urgent_wish)
+        except StopAgreed as reason:
+            logger.warning("The evaluation of step %d was cut short by %s.", state.progress.step, reason)
+            return None
         self.reporter.evaluation(metrics)
         return metrics["eval_loss"]
 

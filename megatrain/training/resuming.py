@@ -10,10 +10,17 @@ from megatrain.config.errors import UserError
 from megatrain.config.loading import differences
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
+from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _MOST_LISTED = 12
+
+
+def check_fresh_start(config: Config, store: CheckpointStore) -> None:
+    """Collective. `resume: never` sets aside what is in the run folder, but can't move a `checkpoint.dir`."""
+    if config.resume == "never" and config.checkpoint.dir and (own := store.newest_usable()):
+        raise UserError(f"resume: never, but checkpoint.dir already holds {own.path}; pick an empty one")
 
 
 def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
@@ -21,8 +28,8 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     own = store.newest_usable()
     if config.resume == "required" and own is None:
         raise UserError(f"resume: required, but the run in {config.output_dir} has no checkpoint")
-    if config.resume == "never" and own is not None:
-        raise UserError(f"resume: never, but checkpoint.dir already holds {own.path}; pick an empty one")
+    if config.resume == "auto" and own is None:
+        ranks.first_does(lambda: _refuse_to_start_over(config))
     if config.resume in ("auto", "required", "never"):
         return own
     if own is not None and (own.state.get("config") or {}).get("resume") == config.resume:
@@ -40,12 +47,24 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     return own
 
 
+def _refuse_to_start_over(config: Config) -> None:
+    """Starting from step 0 would replace the records and the model of a run whose checkpoints have moved."""
+    folder = RunFolder(config.output_dir)
+    status, earlier_dir = folder.status(), folder.config().get("checkpoint", {}).get("dir")
+    has_saved = status.get("status") in ("stopped", "finished")
+    if status.get("step") and (has_saved or earlier_dir != config.checkpoint.dir):
+        own = folder.path / "checkpoints"
+        raise UserError(
+            f"the run in {folder.path} reached step {status['step']}, saving to {earlier_dir or own}, but "
+            f"{config.checkpoint.dir or own} has no checkpoint; restore them or set checkpoint.dir, "
+            "or pass --resume never to start afresh"
+        )
+
+
 def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], data: dict[str, Any]) -> bool:
     """Refuse what contradicts the checkpoint, list what else changed, and say whether the data is new."""
     saved = checkpoint.state
-    if (
-        "config" not in saved or "model" not in saved
-    ):  # Imported or averaged: the tensors' shapes are the check.
+    if "config" not in saved:  # Imported or averaged: the tensors' shapes are the check.
         return True
     if changed := differences(saved["model"], model):
         raise UserError(
@@ -56,8 +75,8 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
     if changed and not config.new_data:
         raise UserError(
             f"can't resume from {checkpoint.path}, as the data or its order has changed:{_listed(changed)}\n"
-            "Restore it, or pass --new_data true to keep the weights and optimizer and read the new data "
-            "from its start."
+            "Restore it, pass --new_data true to keep the weights and optimizer and read the new data "
+            "from its start, or pass --resume never to start afresh."
         )
     if changed:
         logger.warning("The data has changed, and is read from its start:%s", _listed(changed))

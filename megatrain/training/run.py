@@ -19,13 +19,15 @@ from megatrain.distributed.world import World
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
+from megatrain.monitor.trackers.background import check_trackers
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.failure import record_failure
 from megatrain.training.host_memory import keep_freed_memory
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
 from megatrain.training.loop import Loop
+from megatrain.training.optimizer_state import require_same_optimizer
 from megatrain.training.reporting import SKIPPED, Reporter
-from megatrain.training.resuming import check_resume, find_start
+from megatrain.training.resuming import check_fresh_start, check_resume, find_start
 from megatrain.training.run_state import RunState
 from megatrain.training.runtime import Runtime
 from megatrain.training.saving import Saver
@@ -53,6 +55,7 @@ def run_task(task: Task[Any], config: Config, world: World, resume_command: str 
 
 def check_data(config: Config) -> dict[str, Any]:
     """Find what is wrong with the sources before a model loads, and give the training data's fingerprint."""
+    check_trackers(config)
     evaluation = eval_sets(config.data)
     if config.checkpoint.keep_best and not evaluation:
         raise UserError("checkpoint.keep_best needs an evaluation set; set data.eval")
@@ -68,7 +71,7 @@ class _Run(Generic[Row]):
         self._folder = RunFolder(config.output_dir)
         bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if world.ranks.is_first else None)
         self._state = RunState(config, world, bad_rows)
-        self._watcher = StopWatcher(self._folder, config.train.time_limit)
+        self._watcher = StopWatcher(self._folder if world.ranks.is_first else None, config.train.time_limit)
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), world.ranks)
         self._cleanup = ExitStack()
         self._owns_status = False
@@ -78,8 +81,11 @@ class _Run(Generic[Row]):
             cleanup.enter_context(self._watcher.catching_signals())
             cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
             sources = self._ranks.first_does(lambda: check_data(self._config))
-            self._ranks.first_does(self._take_folder)
+            cleanup.callback(self._folder.unlock)
+            self._ranks.first_does(self._folder.lock)
             cleanup.callback(self._store.close)
+            check_fresh_start(self._config, self._store)
+            self._ranks.first_does(self._open_log)
             try:
                 return self._train(sources)
             except Exception as error:
@@ -88,9 +94,7 @@ class _Run(Generic[Row]):
                     raise
                 raise record_failure(error, self._folder, self._ranks, self._state.progress.step) from None
 
-    def _take_folder(self) -> None:
-        self._folder.lock()
-        self._cleanup.callback(self._folder.unlock)
+    def _open_log(self) -> None:
         aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None
         self._cleanup.enter_context(messages_in_file(self._folder.path / "train.log"))
         if aside:
@@ -107,6 +111,8 @@ class _Run(Generic[Row]):
         if checkpoint:
             state.restore(checkpoint.state, check_resume(checkpoint, config, identity.model, identity.data))
         is_own = checkpoint is not None and checkpoint.path == self._store.path_of(state.progress.step)
+        if checkpoint and is_own:
+            require_same_optimizer(checkpoint, config.optim)
         if checkpoint and state.is_finished:
             if not is_own:
                 raise UserError(
@@ -151,7 +157,7 @@ class _Run(Generic[Row]):
         self._folder.write_config(self._config.model_dump(mode="json"))
         for name in (SKIPPED, BAD_ROWS):
             self._folder.forget_after(name, step)
-        runtime.metrics = MetricsLog(self._folder, step, self._config.log.tensorboard)
+        runtime.metrics = MetricsLog(self._folder, step, self._config)
         self._cleanup.callback(runtime.metrics.close)
 
     def _build_loop(self, runtime: Runtime, stepper: Stepper[Row], identity: Identity) -> Loop[Row]:
@@ -165,7 +171,7 @@ class _Run(Generic[Row]):
         )
         intake = Intake(self._task, stepper, ranks, state.bad_rows)
         evaluator = Evaluator(self._task, stepper, intake, config, self._world)
-        reporter = Reporter(config, state, self._folder, ranks, runtime.metrics)
+        reporter = Reporter(runtime, state, self._folder, stepper)
         saver = Saver(config, self._store, state, stepper, identity, layout)
         return Loop(config, state, ranks, stepper, intake, evaluator, reporter, saver, self._watcher)
 
@@ -202,6 +208,7 @@ class _Run(Generic[Row]):
                 trust_remote_code=model.trust_remote_code,
                 allow_pickle=model.allow_pickle,
             )
+            folder.clear_stop_request()
             folder.write_status("finished", step, "reached the run's length")
             logger.info("Finished at step %d. The model is in %s", step, folder.final)
         return Outcome(True, step, folder.final)
