@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import shutil
 import statistics
@@ -42,8 +43,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     default_text = Path(__file__).resolve().parents[3] / "shared" / "data" / "tinyshakespeare.txt"
     parser.add_argument("--text", type=Path, default=default_text, help="text to make the documents from")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--megabytes", type=int, default=20, help="the input for the speed comparison")
-    parser.add_argument("--repeats", type=int, default=3, help="runs to take each median of")
+    parser.add_argument("--megabytes", type=int, default=10, help="the input for the speed comparison")
+    parser.add_argument("--repeats", type=int, default=5, help="runs to take each median of")
     parser.add_argument("--parts", nargs="+", choices=["speed", "start"], default=["speed", "start"])
     options = parser.parse_args(arguments)
     if not options.text.is_file():
@@ -116,7 +117,7 @@ def _compare_speed(path: str, tokenizer: Any, repeats: int) -> None:
 
 
 def _tokens_from_feed(path: str, tokenizer: Any) -> int:
-    data = DataConfig(train=path, seq_len=_SEQ_LEN)
+    data = DataConfig(train=path, seq_len=_SEQ_LEN, workers=_cores())
     feed, tokens = open_packed_feed(data, tokenizer, FeedPlan(0, lambda _: _BATCH_SIZE, epochs=1)), 0
     for batch in feed:
         tokens += sum(len(row.input_ids) for row in batch.rows)
@@ -124,6 +125,11 @@ def _tokens_from_feed(path: str, tokenizer: Any) -> int:
             break
     feed.close()
     return tokens
+
+
+def _cores() -> int:
+    """The others' tokenizer takes a thread for each."""
+    return len(os.sched_getaffinity(0))
 
 
 def _tokens_from_datasets(path: str, tokenizer: Any) -> int:
@@ -155,7 +161,7 @@ def _compare_start(corpus: _Corpus, options: argparse.Namespace) -> None:
 
 
 def _measure_start(path: str, batch_size: int, name: str, repeats: int) -> tuple[float, int, int]:
-    """The median time to the first batch, and resident memory before and at its peak over 8M tokens."""
+    """The median time to the first batch, and resident memory before and at its peak over 6M tokens."""
     tokenizer, process = _load(name), psutil.Process()
     before = peak = process.memory_info().rss
     times = []
@@ -166,7 +172,7 @@ def _measure_start(path: str, batch_size: int, name: str, repeats: int) -> tuple
         )
         next(feed)
         times.append(time.perf_counter() - started)
-        for _ in range(0 if repeat else 8192 // batch_size):
+        for _ in range(0 if repeat else 6144 // batch_size):
             next(feed)
             peak = max(peak, process.memory_info().rss)
         feed.close()

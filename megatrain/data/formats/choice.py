@@ -12,6 +12,12 @@ from megatrain.data.formats.text_file import SeparatedText, WholeText
 from megatrain.data.formats.token_file import TokenFile
 from megatrain.data.sources.storage import File
 
+READERS_OF_OPTION: dict[str, tuple[type, ...]] = {
+    "separator": (CsvFile, SeparatedText),
+    "encoding": (CsvFile, JsonFile, SeparatedText, WholeText),
+    "dtype": (TokenFile,),
+}
+
 _PIECE_BYTES_PER_TOKEN = 16  # about four rows
 _ROWS_PER_TOKEN_PIECE = 4
 

@@ -1,6 +1,7 @@
 """Records as the token ids of pretraining documents."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from megatrain.data.records.shaping import find_key, missing_field
 
 Ids = NDArray[np.int32]
 Content = str | Ids
+
+_SHORT_TEXT = 256
 
 _private_backends: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
 
@@ -137,4 +140,14 @@ def _plain_text_encoder(tokenizer: Any) -> Callable[[list[str]], list[list[int]]
         backend.no_padding()
         backend.encode_special_tokens = True
         _private_backends[tokenizer] = (len(tokenizer), backend)
-    return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    return functools.partial(_encode_with, backend)
+
+
+def _encode_with(backend: Any, texts: list[str]) -> list[list[int]]:
+    # A batch of one stays on this thread, without the GIL; handing a few texts to the library's own pool
+    # costs a quarter more. Short texts go together all the same, since each call waits to get the GIL back.
+    are_short = sum(map(len, texts)) < _SHORT_TEXT * len(texts)
+    batches = [texts] if are_short else [[text] for text in texts]
+    return [
+        each.ids for batch in batches for each in backend.encode_batch_fast(batch, add_special_tokens=False)
+    ]

@@ -36,8 +36,9 @@ class DatasetShard:
 
     seekable = False
 
-    def __init__(self, dataset: Any, index: int, name: str, rows: int | None, size: int) -> None:
+    def __init__(self, dataset: Any, index: int, name: str, rows: int | None, size: int, local: bool) -> None:
         self._dataset, self._index, self._rows = dataset, index, rows
+        self._retries = 0 if local else None
         self.name = f"{name} shard {index}"
         self.size = size
 
@@ -62,7 +63,7 @@ class DatasetShard:
             record, rows = next(live, None), live
             return record
 
-        while (record := with_retries(fetch, self.name)) is not None:
+        while (record := with_retries(fetch, self.name, self._retries)) is not None:
             yield Item(self, row, row + 1, record, value_size(record))
             row += 1
 
@@ -110,7 +111,10 @@ def _resolve(
     known = (builder.info.splits or {}).get(split)
     rows = known.num_examples // dataset.num_shards if known else None
     size = sum(file.size for file in files) // dataset.num_shards
-    shards = [DatasetShard(dataset, i, shown_path(name), rows, size) for i in range(dataset.num_shards)]
+    local = all(file.remote is None for file in files)
+    shards = [
+        DatasetShard(dataset, i, shown_path(name), rows, size, local) for i in range(dataset.num_shards)
+    ]
     return HubDataset(files, shards, by_line=False)
 
 

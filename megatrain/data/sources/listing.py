@@ -53,6 +53,10 @@ def _list_local(path: str) -> tuple[list[File], bool]:
         raise UserError(f"{shown_path(path)} is a pipe or device, which can't be read twice; give a file")
     elif re.search(r"[*?[]", path):
         root, paths = _glob_root(path), glob.glob(path, recursive=True)
+        if "**" not in path and (folder := next(filter(os.path.isdir, sorted(paths)), None)):
+            _log.warning(
+                "%s also matches folders, such as %s, which aren't read", *map(shown_path, (path, folder))
+            )
     else:
         hint = "; a dataset on the hub is written hf://NAME" if re.fullmatch(r"[\w-]+/[\w-]+", path) else ""
         raise UserError(f"the source {shown_path(path)} doesn't exist (looked from {os.getcwd()}){hint}")

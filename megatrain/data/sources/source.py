@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
 from megatrain.config.errors import UserError
-from megatrain.data.formats.choice import open_part
+from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
 from megatrain.data.formats.part import Item, Part, Span
 from megatrain.data.sources.hub import dataset_name, open_dataset
 from megatrain.data.sources.listing import list_files
@@ -82,7 +82,14 @@ def _open(name: str, config: SourceConfig, seq_len: int | None, evaluation: bool
     else:
         files = list_files(config, evaluation)
     parts = parts or [open_part(file, reading, seq_len, alone=len(files) == 1) for file in files]
+    _refuse_idle_options(config, parts)
     source = Source(name, config, files, parts)
     if next(source.items(), None) is None:
         raise UserError(f"the source {shown_path(config.path)} has no row; remove it or check the path")
     return source
+
+
+def _refuse_idle_options(config: SourceConfig, parts: list[Part]) -> None:
+    for option, readers in READERS_OF_OPTION.items():
+        if getattr(config, option) is not None and not any(isinstance(part, readers) for part in parts):
+            raise UserError(f"{shown_path(config.path)}: {option} has no meaning for its format; remove it")

@@ -53,7 +53,7 @@ def _is_permanent(error: BaseException) -> bool:
         return _is_permanent(error.__cause__)  # fsspec reports any failed HTTP look-up as a missing file
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-    return refused or isinstance(error, FileNotFoundError | PermissionError | ImportError)
+    return refused or isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
 
 
 @dataclass

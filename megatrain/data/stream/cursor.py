@@ -63,6 +63,8 @@ class Workers:
     """How records are prepared ahead. None of it changes the stream."""
 
     pool: Executor
+    first_job_bytes: int
+    """A cursor's jobs grow from this size, so that the first batch waits for little more than itself."""
     job_bytes: int
     job_items: int
     jobs_ahead: int
@@ -96,6 +98,7 @@ class Cursor:
         self._jobs: deque[_Job | UserError | None] = deque()
         self._unsent: tuple[Share, int] | None = None
         self._sent_all = False
+        self._job_bytes = workers.first_job_bytes
         self._bad_in_a_row = 0
         self._pass_of_last_row = start.address.passes - 1
         self._send_jobs(1)
@@ -213,7 +216,8 @@ class Cursor:
             self._unsent = (share, self._start.items if share.address == self._start.address else 0)
         share, first = self._unsent
         end, size = first, 0
-        while end < min(len(share.items), first + self._workers.job_items) and size < self._workers.job_bytes:
+        while end < min(len(share.items), first + self._workers.job_items) and size < self._job_bytes:
             end, size = end + 1, size + share.items[end].size
+        self._job_bytes = min(2 * self._job_bytes, self._workers.job_bytes)
         self._unsent = (share, end) if end < len(share.items) else None
         return _Job(share, first, self._workers.pool.submit(self._prepare, share.items[first:end]))

@@ -129,6 +129,7 @@ class Mix:
         data, lanes = self._data, len(self.cursors)
         return Workers(
             self._pool,
+            first_job_bytes=5 * data.seq_len,
             job_bytes=max(6 * data.seq_len, min(64 << 10, (1 << 20) // lanes)),
             job_items=32 if has_transform else 512,
             jobs_ahead=math.ceil(2 * data.workers / lanes),

@@ -64,3 +64,16 @@ def test_a_source_that_is_not_there_is_named(tmp_path, monkeypatch, source, mess
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=message):
         texts(source)
+
+
+@pytest.mark.parametrize("option", [{"separator": ";"}, {"encoding": "cp1252"}, {"dtype": "uint16"}])
+def test_an_option_that_the_format_has_no_use_for_is_refused(tmp_path, option):
+    with pytest.raises(UserError, match="has no meaning for its format"):
+        texts({"path": write(tmp_path / "a.parquet", parquet(["a"]))} | option)
+
+
+def test_files_that_are_passed_over_are_mentioned(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", jsonl(["a"]))
+    write(tmp_path / "more" / "a.jsonl.1", jsonl(["b"]))
+    assert texts(str(tmp_path)) == texts(str(tmp_path / "*")) == ["a"]
+    assert "a.jsonl.1" in caplog.text and "also matches folders" in caplog.text
