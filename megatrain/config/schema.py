@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     JsonValue,
@@ -17,6 +18,7 @@ from megatrain.config.chat import ChatConfig
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
+from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
 from megatrain.config.rl import RlConfig
 from megatrain.config.section import Section
 
@@ -40,6 +42,10 @@ def _checkpointing_mode(value: object) -> object:
 
 def _resume_mode(value: object) -> object:
     return {True: "auto", False: "never"}[value] if isinstance(value, bool) else value
+
+
+def _one_or_many(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value
 
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -134,16 +140,20 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Annotated[str, AfterValidator(known_optimizer)] = "adamw"
+    """`adamw`, `muon`, `sgd`, `adam`, `nadam`, `radam`, `adamax`, `adadelta`, `adagrad` or `rmsprop`."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """That optimizer's own options, such as `{momentum: 0.9}`."""
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
+    lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """Factors of the rate by pattern of parameter names, such as `{"*embed*": 0.1}`."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """Decay rates of Adam's two moments."""
     eps: PositiveFloat = 1e-8
     """Added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.1
-    """Decoupled weight decay. Norms and biases get none."""
+    """Weight decay, which norms and biases don't get. 0 by default outside `adamw` and `muon`."""
     clip: NonNegativeFloat | None = 1.0
     """The largest gradient norm; 0 or null turns clipping off."""
     schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
@@ -154,6 +164,19 @@ class OptimConfig(Section):
     """The length of the final fall under `wsd`."""
     min_lr: NonNegativeFloat = 0.0
     """The floor that the rate falls to."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_penalty_unless_asked(cls, given: object) -> object:
+        """The other optimizers add the decay to the gradient, where 0.1 would swamp it."""
+        if isinstance(given, dict) and str(given.get("name", "adamw")).lower() not in DECOUPLED_DECAY:
+            return {"weight_decay": 0.0} | given
+        return given
+
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        check_options(self.name, self.options)
+        return self
 
     @model_validator(mode="after")
     def _floor_is_below_peak(self) -> Self:
@@ -187,6 +210,34 @@ class LogConfig(Section):
     """How often to log. The first and last step, and skipped steps, are always logged."""
     tensorboard: bool = True
     """Write TensorBoard events."""
+    peak_tflops: PositiveFloat | None = None
+    """One device's peak in the run's precision, for `mfu`. Common GPUs' 16-bit peaks are built in."""
+    profile: tuple[PositiveInt, PositiveInt] | None = None
+    """Trace these steps, `[first, last]`, on the first rank with PyTorch's profiler."""
+    trackers: Annotated[list[Literal["wandb", "aim"]], BeforeValidator(_one_or_many)] = Field(
+        default_factory=list
+    )
+    """Also log to Weights & Biases, Aim or both."""
+    project: str = "megatrain"
+    """The Weights & Biases project, and the Aim experiment."""
+    run_name: str | None = None
+    """The run's name in the trackers; its folder's by default."""
+    upload: Literal["final", "checkpoints"] | None = None
+    """Give the trackers the final model, or the checkpoints as well."""
+    aim_repo: str | None = None
+    """Aim's folder or `aim://` server; the working folder by default."""
+    aim_artifacts: str | None = None
+    """The folder or `s3://` URL where Aim keeps uploads."""
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise ValueError("profile is [first, last], with first <= last")
+        if self.upload and not self.trackers:
+            raise ValueError("upload needs somewhere to go; set log.trackers")
+        if self.upload and "aim" in self.trackers and not self.aim_artifacts:
+            raise ValueError("Aim keeps uploads outside its repository; set log.aim_artifacts")
+        return self
 
 
 class DpoConfig(Section):

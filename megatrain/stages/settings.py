@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.config.errors import UserError
 from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_settings
+from megatrain.config.optimizers import takes
 from megatrain.config.schema import Config
 from megatrain.engines.ds_config import load_ds_config, reconcile
 from megatrain.stages.catalog import stage_named
@@ -37,6 +38,13 @@ def read_request(stage: str, arguments: Sequence[str]) -> Request:
 def resolve_config(stage: str, explicit: Settings, is_demo: bool = False, ranks: int | None = None) -> Config:
     given = flatten(explicit)
     defaults = _defaults(stage, given) | (_demo_defaults(stage, given) if is_demo else {})
+    config = layered_config(defaults, explicit, ranks)
+    _check(stage, config)
+    return config
+
+
+def layered_config(defaults: dict[str, Any], explicit: Settings, ranks: int | None = None) -> Config:
+    """The defaults, by dotted key; then what a ds_config implies; then the user's settings."""
     config = build_config(nest(defaults), explicit)
     if config.ds_config:
         if config.engine != "deepspeed":
@@ -44,7 +52,10 @@ def resolve_config(stage: str, explicit: Settings, is_demo: bool = False, ranks:
         ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
         implied = reconcile(load_ds_config(config.ds_config), nest(defaults), explicit, ranks)
         config = build_config(nest(defaults), merge(explicit, implied))
-    _check(stage, config)
+    usual = build_config(nest(defaults)).optim
+    for key in ("betas", "eps"):
+        if not takes(config.optim.name, key) and getattr(config.optim, key) != getattr(usual, key):
+            raise UserError(f"optim.{key} doesn't apply to {config.optim.name}; see optim.options")
     return config
 
 

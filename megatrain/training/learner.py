@@ -31,6 +31,8 @@ class Learner(Generic[Row]):
     ) -> None:
         self.engine, self.objective, self.initial_weights = engine, objective, initial_weights
         self._limits, self._world = limits, world
+        self.saves_frozen = False
+        """Checkpoints hold the frozen weights too, where there is no source to record for them."""
 
     @property
     def learners(self) -> Mapping[str, "Learner[Any]"]:

@@ -1,6 +1,5 @@
 """Everything that a resume restores, and how it goes into and out of a checkpoint."""
 
-import logging
 from collections import Counter
 from dataclasses import asdict, fields
 from typing import Any
@@ -11,22 +10,16 @@ from megatrain.data.batch import Position
 from megatrain.distributed.shards import Shard
 from megatrain.distributed.world import World
 from megatrain.engines.engine import LossScale
-from megatrain.engines.state import (
-    allocate_optimizer_state,
-    load_weights,
-    optimizer_shards,
-    optimizer_steps,
-    weight_shards,
-)
+from megatrain.engines.state import load_weights, weight_shards
 from megatrain.training.guard import SpikeGuard
 from megatrain.training.intake import BadRowBook
 from megatrain.training.learner import Learner
+from megatrain.training.optimizer_state import describe_optimizer, load_optimizer, optimizer_shards
+from megatrain.training.optimizers import check_patterns
 from megatrain.training.progress import Progress, RunLength
 from megatrain.training.randomness import capture_generators, restore_generators, seed_generators
 from megatrain.training.schedule import Schedule
 from megatrain.training.task import Stepper
-
-logger = logging.getLogger(__name__)
 
 
 class RunState:
@@ -66,15 +59,15 @@ class RunState:
         }
         for prefix, learner in stepper.learners.items():
             scale = learner.engine.loss_scale()
-            scalars = {"step": optimizer_steps(learner.engine)}
-            state[f"{prefix}optimizer"] = {"name": self._config.optim.name, "scalars": scalars}
+            state[f"{prefix}optimizer"] = describe_optimizer(learner.engine, self._config.optim)
             state[f"{prefix}scaler"] = scale and scale._asdict()
         return state
 
     def tensors(self, stepper: Stepper[Any]) -> dict[str, Shard]:
         tensors = {}
         for prefix, learner in stepper.learners.items():
-            tensors |= _keyed(f"{prefix}model/", weight_shards(learner.engine, self._world.ranks.rank))
+            weights = weight_shards(learner.engine, self._world.ranks.rank, learner.saves_frozen)
+            tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
         return tensors
 
@@ -101,6 +94,7 @@ class RunState:
     def load_models(self, stepper: Stepper[Any], checkpoint: Checkpoint | None) -> None:
         """Collective. Last of all start-up, since it also sets the random generators."""
         ranks = self._world.ranks
+        check_patterns(self._config.optim, [learner.engine for learner in stepper.learners.values()])
         for prefix, learner in stepper.learners.items():
             with ranks.together():
                 if checkpoint is None:
@@ -114,20 +108,11 @@ class RunState:
             restore_generators(saved[ranks.rank], self._world.device)
 
     def _load_learner(self, learner: Learner[Any], checkpoint: Checkpoint, prefix: str) -> None:
-        engine, weights, optimizer = learner.engine, f"{prefix}model/", f"{prefix}optimizer/"
-        if engine.frozen_pieces:
+        engine, weights = learner.engine, f"{prefix}model/"
+        if engine.frozen_pieces and not learner.saves_frozen:
             load_weights(engine, learner.initial_weights, engine.frozen_pieces.keys())
-        checkpoint.load_into(_keyed(weights, weight_shards(engine, rank=0)), weights)
-        keys = {
-            key.removeprefix(optimizer).partition("/")[0]
-            for key in checkpoint.shapes
-            if key.startswith(optimizer)
-        }
-        if keys:
-            allocate_optimizer_state(engine, keys, checkpoint.state[f"{prefix}optimizer"]["scalars"]["step"])
-            checkpoint.load_into(_keyed(optimizer, optimizer_shards(engine)), optimizer)
-        elif "schedule" not in checkpoint.state:
-            logger.warning("%s has no optimizer state, so the optimizer starts afresh.", checkpoint.path)
+        checkpoint.load_into(_keyed(weights, weight_shards(engine, 0, learner.saves_frozen)), weights)
+        load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
         if scaler := checkpoint.state.get(f"{prefix}scaler"):
             engine.set_loss_scale(LossScale(**scaler))
 

@@ -20,7 +20,8 @@ from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.learner import Learner
 from megatrain.training.micro_batches import MicroBatchLimits
-from megatrain.training.optimizers import build_optimizer
+from megatrain.training.muon import muon_matrices
+from megatrain.training.optimizers import build_optimizer, optimizer_of
 from megatrain.training.task import Objective
 
 logger = logging.getLogger(__name__)
@@ -59,9 +60,13 @@ class Runtime:
         if not any(parameter.requires_grad for parameter in blueprint.module.parameters()):
             raise UserError("the model has no parameter to train")
         self._tune(blueprint, self.config.model.activation_checkpointing)
+        matrices = muon_matrices(self.config.optim, blueprint)
         engine = create_engine(
-            blueprint, self._settings, partial(build_optimizer, self.config.optim, lr_scale)
+            blueprint,
+            self._settings,
+            partial(build_optimizer, self.config.optim, lr_scale, matrices=matrices),
         )
+        optimizer_of(engine).attach(engine, self.world)
         return Learner(engine, objective, blueprint.weights, self.micro_batch_limits(), self.world)
 
     def frozen(self, blueprint: Blueprint) -> Engine:
