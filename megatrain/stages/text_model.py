@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.reader import listed
 from megatrain.config.errors import UserError
-from megatrain.config.schema import Config
+from megatrain.config.schema import Config, LoraConfig
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint
 from megatrain.models import lora
@@ -174,7 +174,9 @@ class TextModel:
                 architecture, construct, device, self._config.model.fast_path
             )
         model = construct(architecture)
-        self._choose_trained(model, adapters and bool(self._config.lora.rank))
+        choose_trained(
+            model, self._config.lora if adapters and self._config.lora.rank else None, self.has_new_tokens
+        )
         forward = LanguageModel(model, self._paths[scalar_head])
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         weights = partial(self._weights, partial(construct, architecture), shapes, device)
@@ -184,20 +186,6 @@ class TextModel:
 
     def _skeleton(self, architecture: PreTrainedConfig, scalar_head: bool) -> PreTrainedModel:
         return build_model(architecture, scalar_head, self._config.model.trust_remote_code)
-
-    def _choose_trained(self, model: PreTrainedModel, adapters: bool) -> None:
-        embeddings = [
-            layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer
-        ]
-        trained = [model.score] if hasattr(model, "score") else []
-        if adapters:
-            lora.add_adapters(model, self._config.lora)
-            trained += embeddings if self.has_new_tokens else []
-        elif text_backbone(model) is not model.base_model:
-            model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
-            trained += [text_backbone(model), *embeddings]
-        for module in trained:
-            module.requires_grad_(True)
 
     def _weights(
         self, construct: Any, shapes: dict[str, torch.Size], device: torch.device, names: Collection[str]
@@ -231,3 +219,16 @@ class TextModel:
         # New tokens start at the mean, which leaves the other tokens' probabilities almost as they were.
         mean = tensor.float().mean(0, keepdim=True).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(vocabulary - len(tensor), *shape[1:])])
+
+
+def choose_trained(model: PreTrainedModel, adapters: LoraConfig | None, has_new_tokens: bool) -> None:
+    embeddings = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+    trained = [model.score] if hasattr(model, "score") else []
+    if adapters:
+        lora.add_adapters(model, adapters)
+        trained += embeddings if has_new_tokens else []
+    elif text_backbone(model) is not model.base_model:
+        model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
+        trained += [text_backbone(model), *embeddings]
+    for module in trained:
+        module.requires_grad_(True)
