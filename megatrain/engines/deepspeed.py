@@ -74,6 +74,8 @@ class DeepSpeedEngine:
         for index, block in enumerate(blueprint.blocks):
             root.add_module(f"block{index}", block)
             self._deepspeed.utils.set_z3_leaf_module(block, True)
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_forward_pre_hook(_make_input_differentiable)
         return root
 
     def _initialize(self, config: dict[str, Any]) -> Any:
@@ -189,3 +191,10 @@ class DeepSpeedEngine:
             with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
                 whole = parameter.data
             yield name, whole
+
+
+def _make_input_differentiable(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 reduces a block when its input's gradient comes; after frozen embeddings, it wouldn't wait."""
+    if not (torch.is_grad_enabled() and args and torch.is_tensor(args[0]) and args[0].is_floating_point()):
+        return args
+    return args if args[0].requires_grad else (args[0].detach().requires_grad_(), *args[1:])
