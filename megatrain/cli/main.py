@@ -19,6 +19,8 @@ COMMANDS = {
     "dpo": ("train:dpo", "tune on preference pairs"),
     "reward": ("train:reward", "train a reward model on preference pairs"),
     "rl": ("train:rl", "raise a reward with GRPO or PPO"),
+    "plan": ("plan:plan", "estimate a run's memory and time, and recommend a layout"),
+    "run": ("run:run", "run a pipeline's stages in order, each from the one before"),
     "eval": ("evaluate:evaluate", "score a model on data"),
     "generate": ("generate:generate", "sample from a model, or chat with it"),
     "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),
@@ -27,6 +29,8 @@ COMMANDS = {
     "inspect": ("inspect:inspect", "describe a checkpoint, and verify it"),
     "data": ("data:data", "show the rows that a stage trains on, or their statistics"),
     "tokenizer": ("tokenizer:tokenizer", "train a SentencePiece tokenizer"),
+    "report": ("report:report", "draw the curves of runs in one HTML page"),
+    "doctor": ("doctor:doctor", "check versions, devices and a collective across the ranks"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,6 +53,25 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     return merge(from_files, _with_engine(from_flags))
 
 
+def read_layer(source: object) -> Settings:
+    """From Python: a mapping with nested or dotted keys, a file's path, or command-line words."""
+    if isinstance(source, Mapping):
+        return _with_engine(nest(_plain(source)))
+    if isinstance(source, str | os.PathLike):
+        return read_file(Path(source))
+    if isinstance(source, list | tuple):
+        return read_settings([str(word) for word in source])
+    raise UserError(f"a config is a mapping, a file's path or a list of command-line words, not {source!r}")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _with_engine(settings: Settings) -> Settings:
     """`ds_config` implies its engine, and choosing FSDP sets aside an earlier layer's `ds_config`."""
     if settings.get("engine") == "fsdp":
@@ -63,7 +83,12 @@ def read_file(path: Path, children: tuple[Path, ...] = ()) -> Settings:
     """A YAML or JSON file, on top of the files that it `extends`."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, directly or through another file")
-    settings = nest(read_mapping(path))
+    return with_bases(read_mapping(path), path, children)
+
+
+def with_bases(written: Mapping[str, Any], path: Path, children: tuple[Path, ...] = ()) -> Settings:
+    """Settings that were written in that file, on top of the files that they name in `extends`."""
+    settings = nest(written)
     parents = settings.pop("extends", None) or []
     bases = [
         read_file(path.parent / str(parent), (*children, path.resolve()))

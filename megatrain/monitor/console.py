@@ -77,7 +77,8 @@ class ProgressBar:
 
     def __init__(self, share: float, visible: bool) -> None:
         layout = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
-        self._bar = tqdm(total=1.0, initial=share, bar_format=layout, disable=None if visible else True)
+        hidden = None if visible else True  # None hides it unless it goes to a terminal.
+        self._bar = tqdm(desc="starting", total=1.0, initial=share, bar_format=layout, disable=hidden)
 
     def show(self, share: float, text: str) -> None:
         self._bar.set_description_str(text, refresh=False)

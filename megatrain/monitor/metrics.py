@@ -1,31 +1,39 @@
-"""`metrics.jsonl`, `samples.jsonl` and TensorBoard."""
+"""`metrics.jsonl` and `samples.jsonl`, and their copies in TensorBoard and the trackers."""
 
+import logging
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from megatrain.config.schema import Config
+from megatrain.distributed.agreement import describe
 from megatrain.monitor.console import printable
+from megatrain.monitor.records import METRICS, SAMPLES
 from megatrain.monitor.run_folder import RunFolder
+from megatrain.monitor.trackers.background import BackgroundTracker
+from megatrain.monitor.trackers.tracker import Samples, samples_as_text
 
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.jsonl"
+logger = logging.getLogger(__name__)
 
 
 class MetricsLog:
     """Opening it at a step drops what an interrupted run logged after that step."""
 
-    def __init__(self, folder: RunFolder, step: int, tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, step: int, config: Config) -> None:
         self._folder = folder
         for name in (METRICS, SAMPLES):
             folder.forget_after(name, step)
         self.tensorboard: Any = None
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+        if config.log.tensorboard:
+            with self.sparing_the_run():
+                from torch.utils.tensorboard import SummaryWriter
 
-            self.tensorboard = SummaryWriter(
-                str(folder.path / "tensorboard"), purge_step=step + 1, flush_secs=10
-            )
+                path = str(folder.path / "tensorboard")
+                self.tensorboard = SummaryWriter(path, purge_step=step + 1, flush_secs=10)
+        names = dict.fromkeys(config.log.trackers)
+        self._trackers = [BackgroundTracker(name, config, folder, step) for name in names]
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         # JSON has no NaN or infinity.
@@ -33,20 +41,40 @@ class MetricsLog:
             key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()
         }
         self._folder.append(METRICS, [{"step": step, **finite}])
-        for key, value in finite.items():
-            if self.tensorboard and isinstance(value, int | float):
-                self.tensorboard.add_scalar(key, value, step)
+        numbers = {key: float(value) for key, value in finite.items() if isinstance(value, int | float)}
+        if self.tensorboard:
+            with self.sparing_the_run():
+                for key, value in numbers.items():
+                    self.tensorboard.add_scalar(key, value, step)
+        for tracker in self._trackers:
+            tracker.write(step, numbers)
 
-    def write_samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
-        if samples:
-            self._folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
-        if samples and self.tensorboard:
-            text = "\n\n".join(
-                "\n".join(f"{key}: {value}" for key, value in each.items()) for each in samples
-            )
+    def write_samples(self, step: int, samples: Samples) -> None:
+        if not samples:
+            return
+        self._folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
+        if self.tensorboard:
             # Indented, so that TensorBoard shows it as it is and not as Markdown or HTML.
-            self.tensorboard.add_text("samples", textwrap.indent(printable(text), "    "), step)
+            text = textwrap.indent(printable(samples_as_text(samples)), "    ")
+            with self.sparing_the_run():
+                self.tensorboard.add_text("samples", text, step)
+        for tracker in self._trackers:
+            tracker.write_samples(step, samples)
 
     def close(self) -> None:
         if self.tensorboard:
-            self.tensorboard.close()
+            with self.sparing_the_run():
+                self.tensorboard.close()
+        for tracker in self._trackers:
+            tracker.close()
+
+    @contextmanager
+    def sparing_the_run(self) -> Iterator[None]:
+        """Around calls to `tensorboard`: a failure turns it off."""
+        try:
+            yield
+        except Exception as error:
+            logger.warning("Training goes on without TensorBoard, which failed: %s", describe(error))
+            broken, self.tensorboard = self.tensorboard, None
+            with suppress(Exception):
+                broken.close()

@@ -13,6 +13,7 @@ from megatrain.data.batch import Feed, FeedPlan
 from megatrain.data.chat.encoder import PairRow
 from megatrain.data.feeds import open_record_feed
 from megatrain.models.packing import Packed, to_device
+from megatrain.stages.gauges import PairGauge
 from megatrain.stages.pairs import PairRows, as_groups
 from megatrain.stages.reference import Reference
 from megatrain.stages.text_model import TextModel
@@ -61,6 +62,7 @@ class Dpo(PairRows):
 
     def start(self, runtime: Runtime) -> Stepper[PairRow]:
         built = self.model.build(runtime, dropout=False)
+        self.gauge = PairGauge(built.forward.model)
         learner = runtime.learner(built.blueprint, self)
         self._policy, self._device = built.forward, runtime.world.device
         self._reference = (

@@ -4,6 +4,7 @@ import numpy as np
 
 from megatrain.data.batch import TokenRow
 from megatrain.models.packing import Packed, pack_rows
+from megatrain.stages.gauges import TokenRowGauge
 from megatrain.stages.text_model import TextModel
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
@@ -29,6 +30,7 @@ class NextToken(TokenRows):
         self._built = model.build(runtime)
         self._runtime, self._z_weight = runtime, runtime.config.train.z_loss
         self.parts = self._built.forward.loss_parts(self._z_weight)
+        self.gauge = TokenRowGauge(self._built.forward.model, model.tokenizer)
 
     def learner(self) -> Learner[TokenRow]:
         return self._runtime.learner(self._built.blueprint, self)

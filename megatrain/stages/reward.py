@@ -12,6 +12,7 @@ from megatrain.data.batch import Encoded, Feed, FeedPlan, Record
 from megatrain.data.chat.encoder import PairRow
 from megatrain.data.feeds import open_record_feed
 from megatrain.models.packing import Ids, Mask, Packed, to_device
+from megatrain.stages.gauges import PairGauge
 from megatrain.stages.pairs import PairRows, as_groups
 from megatrain.stages.text_model import TextModel
 from megatrain.training.runtime import Runtime
@@ -73,6 +74,7 @@ class Reward(PairRows):
     def start(self, runtime: Runtime) -> Stepper[PairRow]:
         built = self.model.build(runtime, scalar_head=True, dropout=False)
         self._forward, self._device = built.forward, runtime.world.device
+        self.gauge = PairGauge(built.forward.model)
         return runtime.learner(built.blueprint, self)
 
     def collate(self, share: Share[PairRow]) -> Packed:

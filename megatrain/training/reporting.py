@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from megatrain.config.schema import Config
 from megatrain.data.batch import Batch
-from megatrain.distributed.agreement import Ranks
 from megatrain.monitor.console import ProgressBar
-from megatrain.monitor.metrics import MetricsLog
+from megatrain.monitor.hardware import peak_tflops
+from megatrain.monitor.profiling import StepProfiler
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.intake import Tally
 from megatrain.training.progress import Progress
 from megatrain.training.run_state import RunState
-from megatrain.training.task import StepResult
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import Stepper, StepResult
+from megatrain.training.throughput import Throughput, gauge_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,27 +26,23 @@ _SOURCE = "source/"
 
 
 class Reporter:
-    def __init__(
-        self, config: Config, state: RunState, folder: RunFolder, ranks: Ranks, metrics: MetricsLog | None
-    ) -> None:
-        self._config, self._state, self._folder, self._ranks, self._metrics = (
-            config,
-            state,
-            folder,
-            ranks,
-            metrics,
-        )
+    def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, stepper: Stepper[Any]) -> None:
+        settings, world, ranks = runtime.config.log, runtime.world, runtime.world.ranks
+        self._config, self._ranks, self._metrics = runtime.config, ranks, runtime.metrics
+        self._state, self._folder = state, folder
         self._first_share = state.length.share(state.progress.clock)
         self._bar = ProgressBar(self._first_share, visible=ranks.is_first)
-        self._started = self._window_start = time.monotonic()
-        self._window_tokens, self._window_wait_s = state.progress.tokens, 0.0
+        self._profiler = StepProfiler(settings.profile if ranks.is_first else None, folder.path / "profile")
+        self._profiler.before(state.progress.step + 1)
+        peak = settings.peak_tflops or peak_tflops(world.device, runtime.precision.working)
+        self._throughput = Throughput(gauge_of(stepper), world, peak)
+        self._started = time.monotonic()
 
     def step(self, before: Progress, batch: Batch[Any], tally: Tally, result: StepResult, lr: float) -> None:
         """Collective."""
         state, progress = self._state, self._state.progress
-        self._window_wait_s += tally.waited_s
-        window_s = time.monotonic() - self._window_start
-        speed = (progress.tokens - self._window_tokens) / window_s
+        self._throughput.add(batch.rows, tally, result)
+        speed = self._throughput.tokens_per_s
         share = state.length.share(progress.clock)
         self._bar.show(share, f"step {progress.step}, loss {result.loss:.4f}, {speed:,.0f} tokens/s")
         if result.skipped:
@@ -58,19 +55,20 @@ class Reporter:
             "grad_norm": result.grad_norm,
             "lr": lr,
             "tokens": progress.tokens,
-            "tokens_per_s": speed,
             "skipped": result.skipped is not None,
             "batch_hash": tally.batch_hash,
             "epoch": progress.epoch,
-            "data_wait": self._window_wait_s / window_s,
+            **self._throughput.metrics(batch.rows, tally, result),
+            **result.metrics,
+            **self._data_metrics(batch),
         }
-        values |= {**result.metrics, **self._data_metrics(batch)}
-        self._window_start, self._window_tokens, self._window_wait_s = time.monotonic(), progress.tokens, 0.0
+        self._throughput.restart()
         left_s = (time.monotonic() - self._started) * max(0, 1 - share) / max(share - self._first_share, 1e-9)
         reward = f"  reward {values['reward']:.4g}" if "reward" in values else ""
+        mfu = f"  MFU {values['mfu']:.1%}" if "mfu" in values else ""
         logger.info(
             f"step {progress.step}  loss {result.loss:.4f}{reward}  grad norm {result.grad_norm:.3g}  "
-            f"lr {lr:.3g}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left_s))} left"
+            f"lr {lr:.3g}  {speed:,.0f} tokens/s{mfu}  {timedelta(seconds=round(left_s))} left"
         )
         if self._metrics:
             self._metrics.write(progress.step, values)
@@ -119,12 +117,15 @@ class Reporter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time that doesn't count against tokens per second."""
-        began = time.monotonic()
+        """The time between two steps, which doesn't count against the run's speed."""
+        began, step = time.monotonic(), self._state.progress.step
+        self._profiler.after(step)
         yield
-        self._window_start += time.monotonic() - began
+        self._profiler.before(step + 1)
+        self._throughput.leave_out(time.monotonic() - began)
 
     def close(self) -> None:
+        self._profiler.close()
         self._bar.close()
 
 

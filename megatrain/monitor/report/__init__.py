@@ -1,0 +1,1 @@
+"""The curves of runs as one HTML page."""
