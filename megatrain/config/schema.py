@@ -210,6 +210,12 @@ class LogConfig(Section):
     """How often to log. The first and last step, and skipped steps, are always logged."""
     tensorboard: bool = True
     """Write TensorBoard events."""
+    sample_every: Interval | None = Span(500, "steps")
+    """How often to answer `prompts`, or to call your own task's `sample`. A run also samples when it ends."""
+    prompts: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default_factory=list)
+    """Texts for the model to continue during training; in the chat stages, a user's messages to answer."""
+    sample_tokens: PositiveInt = 64
+    """The longest answer to one of `prompts`."""
     peak_tflops: PositiveFloat | None = None
     """One device's peak in the run's precision, for `mfu`. Common GPUs' 16-bit peaks are built in."""
     profile: tuple[PositiveInt, PositiveInt] | None = None
