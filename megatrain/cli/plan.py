@@ -1,0 +1,66 @@
+"""`megatrain plan`: a run's memory, time and checkpoint size before it starts."""
+
+import argparse
+
+from megatrain.config.errors import UserError
+from megatrain.config.loading import merge, read_settings
+from megatrain.config.schema import Config
+from megatrain.planning.hardware import Hardware, parse_memory
+from megatrain.stages.settings import resolve_config
+
+_USUAL_HOST = 8
+_MOST_RANKS = 2**20
+
+
+def plan(arguments: list[str]) -> None:
+    options, flags = _parser().parse_known_args(arguments)
+    memory, per_host = parse_memory(options.gpu_memory), _ranks_per_host(options.gpus, options.gpus_per_host)
+    if not 1e-6 <= options.tflops <= 1e9:
+        raise UserError(f"--tflops must be a positive rate such as 400, not {options.tflops:g}")
+    config = _read_config(options.stage, flags, options.gpus)
+    device = "cpu" if config.device == "cpu" else "cuda"
+    hardware = Hardware(options.gpus, memory, per_host, device, options.tflops * 1e12)
+
+    import torch
+
+    from megatrain.engines.precision import has_bf16, resolve_precision
+    from megatrain.planning.planner import Planner
+    from megatrain.planning.report import plan_report
+
+    cpu = torch.device("cpu")
+    precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
+    print(plan_report(Planner(options.stage, config, hardware, precision)))
+
+
+def _read_config(stage: str, flags: list[str], ranks: int) -> Config:
+    """A plan reads no data, so it needs none to be named."""
+    return resolve_config(stage, merge({"data": {"train": "unread"}}, read_settings(flags)), ranks=ranks)
+
+
+def _ranks_per_host(ranks: int, given: int | None) -> int:
+    if not 1 <= ranks <= _MOST_RANKS:
+        raise UserError(f"--gpus must be from 1 to {_MOST_RANKS:,}, not {ranks}")
+    if given is None:
+        return max(size for size in range(1, _USUAL_HOST + 1) if ranks % size == 0)
+    if given < 1 or ranks % given:
+        raise UserError(f"--gpus_per_host must divide --gpus ({ranks}), and {given} doesn't")
+    return given
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "megatrain plan",
+        description="Estimate memory per rank under each layout, and recommend one. It needs no GPU.",
+        epilog="Any other flag is the stage's: --config FILE, --model.path NAME and so on.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward or rl")
+    parser.add_argument("--gpus", type=int, default=1, metavar="N", help="ranks on all hosts; 1 by default")
+    parser.add_argument("--gpu_memory", default="80GB", metavar="SIZE", help="of each GPU; 80GB by default")
+    parser.add_argument(
+        "--gpus_per_host", type=int, metavar="N", help="by default the most, up to 8, that divide --gpus"
+    )
+    parser.add_argument(
+        "--tflops", type=float, default=400, metavar="X", help="what a GPU sustains; 400 by default"
+    )
+    return parser

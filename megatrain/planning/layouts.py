@@ -1,0 +1,68 @@
+"""The ways to shard a run, and the footprint of a model under each."""
+
+from collections.abc import Iterator
+
+import torch
+
+from megatrain.config.errors import UserError
+from megatrain.config.schema import Config, FsdpConfig
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.world import World
+from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, describe_layout, load_ds_config, runtime_config
+from megatrain.engines.engine import EngineSettings
+from megatrain.engines.precision import Precision
+from megatrain.planning.footprint import Footprint
+from megatrain.planning.fsdp_footprint import FsdpFootprint
+from megatrain.planning.hardware import Hardware
+from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.zero_footprint import zero_footprint
+
+_SHIPPED = ("zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload")
+
+
+def every_layout(config: Config, hardware: Hardware) -> Iterator[Config]:
+    """The run under each, with its other settings as they are."""
+    ranks, host = hardware.ranks, hardware.ranks_per_host
+    groups = [size for size in range(host, ranks, host) if ranks % size == 0 and size > 1]
+    for fsdp in (
+        *([FsdpConfig(sharding="replicate")] if ranks > 1 else []),
+        *(FsdpConfig(sharding="hybrid", shard_size=size) for size in groups),
+        FsdpConfig(),
+        FsdpConfig(cpu_offload=True),
+    ):
+        yield config.model_copy(update={"engine": "fsdp", "ds_config": None, "fsdp": fsdp})
+    for name in _SHIPPED:
+        yield config.model_copy(
+            update={"engine": "deepspeed", "ds_config": f"{name}.json", "fsdp": FsdpConfig()}
+        )
+
+
+def layout_name(config: Config, hardware: Hardware) -> str:
+    if config.engine == "deepspeed":
+        return describe_layout(load_ds_config(config.ds_config or DEFAULT_DS_CONFIG))
+    fsdp = config.fsdp
+    groups = f" in groups of {_shards(fsdp, hardware)}" if fsdp.sharding == "hybrid" else ""
+    return f"FSDP {fsdp.sharding}{groups}" + (" with offload" if fsdp.cpu_offload else "")
+
+
+def footprint(model: Skeleton, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
+    """It raises what the engine would, for a layout that can't run."""
+    if config.engine == "fsdp":
+        return FsdpFootprint(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
+    world = World(Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host)
+    settings = EngineSettings(
+        world, precision, ds_config=load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
+    )
+    started_with = runtime_config(settings, model.blueprint, trains=bool(model.trained))
+    return zero_footprint(model, started_with, precision, hardware.ranks)
+
+
+def _shards(config: FsdpConfig, hardware: Hardware) -> int:
+    if config.shard_size and config.sharding != "hybrid":
+        raise UserError("fsdp.shard_size applies to fsdp.sharding: hybrid only; set that, or remove it")
+    sizes = {"full": hardware.ranks, "replicate": 1, "hybrid": config.shard_size or hardware.ranks_per_host}
+    if hardware.ranks % (shards := sizes[config.sharding]):
+        raise UserError(
+            f"fsdp.shard_size: {shards} doesn't divide the {hardware.ranks} ranks; pick one that does"
+        )
+    return shards

@@ -1,0 +1,101 @@
+"""A rank's memory through a step: what stays, and what each moment adds to it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from megatrain.planning.footprint import Footprint, Held
+from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.trace import EMBEDDING, Phase
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "frozen", "value", "sampler")
+
+Moment = dict[str, float]
+"""Bytes by kind."""
+
+_BF16 = 2
+# Newton-Schulz holds the matrix, its successor, and two Gram matrices.
+_MUON_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Memory:
+    most: Mapping[str, float]
+    """Of each kind. They don't all peak at once, so they add up to more than `peak`."""
+    peak: float
+    peak_during: str
+    host: float
+
+
+@dataclass(frozen=True)
+class Learning:
+    """A trained model under a layout."""
+
+    model: Skeleton
+    footprint: Footprint
+    phases: Sequence[Phase]
+
+
+def step_memory(
+    learners: Sequence[Learning],
+    frozen: Sequence[Footprint],
+    passes: int,
+    inference: float | None,
+    sampling: Moment | None,
+    infers_between_passes: bool,
+) -> Memory:
+    """The policy is the first learner. `inference` is the activations of a pass without gradients."""
+    policy, accumulates = learners[0].footprint, passes > 1
+    resting = [_resting(each, False) for each in learners]
+    fixed = {"frozen": sum(footprint.weights for footprint in frozen)}
+
+    def whole(moment: Moment, learner: int = 0) -> Moment:
+        own, *others = [*resting[:learner], moment, *resting[learner + 1 :]]
+        return _sum(own, fixed, {"value": sum(sum(other.values()) for other in others)})
+
+    moments = [
+        (during, whole(moment, index))
+        for index, learner in enumerate(learners)
+        for during, moment in _training(learner, accumulates)
+    ]
+    if inference is not None:
+        resting[0] = _resting(learners[0], accumulates and infers_between_passes)
+        gathered = max(footprint.in_inference() for footprint in frozen or [policy])
+        moments.append(("scoring", _sum(whole(resting[0]), {"activations": inference, "buffers": gathered})))
+    if sampling is not None:
+        moments.append(("sampling", _sum(whole(resting[0]), sampling)))
+    peak, during = max((sum(moment.values()), during) for during, moment in moments)
+    most = {kind: max(moment.get(kind, 0) for _, moment in moments) for kind in KINDS}
+    host = sum(each.footprint.host for each in learners) + sum(footprint.host for footprint in frozen)
+    return Memory(most, peak, during, host)
+
+
+def _training(learner: Learning, accumulates: bool) -> Iterator[tuple[str, Moment]]:
+    model, footprint, reduced = learner.model, learner.footprint, 0
+    for phase in learner.phases:
+        held = footprint.in_pass(phase, reduced / model.trained, accumulates)
+        during = "the forward pass" if phase.work == "forward" else "the backward pass"
+        yield during, _holding(footprint, held) | {"activations": phase.activations}
+        if phase.work == "reduce" and phase.place != EMBEDDING:
+            reduced += model.blocks[phase.place].trained
+    yield "the update", _sum(_holding(footprint, footprint.in_update(accumulates)), _muon_scratch(learner))
+
+
+def _muon_scratch(learner: Learning) -> Moment:
+    """The rank's directions in bf16, and the whole matrix that it is working on."""
+    cost = learner.model.optimizer
+    if not cost.muon_share:
+        return {}
+    elements = learner.footprint.optimizer / cost.states / 4 * cost.muon_share
+    return {"buffers": _BF16 * (elements + _MUON_COPIES * cost.largest_matrix)}
+
+
+def _resting(learner: Learning, accumulating: bool) -> Moment:
+    return _holding(learner.footprint, learner.footprint.at_rest(accumulating))
+
+
+def _holding(footprint: Footprint, held: Held) -> Moment:
+    return {"weights": footprint.weights, "optimizer": footprint.optimizer, **held._asdict()}
+
+
+def _sum(*moments: Moment) -> Moment:
+    return {kind: sum(moment.get(kind, 0) for moment in moments) for kind in KINDS}

@@ -1,0 +1,167 @@
+"""A plan as text."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from megatrain.config.loading import flatten
+from megatrain.planning import timing
+from megatrain.planning.hardware import GIB, shown_size
+from megatrain.planning.memory import KINDS
+from megatrain.planning.planner import Estimate, Planner
+
+_LAYOUT_KEYS = ("fsdp.", "model.activation_checkpointing")
+_OPTIONAL_KINDS = ("frozen", "value", "sampler")
+_ROW_NAMES = {"pretrain": "row", "sft": "conversation", "dpo": "pair", "reward": "pair", "rl": "completion"}
+
+
+def plan_report(planner: Planner) -> str:
+    configured, alternatives = planner.configured(), planner.alternatives()
+    recommended = planner.recommend(configured, alternatives)
+    sections = [
+        _heading(planner),
+        _table(planner, configured, alternatives),
+        _verdict(planner, configured, recommended),
+        _costs(planner, recommended),
+        ["Assumptions:", *(f"- {line}" for line in _assumptions(planner))],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def flags_for(planner: Planner, estimate: Estimate) -> str:
+    """What to add to the run's command."""
+    own, config = planner.config, estimate.config
+    before, after = (flatten(each.model_dump(mode="json")) for each in (own, config))
+    changes = {}
+    if (config.engine, config.ds_config) != (own.engine, own.ds_config):
+        changes = {"engine": config.engine, "ds_config": config.ds_config}
+    changes |= {
+        key: value for key, value in after.items() if key.startswith(_LAYOUT_KEYS) and value != before[key]
+    }
+    if own.train.micro_batch_size != "auto":
+        changes["train.micro_batch_size"] = "auto"
+    changes["train.micro_batch_tokens"] = estimate.rows * planner.rows.tokens
+    if config.engine == "fsdp":
+        changes.pop("ds_config", None)
+    return shlex.join(
+        word
+        for key, v in changes.items()
+        for word in (f"--{key}", v if isinstance(v, str) else json.dumps(v))
+    )
+
+
+def _heading(planner: Planner) -> list[str]:
+    policy, hardware, rows = planner.models.policy, planner.hardware, planner.rows
+    return [
+        f"{planner.stage}: {policy.size:,} parameters, {policy.trained:,} of them trained, "
+        f"in {planner.precision.name}",
+        f"{_counted(hardware.ranks, 'rank')} of {shown_size(hardware.memory)}, of which tensors may take "
+        f"{shown_size(hardware.usable_memory)}; each has {_counted(rows.count, _ROW_NAMES[planner.stage])} "
+        f"of {rows.tokens:,} tokens in an update",
+    ]
+
+
+def _table(planner: Planner, configured: Estimate, alternatives: list[Estimate]) -> list[str]:
+    kinds = [kind for kind in KINDS if kind not in _OPTIONAL_KINDS or configured.memory.most[kind]]
+    unit, unit_name = (GIB, "GiB") if configured.memory.peak >= GIB else (2**20, "MiB")
+
+    def cells(name: str, estimate: Estimate) -> list[str]:
+        memory = estimate.memory
+        sizes = [*(memory.most[kind] for kind in kinds), memory.peak, memory.host]
+        return [
+            name,
+            estimate.config.model.activation_checkpointing,
+            str(estimate.rows),
+            *(f"{size / unit:,.1f}" for size in sizes),
+            _shown_time(estimate.step_s) if estimate.fits else "too big",
+        ]
+
+    table = [
+        [f"{unit_name} per rank", "recompute", "rows", *kinds, "peak", "host", "step"],
+        cells("As configured", configured),
+        *(cells(each.layout.removeprefix("DeepSpeed "), each) for each in alternatives),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in table]
+
+
+def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> Iterator[str]:
+    memory = configured.memory
+    yield (
+        f"As configured ({configured.layout}), the run {'fits' if configured.fits else 'does not fit'}: "
+        f"it peaks at {shown_size(memory.peak)}, during {memory.peak_during}."
+    )
+    if not recommended.fits:
+        yield f"No layout fits; the smallest needs {shown_size(recommended.memory.peak)} on each rank."
+        yield f"Use more ranks, or {' or '.join(_ways_to_shrink(planner))}."
+        return
+    yield (
+        f"Recommended: {recommended.layout}, {_counted(recommended.rows, _ROW_NAMES[planner.stage])} a pass, "
+        f"activation checkpointing {recommended.config.model.activation_checkpointing}; "
+        f"it peaks at {shown_size(recommended.memory.peak)}."
+    )
+    yield f"  {flags_for(planner, recommended)}"
+    if recommended.memory.host:
+        per_host = recommended.memory.host * planner.hardware.ranks_per_host
+        yield f"Its offloaded state takes {shown_size(per_host)} of each host's memory."
+
+
+def _ways_to_shrink(planner: Planner) -> Iterator[str]:
+    config = planner.config
+    yield "lower data.seq_len"
+    if not config.lora.rank and planner.stage != "pretrain":
+        yield "set lora.rank"
+    if planner.stage == "rl":
+        yield "lower rl.max_sequences"
+        if config.rl.sampler == "gathered":
+            yield "set rl.sampler: sharded"
+
+
+def _costs(planner: Planner, estimate: Estimate) -> Iterator[str]:
+    config, ranks = planner.config, planner.hardware.ranks
+    tokens = config.train.batch_size * planner.rows.tokens * (config.rl.group_size if planner.rollout else 1)
+    if estimate.fits:
+        line = (
+            f"Time: about {_shown_time(estimate.step_s)} a step, or {tokens / estimate.step_s:,.0f} tokens/s"
+        )
+        if steps := timing.planned_steps(config, tokens):
+            total_s = steps * estimate.step_s
+            line += f"; {_counted(steps, 'step')} in {_shown_time(total_s)}, {total_s * ranks / 3600:,.1f} GPU hours."
+        else:
+            line += "; the number of steps depends on the data."
+        yield line
+    size, keep = checkpoint_size(planner), config.checkpoint.keep
+    kept = (
+        f"; up to {shown_size(size * (keep + 1))} while one is saved beside the {keep} kept" if keep else ""
+    )
+    yield f"Checkpoint: {shown_size(size)}{kept}."
+
+
+def checkpoint_size(planner: Planner) -> float:
+    """Master weights and optimizer state of what is trained."""
+    elements = sum(model.trained * (1 + model.optimizer.states) for model in planner.models.learners)
+    return elements * planner.precision.master.itemsize
+
+
+def _assumptions(planner: Planner) -> Iterator[str]:
+    yield "Every row is as long as the settings allow, and blocks aren't compiled."
+    yield "A column is the most of that kind at any moment, so the columns add up to more than the peak."
+    rates = ", ".join(f"{rate / 1e9:g} GB/s {link}" for link, rate in timing.BYTES_PER_S.items())
+    yield f"A rank sustains {planner.hardware.flops_per_s / 1e12:g} TFLOPS (--tflops); transfers don't overlap that."
+    yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
+    if planner.rollout:
+        yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."
+    if not planner.is_traced:
+        yield "This model can't run on fake tensors, so its activations come from a rough formula."
+    yield from planner.models.notes
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _shown_time(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{seconds * 1e3:.2g} ms"

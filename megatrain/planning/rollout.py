@@ -1,0 +1,57 @@
+"""What RL's sampler holds while a rank decodes its largest batch."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatrain.config.schema import Config
+from megatrain.models.packing import Group
+from megatrain.planning.footprint import Footprint
+from megatrain.planning.memory import Moment
+from megatrain.planning.rows import rows_per_rank
+from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.trace import Tracer
+
+# Drawing a token holds the logits in fp32, their probabilities, and the running sum of those.
+_BYTES_PER_LOGIT = 12
+
+
+@dataclass(frozen=True)
+class Rollout:
+    batches: int
+    """That a rank decodes one after another."""
+    cache: float
+    activations: float
+    """Of the prompts' pass, or of drawing a token."""
+    whole_weights: float
+    """0 where it samples on the shards."""
+
+    @classmethod
+    def of(cls, config: Config, policy: Skeleton, tracer: Tracer, ranks: int, width: int) -> "Rollout":
+        rl, length, share = config.rl, config.data.seq_len, rows_per_rank(config, ranks)
+        prompts = min(share, rl.max_sequences // rl.group_size)
+        sequences = prompts * rl.group_size
+        stored_prompts = prompts if policy.path.isolation == "packed" else sequences
+        cache = _cache_elements(policy) * width * (stored_prompts * length + sequences * rl.max_new_tokens)
+        prefill = tracer.inference([Group(np.zeros(length, np.int64), [np.zeros(1, np.int64)])] * prompts)
+        drawing = sequences * policy.text_config.vocab_size * (width + _BYTES_PER_LOGIT)
+        whole = policy.size * width * (rl.sampler == "gathered")
+        return cls(math.ceil(share / prompts), cache, max(prefill, drawing), whole)
+
+    def moment(self, footprint: Footprint, device: str) -> Moment:
+        if not self.whole_weights:
+            return {"sampler": self.cache + self.activations, "buffers": footprint.in_inference()}
+        # On the CPU the sampler also keeps the weights rearranged for its products.
+        copies = (not footprint.has_whole_weights) + (device == "cpu")
+        return {"sampler": self.cache + self.activations + copies * self.whole_weights}
+
+
+def _cache_elements(model: Skeleton) -> int:
+    """A token's keys and values in all layers."""
+    config = model.text_config
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    sizes = (getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size)
+    return len(model.blocks) * (getattr(config, "num_key_value_heads", None) or heads) * sizes

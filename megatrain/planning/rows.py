@@ -1,0 +1,64 @@
+"""A step's rows on the busiest rank, each as long as the settings allow."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatrain.config.schema import Config
+from megatrain.models.packing import Group
+from megatrain.training.micro_batches import MicroBatchLimits
+
+MOST_TOKENS = {"cpu": 2048, "cuda": 32768}
+"""In an automatic micro-batch. Larger matrix products run no faster."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What micro-batches are cut from: packed rows, conversations, pairs, or RL's completions."""
+
+    count: int
+    """In one update."""
+    prompt: int
+    answers: tuple[int, ...]
+    """The lengths of one row's answers, all of whose tokens are targets."""
+    per_prompt: int = 1
+    """Rows that share one computation of their prompt."""
+
+    @classmethod
+    def of(cls, stage: str, config: Config, ranks: int, shares_prompts: bool) -> "Rows":
+        count, length, rl = rows_per_rank(config, ranks), config.data.seq_len, config.rl
+        if stage == "rl":
+            completions = math.ceil(count / rl.minibatches) * rl.group_size
+            return cls(completions, length, (rl.max_new_tokens,), rl.group_size if shares_prompts else 1)
+        return cls(count, 1, (max(1, length - 1),) * (2 if stage in ("dpo", "reward") else 1))
+
+    @property
+    def tokens(self) -> int:
+        """Of one row, as the micro-batch limits count them."""
+        return math.ceil(self.prompt / self.per_prompt) + sum(self.answers)
+
+    def allowed_by(self, limits: MicroBatchLimits) -> int:
+        return max(1, int(min(self.count, limits.rows, limits.tokens / self.tokens)))
+
+    def passes(self, rows: int) -> int:
+        return math.ceil(self.count / rows)
+
+    def sizes_worth_trying(self, device: str) -> list[int]:
+        """Rising, each the smallest micro-batch that gives its number of passes."""
+        most = self.allowed_by(MicroBatchLimits(tokens=MOST_TOKENS[device]))
+        return sorted({math.ceil(self.count / self.passes(rows)) for rows in range(1, most + 1)})
+
+    def groups(self, rows: int) -> list[Group]:
+        """A micro-batch of so many rows. One that cuts through a prompt's completions holds a prompt more."""
+        is_aligned = rows % self.per_prompt == 0 or self.per_prompt % rows == 0
+        prompts = math.ceil(rows / self.per_prompt) + (not is_aligned)
+        answers = [np.zeros(length, np.int64) for length in self.answers]
+        return [
+            Group(np.zeros(self.prompt, np.int64), answers * len(members))
+            for members in np.array_split(np.arange(rows), prompts)
+        ]
+
+
+def rows_per_rank(config: Config, ranks: int) -> int:
+    return math.ceil(max([config.train.batch_size, *config.train.batch_ramp.values()]) / ranks)

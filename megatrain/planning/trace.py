@@ -1,0 +1,205 @@
+"""A micro-batch's activations from start to end, by running the real model on fake tensors.
+
+Only the first block and one of each kind after it run. The rest repeat what their kind did.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.engines.root import Root
+from megatrain.models import attention, fused_head
+from megatrain.models.blocks import tune_block
+from megatrain.models.language_model import LanguageModel
+from megatrain.models.packing import Group, Packed, pack_groups
+from megatrain.planning.live_memory import LiveMemory, fake_tensors
+from megatrain.planning.skeletons import Skeleton, silenced
+
+Work = Literal["forward", "backward", "reduce"]
+
+EMBEDDING = -1
+"""The place before the first block. The head's is the number of blocks."""
+
+
+class Phase(NamedTuple):
+    work: Work
+    """`reduce` is when backward hands a block's gradients, or the root's, to the engine."""
+    place: int
+    activations: float
+    """At their highest, with the gradients that backward holds."""
+
+
+class Change(NamedTuple):
+    """Of the live bytes during a phase."""
+
+    rise: float
+    net: float
+
+
+Changes = dict[tuple[Work, int], Change]
+
+
+class Tracer:
+    def __init__(self, skeleton: Skeleton, dtype: torch.dtype, device: str) -> None:
+        self._skeleton, self._dtype, self._device = skeleton, dtype, device
+        self._forward = LanguageModel(skeleton.model, skeleton.path)
+        blocks = skeleton.blocks
+        self._stand_in = [index and blocks.index(block, 1) for index, block in enumerate(blocks)]
+        self._mode = fake_tensors()
+        self._parameters = self._make_fake()
+        self.has_failed = False
+        """The model's shapes depend on its values, so its activations come from a formula."""
+
+    def training(self, groups: Sequence[Group], checkpointing: str) -> list[Phase]:
+        return list(self._expand(self._changes(groups, checkpointing)))
+
+    def inference(self, groups: Sequence[Group]) -> float:
+        """The most that a pass without gradients holds."""
+        return max(phase.activations for phase in self._expand(self._changes(groups, None)))
+
+    def _changes(self, groups: Sequence[Group], checkpointing: str | None) -> Changes:
+        if not self.has_failed:
+            try:
+                return self._trace(groups, checkpointing)
+            except Exception:  # Each architecture fails on a tensor without values in its own way.
+                self.has_failed = True
+        tokens = sum(len(prompt) + sum(map(len, answers)) for prompt, answers, _ in groups)
+        return _by_formula(self._skeleton, tokens, self._dtype.itemsize, checkpointing)
+
+    def _make_fake(self) -> dict[nn.Parameter, int]:
+        """The parameters that will run, each with its place."""
+        blocks = self._skeleton.modules
+        places = {inner: index for index, block in enumerate(blocks) for inner in block.modules()}
+        fakes: dict[nn.Parameter, nn.Parameter] = {}
+        found = {}
+        for owner in self._skeleton.model.modules():
+            place = places.get(owner, EMBEDDING)
+            if place != EMBEDDING and self._stand_in[place] != place:
+                continue
+            for name, hollow in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+                with self._mode:
+                    fake = nn.Parameter(torch.empty(hollow.shape, dtype=self._dtype), hollow.requires_grad)
+                setattr(owner, name, fakes.setdefault(hollow, fake))
+                found[fakes[hollow]] = place
+        return found
+
+    def _trace(self, groups: Sequence[Group], checkpointing: str | None) -> Changes:
+        skeleton, recorder = self._skeleton, _Recorder(len(self._skeleton.modules))
+        recorder.memory.ignore(list(self._parameters))
+        with ExitStack() as stack:
+            for block in skeleton.modules:
+                stack.callback(vars(block).pop, "forward", None)
+                tune_block(block, checkpointing or "none", False)
+            root = Root(skeleton.model, skeleton.modules)
+            for index, block in enumerate(skeleton.modules):
+                forward = block.forward if self._stand_in[index] == index else None
+                block.forward = partial(recorder.run_block, index, forward)
+            for parameter, place in self._parameters.items():
+                if parameter.requires_grad:
+                    hook = partial(recorder.take_gradient, place)
+                    stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+            stack.enter_context(_as_on(self._device))
+            stack.enter_context(silenced(logging.ERROR))
+            with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
+                shares_prompts = skeleton.path.isolation == "packed" and skeleton.head != "next_token"
+                loss = root(partial(self._loss, pack_groups(groups, torch.device("cpu"), shares_prompts)))
+                if checkpointing is not None:
+                    recorder.begin("backward", len(skeleton.modules))
+                    loss.backward()
+                return recorder.finish()
+
+    def _loss(self, packed: Packed) -> Tensor:
+        if self._skeleton.head == "next_token":
+            return self._forward.next_token_loss(packed)[0]
+        if self._skeleton.head == "values":
+            return self._forward.values(packed, packed.sources_N).sum()
+        return self._forward.score(packed).log_probs_N.sum()
+
+    def _expand(self, changes: Changes) -> Iterator[Phase]:
+        head, level = len(self._stand_in), 0.0
+        order: list[tuple[Work, int]] = [("forward", place) for place in range(EMBEDDING, head + 1)]
+        for place in range(head, EMBEDDING - 1, -1):
+            order += [("backward", place), ("reduce", place)]
+        for work, place in order:
+            if change := changes.get((work, self._stand_in[place] if 0 <= place < head else place)):
+                yield Phase(work, place, level + change.rise)
+                level += change.net
+
+
+@contextmanager
+def _as_on(device: str) -> Iterator[None]:
+    """Fake tensors are on the CPU, where the head has smaller chunks and attention may build a kernel."""
+    chunks = fused_head._CHUNK_LOGITS
+    with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda: None):
+        yield
+
+
+class _Recorder:
+    def __init__(self, blocks: int) -> None:
+        self.memory, self._blocks = LiveMemory(), blocks
+        self._changes: Changes = {}
+        self._phase: tuple[Work, int] = ("forward", EMBEDDING)
+        self._start = 0
+        self._output: Any = None
+
+    def begin(self, work: Work, place: int) -> None:
+        if (work, place) != self._phase and (work, place) not in self._changes:
+            self.finish()
+            self._phase = work, place
+            self._start = self.memory.peak = self.memory.now
+
+    def finish(self) -> Changes:
+        self._changes[self._phase] = Change(self.memory.peak - self._start, self.memory.now - self._start)
+        return self._changes
+
+    def run_block(self, index: int, forward: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+        """A block that doesn't run gives the output of the last that did."""
+        self.begin("forward", index)
+        if forward:
+            if index == 0:
+                self._begin_backward_at(args, EMBEDDING)
+            self._output = None
+            self._output = forward(*args, **kwargs)
+            self._begin_backward_at(self._output, index)
+        output = self._output
+        if index + 1 == self._blocks:
+            self._output = None
+            self.begin("forward", self._blocks)
+        return output
+
+    def take_gradient(self, place: int, parameter: Tensor) -> None:
+        self.begin("reduce", place)
+        parameter.grad = None
+
+    def _begin_backward_at(self, values: Any, place: int) -> None:
+        hidden = values[0] if isinstance(values, tuple | list) and values else values
+        if isinstance(hidden, Tensor) and hidden.requires_grad:
+            hidden.register_hook(lambda _: self.begin("backward", place))
+
+
+def _by_formula(skeleton: Skeleton, tokens: int, width: int, checkpointing: str | None) -> Changes:
+    """A block keeps each matrix's input and output twice over, and the head its logits in fp32."""
+    head, config = len(skeleton.blocks), skeleton.text_config
+    hidden = tokens * config.hidden_size * width
+    logits = 0 if skeleton.head == "values" else tokens * config.vocab_size * 4
+    trains = checkpointing is not None
+    changes: Changes = {("forward", head): Change(3 * logits, logits * trains)}
+    for index, block in enumerate(skeleton.blocks):
+        whole = 2 * tokens * width * sum(sum(shape[-2:]) for shape, _ in block.shapes if len(shape) > 1)
+        kept = {None: 0, "none": whole, "selective": whole / 2, "full": hidden}[checkpointing]
+        gradients = block.trained * width
+        changes["forward", index] = Change(whole, kept)
+        if trains:
+            changes["backward", index] = Change(whole - kept + gradients, gradients - kept)
+            changes["reduce", index] = Change(0, -gradients)
+    if trains:
+        gradients = skeleton.root.trained * width
+        changes["backward", head] = Change(2 * logits + gradients, gradients - logits)
+        changes["reduce", EMBEDDING] = Change(0, -gradients)
+    return changes

@@ -1,0 +1,236 @@
+"""`megatrain plan`'s peak memory beside that of real steps on gloo ranks."""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import random
+import socket
+import string
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from megatrain.config.loading import nest
+from megatrain.config.schema import Config
+from megatrain.data.batch import TokenRow
+from megatrain.data.chat.rows import PairRow, PromptRow
+from megatrain.data.tokenizer.training import train_tokenizer
+from megatrain.distributed.world import World, join_world
+from megatrain.engines.precision import PRECISIONS
+from megatrain.engines.state import load_weights
+from megatrain.planning.hardware import Hardware
+from megatrain.planning.live_memory import LiveMemory
+from megatrain.planning.planner import Estimate, Planner
+from megatrain.stages.running import make_task
+from megatrain.stages.settings import resolve_config
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import Share, Workload
+
+_VOCABULARY = 300
+_MIB = 2**20
+
+
+class Case(NamedTuple):
+    stage: str
+    model: str
+    ranks: int
+    settings: dict[str, Any]
+
+
+def _zero(stage: int) -> dict[str, Any]:
+    return {"engine": "deepspeed", "ds_config": f"zero{stage}.json"}
+
+
+_FP32, _ONE_PASS = {"precision": "fp32"}, {"train.micro_batch_size": 2}
+_RECOMPUTE, _LORA = {"model.activation_checkpointing": "full"}, {"lora.rank": 16}
+_RL = {"rl.group_size": 4, "rl.max_new_tokens": 8, "train.micro_batch_size": 4}
+CASES = [
+    Case("pretrain", "llama", 2, {}),
+    Case("pretrain", "llama", 2, _zero(3)),
+    Case("pretrain", "gpt2", 2, _zero(1) | _FP32),
+    Case("sft", "qwen3", 2, _LORA),
+    Case("dpo", "llama", 2, _zero(2)),
+    Case("reward", "qwen3", 2, {"fsdp.sharding": "replicate"} | _RECOMPUTE),
+    Case("rl", "llama", 2, _RL | {"rl.kl": 0.1}),
+    Case("pretrain", "mixtral", 2, _ONE_PASS),
+    Case("pretrain", "llama", 1, _ONE_PASS),
+    Case("pretrain", "qwen3", 2, _zero(0)),
+    Case("pretrain", "qwen3", 2, _zero(1)),
+    Case("pretrain", "llama", 2, _zero(2) | _FP32 | _RECOMPUTE),
+    Case("pretrain", "qwen3", 2, _RECOMPUTE | {"optim.name": "muon"}),
+    Case(
+        "pretrain",
+        "llama",
+        2,
+        _zero(3) | {"precision": "pure_bf16", "model.activation_checkpointing": "selective"},
+    ),
+    Case("sft", "llama", 2, _zero(3) | _LORA | _RECOMPUTE),
+    Case("dpo", "qwen3", 2, _RECOMPUTE),
+    Case("rl", "llama", 2, _RL | _zero(3) | {"rl.algorithm": "ppo", "rl.epochs": 1}),
+    Case("pretrain", "llama", 4, {"fsdp.sharding": "hybrid", "fsdp.shard_size": 2} | _RECOMPUTE),
+]
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("benchmark.py plan", description=__doc__)
+    parser.add_argument("--width", type=int, default=384, help="the models' hidden size, a multiple of 128")
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--seq_len", type=int, default=256)
+    parser.add_argument("--cases", type=int, nargs="+", choices=range(len(CASES)), metavar="INDEX")
+    options = parser.parse_args(arguments)
+    print("| Stage | Model | Layout | Ranks | Settings | Planned MiB | Measured MiB | Error |")
+    print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_models(Path(folder), options.width, options.layers)
+        for index in options.cases or range(len(CASES)):
+            case = CASES[index]
+            config = config_of(case, Path(folder), options.seq_len)
+            print(_line(case, *planned(case, config), max(_on_ranks(case, config))), flush=True)
+
+
+def write_models(folder: Path, width: int, layers: int) -> None:
+    """Architectures without weights, and their tokenizer."""
+    generator = random.Random(0)
+    words = ["".join(generator.choices(string.ascii_lowercase, k=5)) for _ in range(500)]
+    train_tokenizer([" ".join(words)], folder / "tokenizer", _VOCABULARY)
+    tokens = {"vocab_size": 16 * width, "bos_token_id": None, "eos_token_id": None}
+    sizes = tokens | {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": width // 64}
+    gated = sizes | {"num_key_value_heads": width // 128, "head_dim": 64, "intermediate_size": 3 * width}
+    architectures = {
+        "llama": gated | {"tie_word_embeddings": True},
+        "qwen3": gated,
+        "gpt2": sizes,
+        "mixtral": gated | {"num_local_experts": 4, "intermediate_size": width},
+    }
+    for name, values in architectures.items():
+        AutoConfig.for_model(name, **values).save_pretrained(folder / name)
+    (folder / "reward.py").write_text(
+        "def score(completion_ids, **_):\n    return [i[0] for i in completion_ids]\n"
+    )
+
+
+def config_of(case: Case, folder: Path, seq_len: int) -> Config:
+    """Two micro-batches on each rank, unless the case says otherwise."""
+    settings = {
+        "model.path": str(folder / case.model),
+        "model.tokenizer": str(folder / "tokenizer"),
+        "data.train": "unread",
+        "data.seq_len": seq_len,
+        "device": "cpu",
+        "precision": "amp_bf16",
+        "compile": False,
+        "train.batch_size": 2 * case.ranks,
+        "train.micro_batch_size": 1,
+    }
+    if case.stage == "rl":
+        settings["rl.reward"] = f"{folder / 'reward.py'}:score"
+    return resolve_config(case.stage, nest(settings | case.settings), ranks=case.ranks)
+
+
+def planned(case: Case, config: Config) -> tuple[Planner, Estimate]:
+    hardware = Hardware(case.ranks, 2**40, case.ranks, "cpu")
+    planner = Planner(case.stage, config, hardware, PRECISIONS[config.precision])
+    return planner, planner.configured()
+
+
+def measured_peak(stage: str, config: Config) -> int:
+    """On each rank: the most bytes in live tensors during the second step, the first with optimizer state."""
+    world = join_world("cpu")
+    task, runtime = make_task(stage, config, world), Runtime(config, world)
+    with _counting() as memory:
+        stepper = task.start(runtime)
+        for learner in stepper.learners.values():
+            load_weights(learner.engine, learner.initial_weights)
+            learner.engine.refresh()
+        for step in (1, 2):
+            gc.collect(1)
+            memory.peak = memory.now
+            share = _longest_rows(stage, config, world, step)
+            weight, passes = stepper.workload(share.rows)
+            result = stepper.train(share, Workload(weight * world.data_size, passes), 1e-5, lambda loss: None)
+            assert not result.skipped
+    return memory.peak
+
+
+@contextmanager
+def _counting() -> Iterator[LiveMemory]:
+    """FSDP frees gathered weights by resizing their storage, which is no operator."""
+    memory, resize = LiveMemory(), torch.UntypedStorage.resize_
+
+    def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+        memory.note(storage, size)
+        return resize(storage, size)
+
+    with patch.object(torch.UntypedStorage, "resize_", counted_resize), memory:
+        yield memory
+
+
+def _longest_rows(stage: str, config: Config, world: World, step: int) -> Share[Any]:
+    generator, length = np.random.default_rng([step, world.data_rank]), config.data.seq_len
+
+    def row() -> Any:
+        ids, other = generator.integers(_VOCABULARY, size=(2, length))
+        if stage == "rl":
+            return PromptRow(ids, "", {})
+        if stage in ("dpo", "reward"):
+            scored = np.ones(length - 1, np.bool_)
+            return PairRow(ids[:1], ids[1:], other[1:], scored, scored)
+        return TokenRow(ids, np.arange(length), np.arange(length) > 0)
+
+    indices = list(range(world.data_rank, config.train.batch_size, world.data_size))
+    return Share([row() for _ in indices], indices, step, [""] * len(indices))
+
+
+def _on_ranks(case: Case, config: Config) -> Sequence[int]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.stages.running"]
+    )
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ProcessPoolExecutor(case.ranks, context) as pool:
+        futures = [pool.submit(_rank_main, rank, port, case, config) for rank in range(case.ranks)]
+        return [future.result() for future in futures]
+
+
+def _rank_main(rank: int, port: int, case: Case, config: Config) -> int:
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
+    )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(case.ranks))
+    os.dup2(2, 1)  # Standard output is for the table.
+    torch.set_num_threads(1)
+    return measured_peak(case.stage, config)
+
+
+def _line(case: Case, planner: Planner, estimate: Estimate, measured: int) -> str:
+    config, peak = estimate.config, estimate.memory.peak
+    checkpointing = config.model.activation_checkpointing
+    settings = {
+        config.precision: True,
+        "LoRA": config.lora.rank,
+        "Muon": config.optim.name == "muon",
+        config.rl.algorithm.upper(): case.stage == "rl",
+        f"{checkpointing} checkpointing": checkpointing != "none",
+        "one pass": planner.rows.passes(estimate.rows) == 1,
+    }
+    cells = [
+        case.stage,
+        f"{case.model}, {planner.models.policy.size / 1e6:.0f}M",
+        estimate.layout.removeprefix("DeepSpeed "),
+        str(case.ranks),
+        ", ".join(name for name, applies in settings.items() if applies),
+        *(f"{size / _MIB:.0f}" for size in (peak, measured)),
+        f"{peak / measured - 1:+.1%}",
+    ]
+    return f"| {' | '.join(cells)} |"
