@@ -20,6 +20,7 @@ from megatrain.stages.rl.rewards.weighted_sum import Rewards
 from megatrain.stages.rl.rollout import Rollouts
 from megatrain.stages.rl.stepper import Algorithm, RlStepper
 from megatrain.stages.text_model import TextModel
+from megatrain.stages.watching import answer_prompts
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Identity, RowSize, Stepper
 
@@ -63,6 +64,7 @@ class Rl:
         if config.rl.algorithm == "ppo":
             algorithm = Ppo(policy, ValueModel(self._value_start, runtime), runtime)
         self._rewards.start(runtime)
+        answer_prompts(self.model, policy.model, policy.learner.engine, runtime)
         assert self.model.chat is not None
         sampler, stop_ids = self._sampler(policy, runtime), self.model.chat.stop_token_ids
         return RlStepper(
