@@ -34,9 +34,10 @@ def train(stage: str, arguments: list[str]) -> None:
     if request.config.resume == "never" and is_restart():
         request = read_request(stage, [*arguments, "--resume", "auto"])
     with leaving_the_world():
+        from megatrain.planning.automatic import fit_micro_batch
         from megatrain.stages.running import train_stage
 
-        train_stage(request, resume_command(request.config))
+        train_stage(request, resume_command(request.config), fit_micro_batch)
 
 
 @contextmanager

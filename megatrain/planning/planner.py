@@ -1,7 +1,6 @@
 """Estimates for a run, and the search for the settings under which it fits."""
 
 import bisect
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,10 +14,10 @@ from megatrain.planning.layouts import every_layout, footprint, layout_name
 from megatrain.planning.memory import Learning, Memory, step_memory
 from megatrain.planning.rollout import Rollout
 from megatrain.planning.rows import MOST_TOKENS, Rows
-from megatrain.planning.skeletons import build_skeletons
+from megatrain.planning.skeletons import RunModels, build_skeletons
 from megatrain.planning.timing import StepClock, step_seconds
 from megatrain.planning.trace import Phase, Tracer
-from megatrain.training.micro_batches import MicroBatchLimits
+from megatrain.training.micro_batches import MicroBatchLimits, is_automatic
 
 _CHECKPOINTING = ("none", "selective", "full")
 # The times are too rough to change a user's settings for less.
@@ -37,9 +36,17 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, stage: str, config: Config, hardware: Hardware, precision: Precision) -> None:
+    def __init__(
+        self,
+        stage: str,
+        config: Config,
+        hardware: Hardware,
+        precision: Precision,
+        models: RunModels | None = None,
+    ) -> None:
+        """`models` takes over those of an earlier planner."""
         self.stage, self.config, self.hardware, self.precision = stage, config, hardware, precision
-        self.models = models = build_skeletons(stage, config)
+        self.models = models = models or build_skeletons(stage, config)
         self.rows = Rows.of(stage, config, hardware.ranks, models.policy.path.isolation == "packed")
         self._tracers = [Tracer(model, precision.working, hardware.device) for model in models.learners]
         self._phases, self._inference = cache(self._trace_training), cache(self._trace_inference)
@@ -58,12 +65,9 @@ class Planner:
     def configured(self) -> Estimate:
         """The run as it is set, with the micro-batch that it would use."""
         train = self.config.train
-        if train.micro_batch_size != "auto":
-            limits = MicroBatchLimits(train.micro_batch_size, train.micro_batch_tokens or math.inf)
-        elif train.micro_batch_tokens or self.hardware.device == "cpu":
-            limits = MicroBatchLimits(tokens=train.micro_batch_tokens or MOST_TOKENS["cpu"])
-        else:
+        if is_automatic(train) and self.hardware.device == "cuda":
             return self.largest(self.config)
+        limits = MicroBatchLimits.of(train, MOST_TOKENS[self.hardware.device])
         return self.estimate(self.config, self.rows.allowed_by(limits))
 
     def largest(self, config: Config) -> Estimate:

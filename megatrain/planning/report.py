@@ -126,7 +126,8 @@ def _costs(planner: Planner, estimate: Estimate) -> Iterator[str]:
         )
         if steps := timing.planned_steps(config, tokens):
             total_s = steps * estimate.step_s
-            line += f"; {_counted(steps, 'step')} in {_shown_time(total_s)}, {total_s * ranks / 3600:,.1f} GPU hours."
+            line += f"; {_counted(steps, 'step')} in {_shown_time(total_s)}"
+            line += f", {total_s * ranks / 3600:,.1f} GPU hours."
         else:
             line += "; the number of steps depends on the data."
         yield line
@@ -147,7 +148,8 @@ def _assumptions(planner: Planner) -> Iterator[str]:
     yield "Every row is as long as the settings allow, and blocks aren't compiled."
     yield "A column is the most of that kind at any moment, so the columns add up to more than the peak."
     rates = ", ".join(f"{rate / 1e9:g} GB/s {link}" for link, rate in timing.BYTES_PER_S.items())
-    yield f"A rank sustains {planner.hardware.flops_per_s / 1e12:g} TFLOPS (--tflops); transfers don't overlap that."
+    tflops = planner.hardware.flops_per_s / 1e12
+    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large micro-batches; transfers don't overlap that."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
     if planner.rollout:
         yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."

@@ -7,9 +7,9 @@ import numpy as np
 
 from megatrain.config.schema import Config
 from megatrain.models.packing import Group
-from megatrain.training.micro_batches import MicroBatchLimits
+from megatrain.training.micro_batches import AUTO_TOKENS, MicroBatchLimits
 
-MOST_TOKENS = {"cpu": 2048, "cuda": 32768}
+MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}
 """In an automatic micro-batch. Larger matrix products run no faster."""
 
 

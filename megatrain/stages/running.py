@@ -1,5 +1,7 @@
 """Training or scoring a stage, from its request."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,10 @@ from megatrain.stages.settings import Request, resolve_config
 from megatrain.training.run import Outcome, run_task
 
 
-def train_stage(request: Request, resume_command: str | None = None) -> Outcome:
+def train_stage(
+    request: Request, resume_command: str | None = None, fit: Callable[..., int] | None = None
+) -> Outcome:
+    """`fit` is a `MicroBatchFit` that first takes the stage and its configuration."""
     config, stage = request.config, stage_named(request.stage)
     world = join_world(config.device, config.distributed.timeout.amount)
     if request.is_demo:
@@ -23,11 +28,15 @@ def train_stage(request: Request, resume_command: str | None = None) -> Outcome:
         earlier = Request(
             stage.demo_starts_from, resolve_config(stage.demo_starts_from, shared, True), shared, True
         )
-        if not (outcome := train_stage(earlier, resume_command)).finished:
+        if not (outcome := train_stage(earlier, resume_command, fit)).finished:
             return outcome
     if request.stage != "pretrain":
         config = with_fixed_date(config, world.ranks)
-    outcome = run_task(make_task(request.stage, config, world), config, world, resume_command)
+    task, own_fit = (
+        make_task(request.stage, config, world),
+        partial(fit, request.stage, config) if fit else None,
+    )
+    outcome = run_task(task, config, world, resume_command, own_fit)
     if request.is_demo and outcome.final and stage.demo_prompts and world.ranks.is_first:
         from megatrain.stages.demo.sample import print_samples
 

@@ -29,7 +29,9 @@ class LostContact(RunFailed):
     """Another rank is gone without a word. It may have been the one that speaks for this host."""
 
 
-def record_failure(error: Exception, folder: RunFolder, ranks: Ranks, step: int) -> Exception:
+def record_failure(
+    error: Exception, folder: RunFolder, ranks: Ranks, step: int, advice: str = ""
+) -> Exception:
     """Write the status, and give the exception to end this rank with. It needs no other rank.
 
     A rank that fails alone writes before it exits, and the others only notice when it has.
@@ -47,6 +49,7 @@ def record_failure(error: Exception, folder: RunFolder, ranks: Ranks, step: int)
         traceback.print_exception(error)
         with suppress(OSError), (folder.path / "train.log").open("a") as log:
             traceback.print_exception(error, file=log)
+    reason = f"{reason}\n{advice}" if advice else reason
     logger.error("%s", reason, extra={"file_only": True})
     with suppress(UserError):
         folder.write_status("failed", step, reason)

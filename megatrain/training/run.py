@@ -25,11 +25,13 @@ from megatrain.training.failure import record_failure
 from megatrain.training.host_memory import keep_freed_memory
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
 from megatrain.training.loop import Loop
+from megatrain.training.memory_advice import memory_advice
+from megatrain.training.micro_batches import MicroBatchLimits
 from megatrain.training.optimizer_state import require_same_optimizer
 from megatrain.training.reporting import SKIPPED, Reporter
 from megatrain.training.resuming import check_fresh_start, check_resume, find_start
 from megatrain.training.run_state import RunState
-from megatrain.training.runtime import Runtime
+from megatrain.training.runtime import MicroBatchFit, Runtime
 from megatrain.training.saving import Saver
 from megatrain.training.stopping import STOP_FILE, StopWatcher
 from megatrain.training.task import Identity, Stepper, Task
@@ -48,9 +50,15 @@ class Outcome:
     """The exported model of a finished run."""
 
 
-def run_task(task: Task[Any], config: Config, world: World, resume_command: str | None = None) -> Outcome:
+def run_task(
+    task: Task[Any],
+    config: Config,
+    world: World,
+    resume_command: str | None = None,
+    fit: MicroBatchFit | None = None,
+) -> Outcome:
     """Collective. Train, or go on training, in `config.output_dir`."""
-    return _Run(task, config, world, resume_command).execute()
+    return _Run(task, config, world, resume_command, fit).execute()
 
 
 def check_data(config: Config) -> dict[str, Any]:
@@ -65,9 +73,17 @@ def check_data(config: Config) -> dict[str, Any]:
 
 
 class _Run(Generic[Row]):
-    def __init__(self, task: Task[Row], config: Config, world: World, resume_command: str | None) -> None:
+    def __init__(
+        self,
+        task: Task[Row],
+        config: Config,
+        world: World,
+        resume_command: str | None,
+        fit: MicroBatchFit | None,
+    ) -> None:
         self._task, self._config, self._world, self._ranks = task, config, world, world.ranks
-        self._resume_command = resume_command
+        self._resume_command, self._fit = resume_command, fit
+        self._limits = MicroBatchLimits()
         self._folder = RunFolder(config.output_dir)
         bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if world.ranks.is_first else None)
         self._state = RunState(config, world, bad_rows)
@@ -92,7 +108,11 @@ class _Run(Generic[Row]):
                 # A refused resume leaves the run that is in the folder as it was.
                 if isinstance(error, UserError) and not self._owns_status and self._folder.status():
                     raise
-                raise record_failure(error, self._folder, self._ranks, self._state.progress.step) from None
+                step, advice = (
+                    self._state.progress.step,
+                    memory_advice(error, self._config, self._world, self._limits),
+                )
+                raise record_failure(error, self._folder, self._ranks, step, advice) from None
 
     def _open_log(self) -> None:
         aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None
@@ -121,6 +141,9 @@ class _Run(Generic[Row]):
             return self._finish(was_finished=True)
         self._owns_status = True
         self._ranks.first_does(lambda: self._open_records(runtime))
+        if self._fit:
+            runtime.plan_micro_batch(self._fit)
+        self._limits = runtime.micro_batch_limits()
 
         # Opened before the models, so that the queue fills while they load.
         with self._ranks.together():
@@ -173,7 +196,18 @@ class _Run(Generic[Row]):
         evaluator = Evaluator(self._task, stepper, intake, config, self._world)
         reporter = Reporter(runtime, state, self._folder, stepper)
         saver = Saver(config, self._store, state, stepper, identity, layout)
-        return Loop(config, state, ranks, stepper, intake, evaluator, reporter, saver, self._watcher)
+        return Loop(
+            config,
+            state,
+            ranks,
+            stepper,
+            intake,
+            evaluator,
+            reporter,
+            saver,
+            self._watcher,
+            runtime.after_step,
+        )
 
     def _stop(self, reason: str) -> Outcome:
         step = self._state.progress.step

@@ -4,8 +4,11 @@ import logging
 import math
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+
+import torch
 
 from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
@@ -13,16 +16,17 @@ from megatrain.distributed.world import World
 from megatrain.engines.create import create_engine, create_frozen_engine
 from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, load_ds_config
 from megatrain.engines.engine import Engine, EngineSettings
-from megatrain.engines.precision import has_bf16, resolve_precision
+from megatrain.engines.precision import Precision, has_bf16, resolve_precision
 from megatrain.models.blocks import tune_block
 from megatrain.models.skeleton import Blueprint
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.learner import Learner
-from megatrain.training.micro_batches import MicroBatchLimits
+from megatrain.training.micro_batches import AUTO_TOKENS, MicroBatchLimits, is_automatic
 from megatrain.training.muon import muon_matrices
 from megatrain.training.optimizers import build_optimizer, optimizer_of
-from megatrain.training.task import Objective
+from megatrain.training.progress import Progress, RunLength
+from megatrain.training.task import AfterStep, Objective
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,9 @@ Row = TypeVar("Row")
 
 # Some ten minutes of a rank's arithmetic, after which compiling has repaid its minute or so.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
-_AUTO_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+MicroBatchFit = Callable[[World, Precision, int], int]
+"""Gives the most tokens in a pass on a device with so many bytes."""
 
 
 class Runtime:
@@ -48,10 +54,17 @@ class Runtime:
         self._settings = EngineSettings(
             world, self.precision, config.optim.clip or 0.0, config.fsdp, ds_config
         )
+        self._auto_tokens = AUTO_TOKENS[world.device.type]
         self.first_step = 1
         """Of this launch."""
         self.metrics: MetricsLog | None = None
         """On the first rank, from `Task.start` on."""
+        self.after_step: list[AfterStep] = []
+        """What a task wants called, on every rank, when a step has been logged, evaluated and saved."""
+
+    def samples_are_due(self, before: Progress, after: Progress) -> bool:
+        length, every = RunLength(self.config.train), self.config.log.sample_every
+        return length.is_due(every, before, after) or length.share(after.clock) >= 1
 
     def learner(
         self, blueprint: Blueprint, objective: Objective[Row, Any], lr_scale: float = 1.0
@@ -101,9 +114,22 @@ class Runtime:
             tune_block(block, checkpointing, compiled)
 
     def micro_batch_limits(self) -> MicroBatchLimits:
-        train = self.config.train
-        if train.micro_batch_size != "auto":
-            return MicroBatchLimits(train.micro_batch_size, train.micro_batch_tokens or math.inf)
-        return MicroBatchLimits(
-            tokens=train.micro_batch_tokens or _AUTO_MICRO_BATCH_TOKENS[self.world.device.type]
-        )
+        return MicroBatchLimits.of(self.config.train, self._auto_tokens)
+
+    def plan_micro_batch(self, fit: MicroBatchFit) -> None:
+        """Collective, before any model is built. The first rank decides, for the smallest GPU."""
+        world = self.world
+        if world.device.type != "cuda" or not is_automatic(self.config.train):
+            return
+        memory = min(world.ranks.gather(torch.cuda.get_device_properties(world.device).total_memory))
+
+        def decide() -> int:
+            try:
+                return fit(world, self.precision, memory)
+            except Exception as error:  # An estimate that fails mustn't stop a run that wouldn't.
+                logger.warning(
+                    "Micro-batches hold up to %d tokens; planning failed: %s", self._auto_tokens, error
+                )
+                return self._auto_tokens
+
+        self._auto_tokens = world.ranks.first_does(decide)

@@ -191,6 +191,7 @@ def _longest_rows(stage: str, config: Config, world: World, step: int) -> Share[
 
 
 def _on_ranks(case: Case, config: Config) -> Sequence[int]:
+    os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.stages.running"]

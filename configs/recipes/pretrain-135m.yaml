@@ -1,0 +1,20 @@
+# A 135M model from scratch on one GPU, for 20 tokens a parameter.
+#   python launch/pretrain.py --config configs/recipes/pretrain-135m.yaml
+output_dir: runs/pretrain-135m
+model:
+  path: configs/recipes/architectures/llama-135m
+  tokenizer: HuggingFaceTB/SmolLM2-135M
+data:
+  train: {path: "hf://HuggingFaceFW/fineweb-edu", config: sample-10BT}
+  held_out: 0.001
+  seq_len: 2048
+train:
+  batch_size: 256
+  max_tokens: 2.7B
+optim:
+  lr: 2.0e-3
+  schedule: wsd
+  warmup: 5%
+  decay: 20%
+eval: {every: 500, max_batches: 2}
+checkpoint: {every: 30 min}
