@@ -92,7 +92,7 @@ STAGES = {
         defaults={**_TUNING, "optim.lr": 1e-5, "optim.warmup": "3%", "train.batch_size": 32},
         demo={**_DEMO, **_demo_data("pairs"), "train.max_steps": 200, "optim.lr": 5e-4},
         demo_starts_from="sft",
-        refused=_NO_Z_LOSS,
+        refused={**_NO_Z_LOSS, "log.prompts": "a reward model writes no text"},
     ),
     "rl": Stage(
         task="rl.task:Rl",

@@ -17,6 +17,7 @@ from megatrain.stages.gauges import PairGauge
 from megatrain.stages.pairs import PairRows, as_groups
 from megatrain.stages.reference import Reference
 from megatrain.stages.text_model import TextModel
+from megatrain.stages.watching import answer_prompts
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Identity, Loss, Share, Stepper
 
@@ -64,6 +65,7 @@ class Dpo(PairRows):
         built = self.model.build(runtime, dropout=False)
         self.gauge = PairGauge(built.forward.model)
         learner = runtime.learner(built.blueprint, self)
+        answer_prompts(self.model, built.forward, learner.engine, runtime)
         self._policy, self._device = built.forward, runtime.world.device
         self._reference = (
             Reference(self.model, runtime, built.forward, learner.engine) if self._has_reference else None

@@ -6,6 +6,7 @@ from megatrain.data.batch import TokenRow
 from megatrain.models.packing import Packed, pack_rows
 from megatrain.stages.gauges import TokenRowGauge
 from megatrain.stages.text_model import TextModel
+from megatrain.stages.watching import answer_prompts
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Loss, RowSize, Share
@@ -27,13 +28,15 @@ class TokenRows:
 
 class NextToken(TokenRows):
     def __init__(self, model: TextModel, runtime: Runtime) -> None:
-        self._built = model.build(runtime)
+        self._model, self._built = model, model.build(runtime)
         self._runtime, self._z_weight = runtime, runtime.config.train.z_loss
         self.parts = self._built.forward.loss_parts(self._z_weight)
         self.gauge = TokenRowGauge(self._built.forward.model, model.tokenizer)
 
     def learner(self) -> Learner[TokenRow]:
-        return self._runtime.learner(self._built.blueprint, self)
+        learner = self._runtime.learner(self._built.blueprint, self)
+        answer_prompts(self._model, self._built.forward, learner.engine, self._runtime)
+        return learner
 
     def filler(self) -> TokenRow:
         return TokenRow(np.zeros(3, np.int64), np.arange(3), np.arange(3) > 0)

@@ -102,7 +102,7 @@ class Rl:
             raise UserError(f"rl.ppo.value_model: {str(error).removeprefix('model.path: ')}") from None
         if value.tokenizer.get_vocab() != self.model.tokenizer.get_vocab():
             raise UserError(
-                f"rl.ppo.value_model: {path} has another vocabulary than the policy, whose tokens it must read; "
+                f"rl.ppo.value_model: {path} has another vocabulary than the policy; "
                 "name a model with the same tokenizer, or remove the key"
             )
         return value

@@ -1,0 +1,45 @@
+"""`megatrain run`: a pipeline's stages in order."""
+
+import argparse
+import os
+import signal
+from pathlib import Path
+
+from megatrain.config.errors import UserError
+
+
+def run(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("megatrain run starts each stage's ranks itself; start it once, without a launcher")
+
+    from megatrain.stages.pipeline.definition import read_pipeline
+
+    pipeline = read_pipeline(options.pipeline.expanduser(), options.output_dir)
+
+    from megatrain.stages.pipeline.launching import Launcher
+    from megatrain.stages.pipeline.running import run_pipeline
+
+    try:
+        run_pipeline(pipeline, Launcher(), options.redo, options.check)
+    except KeyboardInterrupt:  # Outside a training stage, where there is nothing to save.
+        raise SystemExit(128 + signal.SIGINT) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "megatrain run",
+        description="Run stages in order, each from the result of the one before. Run it again to resume.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("pipeline", type=Path, metavar="PIPELINE.yaml")
+    parser.add_argument("--output_dir", help="instead of the file's")
+    parser.add_argument("--check", action="store_true", help="check the settings and data, and train nothing")
+    parser.add_argument(
+        "--redo",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="start this stage afresh, and those that build on it; their earlier runs are kept",
+    )
+    return parser

@@ -1,0 +1,1 @@
+"""Stages in order, each from the result of the one before."""
