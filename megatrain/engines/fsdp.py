@@ -6,17 +6,18 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DTensor
 
 from megatrain.config.errors import UserError
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.world import World
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Piece, Update
 from megatrain.engines.gradients import clip, squared_norm
-from megatrain.engines.root import Root, infer_through
+from megatrain.engines.root import Root, Slot, infer_through
 from megatrain.models.skeleton import Blueprint, set_storage
 
 T = TypeVar("T")
@@ -32,7 +33,10 @@ class FsdpEngine:
         self._is_sharded = self._mesh["shard"].size() > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
         shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
+        scalars = _scalar_slots(self.module)
         self._shard(blueprint)
+        for owner, name in scalars:
+            _show_as_scalar(owner, name)
 
         self._parameters: dict[str, Any] = dict(self.module.named_parameters())
         pieces = {name: self._piece(parameter, shapes[name]) for name, parameter in self._parameters.items()}
@@ -148,6 +152,25 @@ class FsdpEngine:
         for name, parameter in self._parameters.items():
             working = parameter.detach().to(self._settings.world.device, self._settings.precision.working)
             yield name, working.full_tensor().view(pieces[name].shape)
+
+
+def _scalar_slots(module: nn.Module) -> list[Slot]:
+    return [
+        (owner, name)
+        for owner in module.modules()
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter.ndim == 0
+    ]
+
+
+def _show_as_scalar(owner: nn.Module, name: str) -> None:
+    """Hide from the model's code the dimension that sharding gave a scalar."""
+
+    def read(module: nn.Module) -> Any:
+        parameter = nn.Module.__getattr__(module, name)
+        return parameter if isinstance(parameter, DTensor) else parameter.view(())
+
+    owner.__class__ = type(type(owner).__name__, (type(owner),), {name: property(read)})
 
 
 def _build_mesh(config: FsdpConfig, world: World) -> DeviceMesh:

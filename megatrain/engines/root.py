@@ -62,14 +62,15 @@ def _anchor_parameters(block: Module) -> None:
     forward, trained = block.forward, _trained(_slots(list(block.modules())))
 
     def anchored_forward(*args: Any, **kwargs: Any) -> Any:
-        if (
-            trained
-            and torch.is_grad_enabled()
-            and args
-            and torch.is_tensor(args[0])
-            and args[0].is_floating_point()
-        ):
-            args = (_Anchor.apply(args[0], *(getattr(*slot) for slot in trained)), *args[1:])
+        given = [*enumerate(args), *kwargs.items()]
+        carriers = ((key, each) for key, each in given if torch.is_tensor(each) and each.is_floating_point())
+        key, carrier = next(carriers, (None, None))
+        if trained and torch.is_grad_enabled() and carrier is not None:
+            carrier = _Anchor.apply(carrier, *(getattr(*slot) for slot in trained))
+            if isinstance(key, int):
+                args = (*args[:key], carrier, *args[key + 1 :])
+            else:
+                kwargs[str(key)] = carrier
         return forward(*args, **kwargs)
 
     block.forward = anchored_forward

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
 from megatrain.training.stopping import StopAgreed, StopWatcher
-from megatrain.training.task import Share, Stepper, StepResult
+from megatrain.training.task import AfterStep, Share, Stepper, StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Loop(Generic[Row]):
     reporter: Reporter
     saver: Saver
     watcher: StopWatcher
+    after_step: Sequence[AfterStep] = ()
 
     def run(self, feed: Iterator[Batch[Row]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
@@ -73,6 +74,8 @@ class Loop(Generic[Row]):
                 self._give_up(result)
             with self.reporter.paused():
                 self.saver.save_if_due(before, self._evaluate_if_due(before))
+                for call in self.after_step:
+                    call(before, state.progress, result)
         return None
 
     def _take(self, feed: Iterator[Batch[Row]], step: int) -> tuple[Batch[Row], Share[Row], Tally]:

@@ -12,6 +12,7 @@ from megatrain.data.batch import Feed, FeedPlan
 
 if TYPE_CHECKING:
     from megatrain.training.learner import Learner
+    from megatrain.training.progress import Progress
     from megatrain.training.runtime import Runtime
 
 Row = TypeVar("Row")
@@ -96,6 +97,9 @@ def means_of(sums: Mapping[str, float], weight: float) -> dict[str, float]:
     counts = {name: sums.get(count_of(name), weight) for name in sums if not name.startswith(_COUNT)}
     return {name: sums[name] / count if count else math.nan for name, count in counts.items()}
 
+
+AfterStep = Callable[["Progress", "Progress", StepResult], None]
+"""Takes the progress before and after a step, and its result."""
 
 Veto = Callable[[float], str | None]
 """Takes a step's loss, and gives the reason to skip its update, if any."""

@@ -1,0 +1,57 @@
+"""Calling a user's hooks after a step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from megatrain.config.errors import UserError
+from megatrain.engines.engine import Engine
+from megatrain.stages.custom.autocast import autocast
+from megatrain.stages.custom.task import Event, Task
+from megatrain.training.progress import Progress
+from megatrain.training.randomness import capture_generators, restore_generators, seed_generators
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import StepResult
+
+
+class Hooks:
+    def __init__(self, task: Task, engine: Engine, runtime: Runtime) -> None:
+        self._task, self._engine, self._runtime = task, engine, runtime
+
+    def after_step(self, before: Progress, after: Progress, result: StepResult) -> None:
+        runtime = self._runtime
+        event = Event(
+            step=after.step,
+            epoch=after.epoch,
+            metrics={"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics},
+            skipped=result.skipped is not None,
+            rank=runtime.world.ranks.rank,
+            device=runtime.world.device,
+            output_dir=Path(runtime.config.output_dir),
+            tensorboard=runtime.metrics and runtime.metrics.tensorboard,
+            _weights=self._engine.whole_weights,
+        )
+        self._task.on_step_end(event)
+        if after.epoch > before.epoch:
+            self._task.on_epoch_end(event)
+        if runtime.samples_are_due(before, after) and type(self._task).sample is not Task.sample:
+            self._engine.infer(partial(self._sample, replace(event, _weights=_no_weights)))
+
+    def _sample(self, event: Event) -> None:
+        module, generators = self._engine.module, capture_generators(event.device)
+        modes = [(inner, inner.training) for inner in module.modules()]
+        seed_generators(self._runtime.config.seed, "sample")
+        with autocast(event.device, self._runtime.precision.working):
+            self._task.sample(module.eval(), event)
+        for inner, training in modes:
+            inner.training = training
+        restore_generators(generators, event.device)
+
+
+def _no_weights() -> Iterator[tuple[str, Tensor]]:
+    raise UserError(
+        "event.weights() can't be used in sample(), where the model is running; use on_step_end()"
+    )
