@@ -3,6 +3,7 @@
 Ranks are forked from a server that has already imported the libraries, so a launch takes a fraction of a second.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -68,6 +69,7 @@ def started_ranks(size, function, *arguments):
 def _rank_main(rank, size, port, folder, function, arguments):
     import torch
 
+    gc.freeze()  # A full collection would copy every page shared with the server.
     os.environ.update(ENVIRONMENT, MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
