@@ -44,7 +44,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--text", type=Path, default=default_text, help="text to make the documents from")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--megabytes", type=int, default=10, help="the input for the speed comparison")
-    parser.add_argument("--repeats", type=int, default=5, help="runs to take each median of")
+    parser.add_argument("--repeats", type=int, default=5, help="runs of each measurement")
     parser.add_argument("--parts", nargs="+", choices=["speed", "start"], default=["speed", "start"])
     options = parser.parse_args(arguments)
     if not options.text.is_file():
@@ -105,15 +105,25 @@ def _compare_speed(path: str, tokenizer: Any, repeats: int) -> None:
         ),
         "datasets streaming, batched map": lambda: _tokens_from_datasets(path, tokenizer),
     }
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    runs: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     for _, (name, count_tokens) in itertools.product(range(repeats), contenders.items()):
-        started = time.perf_counter()
-        rates[name].append(count_tokens() / (time.perf_counter() - started))
-    ours = statistics.median(next(iter(rates.values())))
-    print(f"{'':<36}{'M tokens/s':>11}{'range':>14}{'megatrain is':>14}")
-    for name, found in rates.items():
-        rate, spread = statistics.median(found), f"{min(found) / 1e6:.2f}-{max(found) / 1e6:.2f}"
-        print(f"{name:<36}{rate / 1e6:>11.2f}{spread:>14}{ours / rate:>13.2f}x", flush=True)
+        wall, cpu = time.perf_counter(), time.process_time()
+        tokens = count_tokens() / 1e6
+        runs[name].append((tokens / (time.perf_counter() - wall), tokens / (time.process_time() - cpu)))
+    _print_speeds(runs)
+
+
+def _print_speeds(runs: dict[str, list[tuple[float, float]]]) -> None:
+    """A median far below the best run means that something else was using the machine."""
+    figures = {}
+    for name, found in runs.items():
+        by_wall, by_cpu = zip(*found, strict=True)
+        figures[name] = (max(by_wall), statistics.median(by_wall), statistics.median(by_cpu))
+    ours = next(iter(figures.values()))
+    print(f"{'M tokens/s (ours over it)':<36}{'best':>14}{'median':>14}{'per CPU second':>16}")
+    for name, theirs in figures.items():
+        best, median, per_cpu = (f"{t:.2f} ({o / t:.2f}x)" for o, t in zip(ours, theirs, strict=True))
+        print(f"{name:<36}{best:>14}{median:>14}{per_cpu:>16}", flush=True)
 
 
 def _tokens_from_feed(path: str, tokenizer: Any) -> int:
