@@ -1,5 +1,6 @@
 """A pipeline's file, as stages with whole settings that say which earlier stages they start from."""
 
+import difflib
 import re
 import shlex
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from megatrain.config.loading import (
     read_mapping,
     with_bases,
 )
+from megatrain.config.schema import Config
 from megatrain.config.section import Section
 from megatrain.data.tokenizer.sampling import SAMPLE_CHARS
 from megatrain.monitor.run_folder import RunFolder
@@ -142,6 +144,9 @@ def _read_stage(
     kind, name = heading.stage, heading.name or heading.stage
     _check_heading(heading, name, earlier)
     own = {key: entry[key] for key in entry if key not in Heading.model_fields}
+    for key in own.keys() - Config.model_fields.keys():
+        if nearest := difflib.get_close_matches(str(key), Heading.model_fields, n=1, cutoff=0.8):
+            raise UserError(f"unknown key {key}; did you mean {nearest[0]}?")
     if kind == TOKENIZER:
         settings = nest(own)
         if not validated(TokenizerSettings, settings).data.train:
