@@ -1,0 +1,22 @@
+"""The benchmark's comparison, on smaller models."""
+
+import pytest
+
+from tests.ranks import run_on_ranks
+from tools.benchmarks.plan import CASES, config_of, measured_peak, planned, write_models
+
+QUICK = CASES[:7]
+
+
+def measure_each(runs):
+    return [measured_peak(stage, config) for stage, config in runs]
+
+
+def test_the_planned_peak_is_within_15_percent_of_the_measured_one(tmp_path):
+    write_models(tmp_path, width=256, layers=3)
+    configs = [config_of(case, tmp_path, seq_len=128) for case in QUICK]
+    by_rank = run_on_ranks(
+        2, measure_each, [(c.stage, config) for c, config in zip(QUICK, configs, strict=True)]
+    )
+    peaks = [planned(case, config)[1].memory.peak for case, config in zip(QUICK, configs, strict=True)]
+    assert peaks == pytest.approx(list(map(max, *by_rank)), rel=0.15)
