@@ -14,7 +14,7 @@ from megatrain.engines import deepspeed_internals as internals
 from megatrain.engines.ds_config import describe_layout, runtime_config, zero_stage
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.gradients import clip, squared_norm
-from megatrain.engines.root import Root, infer_through
+from megatrain.engines.root import Root, infer_through, run_backward_through
 from megatrain.models.skeleton import Blueprint, set_storage
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class DeepSpeedEngine:
             self.optimizer.step = self._gated_step  # type: ignore[method-assign,assignment]
         # Below stage 3 weights are whole on every rank, so a frozen model has nothing to ask of DeepSpeed.
         self._engine = self._initialize(config) if self.optimizer or self._stage == 3 else None
+        run_backward_through(blueprint.blocks)
 
         rank = settings.world.data_rank
         self.pieces = {name: internals.master_piece(self._engine, p, rank) for name, p in trained.items()}
@@ -74,15 +75,14 @@ class DeepSpeedEngine:
         for index, block in enumerate(blueprint.blocks):
             root.add_module(f"block{index}", block)
             self._deepspeed.utils.set_z3_leaf_module(block, True)
-            if any(parameter.requires_grad for parameter in block.parameters()):
-                block.register_forward_pre_hook(_make_input_differentiable)
         return root
 
     def _initialize(self, config: dict[str, Any]) -> Any:
         try:
-            engine, *_ = self._deepspeed.initialize(
-                model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
-            )
+            with internals.reducing_by_parameter():
+                engine, *_ = self._deepspeed.initialize(
+                    model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
+                )
         except (AssertionError, ValueError) as error:
             raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
         if self.optimizer and self._settings.precision.scales_loss:
@@ -191,10 +191,3 @@ class DeepSpeedEngine:
             with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
                 whole = parameter.data
             yield name, whole
-
-
-def _make_input_differentiable(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 reduces a block when its input's gradient comes; after frozen embeddings, it wouldn't wait."""
-    if not (torch.is_grad_enabled() and args and torch.is_tensor(args[0]) and args[0].is_floating_point()):
-        return args
-    return args if args[0].requires_grad else (args[0].detach().requires_grad_(), *args[1:])

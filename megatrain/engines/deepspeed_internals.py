@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -39,6 +40,15 @@ def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any]) -> None
     """Turn one parameter into a ZeRO-3 shard."""
     holder = torch.nn.ParameterList([parameter])
     deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=parameter.dtype)
+
+
+def reducing_by_parameter() -> AbstractContextManager[Any]:
+    """Around `initialize`: make ZeRO-3 reduce a block's gradients as each is finished, like any others.
+
+    It would reduce them at the end of each call's backward pass, which is too early for a block that is
+    called twice, or by keywords.
+    """
+    return patch("deepspeed.runtime.zero.stage3.z3_leaf_parameter", lambda parameter: False)
 
 
 def true_shape(parameter: Any) -> tuple[int, ...]:

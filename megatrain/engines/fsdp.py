@@ -17,7 +17,7 @@ from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.world import World
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Piece, Update
 from megatrain.engines.gradients import clip, squared_norm
-from megatrain.engines.root import Root, Slot, infer_through
+from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.models.skeleton import Blueprint, set_storage
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ class FsdpEngine:
         shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
         self._shard(blueprint)
+        run_backward_through(blueprint.blocks)
         for owner, name in scalars:
             _show_as_scalar(owner, name)
 

@@ -27,7 +27,7 @@ class Root(Module):
         if not torch.is_grad_enabled():
             return compute()
         # Made before the loss's graph, so it runs last in backward.
-        anchor = _Anchor.apply(torch.zeros(()), *(getattr(*slot) for slot in self._trained))
+        anchor = _anchored(torch.zeros(()), self._trained)
         return compute() + anchor
 
 
@@ -58,22 +58,50 @@ class _Anchor(torch.autograd.Function):
         return passed, *(zero(dtype, device).expand(shape) for shape, dtype, device in ctx.kinds)
 
 
+def _anchored(carrier: Tensor, slots: list[Slot]) -> Tensor:
+    # Autograd finishes gradients that are ready together in no fixed order. An alias each gives them one.
+    return _Anchor.apply(carrier, *(getattr(*slot)[...] for slot in slots))
+
+
 def _anchor_parameters(block: Module) -> None:
     forward, trained = block.forward, _trained(_slots(list(block.modules())))
 
     def anchored_forward(*args: Any, **kwargs: Any) -> Any:
-        given = [*enumerate(args), *kwargs.items()]
-        carriers = ((key, each) for key, each in given if torch.is_tensor(each) and each.is_floating_point())
-        key, carrier = next(carriers, (None, None))
-        if trained and torch.is_grad_enabled() and carrier is not None:
-            carrier = _Anchor.apply(carrier, *(getattr(*slot) for slot in trained))
-            if isinstance(key, int):
-                args = (*args[:key], carrier, *args[key + 1 :])
-            else:
-                kwargs[str(key)] = carrier
+        if trained:
+            args, kwargs = _with_carrier(lambda carrier: _anchored(carrier, trained), args, kwargs)
         return forward(*args, **kwargs)
 
     block.forward = anchored_forward
+
+
+def run_backward_through(blocks: list[Module]) -> None:
+    """After an engine has hooked the blocks: make each one's input need a gradient.
+
+    Engines gather and reduce at that gradient. Whether it exists would otherwise differ between ranks, where
+    only some of their batches use a trained module before the block.
+    """
+
+    def needing_gradient(carrier: Tensor) -> Tensor:
+        return carrier if carrier.requires_grad else carrier.detach().requires_grad_()
+
+    for block in blocks:
+        block.register_forward_pre_hook(
+            lambda _, args, kwargs: _with_carrier(needing_gradient, args, kwargs),
+            prepend=True,
+            with_kwargs=True,
+        )
+
+
+def _with_carrier(
+    change: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments with the first floating-point tensor changed, if gradients are being recorded."""
+    for key, value in [*enumerate(args), *kwargs.items()] if torch.is_grad_enabled() else []:
+        if torch.is_tensor(value) and value.is_floating_point():
+            if isinstance(key, int):
+                return (*args[:key], change(value), *args[key + 1 :]), kwargs
+            return args, kwargs | {str(key): change(value)}
+    return args, kwargs
 
 
 def _slots(modules: list[Module]) -> list[Slot]:
