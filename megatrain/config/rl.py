@@ -63,7 +63,7 @@ class PpoConfig(Section):
     value_lr: PositiveFloat | None = None
     """The value model's peak learning rate; `optim.lr` by default."""
     value_model: str | None = None
-    """Where the value model starts, such as a reward model with the same tokenizer; `model.path` by default."""
+    """The value model's start, such as a reward model with the same tokenizer; `model.path` by default."""
 
 
 class RlConfig(Section):
@@ -94,7 +94,7 @@ class RlConfig(Section):
     normalize_advantages: bool = True
     """Divide by the group's standard deviation, or for `ppo` whiten; false under `dr_grpo` and `rloo`."""
     average: Literal["sequence", "token", "constant"] = "sequence"
-    """Average in each completion first, over all tokens (`dapo`, `ppo`), or by the length limit (`dr_grpo`)."""
+    """Average within each completion, over all tokens (`dapo`, `ppo`) or by the limit (`dr_grpo`)."""
     mask_truncated: bool = False
     """Leave completions that hit the length limit out of the loss; true under `dapo`."""
     epochs: PositiveInt = 1

@@ -19,7 +19,7 @@ from megatrain.sampling.shared_cache import SHARED_ATTENTION, SharedCache
 
 
 class Decoder(Protocol):
-    """`start` and `advance` each make one forward pass, and give the logits of every sequence's next token."""
+    """`start` and `advance` each make one forward pass, and give each sequence's next logits."""
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
         """Begin `counts[p]` sequences with each prompt, to be advanced up to `room` times."""

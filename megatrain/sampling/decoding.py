@@ -19,7 +19,7 @@ TOKENS_PER_CHECK = {"cpu": 1, "cuda": 8}
 
 
 class Decoding:
-    """Call `step` while `is_running`. A rank that has to keep pace with others may go on to the length limit."""
+    """Call `step` while `is_running`. To keep pace with other ranks, it may go on to the length limit."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ class GatheredSampler:
 
 
 class LockstepSampler:
-    """Decodes on the sharded model. Each token gathers every block, so all ranks go on until the last has done."""
+    """Decodes on the shards. Each token gathers every block, so all ranks go on until the last has done."""
 
     def __init__(self, model: LanguageModel, engine: Engine, world: World, max_sequences: int) -> None:
         self._model, self._engine, self._world, self._max_sequences = model, engine, world, max_sequences
@@ -69,7 +69,7 @@ def sample_plain(
     max_sequences: int,
     on_tokens: Callable[[Tensor], None] | None = None,
 ) -> list[list[Completion]]:
-    """Sample from a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
+    """From a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
     completions = []
     with torch.inference_mode(), prepacked_linears(model.model):
         for batch in _batches(requests, max_sequences):

@@ -59,7 +59,7 @@ class Writer:
     def write(
         self, record: Record, rules: SamplingRules, seed: int, show: Callable[[str], None]
     ) -> tuple[str, bool]:
-        """The reply to a record with a prompt, and whether a limit cut it. `show` gets its text as it comes."""
+        """The reply to a record's prompt, and whether a limit cut it. `show` gets its text as it comes."""
         prompt = self._encode(record)
         room = (self._text.position_limit or _NO_LIMIT) - len(prompt)
         if room < 1:

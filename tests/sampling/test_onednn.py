@@ -18,4 +18,5 @@ def test_packed_layers_compute_the_same_and_are_put_back(dtype):
     with prepacked_linears(layer):
         layer.weight.zero_()
         torch.testing.assert_close(layer(inputs), expected)
+        assert layer(inputs[0, :0]).shape == (0, 300)  # An expert may get no token.
     torch.testing.assert_close(layer(inputs), layer.bias.expand(3, 5, -1))

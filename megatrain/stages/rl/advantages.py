@@ -26,7 +26,7 @@ def group_advantages(rewards_M: Floats, normalize: bool) -> Floats:
 
 def leave_one_out_advantages(rewards_M: Floats) -> Floats:
     """RLOO's: the reward less the mean of the others."""
-    known = np.count_nonzero(~np.isnan(rewards_M))
+    known = int((~np.isnan(rewards_M)).sum())
     return group_advantages(rewards_M, normalize=False) * known / max(1, known - 1)
 
 

@@ -95,7 +95,7 @@ class EpisodeRows:
         name: str,
         compute: Callable[[Packed], Tensor],
     ) -> None:
-        """Collective. Set each episode's named field to its part of what `compute` gives for a micro-batch."""
+        """Collective. Set each episode's named field to its part of `compute`'s result for a micro-batch."""
         share, results = self._share(episodes), []
         for part, is_real in learner.passes(share, learner.agree(share.rows)):
             values_N = compute(self.collate(part)[0])
@@ -110,7 +110,7 @@ class EpisodeRows:
     def update(
         self, learner: Learner[Episode], episodes: list[Episode], active: list[Episode], lr: float, veto: Veto
     ) -> StepResult:
-        """Collective. Only the `active` episodes run; the others have no gradient, but count in the average."""
+        """Collective. Only `active` episodes run; the others have no gradient, but count in the average."""
         share = self._share(active)
         agreed = Workload(max(1, learner.agree(episodes).weight), max(1, learner.agree(share.rows).passes))
         return learner.train(share, agreed, lr, veto)

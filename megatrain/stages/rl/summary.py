@@ -27,7 +27,7 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
     }
     if rollout.group_size > 1:
         figures["no_signal"] = [not has_signal(group) for group in rollout.groups(scores.total)]
-    own = {}
+    own: dict[str, float] = {}
     for name, values in figures.items():
         own |= {name: float(np.nansum(values)), count_of(name): float(np.count_nonzero(~np.isnan(values)))}
     return _added(ranks.gather(own))
@@ -40,7 +40,7 @@ def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict
     for position in sorted(range(len(places)), key=places.__getitem__)[:count]:
         sample = rollout.samples[position]
         rewards = {"reward": scores.total} | {f"reward/{name}": each for name, each in scores.by_name.items()}
-        record = {"row": sample.origin, "prompt": sample.prompt_text, "completion": sample.text}
+        record: dict[str, Any] = {"row": sample.origin, "prompt": sample.prompt_text, "completion": sample.text}
         record |= {key: None if np.isnan(each[position]) else each[position] for key, each in rewards.items()}
         extras = {key: each for key, each in scores.logged.extras.items() if len(each) == len(places)}
         examples.append(

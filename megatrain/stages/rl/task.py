@@ -1,5 +1,6 @@
 """The RL stage: a prompt in each row. It puts together the models, the sampler and the rewards."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,8 @@ from megatrain.stages.text_model import TextModel
 from megatrain.stages.watching import answer_prompts
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Identity, RowSize, Stepper
+
+logger = logging.getLogger(__name__)
 
 
 class Rl:
@@ -66,6 +69,11 @@ class Rl:
         self._rewards.start(runtime)
         answer_prompts(self.model, policy.model, policy.learner.engine, runtime)
         assert self.model.chat is not None
+        if self.model.chat.new_token_ids:
+            logger.warning(
+                "The model has never been trained on this chat template's tokens, so it may not stop. "
+                "Run sft first, or set chat.plain_text."
+            )
         sampler, stop_ids = self._sampler(policy, runtime), self.model.chat.stop_token_ids
         return RlStepper(
             algorithm, Rollouts(config, sampler, self._rewards, self.model.tokenizer, stop_ids), runtime

@@ -14,7 +14,7 @@ _LONGEST_NUMBER = 1000
 
 
 def numeric_answer(completions: list[Any], column: str = "answer", **columns: Any) -> list[float | None]:
-    """1 where the completion's final number equals that of the record's `column`; None where that has none."""
+    """1 where the completion's final number is that of the record's `column`; None if that has none."""
     if column not in columns:
         raise ValueError(f"the data has no column {column!r}; name the right one in options.column")
     expected = [_expected_number(answer) for answer in columns[column]]

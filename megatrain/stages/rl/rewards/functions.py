@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import math
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -104,7 +105,8 @@ class RewardFunctions:
         """A function sees many prompts at once, so it is given one at a time to find the one that fails."""
         groups = [list(group) for _, group in itertools.groupby(samples, key=lambda sample: id(sample.row))]
         where = f"{len(groups)} prompts, the first being {samples[0].describe_prompt()}"
-        for group in groups:
+        deadline = time.monotonic() + self._timeout_s  # The other ranks are waiting.
+        for group in itertools.takewhile(lambda _: time.monotonic() < deadline, groups):
             try:
                 if len(groups) == 1:
                     raise fault

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from megatrain.checkpoint.architecture import is_classifier
 from megatrain.checkpoint.reader import listed
@@ -94,7 +94,7 @@ class RewardModel:
             ).row
         except BadRecord:
             return None
-        return row and {"input_ids": row.input_ids[-self._limit :].tolist()}
+        return None if row is None else {"input_ids": row.input_ids[-self._limit :].tolist()}
 
     def _forward(self, rows: list[Inputs]) -> Tensor:
         longest = max(len(row["input_ids"]) for row in rows)
@@ -107,7 +107,7 @@ class RewardModel:
 
         return self._model(**{key: padded(key) for key in rows[0]}).logits[:, 0]
 
-    def _skeleton(self) -> torch.nn.Module:
+    def _skeleton(self) -> PreTrainedModel:
         model = build_model(self._architecture, True, self._settings.trust_remote_code)
         model.config.get_text_config().use_cache = False
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
