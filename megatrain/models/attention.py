@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from megatrain.models.blocked_attention import blocked_attention
+from megatrain.models.native_attention import native_attention, native_library
 from megatrain.models.packing import Packed, to_device
 
 PACKED_ATTENTION = "megatrain_packed"
@@ -27,6 +28,8 @@ class AttentionLayout:
 
     segments: Tensor
     """On the host."""
+    native: bool = False
+    """Our CPU kernel is there to use."""
     boundaries: Tensor | None = None
     """For flash attention: where each segment starts, and the end."""
     longest: Tensor | None = None
@@ -39,7 +42,9 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: b
     device = packed.input_ids_T.device
     # The empty segment keeps the count above 1, a size that the compiler would specialise on.
     segments = _varying(torch.tensor([*packed.segments, (0, 0, 0, 0)]))
-    if device.type != "cuda" or dtype == torch.float32 or not has_flash_attention(device):
+    if device.type == "cpu":
+        return AttentionLayout(segments, native=dtype == torch.bfloat16 and native_library() is not None)
+    if dtype == torch.float32 or not has_flash_attention(device):
         return AttentionLayout(segments)
     if softcap or any(segment.prefix_end for segment in packed.segments):
         return AttentionLayout(
@@ -47,7 +52,9 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: b
         )
     boundaries = np.array([0, *(segment.end for segment in packed.segments)], dtype=np.int32)
     longest = torch.empty(max(2, int(np.diff(boundaries).max())), 0)
-    return AttentionLayout(segments, _varying(to_device(boundaries, device)), _varying(longest))
+    return AttentionLayout(
+        segments, boundaries=_varying(to_device(boundaries, device)), longest=_varying(longest)
+    )
 
 
 def has_flash_attention(device: torch.device) -> bool:
@@ -70,7 +77,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     layout, window, head_size = attention_layout, sliding_window or 0, query_BHTD.shape[-1]
     scale = head_size**-0.5 if scaling is None else scaling
-    fits_kernels = not dropout and head_size % 8 == 0 and 16 <= head_size == value_BKTD.shape[-1] <= 256
+    fits_kernels = not dropout and head_size % 16 == 0 and head_size == value_BKTD.shape[-1] <= 256
     if fits_kernels and layout.block_masks is not None and window in layout.block_masks:
         output = _flex(query_BHTD, key_BKTD, value_BKTD, layout.block_masks[window], scale, softcap)
         return output.transpose(1, 2), None
@@ -79,6 +86,13 @@ def packed_attention(
         return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[
             None
         ], None
+    if (
+        fits_kernels
+        and layout.native
+        and not softcap
+        and query.dtype == key.dtype == value.dtype == torch.bfloat16
+    ):
+        return native_attention(query, key, value, layout.segments, scale, window)[0][None], None
     seed = torch.randint(2**62, ()) if dropout else None
     output = blocked_attention(
         query, key, value, layout.segments, scale, window, softcap or 0.0, dropout, seed

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
@@ -21,6 +22,8 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool) -> None:
     if checkpointing != "none":
         forward = _recomputed(forward, keep_products=checkpointing == "selective")
     if compiled:
+        # Recompute norms and gated activations in backward: a third less memory, for almost no time.
+        torch._functorch.config.ban_recompute_materialized_backward = False
         forward = torch.compile(forward)
     block.forward = forward
 

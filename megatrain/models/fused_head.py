@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
+# Each addition rounds once, so a few cost no more precision than any other layer's gradient loses.
+_CHUNKS_SUMMED_IN_16_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def _differentiate_chunk(
     by_log_prob: Tensor,
     by_partition: Tensor,
 ) -> Tensor:
+    """The gradient of the matrix product, written over it."""
     logits, slope = head.logits(product_CV)
     grad = (logits - partitions_C[:, None]).exp_().mul_((by_partition - by_log_prob)[:, None])
     if torch.compiler.is_compiling():
@@ -98,7 +101,7 @@ def _differentiate_chunk(
         grad = grad + torch.where(is_target, by_log_prob[:, None], 0)
     else:
         grad.scatter_add_(1, targets_C[:, None], by_log_prob[:, None])
-    return (grad if isinstance(slope, float) and slope == 1 else grad.mul_(slope)).to(product_CV.dtype)
+    return product_CV.copy_(grad if isinstance(slope, float) and slope == 1 else grad.mul_(slope))
 
 
 @cache
@@ -127,25 +130,34 @@ class _Gradients:
     """Those of the hidden states, weight and bias, gathered chunk by chunk."""
 
     def __init__(self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...]) -> None:
-        self._hidden, self._weight, self._needed = hidden_NE, weight_VE, needed
+        self._hidden, self._weight = hidden_NE, weight_VE
         self._by_hidden = torch.empty_like(hidden_NE)
-        self._by_weight: Tensor | None = None
-        self._by_bias: Tensor | None = None
+        self._by_weight = torch.empty_like(weight_VE) if needed[1] else None
+        self._by_bias = weight_VE.new_zeros(len(weight_VE), dtype=torch.float32) if needed[2] else None
+        self._chunks_in_sum = 0
+        self._earlier_sums: Tensor | None = None
 
     def add(self, chunk: slice, grad_CV: Tensor) -> None:
         torch.mm(grad_CV, self._weight, out=self._by_hidden[chunk])
-        if self._needed[1]:
-            self._by_weight = _add_in_fp32(self._by_weight, grad_CV.T @ self._hidden[chunk])
-        if self._needed[2]:
-            self._by_bias = _add_in_fp32(self._by_bias, grad_CV.sum(0, dtype=torch.float32))
+        if self._by_bias is not None:
+            self._by_bias += grad_CV.sum(0, dtype=torch.float32)
+        if self._by_weight is None:
+            return
+        if self._chunks_in_sum == _CHUNKS_SUMMED_IN_16_BITS and grad_CV.dtype != torch.float32:
+            earlier = self._earlier_sums
+            self._earlier_sums = self._by_weight.float() if earlier is None else earlier.add_(self._by_weight)
+            self._chunks_in_sum = 0
+        self._by_weight.addmm_(grad_CV.T, self._hidden[chunk], beta=min(1, self._chunks_in_sum))
+        self._chunks_in_sum += 1
 
     def result(self) -> list[Tensor | None]:
-        parts = (self._by_hidden, self._by_weight, self._by_bias)
-        return [None if part is None else part.to(self._hidden.dtype) for part in parts]
-
-
-def _add_in_fp32(total: Tensor | None, part: Tensor) -> Tensor:
-    return part if total is None else total.float().add_(part)
+        if self._by_weight is not None and self._earlier_sums is not None:
+            self._by_weight.copy_(self._earlier_sums.add_(self._by_weight))
+        return [
+            self._by_hidden,
+            self._by_weight,
+            None if self._by_bias is None else self._by_bias.to(self._hidden.dtype),
+        ]
 
 
 def _joined(parts: list[Scores]) -> tuple[Tensor, Tensor, Tensor | None]:

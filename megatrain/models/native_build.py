@@ -1,0 +1,31 @@
+"""Building the package's few C++ files on first use. They only add speed, so a compiler is optional."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+
+def load_native(source: Path, flags: list[str]) -> ctypes.CDLL | None:
+    """The library, from the user's cache folder; None if it can't be built."""
+    command = [os.environ.get("CXX", "g++"), str(source), "-O3", "-std=c++20", "-shared", "-fPIC", *flags]
+    digest = hashlib.sha256(source.read_bytes() + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatrain")
+    path = cache / f"{source.stem}-{digest}.so"
+    try:
+        if not path.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            aside = path.with_suffix(f".{os.getpid()}")
+            subprocess.run([*command, "-o", aside], check=True, capture_output=True)
+            aside.replace(path)
+        return ctypes.CDLL(str(path))
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "strerror", None) or "the compiler failed"
+        logger.warning("Training will be slower, as %s can't build %s: %s.", command[0], source.name, cause)
+        return None
