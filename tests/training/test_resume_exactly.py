@@ -137,7 +137,8 @@ def travel_to(day):
 def test_a_template_that_prints_the_date_gives_the_same_rows_on_a_later_day(assets, tmp_path):
     template = tmp_path / "dated.jinja"
     template.write_text(
-        "{{ strftime_now('%d') }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ strftime_now('%d') }}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     whole, parts, branch, late = (

@@ -1,0 +1,180 @@
+"""Stopping and restarting under the real `torchrun` and `deepspeed` commands."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.ranks import ENVIRONMENT, free_port
+from tests.runs import ZERO, as_flags, settings_for, status, train
+from tests.training.incidents import assert_same_run, last_step, log_of, saved_steps, wait_for
+
+ROOT = Path(__file__).parents[2]
+# The time limit ends the ranks if the test itself is killed.
+ENDLESS = {"train.max_steps": 10**6, "train.time_limit": "4 min", "compile": False}
+
+
+class Launch:
+    """A command in a process group of its own, as a shell starts it."""
+
+    def __init__(self, words, output, environment):
+        path = os.pathsep.join(
+            [str(output.parent / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
+        )
+        variables = os.environ | ENVIRONMENT | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""} | environment
+        self.output, self._seen = output, set()
+        with output.open("w") as file:
+            self.process = subprocess.Popen(
+                list(map(str, words)),
+                env=variables,
+                cwd=ROOT,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def until(self, condition):
+        def holds():
+            assert self.living(), self.output.read_text()
+            return condition()
+
+        wait_for(holds)
+        self.living()
+
+    def living(self):
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                top = psutil.Process(self.process.pid)
+                self._seen |= {top, *top.children(recursive=True)}
+        return [process for process in self._seen if is_alive(process)]
+
+    def rank(self, number):
+        return next(each for each in self.living() if each.environ().get("LOCAL_RANK") == str(number))
+
+    def await_end(self, patience_s=100):
+        wait_for(lambda: not self.living(), patience_s)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.fixture
+def launch(tmp_path):
+    launches = []
+
+    def start(*words, **environment):
+        launches.append(Launch(words, tmp_path / "output", environment))
+        return launches[-1]
+
+    yield start
+    for process in (process for each in launches for process in each.living()):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def launcher(name):
+    if name == "torchrun":
+        return ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["deepspeed", "--num_accelerators", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "number"), [("torchrun", {}, signal.SIGKILL), ("deepspeed", ZERO[2], signal.SIGTERM)]
+)
+def test_a_run_saves_when_its_launcher_is_killed_or_terminated(
+    assets, tmp_path, launch, name, layout, number
+):
+    """Neither reaches the ranks as a signal: `deepspeed` doesn't forward SIGTERM."""
+    run = tmp_path / "run"
+    flags = as_flags(settings_for(assets, "pretrain", run, ENDLESS | layout))
+    started = launch(*launcher(name), "launch/pretrain.py", *flags)
+    started.until(lambda: last_step(run) >= 2)
+    started.process.send_signal(number)
+    started.await_end()
+    assert status(run) == {"status": "stopped", "step": last_step(run), "reason": "the launcher's end"}
+    assert saved_steps(run) == [last_step(run)]
+    assert "To resume: torchrun --nproc-per-node 2 launch/pretrain.py" in started.output.read_text()
+
+
+def idle_ranks(launch, name, folder, saving_s):
+    started = launch(*launcher(name), Path(__file__).with_name("idle_rank.py"), folder, saving_s)
+    started.until(lambda: len(list(folder.glob("*.ready"))) == 2)
+    return started
+
+
+def reasons(folder):
+    return [path.read_text() for path in folder.glob("*.reason")]
+
+
+def test_torchrun_passes_sigterm_on(tmp_path, launch):
+    started = idle_ranks(launch, "torchrun", tmp_path, 0)
+    started.process.terminate()
+    started.await_end()
+    assert reasons(tmp_path) == ["SIGTERM"] * 2
+
+
+@pytest.mark.parametrize("name", ["torchrun", "deepspeed"])
+def test_the_first_ctrl_c_leaves_time_to_save_and_the_second_ends_the_ranks(tmp_path, launch, name):
+    started = idle_ranks(launch, name, tmp_path, 500)
+    ranks = [started.rank(0), started.rank(1)]
+    os.killpg(started.process.pid, signal.SIGINT)
+    started.until(lambda: len(reasons(tmp_path)) == 2)
+    time.sleep(1)
+    assert all(map(is_alive, ranks))
+    os.killpg(started.process.pid, signal.SIGINT)
+    wait_for(
+        lambda: not any(map(is_alive, ranks)), patience_s=20
+    )  # The launchers' own kill comes after 30 s.
+
+
+def fake_slurm(folder):
+    scripts = {
+        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+        "scontrol": f'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" >> {folder}/asked; fi',
+    }
+    (folder / "bin").mkdir()
+    for name, script in scripts.items():
+        (folder / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
+        (folder / "bin" / name).chmod(0o755)
+    return {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "here"}
+
+
+def test_the_slurm_script_restarts_after_a_killed_rank_and_requeues_when_time_is_up(assets, tmp_path, launch):
+    run = tmp_path / "my run"
+    settings = settings_for(assets, "pretrain", run, ENDLESS | {"checkpoint.every": 3, "resume": "never"})
+    job = fake_slurm(tmp_path) | {
+        "RANKS_PER_NODE": "2",
+        "PORT": str(free_port()),
+        "PET_LOCAL_ADDR": "127.0.0.1",
+    }
+    started = launch("launch/slurm.sh", run, "launch/pretrain.py", *as_flags(settings), **job)
+    started.until((run / "checkpoints/latest").exists)
+    started.rank(1).kill()
+    reached = last_step(run)
+    started.until(lambda: "Resuming from" in log_of(run) and last_step(run) > reached + 1)
+    started.process.send_signal(signal.SIGUSR1)
+    started.await_end()
+    assert started.process.wait() == 0 and (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert status(run)["status"] == "stopped" and not (run / "STOP").exists()
+    train(
+        2, "pretrain", settings | {"output_dir": str(tmp_path / "whole"), "train.stop_after": last_step(run)}
+    )
+    assert_same_run(run, tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("ending", "code"), [("finished", 0), ("stopped", 0), ("failed", 3)])
+def test_the_slurm_script_requeues_no_run_that_ended_for_another_reason(tmp_path, launch, ending, code):
+    job = fake_slurm(tmp_path)
+    (tmp_path / "status.json").write_text(f'{{"status": "{ending}"}}')
+    (tmp_path / "bin/srun").write_text(f"#!/bin/bash\nexit {code}\n")
+    assert launch("launch/slurm.sh", tmp_path, "launch/pretrain.py", **job).process.wait() == code
+    assert not (tmp_path / "asked").exists()

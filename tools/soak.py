@@ -1,0 +1,187 @@
+"""Kills a run with SIGKILL again and again, and checks that it ends with the unbroken run's weights."""
+
+import argparse
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import random
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import LlamaConfig
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.cli.main import main as megatrain
+from megatrain.data.tokenizer.training import train_tokenizer
+
+_MOMENTS = ("start-up", "step", "save", "step", "save")
+_PATIENCE_S = 120
+_VOCABULARY = 384
+_COMPARED = ("step", "loss", "batch_hash", "eval_loss")
+# The schedule doesn't depend on the run's length, which is known only after the last kill.
+_SETTINGS = """--device cpu --precision fp32 --data.seq_len 64 --train.batch_size 6 --log.every 1
+--optim.schedule inverse_sqrt --optim.warmup 5 --optim.lr 3e-3 --checkpoint.every 3 --checkpoint.keep 2
+--eval.every 7 --eval.max_batches 1 --log.tensorboard false --model.resize_embeddings true"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _parse(arguments)
+    # Ranks are forked from this process, so that fifty starts don't pay for the imports fifty times.
+    for module in ("megatrain.stages.running", "megatrain.stages.pretrain", "megatrain.engines.fsdp"):
+        importlib.import_module(module)
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    if options.ds_config:
+        importlib.import_module("deepspeed")
+    gc.freeze()
+    folder = Path(options.folder or tempfile.mkdtemp(prefix="megatrain-soak-"))
+    flags = _make_inputs(folder) + (["--ds_config", options.ds_config] if options.ds_config else [])
+    killed, unbroken = (_Run(folder / name, flags, options.ranks) for name in ("killed", "unbroken"))
+    generator, began, in_saves = random.Random(options.seed), time.monotonic(), 0
+    for number in range(1, options.kills + 1):
+        moment = generator.choice(_MOMENTS)
+        victims = generator.choice([range(options.ranks), [generator.randrange(options.ranks)]])
+        killed.kill_at(moment, list(victims), generator)
+        in_saves += bool(killed.unfinished_saves())
+        print(f"kill {number}: ranks {list(victims)} in a {moment}, after step {killed.step()}", flush=True)
+    seconds, steps = time.monotonic() - began, killed.step() + 5
+    killed.finish(steps)
+    unbroken.finish(steps)
+    if differing := _differences(killed, unbroken):
+        raise SystemExit(f"FAILED: the runs in {folder} differ in {', '.join(differing[:8])}")
+    print(
+        f"{options.kills} kills in {seconds:.0f} s, of which {in_saves} left a save unfinished. "
+        f"After {steps} steps the weights, moments, losses and batches equal the unbroken run's bit for bit. "
+        f"The runs are in {folder}"
+    )
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0, help="seeds the moments and the victims")
+    parser.add_argument("--ds_config", help="run on DeepSpeed instead of FSDP")
+    parser.add_argument("--folder", help="a new folder for the runs; a temporary one by default")
+    options = parser.parse_args(arguments)
+    if options.kills < 1 or options.ranks < 1:
+        parser.error("--kills and --ranks must be at least 1")
+    if options.folder and os.path.exists(options.folder):
+        parser.error(f"{options.folder} exists; give a new folder")
+    return options
+
+
+def _make_inputs(folder: Path) -> list[str]:
+    """A corpus so small that the run crosses several epochs, a tokenizer and a model with dropout."""
+    generator, corpus, model = random.Random(0), folder / "corpus.jsonl", folder / "model"
+    words = ["".join(generator.choices("abcdefgh", k=generator.randint(2, 6))) for _ in range(200)]
+    texts = [" ".join(generator.choices(words, k=generator.randint(1, 40))) for _ in range(200)]
+    folder.mkdir(parents=True, exist_ok=True)
+    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    # In a child, because a process that has started the tokenizer's threads isn't safe to fork.
+    trainer = _start(train_tokenizer, texts, model, _VOCABULARY)
+    trainer.join()
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    LlamaConfig(vocab_size=_VOCABULARY, attention_dropout=0.1, **sizes).save_pretrained(model)
+    inputs = ["--model.path", str(model), "--data.train", str(corpus), "--data.eval", str(corpus)]
+    return inputs + _SETTINGS.split()
+
+
+class _Run:
+    def __init__(self, folder: Path, flags: list[str], ranks: int) -> None:
+        self.folder, self._flags, self._ranks = folder, [*flags, "--output_dir", str(folder)], ranks
+        self._output = folder.with_suffix(".output")
+
+    def kill_at(self, moment: str, victims: list[int], generator: random.Random) -> None:
+        """Ranks that aren't victims have to notice and end by themselves."""
+        target, delay = self.step() + generator.randint(1, 5), generator.random()
+        with self._launched(steps=10**6) as ranks:
+            if moment == "start-up":
+                time.sleep(delay)
+                victims = list(range(self._ranks))  # A rank that hasn't met the others waits for the timeout.
+            else:
+                self._await(lambda: self.step() >= target, ranks)
+                if moment == "save":
+                    self._await(self.unfinished_saves, ranks)
+                time.sleep(delay * (0.01 if moment == "save" else 0.1))
+            self._await(lambda: True, ranks)
+            for victim in victims:
+                ranks[victim].kill()
+            self._join(ranks)
+
+    def finish(self, steps: int) -> None:
+        with self._launched(steps) as ranks:
+            if any(self._join(ranks)):
+                raise SystemExit(f"FAILED: the run didn't finish; see {self._output}")
+
+    def records(self) -> list[dict[str, Any]]:
+        path = self.folder / "metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def step(self) -> int:
+        return max((record["step"] for record in self.records()), default=0)
+
+    def unfinished_saves(self) -> list[Path]:
+        return list(self.folder.glob("checkpoints/*.saving-*"))
+
+    @contextmanager
+    def _launched(self, steps: int) -> Iterator[list[BaseProcess]]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        ranks = [_start(self._train, rank, port, steps) for rank in range(self._ranks)]
+        try:
+            yield ranks
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
+
+    def _train(self, rank: int, port: int, steps: int) -> None:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self._ranks))
+        torch.set_num_threads(1)
+        output = os.open(self._output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        megatrain(["pretrain", *self._flags, "--train.max_steps", str(steps), "--compile", "false"])
+
+    def _await(self, condition: Callable[[], object], ranks: list[BaseProcess]) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while all(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
+            if condition():
+                return
+            time.sleep(0.003)
+        raise SystemExit(f"FAILED: the run ended or hung by itself; see {self._output}")
+
+    def _join(self, ranks: list[BaseProcess]) -> list[int | None]:
+        for rank in ranks:
+            rank.join(_PATIENCE_S)
+            if rank.is_alive():
+                raise SystemExit(f"FAILED: a rank doesn't end; see {self._output}")
+        return [rank.exitcode for rank in ranks]
+
+
+def _start(function: Callable[..., object], *arguments: object) -> BaseProcess:
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    process.start()
+    return process
+
+
+def _differences(*runs: _Run) -> list[str]:
+    ours, theirs = (Checkpoint.open(run.folder) for run in runs)
+    differing = [key for key in theirs.shapes if not torch.equal(ours.read(key), theirs.read(key))]
+    records = [[[record.get(key) for key in _COMPARED] for record in run.records()] for run in runs]
+    exports = [(run.folder / "final" / "model.safetensors").read_bytes() for run in runs]
+    return differing + ["metrics.jsonl"] * (records[0] != records[1]) + ["final"] * (exports[0] != exports[1])
+
+
+if __name__ == "__main__":
+    main()
