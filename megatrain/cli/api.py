@@ -20,7 +20,7 @@ Layer = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
 
 _HELP = """usage: {program} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
 
-Trains with megatrain, whose docs/configuration.md lists the settings. Run the same command again to resume."""
+megatrain's docs/configuration.md lists the settings. Run the same command again to resume."""
 
 
 def train(task: "Task | str", config: Layer, *overrides: Layer) -> "Outcome":

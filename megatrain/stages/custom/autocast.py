@@ -15,7 +15,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def fit_norms(module: nn.Module, dtype: torch.dtype) -> None:
-    """Autocast leaves norms alone on the CPU, and they refuse an fp32 input or statistic with 16-bit weights."""
+    """On the CPU autocast leaves norms alone, and with 16-bit weights they refuse anything in fp32."""
     if dtype == torch.float32:
         return
 

@@ -97,5 +97,5 @@ class Task(ABC):
         return
 
     def sample(self, model: Any, event: Event) -> None:
-        """Every `log.sample_every`, on every rank alike: in evaluation mode, without gradients, on one seed."""
+        """Every `log.sample_every`, on every rank alike: in evaluation mode, without gradients, seeded."""
         return
