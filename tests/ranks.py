@@ -1,6 +1,6 @@
 """Runs a function on real gloo ranks.
 
-Ranks are forked from a server that has already imported the libraries, so a launch takes a fraction of a second.
+Ranks are forked from a server that has imported the libraries, so a launch takes a fraction of a second.
 """
 
 import gc
@@ -52,7 +52,7 @@ def run_on_ranks(size, function, *arguments, timeout_s=200):
 
 @contextmanager
 def started_ranks(size, function, *arguments):
-    """The live processes, and the folder with each rank's `N.output`. Leaving the block kills what is left."""
+    """The live processes, and the folder with each rank's `N.output`. Leaving the block kills the rest."""
     with tempfile.TemporaryDirectory() as name:
         shared = (size, free_port(), Path(name), function, arguments)
         processes = [_CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]

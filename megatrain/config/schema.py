@@ -71,6 +71,8 @@ class ModelConfig(Section):
     """Grow the embeddings if the tokenizer has more tokens than they have rows."""
     fast_path: bool = True
     """Use per-document attention and the fused loss where they agree with the model's own forward pass."""
+    float8: bool = False
+    """Run the blocks' linear layers in float8, through `torchao`."""
     activation_checkpointing: Annotated[
         Literal["none", "full", "selective"], BeforeValidator(_checkpointing_mode)
     ] = "none"
@@ -278,6 +280,8 @@ class Config(Section):
     """A DeepSpeed JSON file, or the name of a shipped one. Implies `engine: deepspeed`."""
     precision: Annotated[PrecisionName, BeforeValidator(canonical_precision)] = "auto"
     """`auto` takes `amp_bf16` where the hardware has it, else `fp32`."""
+    tf32: bool = True
+    """On a GPU, let fp32 matrix products use TensorFloat-32."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     data: DataConfig = Field(default_factory=DataConfig)

@@ -8,11 +8,12 @@ from megatrain.config.errors import UserError
 from megatrain.data.batch import Encoded, Feed, FeedPlan, Record, Row, TokenRow
 from megatrain.data.fingerprint import fingerprint
 from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.background import BackgroundFeed
 from megatrain.data.stream.dealt import DealtBatches
 from megatrain.data.stream.packed import PackedBatches
 
-__all__ = ["eval_sets", "fingerprint", "open_packed_feed", "open_record_feed"]
+__all__ = ["eval_sets", "fingerprint", "open_packed_feed", "open_record_feed", "stored_bytes"]
 
 _HELD_OUT_NAME = "held_out"
 
@@ -30,6 +31,11 @@ def open_record_feed(data: DataConfig, encode: Callable[[Record], Encoded[Row]],
     if data.lanes not in (None, 1):
         raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")
     return BackgroundFeed(DealtBatches(data, encode, plan), data.queue_size)
+
+
+def stored_bytes(data: DataConfig) -> int:
+    """The size of the training sources as they are stored, which gives a rough length for an epoch."""
+    return sum(source.size for source in open_sources(data, packed=True))
 
 
 def eval_sets(data: DataConfig) -> dict[str, DataConfig]:

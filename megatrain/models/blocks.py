@@ -16,7 +16,7 @@ _MATRIX_PRODUCTS = [
 ]
 
 
-def tune_block(block: nn.Module, checkpointing: str, compiled: bool) -> None:
+def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary: bool = False) -> None:
     """Replace `forward` in place, so that names stay as they are and an engine's hooks stay outside."""
     forward: Callable[..., Any] = block.forward
     if checkpointing != "none":
@@ -24,7 +24,7 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool) -> None:
     if compiled:
         # Recompute norms and gated activations in backward: a third less memory, for almost no time.
         torch._functorch.config.ban_recompute_materialized_backward = False
-        forward = torch.compile(forward)
+        forward = torch.compile(forward, dynamic=shapes_vary or None)
     block.forward = forward
 
 

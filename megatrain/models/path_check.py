@@ -3,7 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ def choose_path(
         if getattr(config.get_text_config(), key, None):
             setattr(config.get_text_config(), key, value)
     model = _with_cheap_weights(build(config), device)
-    with torch.no_grad():
+    with torch.no_grad(), _exact_products():
         probe = _Probe(model, device)
         candidates: list[Isolation] = ["packed", "masked"] if fast else ["masked"]
         if fast and probe.agrees(ForwardPath()):
@@ -60,6 +61,16 @@ def choose_path(
             " and ".join(filter(None, slower)),
         )
     return path
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _with_cheap_weights(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:

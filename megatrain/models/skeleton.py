@@ -25,6 +25,8 @@ class Blueprint:
     blocks: list[nn.Module]
     """Gathered, compiled and recomputed one by one. Every forward pass must run all of them, in one order."""
     weights: Weights
+    shapes_vary: bool = False
+    """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
 
 
 def build_skeleton(construct: Callable[[], M]) -> M:

@@ -147,9 +147,8 @@ class TextModel:
                     self.chat.stop_token_ids if self.chat else self.tokenizer.eos_token_id
                 )
                 generation.pad_token_id = self.padding_id
-            generation._from_model_config = (
-                False  # Or transformers would take the model config's ids instead.
-            )
+            # Or transformers would take the model config's ids instead.
+            generation._from_model_config = False
             files["generation_config.json"] = generation.to_json_string().encode()
         files["config.json"] = skeleton.config.to_json_string().encode()
         return files | tokenizer_files(self.tokenizer, skeleton.config.model_type)
@@ -180,7 +179,7 @@ class TextModel:
         forward = LanguageModel(model, self._paths[scalar_head])
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         weights = partial(self._weights, partial(construct, architecture), shapes, device)
-        blueprint = Blueprint(model, find_blocks(text_backbone(model)), weights)
+        blueprint = Blueprint(model, find_blocks(text_backbone(model)), weights, shapes_vary=bool(self.chat))
         forward.compiled = runtime.compiles(blueprint)
         return BuiltModel(forward, blueprint)
 

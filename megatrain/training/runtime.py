@@ -1,23 +1,24 @@
 """What a task builds its models with."""
 
 import logging
-import math
 import os
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 
 from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
+from megatrain.data.feeds import stored_bytes
 from megatrain.distributed.world import World
 from megatrain.engines.create import create_engine, create_frozen_engine
 from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, load_ds_config
 from megatrain.engines.engine import Engine, EngineSettings
 from megatrain.engines.precision import Precision, has_bf16, resolve_precision
 from megatrain.models.blocks import tune_block
+from megatrain.models.float8 import use_float8
 from megatrain.models.skeleton import Blueprint
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
@@ -34,6 +35,7 @@ Row = TypeVar("Row")
 
 # Some ten minutes of a rank's arithmetic, after which compiling has repaid its minute or so.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
+_BYTES_PER_TOKEN = 4
 
 MicroBatchFit = Callable[[World, Precision, int], int]
 """Gives the most tokens in a pass on a device with so many bytes."""
@@ -54,6 +56,8 @@ class Runtime:
         self._settings = EngineSettings(
             world, self.precision, config.optim.clip or 0.0, config.fsdp, ds_config
         )
+        if world.device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
         self._auto_tokens = AUTO_TOKENS[world.device.type]
         self.first_step = 1
         """Of this launch."""
@@ -97,21 +101,31 @@ class Runtime:
             )
         if config.compile != "auto":
             return bool(config.compile)
+        if not has_compiler or self.folder is None:
+            return False
         parameters = sum(parameter.numel() for parameter in blueprint.module.parameters())
-        flops = 6 * parameters * self._planned_tokens() / self.world.data_size
-        return has_compiler and self.folder is not None and flops > _FLOPS_WORTH_COMPILING[device]
+        flops = 6 * parameters * self._planned_tokens / self.world.data_size
+        return flops > _FLOPS_WORTH_COMPILING[device]
 
+    @cached_property
     def _planned_tokens(self) -> float:
-        train = self.config.train
-        by_steps = (train.max_steps or math.inf) * train.batch_size * self.config.data.seq_len
-        return min(by_steps, train.max_tokens or math.inf) if train.max_steps or train.max_tokens else 0
+        train, data = self.config.train, self.config.data
+        per_unit = {"steps": train.batch_size * data.seq_len, "tokens": 1.0}
+        limits = RunLength(train).limits
+        if "epochs" in limits:
+            per_unit["epochs"] = stored_bytes(data) / _BYTES_PER_TOKEN
+        return min(limit * per_unit[unit] for unit, limit in limits.items())
 
     def _tune(self, blueprint: Blueprint, checkpointing: str) -> None:
         if checkpointing != "none" and not blueprint.blocks:
             raise UserError("model.activation_checkpointing: this model has no list of blocks to recompute")
+        if self.config.model.float8:
+            if self.precision.working != torch.bfloat16:
+                raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
+            use_float8(blueprint.blocks, self.world.device)
         compiled = self.compiles(blueprint)
         for block in blueprint.blocks:
-            tune_block(block, checkpointing, compiled)
+            tune_block(block, checkpointing, compiled, blueprint.shapes_vary)
 
     def micro_batch_limits(self) -> MicroBatchLimits:
         return MicroBatchLimits.of(self.config.train, self._auto_tokens)

@@ -1,0 +1,33 @@
+"""`megatrain eval`."""
+
+import json
+
+from megatrain.cli.train import leaving_the_world
+from megatrain.config.errors import UserError
+from megatrain.config.loading import read_settings
+
+_HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--config FILE] [--section.key VALUE ...]
+
+Score a checkpoint, run folder or Hugging Face model, under any launcher, and print the figures as JSON.
+
+  STAGE  whose loss to take: pretrain, sft, dpo, reward or rl; by default MODEL's own stage, or pretrain
+  MODEL  the same as --model.path. A run's own data and stage settings are the defaults."""
+
+
+def evaluate(arguments: list[str]) -> None:
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(_HELP)
+        return
+    flags_start = next(
+        (index for index, word in enumerate(arguments) if word.startswith("--")), len(arguments)
+    )
+    words, settings = arguments[:flags_start], read_settings(arguments[flags_start:])
+    with leaving_the_world():
+        from megatrain.stages.catalog import STAGES
+        from megatrain.stages.scoring import score_model
+
+        stage = words.pop(0) if words and words[0] in STAGES else None
+        if len(words) > 1:
+            raise UserError(f"unexpected argument {words[1]!r}; give the data as --data.eval")
+        if (metrics := score_model(stage, words[0] if words else None, settings)) is not None:
+            print(json.dumps(metrics))
