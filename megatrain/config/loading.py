@@ -204,15 +204,15 @@ def _suggestion(key: str, known: list[str]) -> str:
 def _known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield prefix + name
-        for section in _sections_in(field.annotation):
+        for section in sections_in(field.annotation):
             yield from _known_keys(section, f"{prefix}{name}.")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _sections_in(argument)
+        yield from sections_in(argument)
 
 
 def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -257,9 +257,7 @@ def _flag_value(key: str, text: str | None) -> Any:
 def _annotation_of(key: str) -> Any:
     annotation: Any = Config
     for part in key.split("."):
-        fields = [
-            section.model_fields for section in _sections_in(annotation) if part in section.model_fields
-        ]
+        fields = [section.model_fields for section in sections_in(annotation) if part in section.model_fields]
         if not fields:
             return None
         annotation = fields[0][part].annotation

@@ -100,7 +100,11 @@ class DeepSpeedEngine:
         assert self._engine is not None
         with self._saving_weights_by_reference():
             loss = self._engine(compute)
-        self._engine.backward(loss * self._settings.world.data_size, scale_wrt_gas=False)
+        loss = loss * self._settings.world.data_size
+        if self._stage == 0 and (state := self.loss_scale()):
+            # Stage 0 divides the gradient by the loss scale, but doesn't multiply the loss by it.
+            loss.register_hook(lambda grad: torch.full_like(grad, state.scale))
+        self._engine.backward(loss, scale_wrt_gas=False)
         if self._stage == 0 and self._settings.precision.working != torch.float32:
             self._accumulate_in_fp32(last)
 

@@ -16,7 +16,6 @@ LAYOUTS = {
     "fsdp_offload": FSDP | {"fsdp.cpu_offload": True},
     **{f"zero{name}": settings for name, settings in ZERO.items()},
 }
-# With these, rounding to 16 bits moves the update by about a third of the tolerance.
 TOLERANCES = {"amp_bf16": 0.1, "amp_fp16": 0.03, "pure_bf16": 0.3}
 
 
@@ -133,7 +132,7 @@ def with_balancing_loss(model, rows):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "gemma2", "mixtral"])
 def test_other_architectures_give_the_plain_update_and_load_in_transformers(assets, tmp_path, architecture):
-    # GPT-2's key bias has no effect, so its gradient is rounding noise, which Adam's default eps would amplify.
+    # GPT-2's key bias has no effect, so its gradient is rounding noise, which the default eps amplifies.
     model = {"model.path": str(assets / architecture), "optim.eps": 1e-6}
     layouts = {
         "fsdp": FSDP | {"train.micro_batch_size": 2},

@@ -1,0 +1,110 @@
+import pytest
+
+from megatrain.config.durations import Span, parse_span
+from megatrain.config.errors import UserError
+from megatrain.config.loading import build_config, read_settings
+from megatrain.stages.settings import read_request
+
+
+def load(*arguments):
+    return build_config(read_settings([str(word) for word in arguments]))
+
+
+@pytest.fixture
+def file(tmp_path):
+    def written(text, name="run.yaml", encoding="utf-8"):
+        (tmp_path / name).write_text(text, encoding=encoding)
+        return tmp_path / name
+
+    return written
+
+
+def test_a_rate_without_a_point_is_a_number(file):
+    config = load("--config", file("optim: {lr: 3e-4}\nmodel: {overrides: {rms_norm_eps: 1e-5}}"))
+    assert (config.optim.lr, config.model.overrides) == (3e-4, {"rms_norm_eps": 1e-5})
+
+
+def test_flags_beat_a_file_which_beats_what_it_extends(file):
+    file("seed: 1\noptim: {lr: 0.1, clip: 2, eps: 0.5}", "base.yaml")
+    config = load(
+        "--optim.clip=3", "--config", file("extends: base.yaml\noptim: {lr: 0.2, clip: 4}"), "--local_rank", 1
+    )
+    assert (config.seed, config.optim.lr, config.optim.clip, config.optim.eps) == (1, 0.2, 3, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["seed: 7\r\n", '{\n\t"seed": 7\n}'])
+def test_files_load_as_editors_save_them(file, text, encoding):
+    assert load("--config", file(text, encoding=encoding)).seed == 7
+
+
+def test_flags_keep_text_as_typed_and_read_the_rest():
+    config = load(
+        "--output_dir", "007", "--optim.betas", "[0.5, 0.6]", "--model.from_scratch", "--optim.clip", "null"
+    )
+    assert (config.output_dir, config.optim.betas, config.model.from_scratch) == ("007", (0.5, 0.6), True)
+    assert config.optim.clip is None
+    assert load("--train.max_tokens", "1.5B").train.max_tokens == 1_500_000_000
+
+
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [("bf16", "amp_bf16"), ("fp16", "amp_fp16"), ("BF16-true", "pure_bf16"), ("32", "fp32")],
+)
+def test_precisions_have_their_usual_aliases(alias, name):
+    assert load("--precision", alias).precision == name
+
+
+def test_a_ds_config_implies_its_engine_until_a_later_layer_says_otherwise(file):
+    assert load("--config", file("engine: fsdp"), "--deepspeed_config", "zero3.json").engine == "deepspeed"
+    assert load("--deepspeed").engine == "deepspeed"
+    assert load("--config", file("ds_config: zero3.json"), "--engine", "fsdp").ds_config is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim: {learning_rate: 1}", "unknown key optim.learning_rate; did you mean optim."),
+        ("trian: {max_steps: 1}", "unknown key trian; did you mean train\\?"),
+        ("max_steps: 1", "did you mean train.max_steps"),
+        ("train: {batch_size: 0}", "train.batch_size: .*greater than 0"),
+        ("train: {micro_batch_size: many}", "train.micro_batch_size: .*'auto'"),
+        ("optim: {warmup: 0.1}", "optim.warmup: .*2%"),
+        ("optim: {warmup: 3 min}", "optim.warmup: clock time"),
+        ("checkpoint: {every: 30m}", "30 min"),
+        ("seed: 1\nseed: 2", "run.yaml:2: seed is given twice"),
+        ("seed: [1", "run.yaml:1"),
+        ("- seed", "key: value"),
+        ("extends: run.yaml", "extends itself"),
+        ("extends: other.yaml", "can't read .*other.yaml"),
+    ],
+)
+def test_mistakes_name_the_key_or_the_line(file, text, message):
+    with pytest.raises(UserError, match=message):
+        load("--config", file(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "span"),
+    [
+        (500, Span(500, "steps")),
+        ("2%", Span(2, "percent")),
+        ("1B tokens", Span(1e9, "tokens")),
+        ("0.5 epoch", Span(0.5, "epochs")),
+        ("30 min", Span(1800, "seconds")),
+    ],
+)
+def test_durations_have_units_and_survive_being_written(text, span):
+    assert parse_span(text) == parse_span(str(span)) == span
+
+
+def test_the_demo_runs_only_without_a_config_model_or_data(file):
+    demo = read_request("pretrain", ["--ds_config", "zero3.json", "--train.epochs", "1"])
+    assert (
+        demo.is_demo
+        and demo.config.output_dir == "runs/pretrain-deepspeed"
+        and demo.config.train.max_steps is None
+    )
+    for arguments in (["--config", str(file("seed: 1"))], ["--model.path", "gpt2"]):
+        with pytest.raises(UserError, match="data.train is not set"):
+            read_request("pretrain", arguments)

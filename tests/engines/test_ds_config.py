@@ -1,0 +1,126 @@
+import json
+
+import pytest
+
+from megatrain.config.errors import UserError
+from megatrain.config.loading import flatten, nest
+from megatrain.stages.settings import resolve_config
+from tests.runs import assert_identical, column, settings_for, tensors, train
+
+ALL_AUTO = {
+    "fp16": {
+        "enabled": "auto",
+        "loss_scale": 0,
+        "loss_scale_window": 1000,
+        "hysteresis": 2,
+        "min_loss_scale": 1,
+    },
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto"),
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "none", "pin_memory": True},
+        "overlap_comm": True,
+        "sub_group_size": 1e9,
+        "stage3_max_live_parameters": 1e9,
+        "stage3_gather_16bit_weights_on_model_save": True,
+        **dict.fromkeys(["reduce_bucket_size", "stage3_prefetch_bucket_size"], "auto"),
+        "stage3_param_persistence_threshold": "auto",
+    },
+    "steps_per_print": 2000,
+    "wall_clock_breakdown": False,
+    **dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping", "train_batch_size"], "auto"),
+    "train_micro_batch_size_per_gpu": "auto",
+}
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def resolved(ds_config, ours=None):
+        (tmp_path / "ds.json").write_text(json.dumps(nest(ds_config)))
+        given = {"engine": "deepspeed", "ds_config": str(tmp_path / "ds.json"), "data.train": "x"} | (
+            ours or {}
+        )
+        return flatten(resolve_config("pretrain", nest(given), ranks=2).model_dump(mode="json"))
+
+    return resolved
+
+
+def test_every_auto_is_filled_from_our_settings_and_small_groups_change_nothing(assets, tmp_path):
+    persistent = {"stage": 3, "sub_group_size": 2000, "stage3_param_persistence_threshold": 100}
+    runs = [
+        settings_for(
+            assets, "pretrain", tmp_path / "shipped", {"engine": "deepspeed", "ds_config": "zero3.json"}
+        )
+    ]
+    for name, content in {"auto": ALL_AUTO, "groups": {"zero_optimization": persistent}}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+        runs.append(
+            runs[0] | {"output_dir": str(tmp_path / name), "ds_config": str(tmp_path / f"{name}.json")}
+        )
+    train(2, "pretrain", *runs)
+    assert column(tmp_path / "auto", "lr") == [1e-3] * 4
+    assert_identical(tensors(tmp_path / "auto"), tensors(tmp_path / "shipped"))
+    assert column(tmp_path / "groups", "loss") == pytest.approx(
+        column(tmp_path / "shipped", "loss"), rel=1e-6
+    )
+
+
+SHARED = [
+    ({"train_batch_size": 12}, "train.batch_size", 12, 8),
+    ({"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}, "train.batch_size", 12, 8),
+    ({"optimizer.params.lr": 0.01}, "optim.lr", 0.01, 0.02),
+    ({"scheduler.params.warmup_max_lr": 0.01}, "optim.lr", 0.01, 0.02),
+    ({"scheduler.type": "WarmupDecayLR"}, "optim.schedule", "linear", "cosine"),
+    ({"scheduler.params.warmup_num_steps": 7}, "optim.warmup", 7, 9),
+    ({"gradient_clipping": 0.5}, "optim.clip", 0.5, 1.0),
+    ({"bf16.enabled": True}, "precision", "amp_bf16", "fp32"),
+    ({"fp16.enabled": True}, "precision", "amp_fp16", "amp_bf16"),
+    ({"bf16.enabled": False}, "precision", "fp32", "amp_bf16"),
+]
+
+
+@pytest.mark.parametrize(("theirs", "key", "value", "other"), SHARED)
+def test_a_value_beats_a_default_and_two_that_differ_are_an_error(resolve, theirs, key, value, other):
+    assert resolve(theirs)[key] == resolve(theirs, {key: value})[key] == value
+    assert resolve({}, {key: other})[key] == other
+    with pytest.raises(UserError, match=f"{key} is {other} in the configuration, but {value} by ds_config's"):
+        resolve(theirs, {key: other})
+
+
+def test_a_scheduler_without_a_peak_keeps_our_rate(resolve):
+    assert resolve({"scheduler.type": "WarmupLR"}, {"optim.lr": 5e-5})["optim.lr"] == 5e-5
+    assert resolve({"scheduler.type": "WarmupLR"})["optim.lr"] == 3e-4
+
+
+def test_accumulation_steps_alone_set_the_micro_batch(resolve):
+    assert (
+        resolve({"gradient_accumulation_steps": 4}, {"train.batch_size": 16})["train.micro_batch_size"] == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        ({"zero_optimisation.stage": 2}, "did you mean zero_optimization"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offload to cpu"),
+        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "needs stage 3"),
+        ({"zero_optimization.zero_quantized_weights": True}, "changes the update"),
+        ({"optimizer.type": "Lamb"}, "optim.name"),
+        ({"scheduler.params.warmup_type": "log"}, "set it to linear"),
+        ({"activation_checkpointing.partition_activations": True}, "model.activation_checkpointing"),
+        ({"bf16.enabled": True, "fp16.enabled": True}, "precision is amp_bf16"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(resolve, theirs, message):
+    with pytest.raises(UserError, match=message):
+        resolve(theirs)
+
+
+def test_a_missing_file_lists_the_shipped_ones(resolve):
+    with pytest.raises(UserError, match="no file zero4.json.*zero3_offload.json"):
+        resolve({}, {"ds_config": "zero4.json"})

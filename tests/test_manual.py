@@ -1,0 +1,97 @@
+"""The README's commands run, and the manual stays true to the code."""
+
+import json
+import os
+import random
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from megatrain.cli.main import COMMANDS, main
+from megatrain.stages.catalog import STAGES
+from megatrain.stages.settings import read_request
+from tests.architectures import load_plainly
+from tests.launching import run_command
+from tests.ranks import free_port, started_ranks
+from tests.runs import column, status
+from tools.config_reference import PAGE, page_with_reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def readme_commands(*programs):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    commands = [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
+    return [words for words in commands if words and words[0] in programs]
+
+
+def test_the_readmes_demos_train_under_both_launchers(tmp_path):
+    (tmp_path / "launch").symlink_to(ROOT / "launch")
+    for launcher, *rest in readme_commands("deepspeed", "torchrun"):
+        address = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+        output = run_command([launcher, *address, *rest, "--train.max_steps", "12"], tmp_path)
+        assert "Sample: Return the" in output
+    runs = [tmp_path / "runs" / f"pretrain-{engine}" for engine in ("deepspeed", "fsdp")]
+    assert column(runs[0], "batch_hash") == column(runs[1], "batch_hash")
+    assert all(column(run, "loss")[-1] < column(run, "loss")[0] - 0.5 for run in runs)
+
+
+def run_in(folder, commands):
+    os.chdir(folder)
+    for words in commands:
+        main(words[1:] + ["--train.max_steps", "2"] * (words[1] in STAGES))
+    sys.stdout.flush()
+
+
+def test_the_readme_leads_from_own_data_to_a_chat_model(assets, tmp_path):
+    try:
+        AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    except OSError:
+        pytest.skip("needs SmolLM2's config from the hub")
+    generator = random.Random(0)
+    texts = [" ".join("".join(generator.choices("etaoinshrdlu", k=5)) for _ in range(50)) for _ in range(100)]
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (tmp_path / "chats.jsonl").symlink_to(assets / "chats.jsonl")
+    with started_ranks(1, run_in, tmp_path, readme_commands("megatrain")) as ((process,), logs):
+        process.join()
+        assert process.exitcode == 0, [
+            path.read_text() for path in (*logs.glob("*.output"), *logs.glob("*.error"))
+        ]
+    assert status(tmp_path / "runs/chat")["status"] == "finished"
+    assert load_plainly(tmp_path / "my-model").config.num_hidden_layers == 2
+
+
+def test_the_readmes_make_targets_exist():
+    for _, target in readme_commands("make"):
+        subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_the_configuration_page_is_what_the_schema_says():
+    assert PAGE.read_text() == page_with_reference(), "run python tools/config_reference.py"
+
+
+def test_every_link_leads_somewhere_and_every_page_and_command_is_listed():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            text = (page.parent / target if target else page).read_text()
+            headings = [
+                re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"(?m)^#+ .*", text)
+            ]
+            assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [
+        name for name in COMMANDS if f"`{name}" not in (ROOT / "docs/getting-started.md").read_text()
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [*((stage, stage) for stage in STAGES if stage != "rl"), ("grpo", "rl")]
+)
+def test_each_stages_example_config_parses(name, stage):
+    assert read_request(stage, ["--config", str(ROOT / "configs" / f"{name}.yaml")]).config.model.path

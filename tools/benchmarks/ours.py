@@ -1,0 +1,100 @@
+"""megatrain's side: a real run, or the same step with no engine."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from megatrain.config.loading import nest
+from megatrain.config.schema import Config
+from megatrain.data.batch import FeedPlan
+from megatrain.distributed.world import join_world
+from megatrain.engines.gradients import clip, squared_norm
+from megatrain.models.blocks import tune_block
+from megatrain.models.packing import pack_rows
+from megatrain.models.skeleton import set_storage
+from megatrain.stages.pretrain import Pretrain
+from megatrain.stages.running import make_task
+from megatrain.stages.settings import resolve_config
+from megatrain.training.host_memory import keep_freed_memory
+from megatrain.training.reporting import Reporter
+from megatrain.training.run import run_task
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import StepResult
+from tools.benchmarks.trial import GROUP_SIZE, NEW_TOKENS, Recorder, Trial
+
+
+def config_of(trial: Trial) -> Config:
+    settings = {
+        "output_dir": tempfile.mkdtemp(dir=trial.folder),
+        "model.path": trial.model,
+        "data.train": str(Path(trial.folder, "records.jsonl")),
+        "data.seq_len": trial.seq_len,
+        "data.shuffle": False,
+        "train.batch_size": trial.batch_size,
+        "train.max_steps": trial.steps,
+        "precision": "amp_bf16" if trial.bf16 else "fp32",
+        "optim": {
+            "lr": trial.lr,
+            "betas": [0.9, 0.999],
+            "weight_decay": 0,
+            "schedule": "constant",
+            "warmup": 0,
+        },
+    }
+    if trial.stage == "dpo":
+        settings["chat.plain_text"] = True  # As TRL reads strings.
+    if trial.stage == "rl":
+        reward = f"{Path(__file__).with_name('trial.py')}:distinct_share"
+        settings["rl"] = {"reward": reward, "group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS}
+    return resolve_config(trial.stage, nest(settings | trial.settings))
+
+
+def train(trial: Trial, recorder: Recorder) -> None:
+    config, report = config_of(trial), Reporter.step
+
+    def report_and_record(*arguments: Any) -> None:
+        report(*arguments)
+        result = next(argument for argument in arguments if isinstance(argument, StepResult))
+        recorder.step(result.metrics.get("reward", result.loss), result.generated_tokens)
+
+    world = join_world()
+    with patch.object(Reporter, "step", report_and_record):
+        run_task(make_task(trial.stage, config, world), config, world)
+
+
+def train_without_engine(trial: Trial, recorder: Recorder) -> None:
+    """Pretraining's forward pass, loss and optimizer in a bare loop."""
+    config = config_of(trial)
+    runtime, task = Runtime(config, join_world()), Pretrain(config)
+    device, built = runtime.world.device, task.model.build(runtime)
+    keep_freed_memory()
+    working = dict(built.blueprint.module.named_parameters())
+    masters = {
+        name: value.to(device, torch.float32, copy=True) for name, value in built.blueprint.weights(working)
+    }
+    for name, parameter in working.items():
+        set_storage(parameter, masters[name].to(runtime.precision.working))
+    built.blueprint.module.to(device)
+    for block in built.blueprint.blocks:
+        tune_block(block, "none", built.forward.compiled)
+    optimizer = torch.optim.AdamW(masters.values(), trial.lr, weight_decay=0, fused=True)
+    with closing(task.open_feed(config.data, FeedPlan(config.seed, config.train.batch_size_at))) as feed:
+        for batch in feed:
+            packed = pack_rows(batch.rows, device)
+            loss = built.forward.next_token_loss(packed)[0] / len(packed.targets_N)
+            loss.backward()
+            gradients = []
+            for name, parameter in working.items():
+                masters[name].grad, parameter.grad = parameter.grad.float(), None
+                gradients.append(masters[name].grad)
+            clip(gradients, squared_norm(gradients).sqrt().item(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            del gradients
+            for name, parameter in working.items():
+                parameter.detach().copy_(masters[name])
+            recorder.step(loss.item())

@@ -1,0 +1,189 @@
+"""What each comparison trains, on which rows, and who takes part."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from megatrain.data.batch import FeedPlan, TokenRow
+from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.stages.catalog import STAGES
+from megatrain.stages.demo.assets import make_assets
+from tools.benchmarks.ours import config_of
+from tools.benchmarks.trial import Trial
+
+BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MEGA_BATCH = 50  # The Trainer groups by length within this many batches.
+
+Records = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    runner: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
+    """To the trial's own fields."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    stage: str
+    batch_size: int
+    lr: float
+    prepare: Callable[[Path, Path, int], tuple[str, Records]]
+    """Takes the data folder, a scratch folder and the number of steps; gives the model and the records."""
+    sides: tuple[Side, ...]
+    """Ratios are to the first."""
+    seq_len: int = 1024
+    ranks: int = 1
+    steps: int = 6
+    warmup: int = 2
+    """Steps that aren't timed, since they compile."""
+    loss_tolerance: float | None = 0.03
+    """Between sides, on the mean over steps: relative, or absolute below 1."""
+
+
+def _from_scratch(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    model = _save_untrained(AutoConfig.from_pretrained(BASE), AutoTokenizer.from_pretrained(BASE), scratch)
+    return model, [{"text": (data / "tinyshakespeare.txt").read_text()}]
+
+
+def _llama_1b(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    """It needs no network and no data: the text is the demo's."""
+    make_assets(scratch / "demo")
+    config = LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=4096,
+        tie_word_embeddings=True,
+    )
+    model = _save_untrained(config, load_tokenizer(str(scratch / "demo" / "model")), scratch)
+    return model, [
+        {"text": "\n".join(record["text"] for record in _read(scratch / "demo" / "text.jsonl")) * 4}
+    ]
+
+
+def _save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
+    """So that both sides start from the same random weights."""
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch / "model")
+    tokenizer.save_pretrained(scratch / "model")
+    return str(scratch / "model")
+
+
+def _conversations(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    records = [
+        {"prompt": row["question"], "completion": row["answer"]} for row in _read(data / "gsm8k_train.jsonl")
+    ]
+    return INSTRUCT, _grouped(records, 8, steps)
+
+
+def _pairs(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    return INSTRUCT, _grouped(_read(data / "gsm8k_pairs.jsonl"), 4, steps)
+
+
+def _prompts(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    rows = _read(data / "gsm8k_train.jsonl")[: 2 * steps]
+    return INSTRUCT, [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+
+
+def _grouped(records: Records, batch_size: int, steps: int) -> Records:
+    """Batches of like length, which spares the peer most of its padding, spread from short to long."""
+    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
+
+    def length(record: dict[str, str]) -> int:
+        prompt, *answers = (len(tokenizer.encode(text)) for text in record.values())
+        return prompt + max(answers)
+
+    ordered = sorted(records[: _MEGA_BATCH * batch_size], key=length)
+    picks = np.random.default_rng(0).permutation((np.arange(steps) + 0.5) * _MEGA_BATCH // steps).astype(int)
+    return [record for pick in picks for record in ordered[pick * batch_size :][:batch_size]]
+
+
+def _read(path: Path) -> Records:
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+def training_batches(trial: Trial) -> list[list[TokenRow]]:
+    """The sequences that our side will train on, step by step. RL samples its own."""
+    if trial.stage == "rl":
+        return []
+    config = config_of(replace(trial, settings={}))
+    task = STAGES[trial.stage].make_task(config)
+    with closing(task.open_feed(config.data, FeedPlan(config.seed, config.train.batch_size_at))) as feed:
+        return [
+            [part for row in batch.rows for part in task.token_rows(row)]
+            for batch in islice(feed, trial.steps)
+        ]
+
+
+_COMPILED = {"compile": True}
+_ZERO2 = {"engine": "deepspeed", "ds_config": "zero2.json"}
+_ZERO3 = {"engine": "deepspeed", "ds_config": "zero3.json"}
+_FSDP = Side("megatrain, FSDP", "ours:train", _COMPILED)
+_DEEPSPEED = Side("megatrain, ZeRO-2", "ours:train", _COMPILED | _ZERO2)
+_TRAINER = Side("Trainer, compiled", "peers:pretrain", {"torch_compile": True})
+_PRETRAIN = Workload(
+    "pretrain",
+    batch_size=2,
+    lr=3e-4,
+    prepare=_from_scratch,
+    sides=(
+        _TRAINER,
+        Side("Trainer, defaults", "peers:pretrain"),
+        _FSDP,
+        _DEEPSPEED,
+        Side("megatrain, FSDP, not compiled", "ours:train"),
+    ),
+    steps=5,
+)
+
+WORKLOADS = {
+    "pretrain": _PRETRAIN,
+    "sft": Workload("sft", 8, 2e-5, _conversations, (Side("TRL", "peers:sft"), _FSDP)),
+    "dpo": Workload("dpo", 4, 5e-7, _pairs, (Side("TRL", "peers:dpo"), _FSDP)),
+    # The sides draw different samples, so their mean rewards are compared.
+    "grpo": Workload("rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, loss_tolerance=0.05),
+    "engines": replace(
+        _PRETRAIN,
+        sides=(
+            Side("no engine", "ours:train_without_engine", _COMPILED),
+            _FSDP,
+            _DEEPSPEED,
+            Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
+        ),
+    ),
+    "ranks": replace(
+        _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
+    ),
+    "length": replace(
+        _PRETRAIN,
+        batch_size=1,
+        steps=2,
+        warmup=1,
+        loss_tolerance=None,
+        sides=tuple(Side(f"{n:,} tokens", "ours:train", changes={"seq_len": n}) for n in (1024, 4096, 10240)),
+    ),
+    "llama1b": replace(
+        _PRETRAIN,
+        prepare=_llama_1b,
+        seq_len=4096,
+        steps=12,
+        warmup=4,
+        sides=(_TRAINER, _FSDP, *[_DEEPSPEED] * bool(find_spec("deepspeed"))),
+    ),
+}
