@@ -75,9 +75,8 @@ def master_piece(engine: Any, parameter: Any, rank: int) -> Piece:
         mapping = parameter._hp_mapping
         groups = engine.basic_optimizer.param_groups
         if mapping is None:
-            group = next(
-                at for at, some in enumerate(wrapper.bit16_groups) if any(p is parameter for p in some)
-            )
+            working = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups  # ZeRO-1 in amp_bf16
+            group = next(at for at, some in enumerate(working) if any(p is parameter for p in some))
             return Piece(shape, 0, 0, groups[group]["params"][0])
         holder, address = groups[mapping.param_group_index]["params"][0], mapping.hp_fragment_address
         return Piece(shape, mapping.lp_fragment_address.start, address.numel, holder, address.start)
