@@ -174,14 +174,17 @@ def _show_as_scalar(owner: nn.Module, name: str) -> None:
     owner.__class__ = type(type(owner).__name__, (type(owner),), {name: property(read)})
 
 
-def _build_mesh(config: FsdpConfig, world: World) -> DeviceMesh:
+def shard_count(config: FsdpConfig, ranks: int, ranks_per_host: int) -> int:
     if config.shard_size and config.sharding != "hybrid":
         raise UserError("fsdp.shard_size applies to fsdp.sharding: hybrid only; set that, or remove it")
-    sizes = {"full": world.data_size, "replicate": 1, "hybrid": config.shard_size or world.local_size}
+    sizes = {"full": ranks, "replicate": 1, "hybrid": config.shard_size or ranks_per_host}
     shards = sizes[config.sharding]
-    if world.data_size % shards:
-        raise UserError(
-            f"fsdp.shard_size: {shards} doesn't divide the {world.data_size} ranks; pick one that does"
-        )
+    if ranks % shards:
+        raise UserError(f"fsdp.shard_size: {shards} doesn't divide the {ranks} ranks; pick one that does")
+    return shards
+
+
+def _build_mesh(config: FsdpConfig, world: World) -> DeviceMesh:
+    shards = shard_count(config, world.data_size, world.local_size)
     shape = (world.data_size // shards, shards)
     return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
