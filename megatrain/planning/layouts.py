@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config, FsdpConfig
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.world import World
 from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, describe_layout, load_ds_config, runtime_config
 from megatrain.engines.engine import EngineSettings
+from megatrain.engines.fsdp import shard_count
 from megatrain.engines.precision import Precision
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.fsdp_footprint import FsdpFootprint
@@ -58,11 +58,4 @@ def footprint(model: Skeleton, config: Config, precision: Precision, hardware: H
 
 
 def _shards(config: FsdpConfig, hardware: Hardware) -> int:
-    if config.shard_size and config.sharding != "hybrid":
-        raise UserError("fsdp.shard_size applies to fsdp.sharding: hybrid only; set that, or remove it")
-    sizes = {"full": hardware.ranks, "replicate": 1, "hybrid": config.shard_size or hardware.ranks_per_host}
-    if hardware.ranks % (shards := sizes[config.sharding]):
-        raise UserError(
-            f"fsdp.shard_size: {shards} doesn't divide the {hardware.ranks} ranks; pick one that does"
-        )
-    return shards
+    return shard_count(config, hardware.ranks, hardware.ranks_per_host)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
-from torch.utils._pytree import tree_leaves
 
 
 def fake_tensors() -> FakeTensorMode:
@@ -47,7 +46,7 @@ class LiveMemory(TorchDispatchMode):
         if any(is_traceable_wrapper_subclass_type(kind) for kind in types):
             return NotImplemented  # A DTensor comes back as operators on its local tensors.
         result = function(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
+        for tensor in result if isinstance(result, tuple | list) else (result,):
             if not isinstance(tensor, Tensor):
                 continue
             if not isinstance(tensor, FakeTensor) and tensor.is_mkldnn:

@@ -73,6 +73,8 @@ class Planner:
     def largest(self, config: Config) -> Estimate:
         """With the largest micro-batch that fits, or else with one row."""
         sizes = self.rows.sizes_worth_trying(self.hardware.device)
+        if (largest := self.estimate(config, sizes[-1])).fits:
+            return largest
         if not (smallest := self.estimate(config, sizes[0])).fits:
             return smallest
         too_large = bisect.bisect(sizes, False, lo=1, key=lambda rows: not self.estimate(config, rows).fits)

@@ -149,7 +149,7 @@ def _assumptions(planner: Planner) -> Iterator[str]:
     yield "A column is the most of that kind at any moment, so the columns add up to more than the peak."
     rates = ", ".join(f"{rate / 1e9:g} GB/s {link}" for link, rate in timing.BYTES_PER_S.items())
     tflops = planner.hardware.flops_per_s / 1e12
-    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large micro-batches; transfers don't overlap that."
+    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large passes; transfers do not overlap that."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
     if planner.rollout:
         yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."

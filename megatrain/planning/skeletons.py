@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
@@ -43,6 +43,7 @@ _SHRUNK = {
     "intermediate_size": 64,
     "moe_intermediate_size": 64,
 }
+_WIDTHS = ("hidden_size", "num_attention_heads", "num_key_value_heads")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,6 @@ class Skeleton:
         self.modules = find_blocks(text_backbone(model))
         self.blueprint = Blueprint(model, self.modules, lambda names: iter(()))
         self.optimizer = OptimizerCost.of(optim, self.blueprint) if optim else OptimizerCost()
-        self.flops = FlopCounter.of(model)
         inside = {parameter for block in self.modules for parameter in block.parameters()}
         self.blocks = [Unit.of(block.parameters()) for block in self.modules]
         self.root = Unit.of(parameter for parameter in model.parameters() if parameter not in inside)
@@ -113,6 +113,8 @@ class Skeleton:
         self.size = sum(unit.size * count for unit, count in self.units.items())
         self.trained = sum(unit.trained * count for unit, count in self.units.items())
         self.largest_trained = max(unit.largest_trained for unit in self.units)
+        is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
+        self.flops = FlopCounter.of(model) if is_decoder else FlopCounter(4 * self.size, 0, {})
 
 
 @dataclass
@@ -145,10 +147,6 @@ def build_skeletons(stage: str, config: Config) -> RunModels:
         choose_trained(model, config.lora if config.lora.rank else None, has_new_tokens)
         return Skeleton(model, config.optim, head, _forward_path(described, head == "values", config.model))
 
-    def other(path: str) -> PreTrainedConfig:
-        settings = ModelConfig(trust_remote_code=trusted)
-        return without_dropout(load_architecture(ModelSource(path, settings).location, settings))
-
     models = RunModels(learner(architecture, head), notes=notes)
     if (stage == "dpo" and config.dpo.loss != "simpo") or (stage == "rl" and config.rl.kl):
         models.policy_is_reference = bool(config.lora.rank) and not has_new_tokens
@@ -156,15 +154,26 @@ def build_skeletons(stage: str, config: Config) -> RunModels:
             models.frozen.append(Skeleton(build_model(architecture, False, trusted)))
     if stage == "rl":
         paths = [reward.model for reward in config.rl.reward if reward.model]
-        models.frozen += [Skeleton(build_model(other(path), True, trusted)) for path in paths]
+        models.frozen += [
+            Skeleton(build_model(_other_model("rl.reward", path, trusted), True, trusted)) for path in paths
+        ]
         if config.rl.algorithm == "ppo":
             start = config.rl.ppo.value_model
-            models.value = learner(other(start) if start else architecture, "values")
+            described = _other_model("rl.ppo.value_model", start, trusted) if start else architecture
+            models.value = learner(described, "values")
     if config.model.fast_path and models.policy.path != ForwardPath():
         notes.append(
             "This architecture can't take the whole fast path, and is planned on its own slower one."
         )
     return models
+
+
+def _other_model(key: str, path: str, trust_remote_code: bool) -> PreTrainedConfig:
+    settings = ModelConfig(trust_remote_code=trust_remote_code)
+    try:
+        return without_dropout(load_architecture(ModelSource(path, settings).location, settings))
+    except UserError as error:
+        raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
 
 
 def _starting_point(stage: str, config: Config) -> tuple[PreTrainedConfig, bool, list[str]]:
@@ -182,18 +191,25 @@ def _starting_point(stage: str, config: Config) -> tuple[PreTrainedConfig, bool,
 
 def _forward_path(architecture: PreTrainedConfig, scalar_head: bool, settings: ModelConfig) -> ForwardPath:
     """The run's own start-up check, on a small copy of the architecture."""
+    build = partial(build_model, scalar_head=scalar_head, trust_remote_code=settings.trust_remote_code)
+    for narrow in (True, False):
+        # Not every architecture survives shrinking, and each fails in its own way.
+        with suppress(Exception), silenced(logging.WARNING):
+            return choose_path(_shrunk(architecture, narrow), build, torch.device("cpu"), settings.fast_path)
+    return ForwardPath("padded", fused_head=False)  # The one that needs most memory.
+
+
+def _shrunk(architecture: PreTrainedConfig, narrow: bool) -> PreTrainedConfig:
+    """`narrow` leaves it one key head, of the same size and with as many query heads as before."""
     small = copy.deepcopy(architecture)
     text = small.get_text_config()
     text.pad_token_id = None
-    for key, most in _SHRUNK.items():
-        if isinstance(vars(text).get(text.attribute_map.get(key, key)), int):
-            setattr(text, key, min(most, getattr(text, key)))
-    build = partial(build_model, scalar_head=scalar_head, trust_remote_code=settings.trust_remote_code)
-    try:
-        with silenced(logging.WARNING):
-            return choose_path(small, build, torch.device("cpu"), settings.fast_path)
-    except Exception:  # Not every architecture survives shrinking, so take the path that needs most memory.
-        return ForwardPath("padded", fused_head=False)
+    sizes = {key: vars(text).get(text.attribute_map.get(key, key)) for key in (*_SHRUNK, *_WIDTHS)}
+    known = {key: size for key, size in sizes.items() if isinstance(size, int)}
+    factor = known.get("num_key_value_heads", known.get("num_attention_heads", 1)) if narrow else 1
+    for key, size in known.items():
+        setattr(text, key, size // factor if key in _WIDTHS else min(size, _SHRUNK[key]))
+    return small
 
 
 @contextmanager

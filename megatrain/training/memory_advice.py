@@ -37,14 +37,14 @@ def memory_advice(error: BaseException, config: Config, world: World, limits: Mi
 
     state = list(_smaller_state(config, ranks, on_gpu))
     if was_in("training.saving"):
-        doing, changes = "saving", ["--checkpoint.background false"] * config.checkpoint.background
+        doing, changes = "while saving", ["--checkpoint.background false"] * config.checkpoint.background
     elif was_in("sampling"):
-        doing, changes = "sampling", [*_smaller_rollout(config, ranks), *state]
+        doing, changes = "while sampling", [*_smaller_rollout(config, ranks), *state]
     elif was_in("training.loop"):
         doing, changes = "in a step", [*_smaller_passes(config, limits), *state]
     else:
-        doing, changes = "building the models", state
-    lines = [f"Out of memory while {doing}. Any of these needs less, and the run resumes with it:"]
+        doing, changes = "while building the models", state
+    lines = [f"Out of memory {doing}. Any of these needs less, and the run resumes with it:"]
     lines += [f"  {change}" for change in [*changes, "more ranks" if on_gpu else "more hosts"]]
     if on_gpu:
         lines.append(f"`megatrain plan STAGE` with this run's flags and --gpus {ranks} compares the layouts.")

@@ -23,7 +23,7 @@ from tests.ranks import run_on_ranks
 from tests.runs import config_for, settings_for, status, train_here
 
 DEEP = {
-    "model.overrides": {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 100},
+    "model.overrides": {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 25},
     "data.seq_len": 1024,
 }
 GPUS = World(Ranks(0, 8), torch.device("cuda"), 8)
@@ -35,16 +35,19 @@ def fitted(planner):
 
 
 def test_it_takes_the_largest_micro_batch_that_fits_up_to_the_cap(make_planner):
-    planner = make_planner(changes=DEEP, memory=8 * GIB)
+    planner = make_planner(changes=DEEP | {"train.batch_size": 12}, memory=8 * GIB)
     rows = fitted(planner) // 1024
-    with_fewer_passes = -(-64 // (planner.rows.passes(rows) - 1))
+    with_fewer_passes = -(-12 // (planner.rows.passes(rows) - 1))
     assert rows > 1 and planner.estimate(planner.config, rows).fits
     assert not planner.estimate(planner.config, with_fewer_passes).fits
     assert fitted(make_planner(changes={"train.batch_size": 4096})) == 32768
 
 
 def test_short_conversations_are_not_packed_up_to_a_limit_that_does_not_fit(make_planner, caplog):
-    assert fitted(make_planner("sft", DEEP | {"data.seq_len": 32768}, memory=12 * GIB)) < 32768
+    assert (
+        fitted(make_planner("sft", DEEP | {"data.seq_len": 32768, "train.batch_size": 1}, memory=12 * GIB))
+        < 32768
+    )
     assert "may not fit" in caplog.text
 
 

@@ -1,7 +1,7 @@
 import shlex
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain.cli.main import main
 from megatrain.config.loading import merge, read_settings
@@ -43,7 +43,7 @@ def test_state_on_four_ranks_takes_the_known_bytes_per_parameter(
     assert (most["weights"], most["optimizer"]) == (weights * parameters, optimizer * parameters)
 
 
-def test_only_the_models_that_a_stage_builds_are_counted(make_planner):
+def test_only_the_models_that_a_stage_builds_are_counted(make_planner, tmp_path):
     def present(stage, changes):
         most = make_planner(stage, changes | {"train.micro_batch_size": 1}).configured().memory.most
         return [kind for kind in ("frozen", "value", "sampler") if most[kind]]
@@ -51,6 +51,8 @@ def test_only_the_models_that_a_stage_builds_are_counted(make_planner):
     assert present("dpo", {}) == ["frozen"]
     assert present("dpo", {"dpo.loss": "simpo"}) == present("dpo", {"lora.rank": 4}) == []
     assert present("rl", {}) == ["sampler"]
+    AutoConfig.for_model("bert", num_hidden_layers=2).save_pretrained(tmp_path)
+    assert present("rl", {"rl.reward": {"model": str(tmp_path)}}) == ["frozen", "sampler"]
     assert present("rl", {"rl.algorithm": "ppo"}) == ["frozen", "value", "sampler"]
 
 
@@ -66,7 +68,7 @@ def test_the_checkpoint_size_is_that_of_a_real_ones_tensors(assets, tmp_path):
 
 def test_pasting_the_recommended_flags_gives_the_recommended_run(make_planner):
     changes = LARGE | {"engine": "deepspeed", "ds_config": "zero0.json", "train.micro_batch_size": 4}
-    planner = make_planner(changes=changes | {"train.batch_size": 32}, ranks=16, memory=4 * GIB)
+    planner = make_planner(changes=changes | {"train.batch_size": 16}, ranks=16, memory=4 * GIB)
     configured = planner.configured()
     recommended = planner.recommend(configured, planner.alternatives())
     assert recommended.fits and not configured.fits
@@ -82,11 +84,11 @@ def test_pasting_the_recommended_flags_gives_the_recommended_run(make_planner):
 
 
 def test_a_run_that_fits_nowhere_gets_no_flags_but_ways_to_shrink(make_planner):
-    report = plan_report(make_planner("sft", memory=GIB))
+    report = plan_report(make_planner("sft", {"train.batch_size": 1}, memory=GIB))
     assert "No layout fits" in report and "lora.rank" in report and "--train" not in report
 
 
-def test_an_architecture_off_the_fast_path_is_planned_on_its_own(make_planner, assets, tmp_path):
+def test_an_architecture_off_the_fast_path_is_planned_on_its_own(make_planner, tmp_path):
     tiny_config("bloom").save_pretrained(tmp_path)
     planner = make_planner(changes={"model.path": str(tmp_path), "train.batch_size": 1})
     assert planner.models.policy.path.isolation == "padded"
