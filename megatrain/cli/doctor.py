@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 def doctor(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "megatrain doctor",
-        description="Check versions, devices and a collective. Start it with the launcher that you train with.",
+        description="Check versions, devices and a collective. Start it with your own launcher.",
         allow_abbrev=False,
     )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")

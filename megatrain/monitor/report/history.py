@@ -33,7 +33,7 @@ class History:
 
 
 def find_runs(paths: list[Path]) -> dict[str, Path]:
-    """By the shortest names that tell them apart. A path is a run folder or a folder of them, oldest first."""
+    """By the shortest names that tell them apart. A path is a run, or a folder of runs (oldest first)."""
     folders = []
     for path in paths:
         inner = sorted(path.glob(f"*/{METRICS}"), key=os.path.getmtime)

@@ -40,7 +40,11 @@ def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict
     for position in sorted(range(len(places)), key=places.__getitem__)[:count]:
         sample = rollout.samples[position]
         rewards = {"reward": scores.total} | {f"reward/{name}": each for name, each in scores.by_name.items()}
-        record: dict[str, Any] = {"row": sample.origin, "prompt": sample.prompt_text, "completion": sample.text}
+        record: dict[str, Any] = {
+            "row": sample.origin,
+            "prompt": sample.prompt_text,
+            "completion": sample.text,
+        }
         record |= {key: None if np.isnan(each[position]) else each[position] for key, each in rewards.items()}
         extras = {key: each for key, each in scores.logged.extras.items() if len(each) == len(places)}
         examples.append(
