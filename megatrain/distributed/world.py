@@ -97,6 +97,7 @@ def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: tim
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {answered + 1} of {size} arrived")
         asking = store.multi_get([f"megatrain/asking/{other}" for other in range(1, size)])
-        store.multi_set([f"megatrain/answer/{each.decode()}" for each in asking], [token] * len(asking))
+        answers = [f"megatrain/answer/{each.decode()}" for each in asking]
+        store.multi_set(answers, [token] * len(answers))  # type: ignore[attr-defined]
         time.sleep(0.02)
     return token

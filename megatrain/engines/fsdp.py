@@ -168,7 +168,7 @@ def _show_as_scalar(owner: nn.Module, name: str) -> None:
     """Hide from the model's code the dimension that sharding gave a scalar."""
 
     def read(module: nn.Module) -> Any:
-        parameter = nn.Module.__getattr__(module, name)
+        parameter: Any = nn.Module.__getattr__(module, name)
         return parameter if isinstance(parameter, DTensor) else parameter.view(())
 
     owner.__class__ = type(type(owner).__name__, (type(owner),), {name: property(read)})

@@ -28,7 +28,9 @@ class Root(Module):
             return compute()
         # Made before the loss's graph, so it runs last in backward.
         anchor = _anchored(torch.zeros(()), self._trained)
-        return compute() + anchor
+        loss = compute()
+        assert loss is not None
+        return loss + anchor
 
 
 def infer_through(root: Module, compute: Callable[[], T]) -> T:

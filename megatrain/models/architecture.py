@@ -93,7 +93,9 @@ def text_backbone(model: PreTrainedModel) -> nn.Module:
 def find_blocks(module: nn.Module) -> list[nn.Module]:
     """The members of the largest list of layers, but for those that share a parameter with something else."""
     lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
-    largest = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[])
+    largest = max(
+        lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList()
+    )
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     return [block for block in largest if all(uses[id(parameter)] == 1 for parameter in block.parameters())]
 

@@ -32,7 +32,7 @@ class FlopCounter:
 
     @classmethod
     def of(cls, model: PreTrainedConfig | PreTrainedModel) -> "FlopCounter":
-        skeleton = model if isinstance(model, nn.Module) else build_model(model)
+        skeleton: PreTrainedModel = model if isinstance(model, nn.Module) else build_model(model)
         config = skeleton.config.get_text_config()
         head = skeleton.get_output_embeddings() or skeleton.score
         return cls(

@@ -48,7 +48,8 @@ def choose_path(
         candidates: list[Isolation] = ["packed", "masked"] if fast else ["masked"]
         if fast and probe.agrees(ForwardPath()):
             return ForwardPath()
-        isolation = next((kind for kind in candidates if probe.agrees(ForwardPath(kind, False))), "padded")
+        agreeing = (kind for kind in candidates if probe.agrees(ForwardPath(kind, False)))
+        isolation: Isolation = next(agreeing, "padded")
         path = ForwardPath(isolation, fused_head=fast and probe.agrees(ForwardPath(isolation, True)))
     if fast:
         slower = [

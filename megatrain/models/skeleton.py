@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -40,7 +40,10 @@ def build_skeleton(construct: Callable[[], M]) -> M:
             hollow.__dict__["constructed_value"] = parameter.detach()
         return hollow
 
-    with register_module_parameter_registration_hook(to_meta), seeded(torch.device("cpu"), "buffers"):
+    hook: Callable[..., Any] = (
+        to_meta  # PyTorch's annotation leaves out that a hook may replace the parameter.
+    )
+    with register_module_parameter_registration_hook(hook), seeded(torch.device("cpu"), "buffers"):
         return construct()
 
 
@@ -71,7 +74,7 @@ def draw_initial_value(
     parameter's owner and then each ancestor, as in a plain build; all other parameters stay hollow meanwhile.
     """
     *path, attribute = name.split(".")
-    owner = skeleton.get_submodule(".".join(path))
+    owner: Any = skeleton.get_submodule(".".join(path))
     hollow = getattr(owner, attribute)
     value = nn.Parameter(torch.full(hollow.shape, torch.nan, device=device), requires_grad=False)
     with torch.no_grad(), seeded(device, seed, "weights", name):

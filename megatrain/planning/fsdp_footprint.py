@@ -41,7 +41,7 @@ class FsdpFootprint:
     def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
         gradients = self._gradients * (1 if accumulating else reduced)
         gathered = self._size if accumulating and not self._is_sharded else self._gathered(phase)
-        buffers = (gathered + self._in_transit(phase)) * self._working
+        buffers: float = (gathered + self._in_transit(phase)) * self._working
         if phase.work == "backward":  # A reduction's input lives until the next one starts.
             buffers += self._block(phase.place + 1).trained * self._master
         elif phase.work == "reduce":

@@ -49,7 +49,8 @@ def step_memory(
     fixed = {"frozen": sum(footprint.weights for footprint in frozen)}
 
     def whole(moment: Moment, learner: int = 0) -> Moment:
-        own, *others = [*resting[:learner], moment, *resting[learner + 1 :]]
+        held = [*resting[:learner], moment, *resting[learner + 1 :]]
+        own, *others = held
         return _sum(own, fixed, {"value": sum(sum(other.values()) for other in others)})
 
     moments = [

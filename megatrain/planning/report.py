@@ -32,7 +32,7 @@ def flags_for(planner: Planner, estimate: Estimate) -> str:
     """What to add to the run's command."""
     own, config = planner.config, estimate.config
     before, after = (flatten(each.model_dump(mode="json")) for each in (own, config))
-    changes = {}
+    changes: dict[str, object] = {}
     if (config.engine, config.ds_config) != (own.engine, own.ds_config):
         changes = {"engine": config.engine, "ds_config": config.ds_config}
     changes |= {

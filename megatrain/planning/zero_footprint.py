@@ -83,7 +83,7 @@ class ReplicatedFootprint:
         sizes, trained, largest = self._sizes, self._trained, self._sizes.model.largest_trained
         if self._is_bf16_optimizer:
             # Its two flat groups are joined for the all-reduce, unless the first fills a bucket alone.
-            joined = trained if trained <= _ALL_REDUCE_BUCKET else 0
+            joined: float = trained if trained <= _ALL_REDUCE_BUCKET else 0
             return Held(self.at_rest(True).gradients, _FP32 * max(joined, largest))
         if sizes.stage:
             reducing = sizes.bucket * sizes.master + sizes.device_masters + sizes.norm_copy(largest)

@@ -46,7 +46,7 @@ class RunState:
         """Collective: the whole state but for tensors, as JSON."""
         positions = self._world.ranks.gather(self.position)
         whole = None if positions[0] is None else {key: part[key] for part in positions for key in part}
-        state = {
+        state: dict[str, Any] = {
             "progress": asdict(self.progress),
             "schedule": self.schedule.state(),
             "guard": self.guard.state(),
@@ -64,7 +64,7 @@ class RunState:
         return state
 
     def tensors(self, stepper: Stepper[Any]) -> dict[str, Shard]:
-        tensors = {}
+        tensors: dict[str, Shard] = {}
         for prefix, learner in stepper.learners.items():
             weights = weight_shards(learner.engine, self._world.ranks.rank, learner.saves_frozen)
             tensors |= _keyed(f"{prefix}model/", weights)

@@ -39,7 +39,11 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     bf16 = has_bf16(device)
-    machine = {"device": _device_name(device), "bf16": bf16, "peak_flops": _matrix_peak(device, bf16)}
+    machine: dict[str, Any] = {
+        "device": _device_name(device),
+        "bf16": bf16,
+        "peak_flops": _matrix_peak(device, bf16),
+    }
     peak = f"matrix peak {machine['peak_flops'] / 1e9:,.0f} GFLOPS"
     print(f"{machine['device']}, {'mixed bf16' if bf16 else 'fp32'}, {peak}")
     results = {}

@@ -89,8 +89,9 @@ def train_without_engine(trial: Trial, recorder: Recorder) -> None:
             loss.backward()
             gradients = []
             for name, parameter in working.items():
-                masters[name].grad, parameter.grad = parameter.grad.float(), None
-                gradients.append(masters[name].grad)
+                assert parameter.grad is not None
+                gradients.append(parameter.grad.float())
+                masters[name].grad, parameter.grad = gradients[-1], None
             clip(gradients, squared_norm(gradients).sqrt().item(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

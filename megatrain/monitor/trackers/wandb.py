@@ -35,7 +35,7 @@ class WandbTracker:
     def write_samples(self, step: int, samples: Samples) -> None:
         columns = list(dict.fromkeys(key for sample in samples for key in sample))
         rows = [[str(sample.get(key, "")) for key in columns] for sample in samples]
-        self._run.log({"samples": wandb.Table(columns=columns, data=rows), "step": step})
+        self._run.log({"samples": wandb.Table(columns=[*columns], data=rows), "step": step})
 
     def upload(self, folder: Path) -> None:
         artifact = wandb.Artifact(f"{'model' if folder.name == 'final' else 'checkpoint'}-{self.id}", "model")
