@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from megatrain.checkpoint.architecture import tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.config.errors import UserError
+from megatrain.models.lora import name_in_base
 from megatrain.models.pretrained import (
     FINGERPRINT_KIND,
     find_weight_files,
@@ -50,7 +51,7 @@ class MergedWeights:
         self._layers = _adapted_layers(checkpoint, model)
         self._owners = owner_names(model)
         trained = [name for name in checkpoint.weight_shapes() if ".lora_" not in name]
-        self._trained = {name.replace(".base_layer.", "."): name for name in trained}
+        self._trained = {name_in_base(name): name for name in trained}
         # An adapter on one side of a tie leaves two different matrices.
         tied = {owner for name, owner in self._owners.items() if name != owner}
         self.is_untied = any(self._owners[name] in tied for name in self._layers)
@@ -128,6 +129,6 @@ def _adapted_layers(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str,
         if isinstance(layer, LoraLayer):
             if layer.lora_variant or any(layer.lora_bias.values()):
                 raise UserError(f"only plain LoRA can be merged; export {checkpoint.path} with --adapter")
-            weight = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+            weight = f"{name_in_base(path)}.{getattr(layer, 'parameter_name', 'weight')}"
             layers.setdefault(weight, []).append((path, layer))
     return layers

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo.config
 import torch._functorch.config
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
@@ -24,6 +25,10 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary
     if compiled:
         # Recompute norms and gated activations in backward: a third less memory, for almost no time.
         torch._functorch.config.ban_recompute_materialized_backward = False
+        # The `kernels` package sets and restores a global in attention, which would split the graph.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        if shapes_vary:  # Else constants such as a norm's epsilon vary too, and each graph is built twice.
+            torch._dynamo.config.specialize_float = True
         forward = torch.compile(forward, dynamic=shapes_vary or None)
     block.forward = forward
 

@@ -41,8 +41,8 @@ def is_adapter(name: str) -> bool:
 
 
 def name_in_base(name: str) -> str:
-    """What a parameter was called before its layer was adapted."""
-    return name.replace(".base_layer.", ".")
+    """What a parameter was called before its layer was adapted. Fused experts are wrapped once per matrix."""
+    return ".".join(part for part in name.split(".") if part != "base_layer")
 
 
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The CUDA path, traced with fake tensors. They hold no values, so any wait on the device would raise."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain.models import attention
 from megatrain.models.architecture import build_model
 from megatrain.models.language_model import ForwardPath, LanguageModel
+from megatrain.models.native_build import load_native
 from megatrain.models.packing import Group, pack_groups, pack_rows
 from tests.architectures import tiny_config
 from tests.models.test_language_model import CPU, row_of
 from tests.ranks import run_on_ranks
 
 CUDA = torch.device("cuda", 0)
+GUARD = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>);
+"""
 
 
 class CountOperators(TorchDispatchMode):
@@ -26,10 +32,22 @@ class CountOperators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.counts[operator.name()] += 1
+        if operator is torch.ops.aten._pin_memory.default:  # Fake tensors don't implement it.
+            return args[0].clone()
         return operator(*args, **kwargs or {})
 
 
-def trace_a_step(name):
+def allow_fake_cuda_tensors(folder):
+    """Indexing selects the tensor's device, for which a CPU build of PyTorch has no guard."""
+    if torch.version.cuda:
+        return
+    source, installed = folder / "guard.cpp", Path(torch.__file__).parent
+    source.write_text(GUARD)
+    assert load_native(source, [f"-I{installed}/include", f"-L{installed}/lib", "-lc10"])
+
+
+def trace_a_step(name, folder):
+    allow_fake_cuda_tensors(folder)
     attention.has_flash_attention = lambda _: True
     model = build_model(tiny_config(name, head_dim=64))
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -50,8 +68,8 @@ def trace_a_step(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_forward_and_loss_use_flash_attention_and_never_wait_for_the_device(name):
-    ((counts, device),) = run_on_ranks(1, trace_a_step, name)
+def test_forward_and_loss_use_flash_attention_and_never_wait_for_the_device(name, tmp_path):
+    ((counts, device),) = run_on_ranks(1, trace_a_step, name, tmp_path)
     assert device == CUDA
     assert counts["torch_attn::_varlen_attn"] == 2
     assert not [

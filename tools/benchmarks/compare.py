@@ -125,10 +125,11 @@ def _run(trial: Trial, side: Side) -> dict[str, Any]:
         if subprocess.run(command, cwd=_REPOSITORY, env=environment, stdout=log, stderr=log).returncode:
             log.seek(0)
             raise SystemExit(f"{side.name} failed:\n{log.read()[-4000:]}")
-    print(f"  {side.name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
     by_rank = [
         json.loads(Path(trial.folder, f"result{rank}.json").read_text()) for rank in range(trial.ranks)
     ]
+    later_steps = " ".join(f"{gap:.2f}" for gap in np.diff([step["ended"] for step in by_rank[0]["steps"]]))
+    print(f"  {side.name}: {time.monotonic() - began:.0f} s; from step 2: {later_steps}", file=sys.stderr)
     return by_rank[0] | {"peak_bytes": max(result["peak_bytes"] for result in by_rank)}
 
 
