@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 STAGES = ("pretrain", "sft", "dpo", "grpo")
-COMPARISONS = (*STAGES, "engines", "ranks", "length", "llama1b")
+COMPARISONS = (*STAGES, "ranks", "length", "llama1b")
 OTHERS = ("stream", "resume", "save", "plan", "optimizers")
 
 

@@ -8,6 +8,7 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 _MATRIX_PRODUCTS = [
@@ -27,10 +28,21 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary
         torch._functorch.config.ban_recompute_materialized_backward = False
         # The `kernels` package sets and restores a global in attention, which would split the graph.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        if shapes_vary:  # Else constants such as a norm's epsilon vary too, and each graph is built twice.
-            torch._dynamo.config.specialize_float = True
-        forward = torch.compile(forward, dynamic=shapes_vary or None)
+        forward = _for_any_length(torch.compile(forward)) if shapes_vary else torch.compile(forward)
     block.forward = forward
+
+
+def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the token count may vary. With `dynamic=True` the head size would too, and loops run 3x slower."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.ndim > 1]
+        for tensor in tensors:
+            if tensor.shape[1] == tensors[0].shape[1]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return compiled(*args, **kwargs)
+
+    return forward
 
 
 def _recomputed(forward: Callable[..., Any], keep_products: bool) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from megatrain.config.schema import TrainConfig
 
-AUTO_TOKENS = {"cpu": 2048, "cuda": 8192}
+AUTO_TOKENS = {"cpu": 4096, "cuda": 8192}
 """In an automatic micro-batch. On a GPU, the built-in stages plan their own number."""
 
 

@@ -1,10 +1,8 @@
-"""Muon against AdamW: a small Llama on a text file, at three learning rates each.
+"""Muon against AdamW: a small Llama on a text file, at three learning rates each."""
 
-python tools/benchmarks/optimizers.py tinyshakespeare.txt runs/optimizers
-"""
-
+import argparse
 import json
-import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,6 @@ def prepare(corpus: Path, folder: Path) -> dict[str, Any]:
     """The last twentieth of the lines is for evaluation."""
     lines = corpus.read_text().splitlines(keepends=True)
     cut = len(lines) * 19 // 20
-    folder.mkdir(parents=True)
     (folder / "train.txt").write_text("".join(lines[:cut]))
     (folder / "eval.txt").write_text("".join(lines[cut:]))
     train_tokenizer(lines[:cut], folder / "tokenizer", 1024)
@@ -39,7 +36,7 @@ def prepare(corpus: Path, folder: Path) -> dict[str, Any]:
     }
 
 
-def main(corpus: Path, folder: Path) -> None:
+def compare(corpus: Path, folder: Path) -> None:
     torch.set_num_threads(1)
     settings = prepare(corpus, folder)
     for name in ("adamw", "muon"):
@@ -53,5 +50,9 @@ def main(corpus: Path, folder: Path) -> None:
             )
 
 
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    corpus = parser.parse_args(arguments).text
+    with tempfile.TemporaryDirectory() as folder:
+        compare(corpus, Path(folder))

@@ -147,9 +147,11 @@ _PRETRAIN = Workload(
         Side("Trainer, defaults", "peers:pretrain"),
         _FSDP,
         _DEEPSPEED,
+        Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
+        Side("megatrain, no engine", "ours:train_without_engine", _COMPILED),
         Side("megatrain, FSDP, not compiled", "ours:train"),
     ),
-    steps=5,
+    warmup=3,
 )
 
 WORKLOADS = {
@@ -158,15 +160,6 @@ WORKLOADS = {
     "dpo": Workload("dpo", 4, 5e-7, _pairs, (Side("TRL", "peers:dpo"), _FSDP)),
     # The sides draw different samples, so their mean rewards are compared.
     "grpo": Workload("rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, loss_tolerance=0.05),
-    "engines": replace(
-        _PRETRAIN,
-        sides=(
-            Side("no engine", "ours:train_without_engine", _COMPILED),
-            _FSDP,
-            _DEEPSPEED,
-            Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
-        ),
-    ),
     "ranks": replace(
         _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
     ),
