@@ -76,9 +76,9 @@ def limits_with_unequal_gpus(settings):
 def test_all_ranks_take_the_answer_for_the_smallest_gpu_and_only_where_it_is_asked_for(assets):
     expected = [
         MicroBatchLimits(tokens=8999),
-        MicroBatchLimits(tokens=2048),
+        MicroBatchLimits(tokens=4096),
         MicroBatchLimits(3),
-        MicroBatchLimits(tokens=2048),
+        MicroBatchLimits(tokens=4096),
     ]
     assert (
         run_on_ranks(2, limits_with_unequal_gpus, settings_for(assets, "pretrain", "unused"))
