@@ -27,6 +27,8 @@ def import_deepspeed(world: World) -> Any:
         ) from None
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+` is deprecated", FutureWarning)
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # ZeRO-1 in bf16 prints a memory report for each group of parameters, whatever the log level.
+    deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None
     # It would compile a shared-memory operator that only its inference uses, which takes a minute.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)

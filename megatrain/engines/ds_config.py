@@ -48,6 +48,7 @@ _REFUSED_SETTINGS = {
     **dict.fromkeys(("reflow", "super_offload"), "it needs DeepSpeed's own optimizer"),
     "fp16_master_weights_and_grads": "fp16 needs fp32 master weights",
 }
+_SWITCHES = (".enabled", ".cpu_offload", ".cpu_offload_param", "_master_weights_and_grads")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _SAME_MEANING = {
     "train_batch_size": "train.batch_size",
@@ -86,9 +87,10 @@ def load_ds_config(name: str) -> dict[str, Any]:
     if path is None:
         shipped = sorted(file.name for folder in _SHIPPED for file in folder.glob("*.json"))
         raise UserError(f"ds_config: no file {name}; the shipped ones are {', '.join(shipped)}")
-    config = nest(
-        {key: value for key, value in flatten(read_mapping(path)).items() if value not in ("auto", None)}
-    )
+    if not path.read_bytes().strip():
+        raise UserError(f"ds_config: {name} is empty")
+    written = flatten(read_mapping(path))
+    config = nest({key: value for key, value in written.items() if value not in ("auto", None)})
     if "bfloat16" in config:
         config["bf16"] = config.pop("bfloat16")
     for key, reason in _refusals(config):
@@ -106,7 +108,9 @@ def _refusals(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for part in set(key.split(".")) & _REFUSED_SETTINGS.keys():
             if value is True or (value and not (isinstance(value, int) and value <= 1)):
                 yield key, _REFUSED_SETTINGS[part]
-        if key.endswith(".device") and value == "nvme":
+        if key.endswith(_SWITCHES) and not isinstance(value, bool):
+            yield f"{key} = {value!r}", 'write true or false without quotes, or "auto"'
+        elif key.endswith(".device") and value == "nvme":
             yield f"{key} = nvme", "checkpoints need each shard in memory; offload to cpu"
         elif key.endswith("offload_optimizer.ratio") and value != 1:
             yield f"{key} = {value}", "a partial offload needs DeepSpeed's own optimizer"
@@ -123,7 +127,7 @@ def _refusals(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         elif key == "scheduler.type" and value not in _SCHEDULES:
             yield f"{key} = {value}", f"use one of {', '.join(_SCHEDULES)}, or set optim.schedule"
     if zero_stage(config) not in range(4):
-        yield "this zero_optimization.stage", "the stages are 0 to 3"
+        yield f"zero_optimization.stage = {zero_stage(config)!r}", "the stages are 0 to 3"
     for kind, lowest_stage in (("optimizer", 1), ("param", 3)):
         if offloads(config, kind) and zero_stage(config) < lowest_stage:
             yield f"offload_{kind} at stage {zero_stage(config)}", f"it needs stage {lowest_stage} or above"

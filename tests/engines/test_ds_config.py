@@ -114,11 +114,20 @@ def test_accumulation_steps_alone_set_the_micro_batch(resolve):
         ({"scheduler.params.warmup_type": "log"}, "set it to linear"),
         ({"activation_checkpointing.partition_activations": True}, "model.activation_checkpointing"),
         ({"bf16.enabled": True, "fp16.enabled": True}, "precision is amp_bf16"),
+        ({"bf16.enabled": "false"}, "bf16.enabled = 'false' .* without quotes"),
+        ({"zero_optimization.cpu_offload": "no"}, "cpu_offload = 'no' .* without quotes"),
+        ({"zero_optimization.stage": "2"}, "stage = '2' .* 0 to 3"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(resolve, theirs, message):
     with pytest.raises(UserError, match=message):
         resolve(theirs)
+
+
+def test_an_empty_file_is_not_taken_for_stage_0(resolve, tmp_path):
+    (tmp_path / "empty.json").write_text("\n")
+    with pytest.raises(UserError, match=r"empty\.json is empty"):
+        resolve({}, {"ds_config": str(tmp_path / "empty.json")})
 
 
 def test_a_missing_file_lists_the_shipped_ones(resolve):

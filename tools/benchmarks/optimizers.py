@@ -1,4 +1,4 @@
-"""Muon against AdamW: a small Llama on a text file, at three learning rates each."""
+"""Muon against AdamW: a small Llama on a text file, at four learning rates each."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 import megatrain
 from megatrain.data.tokenizer.training import train_tokenizer
 
-RATES = (0.002, 0.005, 0.012)
+RATES = (0.001, 0.002, 0.005, 0.012)
 
 
 def prepare(corpus: Path, folder: Path) -> dict[str, Any]:
