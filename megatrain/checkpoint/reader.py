@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +20,7 @@ from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, Damaged
 from megatrain.checkpoint.series import STEP_NAME, Series
 from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 
@@ -172,11 +173,6 @@ def describe_differences(
         ],
     }
     return "\n".join(f"  {kind}: {listed(items)}" for kind, items in kinds.items() if items)
-
-
-def listed(items: Iterable[str], most: int = 12) -> str:
-    shown = [item if item.isprintable() else repr(item) for item in items]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
 
 
 def _checkpoints_root(folder: Folder, names: list[str]) -> Folder | None:

@@ -11,6 +11,7 @@ from contextlib import closing, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import printable
 
 if TYPE_CHECKING:
     from megatrain.data.batch import Batch
@@ -75,7 +76,6 @@ def _show(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
 
 
 def _rows(preview: "Preview") -> Iterator[tuple[Any, str]]:
-    from megatrain.monitor.console import printable
 
     skipped, limit = 0, preview.config.data.max_bad_rows
     for batch in _batches(preview):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from packaging.requirements import Requirement
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import printable
 
 if TYPE_CHECKING:
     from megatrain.distributed.world import World
@@ -45,7 +46,6 @@ def doctor(arguments: list[str]) -> None:
     import torch.distributed as dist
 
     from megatrain.distributed.world import join_world
-    from megatrain.monitor.console import printable
 
     world, failures = join_world(options.device, options.timeout), 0
     # Each is shown as it comes, so that a hang is seen to be the next check's.

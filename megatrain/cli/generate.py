@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatrain.config.errors import UserError
 from megatrain.config.loading import build_config, nest
+from megatrain.config.messages import printable
 
 if TYPE_CHECKING:
     from megatrain.sampling.interface import SamplingRules
@@ -45,7 +46,6 @@ def _converse(
     writer: "Writer", prompts: Iterator[str], rules: "SamplingRules", options: argparse.Namespace
 ) -> None:
     from megatrain.models.seeds import derive_seed
-    from megatrain.monitor.console import printable
 
     messages = [{"role": "system", "content": options.system}] if options.system else []
     for turn, prompt in enumerate(prompts):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.convert import CHECKPOINT_HELP
+from megatrain.config.messages import one_line
 
 if TYPE_CHECKING:
     from megatrain.checkpoint.reader import Checkpoint
@@ -37,7 +38,7 @@ def inspect(arguments: list[str]) -> None:
 
     checkpoint = Checkpoint.open(options.checkpoint)
     for label, value in _facts(checkpoint):
-        print(_printable(f"{label:<15} {value}"), flush=True)
+        print(one_line(f"{label:<15} {value}"), flush=True)
     if options.verify:
         checkpoint.verify()
         print(f"{'checksums':<15} all {len(checkpoint.manifest.files)} files match")
@@ -78,7 +79,3 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {_text(inner)}" for key, inner in value.items())
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import printable
 
 # A launcher kills all ranks when one exits, perhaps before the first has said why.
 _TIME_TO_SPEAK_S = 2
@@ -50,7 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def report_error(message: str, on_any_rank: bool = False) -> None:
     """Once for each host."""
-    from megatrain.monitor.console import printable
 
     if on_any_rank or os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"error: {printable(message)}", file=sys.stderr, flush=True)

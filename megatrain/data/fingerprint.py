@@ -6,10 +6,11 @@ from pydantic import JsonValue
 
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import transform_digest
 from megatrain.data.sources.source import Source, open_sources
-from megatrain.data.sources.storage import File, printable
+from megatrain.data.sources.storage import File
 from megatrain.data.stream.layout import ORDER_VERSION
 
 _STREAM_SETTINGS = ("seq_len", "shuffle", "isolate_documents", "lanes", "held_out")
@@ -51,7 +52,7 @@ def _files(source: Source) -> dict[str, JsonValue]:
     stride = -(-len(files) // _MOST_SAMPLED_REMOTE_FILES)
     described: dict[str, JsonValue] = {}
     for index, file in enumerate(files):
-        key = f"file {printable(file.label)}"
+        key = f"file {one_line(file.label)}"
         sample = f", sample {_sample(file, budget)}" if file.remote is None or index % stride == 0 else ""
         described[f"{key} #{index + 1}" if key in described else key] = f"{file.size} bytes{sample}"
     if len(files) > _MOST_NAMED_FILES:

@@ -1,7 +1,7 @@
 """Agreement between ranks on host values. It runs over gloo, so it never waits for a device."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatrain.config.errors import UserError
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 
 class PeerFailure(Exception):
@@ -40,6 +41,13 @@ class Ranks:
         lengths = [length for (length,) in self.gather_integers([len(text)])]
         padded = torch.frombuffer(bytearray(text.ljust(max(lengths))), dtype=torch.uint8)
         return [json.loads(part.numpy().tobytes()) for part in self._gather(padded)]
+
+    def add_up(self, values: Mapping[str, Number]) -> dict[str, Number]:
+        """Each key's sum over the ranks that have it."""
+        totals: dict[str, Number] = {}
+        for part in self.gather(values):
+            totals |= {key: totals.get(key, 0) + value for key, value in part.items()}
+        return totals
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from megatrain.models.blocked_attention import blocked_attention
 from megatrain.models.native_attention import native_attention, native_library
@@ -54,6 +54,16 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: b
     longest = torch.empty(max(2, int(np.diff(boundaries).max())), 0)
     return AttentionLayout(
         segments, boundaries=_varying(to_device(boundaries, device)), longest=_varying(longest)
+    )
+
+
+def layout_for_model(model: PreTrainedModel, packed: Packed) -> AttentionLayout:
+    config = model.config.get_text_config()
+    return attention_layout(
+        packed,
+        model.get_input_embeddings().weight.dtype,
+        window=getattr(config, "sliding_window", None) or 0,
+        softcap=bool(getattr(config, "attn_logit_softcapping", None)),
     )
 
 

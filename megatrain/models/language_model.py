@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from megatrain.models.attention import PACKED_ATTENTION, attention_layout
+from megatrain.models.attention import PACKED_ATTENTION, layout_for_model
 from megatrain.models.fused_head import (
     Head,
     Scores,
@@ -112,12 +112,7 @@ class LanguageModel:
             "position_ids": packed.position_ids_T[None],
         }
         if self.path.isolation == "packed":
-            inputs["attention_layout"] = attention_layout(
-                packed,
-                self.model.get_input_embeddings().weight.dtype,
-                window=getattr(self._config, "sliding_window", None) or 0,
-                softcap=bool(getattr(self._config, "attn_logit_softcapping", None)),
-            )
+            inputs["attention_layout"] = layout_for_model(self.model, packed)
         return inputs, None
 
     def _head(self, temperature: float = 1.0) -> Head:

@@ -8,12 +8,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from megatrain.config.messages import printable
+
 _PACKAGE_LOGGER = logging.getLogger("megatrain")
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it can't drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
 class _PlainText(logging.Formatter):

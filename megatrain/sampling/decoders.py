@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from megatrain.models.attention import attention_layout
+from megatrain.models.attention import layout_for_model
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.packing import Group, Ids, pack_groups, to_device
 from megatrain.sampling.shared_cache import SHARED_ATTENTION, SharedCache
@@ -50,12 +50,7 @@ class SharedPromptDecoder:
         self._cache = SharedCache(lengths, counts, room, self._device)
         self._positions_B = to_device(np.repeat(lengths, counts), self._device)
         packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
-        layout = attention_layout(
-            packed,
-            self._model.get_input_embeddings().weight.dtype,
-            window=getattr(self._config, "sliding_window", None) or 0,
-            softcap=bool(getattr(self._config, "attn_logit_softcapping", None)),
-        )
+        layout = layout_for_model(self._model, packed)
         ends = to_device(np.cumsum(lengths) - 1, self._device)
         inputs = packed.input_ids_T[None], packed.position_ids_T[None]
         if _takes(self._model, "logits_to_keep"):

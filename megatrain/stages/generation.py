@@ -13,7 +13,7 @@ from megatrain.config.chat import ChatConfig
 from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.chat.encoder import ConversationEncoder, prepare_chat_tokenizer
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.world import World, pick_device
 from megatrain.models.packing import Ids
@@ -23,8 +23,6 @@ from megatrain.sampling.samplers import sample_plain
 from megatrain.stages.model_source import ModelSource
 from megatrain.stages.text_model import TextModel
 from megatrain.training.runtime import Runtime
-
-_NO_LIMIT = 2**30
 
 
 class Writer:
@@ -41,7 +39,7 @@ class Writer:
         own_stops = self._text.source.generation_config().eos_token_id
         stops = [*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *np.ravel(own_stops).tolist()]
         self._stop_ids = tuple({stop for stop in stops if stop is not None})
-        self._encoder = ConversationEncoder(tokenizer, chat, _NO_LIMIT)
+        self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT)
 
     def load(self) -> None:
         self._device = pick_device(self._config.device)
@@ -61,7 +59,7 @@ class Writer:
     ) -> tuple[str, bool]:
         """The reply to a record's prompt, and whether a limit cut it. `show` gets its text as it comes."""
         prompt = self._encode(record)
-        room = (self._text.position_limit or _NO_LIMIT) - len(prompt)
+        room = (self._text.position_limit or NO_LIMIT) - len(prompt)
         if room < 1:
             raise UserError(
                 f"the prompt has {len(prompt)} tokens, which fill the model's positions; shorten it"

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
 from megatrain.data.batch import Encoded, Feed, FeedPlan, Record
-from megatrain.data.chat.encoder import PairRow
+from megatrain.data.chat.encoder import NO_LIMIT, PairRow
 from megatrain.data.feeds import open_record_feed
 from megatrain.models.packing import Ids, Mask, Packed, to_device
 from megatrain.stages.gauges import PairGauge
@@ -43,7 +43,7 @@ class Reward(PairRows):
         self._ending: Ids = np.zeros(0, np.int64)
         """The end-of-turn token, and what the template writes after it."""
         if not config.chat.plain_text:
-            row = self.model.encoder(seq_len=2**20).conversation(_EXCHANGE).row
+            row = self.model.encoder(seq_len=NO_LIMIT).conversation(_EXCHANGE).row
             assert row is not None
             self._ending = row.input_ids[np.flatnonzero(row.loss_mask)[-1] :]
 

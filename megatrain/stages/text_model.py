@@ -10,8 +10,8 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
-from megatrain.checkpoint.reader import listed
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.config.schema import Config, LoraConfig
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint

@@ -5,9 +5,10 @@ import logging
 from megatrain.config.chat import ChatConfig
 from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.encoder import ConversationEncoder
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.engines.engine import Engine
 from megatrain.models.language_model import LanguageModel
+from megatrain.models.modes import evaluating
 from megatrain.models.packing import Ids
 from megatrain.models.seeds import derive_seed
 from megatrain.sampling.interface import Request, SamplingRules
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 # A base model that always takes the likeliest token soon repeats itself.
 _BASE_TEMPERATURE = 0.7
-_NO_LIMIT = 2**30
 
 
 def answer_prompts(model: TextModel, forward: LanguageModel, engine: Engine, runtime: Runtime) -> None:
@@ -38,9 +38,9 @@ class _Answers:
         self._runtime, self._module, self._tokenizer = runtime, engine.module, model.tokenizer
         self._continues_text = model.chat is None
         self._sampler = LockstepSampler(forward, engine, runtime.world, len(settings.prompts))
-        room = (model.position_limit or _NO_LIMIT) - settings.sample_tokens
+        room = (model.position_limit or NO_LIMIT) - settings.sample_tokens
         chat = ChatConfig(plain_text=True) if model.chat is None else runtime.config.chat
-        encoder = ConversationEncoder(model.tokenizer, chat, _NO_LIMIT)
+        encoder = ConversationEncoder(model.tokenizer, chat, NO_LIMIT)
         self._requests = [
             Request(_encode(encoder, prompt, room), [derive_seed(seed, "prompt", index)])
             for index, prompt in enumerate(settings.prompts)
@@ -54,11 +54,9 @@ class _Answers:
         runtime = self._runtime
         if not runtime.samples_are_due(before, after):
             return
-        modes = [(inner, inner.training) for inner in self._module.modules()]
-        self._module.eval()
-        answers = self._sampler.sample(self._requests if runtime.world.ranks.is_first else [], self._rules)
-        for inner, training in modes:
-            inner.training = training
+        requests = self._requests if runtime.world.ranks.is_first else []
+        with evaluating(self._module):
+            answers = self._sampler.sample(requests, self._rules)
         if runtime.metrics:
             samples = [
                 {"prompt": prompt, "completion": self._text(request.prompt, each.ids, each.truncated)}

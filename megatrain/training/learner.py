@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatrain.distributed.world import World
 from megatrain.engines.engine import Engine
+from megatrain.models.modes import evaluating
 from megatrain.models.skeleton import Weights
 from megatrain.training.micro_batches import MicroBatchLimits
 from megatrain.training.optimizers import set_learning_rate
@@ -66,13 +67,10 @@ class Learner(Generic[Row]):
         return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, metrics)
 
     def score(self, share: Share[Row], agreed: Workload) -> dict[str, float]:
-        sums, module = self._zero_sums(), self.engine.module
-        modes = [(inner, inner.training) for inner in module.modules()]
-        module.eval()
-        for rows, is_real in self.passes(share, agreed):
-            self.engine.infer(partial(self._weighted_loss, self.objective.collate(rows), is_real, sums))
-        for inner, training in modes:
-            inner.training = training
+        sums = self._zero_sums()
+        with evaluating(self.engine.module):
+            for rows, is_real in self.passes(share, agreed):
+                self.engine.infer(partial(self._weighted_loss, self.objective.collate(rows), is_real, sums))
         torch.distributed.all_reduce(sums)
         return dict(zip(["loss", *self.objective.parts], sums.tolist()[1:], strict=True))
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from megatrain.checkpoint.reader import listed
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.config.schema import OptimConfig
 
 

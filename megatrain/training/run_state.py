@@ -40,7 +40,7 @@ class RunState:
         return self.length.share(self.progress.clock) >= 1
 
     def gather_counts(self) -> dict[str, int]:
-        return dict(sum(map(Counter, self._world.ranks.gather(self.counts)), Counter()))
+        return self._world.ranks.add_up(+self.counts)
 
     def gather(self, stepper: Stepper[Any]) -> dict[str, Any]:
         """Collective: the whole state but for tensors, as JSON."""

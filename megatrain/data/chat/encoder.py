@@ -22,7 +22,10 @@ from megatrain.data.chat.rows import PairRow, PromptRow, single_document
 from megatrain.data.chat.tokens import Masked, SpanTokenizer, start_token
 from megatrain.data.chat.turns import Span
 
-__all__ = ["ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
+__all__ = ["NO_LIMIT", "ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
+
+NO_LIMIT = 2**30
+"""As a `seq_len`, it cuts nothing."""
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from pathlib import Path
 from types import ModuleType
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.sources.storage import describe, printable
+from megatrain.data.sources.storage import describe
 
 Transformed = Record | BadRecord | None
 
@@ -33,7 +34,7 @@ def load_transform(spec: str) -> Callable[[Record], Record | None]:
             _modules[key] = _import(*key)
     function = getattr(_modules[key], name, None)
     if not callable(function):
-        raise UserError(f"transform: {printable(str(path))} has no function {name!r}")
+        raise UserError(f"transform: {one_line(str(path))} has no function {name!r}")
     return function
 
 
@@ -58,7 +59,7 @@ class TransformProcesses:
             return self._pool.submit(_load_and_apply, spec, records).result()
         except Exception as error:  # a dead worker, or a result that can't be pickled
             raise UserError(
-                f"a process running the transform {printable(spec)} failed ({describe(error)}); "
+                f"a process running the transform {one_line(spec)} failed ({describe(error)}); "
                 "try it with data.processes: false"
             ) from error
 
@@ -72,7 +73,7 @@ def _split(spec: str) -> tuple[Path, str]:
         raise UserError(f"transform: write {spec!r} as file.py:function")
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise UserError(f"transform: the file {printable(str(path))} doesn't exist")
+        raise UserError(f"transform: the file {one_line(str(path))} doesn't exist")
     return path, name
 
 
@@ -86,7 +87,7 @@ def _import(path: Path, code: bytes) -> ModuleType:
     try:
         exec(compile(code, path, "exec"), module.__dict__)
     except Exception as error:
-        raise UserError(f"transform: loading {printable(str(path))} failed: {describe(error)}") from error
+        raise UserError(f"transform: loading {one_line(str(path))} failed: {describe(error)}") from error
     return module
 
 
@@ -95,7 +96,7 @@ def _apply(function: Callable[[Record], Record | None], record: Record) -> Trans
         result = function(copy.deepcopy(record))  # a failure halfway must leave the record as it was
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = printable(f"{Path(frame.filename).name}:{frame.lineno}")
+        place = one_line(f"{Path(frame.filename).name}:{frame.lineno}")
         return BadRecord(f"the transform failed at {place} with {describe(error)}")
     if result is None or isinstance(result, dict):
         return result

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
+from megatrain.config.messages import printable
 from megatrain.data.batch import EPOCH, BadRow, Batch, TokenRow
-from megatrain.monitor.console import printable
 
 _MOST_LISTED_BAD_ROWS = 20
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}

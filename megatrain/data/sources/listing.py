@@ -10,8 +10,9 @@ from collections.abc import Collection
 
 from megatrain.config.data import SourceConfig
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 from megatrain.data.formats.names import format_by_name
-from megatrain.data.sources.storage import File, describe, printable, shown_path, with_retries
+from megatrain.data.sources.storage import File, describe, shown_path, with_retries
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(
@@ -154,7 +155,7 @@ def _named_for_split(files: list[File], split: str, path: str) -> list[File]:
     word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
     if chosen := [file for file in files if word.search(file.label)]:
         return chosen
-    raise UserError(f"no file of {shown_path(path)} has the split's name, {printable(split)}, in its path")
+    raise UserError(f"no file of {shown_path(path)} has the split's name, {one_line(split)}, in its path")
 
 
 def _words(label: str) -> list[str]:

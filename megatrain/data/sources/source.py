@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
 from megatrain.data.formats.part import Item, Part, Span
 from megatrain.data.sources.hub import dataset_name, open_dataset
 from megatrain.data.sources.listing import list_files
-from megatrain.data.sources.storage import File, printable, shown_path
+from megatrain.data.sources.storage import File, shown_path
 
 _MOST_SEPARATE_PATHS = 16
 
@@ -64,7 +65,7 @@ def _names(configs: list[SourceConfig]) -> list[str]:
     names: dict[str, None] = {}
     for number, config in enumerate(configs, 1):
         named_parts = [part for part in shown_path(config.path).split("/") if part and "*" not in part]
-        name = printable(config.name or posixpath.join(*named_parts[-1:] or ["source"]))
+        name = one_line(config.name or posixpath.join(*named_parts[-1:] or ["source"]))
         names[f"{name}#{number}" if name in names else name] = None
     return list(names)
 

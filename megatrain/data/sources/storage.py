@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 
 T = TypeVar("T")
 
@@ -18,20 +19,15 @@ _MOST_BYTES_WITHOUT_RANGES = 256 << 20
 _log = logging.getLogger(__name__)
 
 
-def printable(text: str) -> str:
-    """Users' text with its control characters escaped."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def shown_path(path: str) -> str:
     """A path for messages, without the password or signature that a URL may carry."""
     path = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", path)
-    return printable(path.partition("?")[0] if path.startswith(("http://", "https://")) else path)
+    return one_line(path.partition("?")[0] if path.startswith(("http://", "https://")) else path)
 
 
 def describe(error: BaseException) -> str:
     text = re.sub(r"https?://[^\s'\"]+", lambda url: shown_path(url[0]), str(error))
-    return printable(f"{type(error).__name__}: {text}"[:500])
+    return one_line(f"{type(error).__name__}: {text}"[:500])
 
 
 def with_retries(action: Callable[[], T], name: str, attempts: int | None = None) -> T:

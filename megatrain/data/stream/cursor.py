@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megatrain.config.errors import UserError
+from megatrain.config.messages import one_line
 from megatrain.data.batch import BadRow
 from megatrain.data.formats.part import Item
 from megatrain.data.records.preparation import Outcome, Preparer
-from megatrain.data.sources.storage import printable
 from megatrain.data.stream.team import Share
 from megatrain.data.stream.windows import Address
 
@@ -36,7 +36,7 @@ def bad_row_error(item: Item, cause: str, in_a_row: bool) -> UserError:
     advice = "Correct it, or set data.max_bad_rows to skip such rows."
     if in_a_row:
         advice = f"{MOST_BAD_ROWS_IN_A_ROW} rows in a row are bad, so check the source's format and fields."
-    return UserError(f"{item.part.locate(item, exact=True)}: {printable(cause.rstrip('.'))}. {advice}")
+    return UserError(f"{item.part.locate(item, exact=True)}: {one_line(cause.rstrip('.'))}. {advice}")
 
 
 class Place(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatrain.config.errors import UserError
 from megatrain.config.loading import flatten
-from megatrain.monitor.console import printable
+from megatrain.config.messages import printable
 from megatrain.monitor.report import charts
 from megatrain.monitor.report.charts import Chart, Floats
 from megatrain.monitor.report.history import History

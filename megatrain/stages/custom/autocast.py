@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, *_BATCH_NORMS)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, *BATCH_NORMS)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -26,7 +26,7 @@ def fit_norms(module: nn.Module, dtype: torch.dtype) -> None:
         if isinstance(inner, _NORMS):
             inner.register_forward_pre_hook(cast)
         if (
-            isinstance(inner, _BATCH_NORMS)
+            isinstance(inner, BATCH_NORMS)
             and inner.running_mean is not None
             and inner.running_var is not None
         ):

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from megatrain.checkpoint.reader import listed
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.models.skeleton import Blueprint, persistent_buffers
+from megatrain.stages.custom.autocast import BATCH_NORMS
 from megatrain.stages.custom.task import Task
 from megatrain.training.randomness import seed_generators
 
 MOST_BYTES_IN_MEMORY = 2**30
 """A model's further parameters are built in temporary files, which the system pages out as it needs."""
 LEAST_BYTES_IN_A_FILE = 2**20
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class StartingWeights:
@@ -83,7 +82,7 @@ def _check(module: object) -> None:
     norms = [
         name
         for name, inner in module.named_modules()
-        if isinstance(inner, _BATCH_NORMS) and (inner.training or not inner.track_running_stats)
+        if isinstance(inner, BATCH_NORMS) and (inner.training or not inner.track_running_stats)
     ]
     if norms:
         raise UserError(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatrain.config.errors import UserError
 from megatrain.engines.engine import Engine
+from megatrain.models.modes import evaluating
 from megatrain.stages.custom.autocast import autocast
 from megatrain.stages.custom.task import Event, Task
 from megatrain.training.progress import Progress
@@ -42,12 +43,9 @@ class Hooks:
 
     def _sample(self, event: Event) -> None:
         module, generators = self._engine.module, capture_generators(event.device)
-        modes = [(inner, inner.training) for inner in module.modules()]
         seed_generators(self._runtime.config.seed, "sample")
-        with autocast(event.device, self._runtime.precision.working):
-            self._task.sample(module.eval(), event)
-        for inner, training in modes:
-            inner.training = training
+        with evaluating(module), autocast(event.device, self._runtime.precision.working):
+            self._task.sample(module, event)
         restore_generators(generators, event.device)
 
 

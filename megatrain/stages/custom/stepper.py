@@ -1,7 +1,6 @@
 """A user's loss as an objective, and the steps that it takes."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.checkpoint.reader import listed
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.models.skeleton import Blueprint
 from megatrain.stages.custom.autocast import autocast, fit_norms
 from megatrain.stages.custom.block_calls import BlockCalls
@@ -120,9 +119,7 @@ class CustomStepper:
 
     def _take_parts(self) -> dict[str, float]:
         """Collective: each part's sum over all ranks since the last call."""
-        totals: Counter[str] = Counter()
-        for sums in self._world.ranks.gather({name: float(total) for name, total in self._part_sums.items()}):
-            totals.update(sums)
+        totals = self._world.ranks.add_up({name: float(total) for name, total in self._part_sums.items()})
         self._part_sums = {}
         return dict(sorted(totals.items()))
 

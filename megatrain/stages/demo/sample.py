@@ -6,8 +6,8 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
+from megatrain.config.messages import printable
 from megatrain.models.seeds import seeded
-from megatrain.monitor.console import printable
 
 
 def print_samples(folder: Path, prompts: Sequence[str], chat: bool) -> None:

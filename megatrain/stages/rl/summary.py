@@ -1,7 +1,5 @@
 """What the log says about a rollout."""
 
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,7 +28,7 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
     own: dict[str, float] = {}
     for name, values in figures.items():
         own |= {name: float(np.nansum(values)), count_of(name): float(np.count_nonzero(~np.isnan(values)))}
-    return _added(ranks.gather(own))
+    return ranks.add_up(own)
 
 
 def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict[str, Any]]:
@@ -55,10 +53,3 @@ def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict
         )
     everyone = sorted((each for part in ranks.gather(examples) for each in part), key=lambda each: each[0])
     return [record for _, record in everyone[:count]]
-
-
-def _added(parts: Iterable[dict[str, float]]) -> dict[str, float]:
-    total: Counter[str] = Counter()
-    for part in parts:
-        total.update(part)
-    return dict(total)

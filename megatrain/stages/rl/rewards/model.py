@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from megatrain.checkpoint.architecture import is_classifier
-from megatrain.checkpoint.reader import listed
 from megatrain.config.chat import ChatConfig
 from megatrain.config.errors import UserError
+from megatrain.config.messages import listed
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.encoder import ConversationEncoder
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.models.architecture import build_model, find_blocks, load_architecture
 from megatrain.models.packing import to_device
@@ -25,7 +25,6 @@ from megatrain.training.runtime import Runtime
 
 Inputs = dict[str, list[int]]
 
-_NO_LIMIT = 2**30
 _TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs")
 _FILLER: Inputs = {"input_ids": [0]}
 
@@ -51,11 +50,11 @@ class RewardModel:
         text = self._architecture.get_text_config()
         self._padding_id = text.pad_token_id
         self._limit = min(
-            getattr(text, "max_position_embeddings", _NO_LIMIT), self._tokenizer.model_max_length
+            getattr(text, "max_position_embeddings", NO_LIMIT), self._tokenizer.model_max_length
         )
         chat = ChatConfig(**config.chat.model_dump(include={"plain_text", "date", "template_kwargs"}))
         converses = self._tokenizer.eos_token if chat.plain_text else self._tokenizer.chat_template
-        self._encoder = ConversationEncoder(self._tokenizer, chat, _NO_LIMIT) if converses else None
+        self._encoder = ConversationEncoder(self._tokenizer, chat, NO_LIMIT) if converses else None
 
     def start(self, runtime: Runtime) -> None:
         """Collective. The model is sharded like the policy."""
