@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks.
 
 Ranks are forked from a server that has imported the libraries, so a launch takes a fraction of a second.
+CUDA doesn't survive a fork, so that server sees no GPU, and ranks that need one start afresh.
 """
 
 import gc
@@ -13,6 +14,7 @@ import time
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -37,9 +39,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_on_ranks(size, function, *arguments, timeout_s=200):
+def run_on_ranks(size, function, *arguments, timeout_s=200, on_gpu=False):
     """Each rank's result. `function` is a module-level function; an exception on any rank fails the test."""
-    with started_ranks(size, function, *arguments) as (processes, folder):
+    with started_ranks(size, function, *arguments, on_gpu=on_gpu) as (processes, folder):
         deadline = time.monotonic() + timeout_s
         while any(process.is_alive() for process in processes) and not any(p.exitcode for p in processes):
             assert time.monotonic() < deadline, "the ranks hang"
@@ -51,13 +53,15 @@ def run_on_ranks(size, function, *arguments, timeout_s=200):
 
 
 @contextmanager
-def started_ranks(size, function, *arguments):
+def started_ranks(size, function, *arguments, on_gpu=False):
     """The live processes, and the folder with each rank's `N.output`. Leaving the block kills the rest."""
     with tempfile.TemporaryDirectory() as name:
         shared = (size, free_port(), Path(name), function, arguments)
-        processes = [_CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
-        for process in processes:
-            process.start()
+        context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT
+        processes = [context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
+        with patch.dict(os.environ, {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+            for process in processes:
+                process.start()
         try:
             yield processes, Path(name)
         finally:

@@ -58,6 +58,7 @@ class Runtime:
         )
         if world.device.type == "cuda":
             torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+            torch.backends.cudnn.allow_tf32 = config.tf32
         self._auto_tokens = AUTO_TOKENS[world.device.type]
         self.first_step = 1
         """Of this launch."""

@@ -179,7 +179,7 @@ def _print_table(name: str, workload: Workload, sides: list[dict[str, Any]]) -> 
         f"\n| {name} | {unit} (range) | Ratio | Peak GiB | Ratio | Utilisation | {figures} |\n{'|---' * 7}|"
     )
     for side in sides:
-        speed = f"{side['speed']:.4g} ({min(side['speeds']):.4g} to {max(side['speeds']):.4g})"
+        speed = f"{_shown(side['speed'])} ({_shown(min(side['speeds']))} to {_shown(max(side['speeds']))})"
         cells = [
             *(side["side"], speed, f"{side['speed'] / sides[0]['speed']:.2f}"),
             *(f"{side['peak_bytes'] / 2**30:.2f}", f"{side['peak_bytes'] / sides[0]['peak_bytes']:.2f}"),
@@ -187,6 +187,10 @@ def _print_table(name: str, workload: Workload, sides: list[dict[str, Any]]) -> 
             " ".join(f"{loss:.3f}" for loss in side["losses"]),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _shown(speed: float) -> str:
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
 def _matrix_peak(device: torch.device, bf16: bool) -> float:

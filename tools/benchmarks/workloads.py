@@ -80,7 +80,8 @@ def _llama_1b(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
 def _save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
     """So that both sides start from the same random weights."""
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch / "model")
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch / "model")
     tokenizer.save_pretrained(scratch / "model")
     return str(scratch / "model")
 
@@ -137,6 +138,7 @@ _ZERO3 = {"engine": "deepspeed", "ds_config": "zero3.json"}
 _FSDP = Side("megatrain, FSDP", "ours:train", _COMPILED)
 _DEEPSPEED = Side("megatrain, ZeRO-2", "ours:train", _COMPILED | _ZERO2)
 _TRAINER = Side("Trainer, compiled", "peers:pretrain", {"torch_compile": True})
+_PLAIN_TRAINER = Side("Trainer, defaults", "peers:pretrain")
 _PRETRAIN = Workload(
     "pretrain",
     batch_size=2,
@@ -144,7 +146,7 @@ _PRETRAIN = Workload(
     prepare=_from_scratch,
     sides=(
         _TRAINER,
-        Side("Trainer, defaults", "peers:pretrain"),
+        _PLAIN_TRAINER,
         _FSDP,
         _DEEPSPEED,
         Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
@@ -177,6 +179,6 @@ WORKLOADS = {
         seq_len=4096,
         steps=12,
         warmup=4,
-        sides=(_TRAINER, _FSDP, *[_DEEPSPEED] * bool(find_spec("deepspeed"))),
+        sides=(_TRAINER, _PLAIN_TRAINER, _FSDP, *[_DEEPSPEED] * bool(find_spec("deepspeed"))),
     ),
 }

@@ -41,3 +41,7 @@ def fail_at_third_step(prompts, trainer_state):
     if trainer_state.global_step == 2:
         raise KeyError("no verdict")
     return [0] * len(prompts)
+
+
+def odd_share(completion_ids):
+    return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
