@@ -21,10 +21,10 @@ lint: .venv/installed-dev
 	mypy
 	lint-imports
 
-# It installs nothing, so that it also runs in a cluster's own environment.
+# It installs nothing, so that it also runs in a cluster's own environment. It needs pytest-xdist.
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' 'mark.gpu' tests)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' 'mark.gpu' tests)
 	$(PYTHON) tools/benchmark.py llama1b --repeats 2
 
 # PyTorch goes first, because DeepSpeed's build looks for it.
