@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -76,6 +77,7 @@ def _rank_main(rank, size, port, folder, function, arguments):
     gc.freeze()  # A full collection would copy every page shared with the server.
     os.environ.update(ENVIRONMENT, MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The suite itself may run under nohup.
     torch.set_num_threads(1)
     output = os.open(folder / f"{rank}.output", os.O_WRONLY | os.O_CREAT)
     os.dup2(output, 1)

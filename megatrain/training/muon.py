@@ -13,6 +13,7 @@ from megatrain.config.optimizers import OPTIONS
 from megatrain.config.schema import OptimConfig
 from megatrain.distributed.world import World
 from megatrain.engines.engine import Piece
+from megatrain.engines.precision import has_bf16
 from megatrain.engines.whole_matrices import WholeMatrices
 from megatrain.models.skeleton import Blueprint
 from megatrain.training.parameter_groups import is_decayed, matches
@@ -33,10 +34,18 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if is_tall else matrix
     wide = wide / wide.norm().clamp(min=_LEAST_NORM)
+    # A CPU without bf16 is many times faster if it multiplies in fp32 and rounds each result.
+    operands = torch.float32 if matrix.is_cpu and not has_bf16(matrix.device) else matrix.dtype
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(matrix.dtype).to(operands)
+
+    wide = rounded(wide)
     for _ in range(steps):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), wide, beta=_A)
-    return wide.T if is_tall else wide
+        gram = rounded(wide @ wide.T)
+        polynomial = rounded(torch.addmm(gram, gram, gram, beta=_B, alpha=_C))
+        wide = rounded(torch.addmm(wide, polynomial, wide, beta=_A))
+    return (wide.T if is_tall else wide).to(matrix.dtype)
 
 
 def muon_matrices(config: OptimConfig, blueprint: Blueprint) -> Sides:

@@ -23,6 +23,7 @@ from megatrain.models.skeleton import Blueprint, build_skeleton
 from megatrain.training.muon import muon_matrices
 from megatrain.training.optimizers import build_optimizer
 from tests.architectures import load_plainly, tiny_config
+from tests.bf16 import bf16_products
 from tests.ranks import run_on_ranks
 from tests.reference import global_batches, next_token_loss
 from tests.runs import FSDP, ZERO, config_for, relative_error, settings_for, tensors, train
@@ -96,8 +97,9 @@ def test_given_the_same_gradients_every_layout_matches_pytorch_to_fp32_rounding(
     for step in (1, 2, 3):
         for parameter, gradient in zip(parameters, one_by_one(whole_numbers(step)), strict=True):
             parameter.grad = gradient
-        for optimizer in optimizers:
-            optimizer.step()
+        with bf16_products():
+            for optimizer in optimizers:
+                optimizer.step()
     hybrid = {"hybrid": {"fsdp": FsdpConfig(sharding="hybrid", shard_size=2)}}
     for results in run_on_ranks(ranks, update_with_given_gradients, hybrid if ranks == 4 else LAYOUTS):
         for layout, weights in results.items():
