@@ -38,14 +38,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     options = parser.parse_args(arguments)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    bf16 = has_bf16(device)
-    machine: dict[str, Any] = {
-        "device": _device_name(device),
-        "bf16": bf16,
-        "peak_flops": _matrix_peak(device, bf16),
-    }
-    peak = f"matrix peak {machine['peak_flops'] / 1e9:,.0f} GFLOPS"
-    print(f"{machine['device']}, {'mixed bf16' if bf16 else 'fp32'}, {peak}")
+    machine: dict[str, Any] = {"device": _device_name(device), "bf16": has_bf16(device), "peak_flops": 0.0}
     results = {}
     for name in options.workloads:
         workload = WORKLOADS[name]
@@ -56,6 +49,8 @@ def main(arguments: list[str]) -> None:
         ]
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = _compare(replace(workload, sides=tuple(sides)), options, Path(scratch), machine)
+        peak = f"matrix peak {machine['peak_flops'] / 1e9:,.0f} GFLOPS"
+        print(f"\n{machine['device']}, {'mixed bf16' if machine['bf16'] else 'fp32'}, {peak}")
         _print_table(name, workload, results[name])
     report = json.dumps({"machine": machine, "results": results})
     options.json.write_text(report) if options.json else print(report)
@@ -88,15 +83,15 @@ def _compare(
         for row in batch
     ]
     (scratch / "rows.json").write_text(json.dumps(rows))
-    runs = [
-        [_run(trial, side) for trial, side in zip(trials, workload.sides, strict=True)]
-        for _ in range(options.repeats)
-    ]
+    runs: list[list[dict[str, Any]]] = [[] for _ in trials]
+    for _ in range(options.repeats):
+        for trial, side, own_runs in zip(trials, workload.sides, runs, strict=True):
+            # A shared machine's speed drifts, and one slow moment would flatter the utilisation.
+            machine["peak_flops"] = max(machine["peak_flops"], _matrix_peak(machine["bf16"]))
+            own_runs.append(_run(trial, side))
     return [
-        _summary(
-            workload, side, model, batches[index], [repeat[index] for repeat in runs], machine["peak_flops"]
-        )
-        for index, side in enumerate(workload.sides)
+        _summary(workload, side, model, own_batches, own_runs, machine["peak_flops"])
+        for side, own_batches, own_runs in zip(workload.sides, batches, runs, strict=True)
     ]
 
 
@@ -193,8 +188,8 @@ def _shown(speed: float) -> str:
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
-def _matrix_peak(device: torch.device, bf16: bool) -> float:
-    size = 8192 if device.type == "cuda" else 2048
+def _matrix_peak(bf16: bool) -> float:
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     times = []
     for _ in range(20):
