@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def _compare(
 
 
 def _run(trial: Trial, side: Side) -> dict[str, Any]:
+    shutil.rmtree(trial.output_dir, ignore_errors=True)
     path = Path(trial.folder, "trial.json")
     path.write_text(json.dumps(asdict(trial)))
     launcher = [

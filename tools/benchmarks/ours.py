@@ -1,6 +1,5 @@
 """megatrain's side: a real run, or the same step with no engine."""
 
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from tools.benchmarks.trial import GROUP_SIZE, NEW_TOKENS, Recorder, Trial
 
 def config_of(trial: Trial) -> Config:
     settings = {
-        "output_dir": tempfile.mkdtemp(dir=trial.folder),
+        "output_dir": trial.output_dir,
         "model.path": trial.model,
         "data.train": str(Path(trial.folder, "records.jsonl")),
         "data.seq_len": trial.seq_len,

@@ -1,7 +1,6 @@
 """The peers' side: the Hugging Face Trainer and TRL, on the same rows and in the same order."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ class _Record(TrainerCallback):
 
 def _arguments(trial: Trial) -> dict[str, Any]:
     return {
-        "output_dir": tempfile.mkdtemp(dir=trial.folder),
+        "output_dir": trial.output_dir,
         "use_cpu": not torch.cuda.is_available(),
         "per_device_train_batch_size": trial.batch_size // trial.ranks,
         "train_sampling_strategy": "sequential",

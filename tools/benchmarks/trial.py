@@ -31,6 +31,10 @@ class Trial:
     """Our dotted keys, or the peer's training arguments."""
     ranks: int = 1
 
+    @property
+    def output_dir(self) -> str:
+        return str(Path(self.folder, "run"))
+
     def rows(self) -> list[dict[str, Any]]:
         return json.loads(Path(self.folder, "rows.json").read_text())
 
