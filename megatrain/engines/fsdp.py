@@ -23,6 +23,15 @@ from megatrain.models.skeleton import Blueprint, set_storage
 T = TypeVar("T")
 
 
+class _GradScaler(ShardedGradScaler):
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool = True
+    ) -> dict[torch.device, Tensor]:
+        """For offloaded gradients PyTorch copies these two to the host, and reads them without waiting."""
+        device = next(holder.device for group in optimizer.param_groups for holder in group["params"])
+        return super()._unscale_grads_(optimizer, inv_scale.to(device), found_inf.to(device), allow_fp16)
+
+
 class FsdpEngine:
     def __init__(
         self, blueprint: Blueprint, settings: EngineSettings, make_optimizer: OptimizerFactory | None
@@ -46,7 +55,7 @@ class FsdpEngine:
         # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
         holders = {name: piece.holder for name, piece in self.pieces.items()}
         self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
-        self._scaler = ShardedGradScaler(settings.world.device.type, enabled=settings.precision.scales_loss)
+        self._scaler = _GradScaler(settings.world.device.type, enabled=settings.precision.scales_loss)
         self._grad_norm = math.nan
 
     def _shard(self, blueprint: Blueprint) -> None:

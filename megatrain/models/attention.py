@@ -17,9 +17,11 @@ from megatrain.models.packing import Packed, to_device
 
 PACKED_ATTENTION = "megatrain_packed"
 
-_FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-_compiled_flex_attention = torch.compile(flex_attention, dynamic=True)
-_compiled_block_mask = torch.compile(create_block_mask, dynamic=True)
+# Releases without this argument take grouped heads unasked.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+# Not `dynamic=True`: it would make the soft cap a symbol, which FlexAttention's kernels can't take.
+_compiled_flex_attention = torch.compile(flex_attention)
+_compiled_block_mask = torch.compile(create_block_mask)
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,7 @@ def packed_attention(
 def _flash(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, scale: float, window: int
 ) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0)}
-    if _FLASH_TAKES_GROUPS:
-        options["enable_gqa"] = True
-    else:
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0), **_GROUPED_HEADS}
     output = varlen_attn(query, key, value, boundaries, boundaries, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output
@@ -141,12 +139,14 @@ def visibility(packed: Packed, window: int) -> Any:
     table = np.array(packed.segments)
     by_token = np.repeat(table, table[:, 1] - table[:, 0], axis=0)
     start, prefix_start, prefix_end = (to_device(by_token[:, column], device) for column in (0, 2, 3))
+    # As a tensor, so that layers with and without a window share one compiled kernel.
+    out_of_reach = positions - (window or len(positions))
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         seen = ((key >= start[query]) & (key <= query)) | (
             (key >= prefix_start[query]) & (key < prefix_end[query])
         )
-        return seen & (positions[query] - positions[key] < window) if window else seen
+        return seen & (positions[key] > out_of_reach[query])
 
     return sees
 

@@ -9,7 +9,7 @@ import torch._dynamo.config
 import torch._functorch.config
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 _MATRIX_PRODUCTS = [
     torch.ops.aten.mm.default,
@@ -46,13 +46,13 @@ def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recomputed(forward: Callable[..., Any], keep_products: bool) -> Callable[..., Any]:
-    contexts = (
-        partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS) if keep_products else noop_context_fn
-    )
+    # Left out unless needed: the compiler refuses PyTorch's own default when it is passed.
+    contexts = partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS)
+    options: dict[str, Any] = {"context_fn": contexts} if keep_products else {}
 
     def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
 
     return recomputed_forward

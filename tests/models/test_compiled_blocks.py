@@ -26,6 +26,7 @@ def gradients(model, lengths):
     ("dtype", "checkpointing", "shapes_vary", "batches"),
     [
         (torch.float32, "none", False, [(24,), (9, 1, 14), (12, 12)]),
+        (torch.float32, "full", False, [(24,), (9, 1, 14)]),
         (torch.bfloat16, "selective", True, [(24,), (9, 1, 20), (3,), (70, 7)]),
     ],
 )

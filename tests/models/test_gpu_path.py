@@ -86,10 +86,8 @@ def test_flash_attentions_backward_fits_our_call():
         ]
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_with_a_shared_prompt_a_window_and_a_cap_equals_blocked_attention(monkeypatch):
-    """The CPU runs FlexAttention's forward pass only, and here without compiling it."""
-    monkeypatch.setattr(attention, "_compiled_flex_attention", attention.flex_attention)
+    """The CPU runs FlexAttention's forward pass only."""
     monkeypatch.setattr(attention, "_compiled_block_mask", attention.create_block_mask)
     packed = pack_groups([Group(np.zeros(9), [np.zeros(140), np.zeros(3)])], CPU, share_prompts=True)
     inputs = [torch.randn(1, heads, 152, 16) for heads in (4, 2, 2)]

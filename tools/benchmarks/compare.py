@@ -125,7 +125,7 @@ def _run(trial: Trial, side: Side) -> dict[str, Any]:
     by_rank = [
         json.loads(Path(trial.folder, f"result{rank}.json").read_text()) for rank in range(trial.ranks)
     ]
-    later_steps = " ".join(f"{gap:.2f}" for gap in np.diff([step["ended"] for step in by_rank[0]["steps"]]))
+    later_steps = " ".join(f"{gap:.3f}" for gap in np.diff([step["ended"] for step in by_rank[0]["steps"]]))
     print(f"  {side.name}: {time.monotonic() - began:.0f} s; from step 2: {later_steps}", file=sys.stderr)
     return by_rank[0] | {"peak_bytes": max(result["peak_bytes"] for result in by_rank)}
 
