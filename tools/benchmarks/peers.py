@@ -38,7 +38,10 @@ def _arguments(trial: Trial) -> dict[str, Any]:
 
 
 def _model(trial: Trial, dtype: torch.dtype = torch.float32) -> Any:
-    return AutoModelForCausalLM.from_pretrained(trial.model, dtype=dtype, use_cache=trial.stage == "rl")
+    # On a GPU it would fetch kernels from the hub, and fail without a network.
+    return AutoModelForCausalLM.from_pretrained(
+        trial.model, dtype=dtype, use_cache=trial.stage == "rl", use_kernels=False
+    )
 
 
 def _trl_inputs(trial: Trial, recorder: Recorder, rows: list[dict[str, Any]] | None = None) -> dict[str, Any]:
