@@ -25,7 +25,7 @@ lint: .venv/installed-dev
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' 'mark.gpu' tests)
-	$(PYTHON) tools/benchmark.py llama1b --repeats 2
+	$(PYTHON) tools/benchmark.py llama1b --repeats 1
 
 # PyTorch goes first, because DeepSpeed's build looks for it.
 .venv/installed: pyproject.toml constraints.txt

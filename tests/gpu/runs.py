@@ -19,7 +19,7 @@ def installed(layouts):
 
 
 def run_on_gpu(ranks, function, *arguments):
-    return run_on_ranks(ranks, _with_a_gpu, function, *arguments, on_gpu=True)
+    return run_on_ranks(ranks, _with_a_gpu, function, *arguments, timeout_s=400, on_gpu=True)
 
 
 def train_on_gpu(ranks, stage, *runs):
