@@ -18,6 +18,13 @@ def test_compiled_blocks_and_loss_give_the_plain_update(assets, tmp_path):
         assert_matches(run, plain_run(run))
 
 
+def assert_float8_follows_bf16(folder, engines):
+    in_bf16 = tensors(folder / "bf16", "optimizer/exp_avg/")
+    for name in engines:
+        assert 0.02 < relative_error(tensors(folder / name, "optimizer/exp_avg/"), in_bf16) < 0.3
+        assert column(folder / name, "loss") == pytest.approx(column(folder / "fsdp", "loss"), rel=1e-3)
+
+
 def test_float8_follows_bf16_roughly_and_alike_on_both_engines(assets, tmp_path):
     pytest.importorskip("torchao")
     base = {"precision": "amp_bf16"}
@@ -27,7 +34,4 @@ def test_float8_follows_bf16_roughly_and_alike_on_both_engines(assets, tmp_path)
         "pretrain",
         *(settings_for(assets, "pretrain", tmp_path / name, base | each) for name, each in changes.items()),
     )
-    moments = {name: tensors(tmp_path / name, "optimizer/exp_avg/") for name in changes}
-    for name in ENGINES:
-        assert 0.02 < relative_error(moments[name], moments["bf16"]) < 0.3
-        assert column(tmp_path / name, "loss") == pytest.approx(column(tmp_path / "fsdp", "loss"), rel=1e-3)
+    assert_float8_follows_bf16(tmp_path, ENGINES)

@@ -19,6 +19,11 @@ LAYOUTS = {
 TOLERANCES = {"amp_bf16": 0.1, "amp_fp16": 0.03, "pure_bf16": 0.3}
 
 
+def layouts_for(precision):
+    refused = ("zero0", "zero2_offload", "zero3_offload") if precision == "pure_bf16" else ()
+    return {name: layout for name, layout in LAYOUTS.items() if name not in refused}
+
+
 def plain_run(settings, loss_of=next_token_loss):
     config = config_for("pretrain", settings)
     batches = global_batches("pretrain", config, config.train.max_steps)
@@ -74,7 +79,6 @@ def test_hybrid_sharding_gives_the_plain_update(assets, tmp_path, plain):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_mixed_precisions_stay_near_the_fp32_update(assets, tmp_path, plain, precision):
-    refused = ("zero0", "zero2_offload", "zero3_offload") if precision == "pure_bf16" else ()
     runs = [
         settings_for(
             assets,
@@ -82,8 +86,7 @@ def test_mixed_precisions_stay_near_the_fp32_update(assets, tmp_path, plain, pre
             tmp_path / name,
             layout | {"precision": precision, "train.micro_batch_size": 1},
         )
-        for name, layout in LAYOUTS.items()
-        if name not in refused
+        for name, layout in layouts_for(precision).items()
     ]
     train(2, "pretrain", *runs)
     for run in runs:

@@ -5,10 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.architectures import tiny_config
+from tests.engines.test_fast_options import assert_float8_follows_bf16
 from tests.engines.test_same_update import (
-    LAYOUTS,
     TOLERANCES,
     assert_matches,
+    layouts_for,
     plain_run,
     with_balancing_loss,
 )
@@ -30,9 +31,7 @@ def runs_of(assets, folder, layouts, changes):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("precision", ["fp32", *TOLERANCES])
 def test_every_layout_gives_the_plain_update(assets, tmp_path, precision, ranks):
-    refused = ("zero0", "zero2_offload", "zero3_offload") if precision == "pure_bf16" else ()
-    layouts = {name: each for name, each in installed(LAYOUTS).items() if name not in refused}
-    runs = runs_of(assets, tmp_path, layouts, {"precision": precision})
+    runs = runs_of(assets, tmp_path, installed(layouts_for(precision)), {"precision": precision})
     train_on_gpu(ranks, "pretrain", *runs)
     plain = plain_run(runs[0])
     for run in runs:
@@ -73,10 +72,7 @@ def test_float8_follows_bf16_roughly_and_alike_on_both_engines(assets, tmp_path,
     pytest.importorskip("torchao")
     layouts = {name: each | {"model.float8": True, "compile": compiled} for name, each in ENGINES.items()}
     train_on_gpu(1, "pretrain", *runs_of(assets, tmp_path, layouts | {"bf16": {}}, BF16))
-    in_bf16 = tensors(tmp_path / "bf16", "optimizer/exp_avg/")
-    for name in ENGINES:
-        assert 0.02 < relative_error(tensors(tmp_path / name, "optimizer/exp_avg/"), in_bf16) < 0.3
-        assert column(tmp_path / name, "loss") == pytest.approx(column(tmp_path / "fsdp", "loss"), rel=1e-3)
+    assert_float8_follows_bf16(tmp_path, ENGINES)
 
 
 def test_a_run_moves_between_cpus_and_gpus_engines_and_rank_counts(assets, tmp_path):

@@ -21,7 +21,7 @@ from megatrain.data.batch import TokenRow
 from megatrain.engines.precision import has_bf16
 from megatrain.models.architecture import build_model
 from megatrain.models.flops import training_flops
-from tools.benchmarks.trial import Trial
+from tools.benchmarks.trial import DEVICE, Trial
 from tools.benchmarks.workloads import WORKLOADS, Side, Workload, training_batches
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
@@ -38,8 +38,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     options = parser.parse_args(arguments)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    machine: dict[str, Any] = {"device": _device_name(device), "bf16": has_bf16(device), "peak_flops": 0.0}
+    machine: dict[str, Any] = {"device": _device_name(DEVICE), "bf16": has_bf16(DEVICE), "peak_flops": 0.0}
     results = {}
     for name in options.workloads:
         workload = WORKLOADS[name]
@@ -152,7 +151,7 @@ def _summary(
         )
         amounts = [sum(lengths)] * len(runs)
         flops = training_flops(build_model(AutoConfig.from_pretrained(model)), lengths, targets)
-        devices = workload.ranks if torch.cuda.is_available() else 1
+        devices = workload.ranks if DEVICE.type == "cuda" else 1
         utilisation = flops / statistics.median(seconds) / peak / devices
     speeds = [amount / time_s for amount, time_s in zip(amounts, seconds, strict=True)]
     return {
@@ -191,8 +190,8 @@ def _shown(speed: float) -> str:
 
 
 def _matrix_peak(bf16: bool) -> float:
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if bf16 else torch.float32)
     times = []
     for _ in range(20):
         began = time.perf_counter()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from tools.benchmarks.trial import GROUP_SIZE, NEW_TOKENS, Recorder, Trial, distinct_share
+from tools.benchmarks.trial import DEVICE, GROUP_SIZE, NEW_TOKENS, Recorder, Trial, distinct_share
 
 
 class _Record(TrainerCallback):
@@ -22,7 +22,7 @@ class _Record(TrainerCallback):
 def _arguments(trial: Trial) -> dict[str, Any]:
     return {
         "output_dir": trial.output_dir,
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": DEVICE.type == "cpu",
         "per_device_train_batch_size": trial.batch_size // trial.ranks,
         "train_sampling_strategy": "sequential",
         "max_steps": trial.steps,

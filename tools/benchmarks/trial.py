@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 GROUP_SIZE, NEW_TOKENS = 8, 64
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)

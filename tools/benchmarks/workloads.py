@@ -18,7 +18,7 @@ from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.stages.catalog import STAGES
 from megatrain.stages.demo.assets import make_assets
 from tools.benchmarks.ours import config_of
-from tools.benchmarks.trial import Trial
+from tools.benchmarks.trial import DEVICE, Trial
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MEGA_BATCH = 50  # The Trainer groups by length within this many batches.
@@ -80,7 +80,7 @@ def _llama_1b(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
 def _save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
     """So that both sides start from the same random weights."""
     torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    with DEVICE:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch / "model")
     tokenizer.save_pretrained(scratch / "model")
     return str(scratch / "model")
