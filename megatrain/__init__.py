@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from megatrain.cli.api import train
-    from megatrain.config.errors import UserError
-    from megatrain.stages.custom.task import Event, Step, Task
+    from megatrain.errors import UserError
+    from megatrain.tasks.custom.task import Event, Step, Task
     from megatrain.training.run import Outcome
 
 __all__ = ["Event", "Outcome", "Step", "Task", "UserError", "train"]
 
 _MODULES = {
     "train": "cli.api",
-    "UserError": "config.errors",
+    "UserError": "errors",
     "Outcome": "training.run",
-    **dict.fromkeys(["Event", "Step", "Task"], "stages.custom.task"),
+    **dict.fromkeys(["Event", "Step", "Task"], "tasks.custom.task"),
 }
 
 

@@ -29,7 +29,7 @@ _CONTEXT.set_forkserver_preload(
             "torch.utils.tensorboard",
             "transformers.models.llama.modeling_llama",
         ),
-        *("megatrain.engines.fsdp", "megatrain.stages.running", "megatrain.stages.pretrain"),
+        *("megatrain.engines.fsdp", "megatrain.tasks.running", "megatrain.tasks.pretrain"),
     ]
 )
 

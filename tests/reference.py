@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from megatrain.data.batch import FeedPlan
-from megatrain.stages.catalog import STAGES
+from megatrain.config.stages import STAGES
+from megatrain.data.batch import LoaderPlan
 
 
 @dataclass
@@ -22,9 +22,9 @@ class Trained:
 
 
 def global_batches(stage, config, count, epochs=None):
-    plan = FeedPlan(config.seed, config.train.batch_size_at, epochs=epochs)
-    with closing(STAGES[stage].make_task(config).open_feed(config.data, plan)) as feed:
-        return [batch.rows for batch in islice(feed, count)]
+    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=epochs)
+    with closing(STAGES[stage].make_task(config).open_loader(config.data, plan)) as loader:
+        return [batch.rows for batch in islice(loader, count)]
 
 
 def documents(row):

@@ -7,8 +7,8 @@ import torch
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import nest
-from megatrain.stages.running import train_stage
-from megatrain.stages.settings import Request, resolve_config
+from megatrain.config.resolve import Request, resolve_config
+from megatrain.tasks.running import train_stage
 from tests.ranks import run_on_ranks
 
 FSDP = {"engine": "fsdp"}

@@ -13,8 +13,8 @@ import pytest
 from transformers import AutoConfig
 
 from megatrain.cli.main import COMMANDS, main
-from megatrain.stages.catalog import STAGES
-from megatrain.stages.settings import read_request
+from megatrain.config.resolve import read_request
+from megatrain.config.stages import STAGES
 from tests.architectures import load_plainly
 from tests.launching import run_command
 from tests.ranks import free_port, started_ranks

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from megatrain.config.loading import flatten, sections_in
 from megatrain.config.schema import Config
-from megatrain.stages.catalog import STAGES
+from megatrain.config.stages import STAGES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 MARK = "<!-- Written by tools/config_reference.py from here on. -->"

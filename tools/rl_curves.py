@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTr
 from transformers.utils import logging as transformers_logging
 
 from megatrain.config.loading import nest
-from megatrain.stages.running import train_stage
-from megatrain.stages.settings import Request, resolve_config
+from megatrain.config.resolve import Request, resolve_config
+from megatrain.tasks.running import train_stage
 
 HELD_OUT = 200
 SHARED = {

@@ -11,15 +11,15 @@ from transformers import PreTrainedModel
 
 from megatrain.checkpoint.architecture import tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
-from megatrain.config.errors import UserError
-from megatrain.models.lora import name_in_base
-from megatrain.models.pretrained import (
+from megatrain.errors import UserError
+from megatrain.models.hf.weight_files import (
     FINGERPRINT_KIND,
     find_weight_files,
     fingerprint_weights,
     owner_names,
     read_pretrained,
 )
+from megatrain.models.lora import name_in_base
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
-from megatrain.config.errors import UserError
-from megatrain.models.pretrained import owner_names
+from megatrain.errors import UserError
+from megatrain.models.hf.weight_files import owner_names
 
 
 def empty_model(

@@ -8,7 +8,7 @@ import torch
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import write_checkpoint
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 
 def average_checkpoints(

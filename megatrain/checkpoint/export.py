@@ -13,8 +13,8 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import in_batches, written_aside
-from megatrain.config.errors import UserError
-from megatrain.models.transformers_internals import to_file_layout
+from megatrain.errors import UserError
+from megatrain.models.hf.internals import to_file_layout
 
 SHARD_BYTES = 2 * 10**9
 EXPORT_DTYPES = {

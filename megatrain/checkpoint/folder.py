@@ -11,8 +11,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from megatrain.config.checkpoint import refuse_credentials
-from megatrain.config.errors import UserError
 from megatrain.distributed.agreement import describe
+from megatrain.errors import UserError
 
 CHUNK_BYTES = 16 << 20
 

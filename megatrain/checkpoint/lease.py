@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from megatrain.checkpoint.folder import Folder
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 

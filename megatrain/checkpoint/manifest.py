@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 MANIFEST = "manifest.json"
 STATE = "state.json"

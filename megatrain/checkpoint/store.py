@@ -18,9 +18,9 @@ from megatrain.checkpoint.series import Series
 from megatrain.checkpoint.staging import HostCopy
 from megatrain.checkpoint.writer import Receipts, seal, small_files, write_part
 from megatrain.config.checkpoint import CheckpointConfig
-from megatrain.config.errors import UserError
 from megatrain.distributed.agreement import Ranks, describe
 from megatrain.distributed.shards import Shard
+from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class CheckpointStore:
         """Collective: take the folder for this run, and check that every rank sees it. Once is enough."""
         if self._is_claimed:
             return
-        token = self._ranks.first_does(self._take_folder)
+        token = self._ranks.on_rank_zero(self._take_folder)
         with self._ranks.together(), storage_errors(f"read {self._root.path}"):
             self._await_owner(token)
         self._is_claimed = True
@@ -69,7 +69,7 @@ class CheckpointStore:
         """The newest checkpoint whose checksums hold. None only if there never was one."""
         self.claim()
         faults = []
-        for step in self._ranks.first_does(self._completed_steps):
+        for step in self._ranks.on_rank_zero(self._completed_steps):
             try:
                 return self._open_verified(step)
             except DamagedCheckpoint as damage:
@@ -88,7 +88,7 @@ class CheckpointStore:
         """Start a save. On return the tensors may change. `state` and `files` count on the first rank."""
         self.claim()
         self.wait()
-        name, token = self._ranks.first_does(lambda: self._begin(step))
+        name, token = self._ranks.on_rank_zero(lambda: self._begin(step))
         with self._ranks.together():
             small = small_files(state, files) if self._ranks.is_first else {}
             source = self._host_copy.take(tensors) if self._config.background else tensors

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, MergedWeights
 from megatrain.checkpoint.architecture import empty_model, tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 
 @dataclass

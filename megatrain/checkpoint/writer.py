@@ -17,8 +17,8 @@ import torch
 from megatrain.checkpoint.folder import Folder, storage_errors
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, Manifest
 from megatrain.checkpoint.tensor_files import write_checksummed, write_shards
-from megatrain.config.errors import UserError
 from megatrain.distributed.shards import Shard
+from megatrain.errors import UserError
 
 PART_BYTES = 1 << 30
 

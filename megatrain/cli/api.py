@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.main import report_error
 from megatrain.cli.train import leaving_the_world, resume_command
-from megatrain.config.errors import UserError
 from megatrain.config.loading import Settings, merge, read_layer
+from megatrain.config.resolve import Request, resolve_config
 from megatrain.distributed.launcher import is_restart, launcher_chain
-from megatrain.stages.settings import Request, resolve_config
+from megatrain.errors import UserError
 
 if TYPE_CHECKING:
-    from megatrain.stages.custom.task import Task
+    from megatrain.tasks.custom.task import Task
     from megatrain.training.run import Outcome
 
 Layer = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
@@ -54,11 +54,11 @@ def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome
     if isinstance(task, str):
         config = resolve_config(task, explicit)
         from megatrain.planning.automatic import fit_micro_batch
-        from megatrain.stages.running import train_stage
+        from megatrain.tasks.running import train_stage
 
         request = Request(task, config, explicit, is_demo=False)
         return train_stage(request, resume_command(config) if is_program else None, fit_micro_batch)
-    from megatrain.stages.custom.running import custom_config, train_custom
+    from megatrain.tasks.custom.running import custom_config, train_custom
 
     config = custom_config(explicit)
     return train_custom(task, config, resume_command(config) if is_program else None)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 if TYPE_CHECKING:
     from megatrain.checkpoint.reader import Checkpoint

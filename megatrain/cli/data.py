@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import printable
+from megatrain.errors import UserError, printable
 
 if TYPE_CHECKING:
     from megatrain.data.batch import Batch
-    from megatrain.stages.preview import Preview
+    from megatrain.tasks.preview import Preview
 
 _ROWS_TO_READ = 3
 _ALLOW_BAD_ROWS = ["--data.max_bad_rows", str(10**12)]
@@ -30,10 +29,10 @@ def data(arguments: list[str]) -> None:
     # Standard output is for the rows alone, whatever a library or the user's transform prints.
     out = sys.stdout
     with redirect_stdout(sys.stderr):
-        from megatrain.stages.preview import open_preview
+        from megatrain.tasks.preview import open_preview
 
         preview = open_preview(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
-        with closing(preview.feed):
+        with closing(preview.loader):
             try:
                 for text in (_show if options.job == "show" else _stats)(preview, options):
                     print(text, file=out)
@@ -57,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _batches(preview: "Preview") -> Iterator["Batch[Any]"]:
-    for batch in preview.feed:
+    for batch in preview.loader:
         yield batch
         if batch.last:
             return

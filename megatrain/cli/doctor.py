@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packaging.requirements import Requirement
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import printable
+from megatrain.errors import UserError, printable
 
 if TYPE_CHECKING:
-    from megatrain.distributed.world import World
+    from megatrain.distributed.mesh import Mesh
 
 _SHOWN = ("python", "megatrain", "torch", "deepspeed", "transformers", "datasets")
 _ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
@@ -45,22 +44,22 @@ def doctor(arguments: list[str]) -> None:
 
     import torch.distributed as dist
 
-    from megatrain.distributed.world import join_world
+    from megatrain.distributed.mesh import join_mesh
 
-    world, failures = join_world(options.device, options.timeout), 0
+    mesh, failures = join_mesh(options.device, options.timeout), 0
     # Each is shown as it comes, so that a hang is seen to be the next check's.
-    for verdict, text in examine(world):
+    for verdict, text in examine(mesh):
         failures += verdict == "FAIL"
-        if world.ranks.is_first:
+        if mesh.world.is_first:
             print(f"{verdict:<5} {printable(text)}", flush=True)
     if failures:
         raise UserError(f"{failures} of the checks failed")
     dist.destroy_process_group()
 
 
-def examine(world: "World") -> Iterator[Finding]:
+def examine(mesh: "Mesh") -> Iterator[Finding]:
     """Collective. Every rank gets the same verdicts."""
-    reports = world.ranks.gather(_own_report(world))
+    reports = mesh.world.gather(_own_report(mesh))
     versions = reports[0]["versions"]
     yield Finding("ok", ", ".join(f"{name} {versions[name]}" for name in _SHOWN if versions.get(name)))
     for name in versions:
@@ -73,10 +72,10 @@ def examine(world: "World") -> Iterator[Finding]:
     for finding in dict.fromkeys(tuple(each) for report in reports for each in report["findings"]):
         where = [rank for rank, report in enumerate(reports) if list(finding) in report["findings"]]
         yield Finding(finding[0], finding[1] + (f" ({_named(where)})" if len(where) < len(reports) else ""))
-    yield _collective(world)
+    yield _collective(mesh)
 
 
-def _own_report(world: "World") -> dict[str, Any]:
+def _own_report(mesh: "Mesh") -> dict[str, Any]:
     versions, findings = {"python": platform.python_version(), "megatrain": _version("megatrain")}, []
     for requirement in _requirements():
         versions[requirement.name] = version = _version(requirement.name)
@@ -86,9 +85,9 @@ def _own_report(world: "World") -> dict[str, Any]:
     findings += [_engine(name) for name in ("fsdp", "deepspeed")]
     if not shutil.which(os.environ.get("CXX", "g++")):
         findings.append(Finding("note", "there is no g++ (or CXX), so runs won't be compiled"))
-    if world.device.type == "cpu" and os.path.exists("/dev/nvidiactl"):
+    if mesh.device.type == "cpu" and os.path.exists("/dev/nvidiactl"):
         findings.append(Finding("note", "this host has an NVIDIA driver, but PyTorch is on the CPU"))
-    return {"versions": versions, "device": _device(world), "findings": findings}
+    return {"versions": versions, "device": _device(mesh), "findings": findings}
 
 
 def _requirements() -> list[Requirement]:
@@ -112,35 +111,35 @@ def _engine(name: str) -> Finding:
     return Finding("ok", f"the {name} engine loads")
 
 
-def _device(world: "World") -> str:
+def _device(mesh: "Mesh") -> str:
     import psutil
     import torch
 
     from megatrain.engines.precision import has_bf16
 
-    if world.device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(world.device)
+    if mesh.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(mesh.device)
         kind, memory = f"{gpu.name}, CUDA {torch.version.cuda}", gpu.total_memory
     else:
         kind = f"{platform.machine()} CPU, threads per rank: {torch.get_num_threads()}"
         memory = psutil.virtual_memory().total
-    bf16 = "with" if has_bf16(world.device) else "without"
+    bf16 = "with" if has_bf16(mesh.device) else "without"
     return f"{socket.gethostname()}, {kind}, {memory / 2**30:.0f} GiB, {bf16} bf16"
 
 
-def _collective(world: "World") -> Finding:
+def _collective(mesh: "Mesh") -> Finding:
     """Over the backend that carries gradients. The first round also connects, so the last is timed."""
     import torch
 
-    size, elements = world.ranks.size, _ELEMENTS[world.device.type]
+    size, elements = mesh.world.size, _ELEMENTS[mesh.device.type]
     try:
         for _ in range(_ROUNDS):
-            values = torch.full((elements,), world.ranks.rank + 1.0, device=world.device)
+            values = torch.full((elements,), mesh.world.rank + 1.0, device=mesh.device)
             began = time.perf_counter()
             torch.distributed.all_reduce(values)
             values[0].item()
             seconds = time.perf_counter() - began
-        verdicts = world.ranks.gather(bool((values == size * (size + 1) / 2).all()))
+        verdicts = mesh.world.gather(bool((values == size * (size + 1) / 2).all()))
     except RuntimeError as error:
         advice = "Check the network between the hosts, and NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
         return Finding("FAIL", f"the all-reduce failed: {str(error).splitlines()[0]}. {advice}")

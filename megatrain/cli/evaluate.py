@@ -3,8 +3,8 @@
 import json
 
 from megatrain.cli.train import leaving_the_world
-from megatrain.config.errors import UserError
 from megatrain.config.loading import read_settings
+from megatrain.errors import UserError
 
 _HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--config FILE] [--section.key VALUE ...]
 
@@ -23,8 +23,8 @@ def evaluate(arguments: list[str]) -> None:
     )
     words, settings = arguments[:flags_start], read_settings(arguments[flags_start:])
     with leaving_the_world():
-        from megatrain.stages.catalog import STAGES
-        from megatrain.stages.scoring import score_model
+        from megatrain.config.stages import STAGES
+        from megatrain.tasks.scoring import score_model
 
         stage = words.pop(0) if words and words[0] in STAGES else None
         if len(words) > 1:

@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from megatrain.config.errors import UserError
 from megatrain.config.loading import build_config, nest
-from megatrain.config.messages import printable
+from megatrain.errors import UserError, printable
 
 if TYPE_CHECKING:
-    from megatrain.sampling.interface import SamplingRules
-    from megatrain.stages.generation import Writer
+    from megatrain.inference.generation import Writer
+    from megatrain.inference.interface import SamplingRules
 
 _SETTINGS = ("model.revision", "model.trust_remote_code", "model.allow_pickle", "device", "precision", "seed")
 
@@ -27,8 +26,8 @@ def generate(arguments: list[str]) -> None:
     given = {key: getattr(options, key) for key in _SETTINGS}
     config = build_config(nest(given | {"model.path": path, "data.seq_len": 1, "compile": False}))
 
-    from megatrain.sampling.interface import SamplingRules
-    from megatrain.stages.generation import Writer
+    from megatrain.inference.generation import Writer
+    from megatrain.inference.interface import SamplingRules
 
     writer = Writer(config, options.plain)
     if options.system and not writer.converses:
@@ -45,7 +44,7 @@ def generate(arguments: list[str]) -> None:
 def _converse(
     writer: "Writer", prompts: Iterator[str], rules: "SamplingRules", options: argparse.Namespace
 ) -> None:
-    from megatrain.models.seeds import derive_seed
+    from megatrain.distributed.seeds import derive_seed
 
     messages = [{"role": "system", "content": options.system}] if options.system else []
     for turn, prompt in enumerate(prompts):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.convert import CHECKPOINT_HELP
-from megatrain.config.messages import one_line
+from megatrain.errors import one_line
 
 if TYPE_CHECKING:
     from megatrain.checkpoint.reader import Checkpoint

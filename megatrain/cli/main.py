@@ -7,8 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import printable
+from megatrain.errors import UserError, printable
 
 # A launcher kills all ranks when one exits, perhaps before the first has said why.
 _TIME_TO_SPEAK_S = 2

@@ -2,11 +2,11 @@
 
 import argparse
 
-from megatrain.config.errors import UserError
 from megatrain.config.loading import merge, read_settings
+from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
+from megatrain.errors import UserError
 from megatrain.planning.hardware import Hardware, parse_memory
-from megatrain.stages.settings import resolve_config
 
 _USUAL_HOST = 8
 _MOST_RANKS = 2**20

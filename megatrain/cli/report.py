@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 
 def report(arguments: list[str]) -> None:

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 
 def run(arguments: list[str]) -> None:
@@ -13,12 +13,12 @@ def run(arguments: list[str]) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("megatrain run starts each stage's ranks itself; start it once, without a launcher")
 
-    from megatrain.stages.pipeline.definition import read_pipeline
+    from megatrain.workflows.definition import read_pipeline
 
     pipeline = read_pipeline(options.pipeline.expanduser(), options.output_dir)
 
-    from megatrain.stages.pipeline.launching import Launcher
-    from megatrain.stages.pipeline.running import run_pipeline
+    from megatrain.workflows.launching import Launcher
+    from megatrain.workflows.running import run_pipeline
 
     try:
         run_pipeline(pipeline, Launcher(), options.redo, options.check)

@@ -8,8 +8,8 @@ import yaml
 from pydantic import ValidationError
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.sampling import SAMPLE_CHARS
+from megatrain.errors import UserError
 
 
 def tokenizer(arguments: list[str]) -> None:

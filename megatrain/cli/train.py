@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from megatrain.cli.main import COMMANDS, report_error
+from megatrain.config.resolve import read_request
 from megatrain.config.schema import Config
 from megatrain.distributed.launcher import is_restart, launcher_chain
-from megatrain.stages.settings import read_request
 
 _HELP = """usage: megatrain {stage} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
 
@@ -35,7 +35,7 @@ def train(stage: str, arguments: list[str]) -> None:
         request = read_request(stage, [*arguments, "--resume", "auto"])
     with leaving_the_world():
         from megatrain.planning.automatic import fit_micro_batch
-        from megatrain.stages.running import train_stage
+        from megatrain.tasks.running import train_stage
 
         train_stage(request, resume_command(request.config), fit_micro_batch)
 

@@ -6,8 +6,8 @@ import re
 from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from megatrain.config.durations import Interval, Span
-from megatrain.config.errors import UserError
 from megatrain.config.section import Section
+from megatrain.errors import UserError
 
 
 def refuse_credentials(url: str) -> None:

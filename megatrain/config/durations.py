@@ -8,6 +8,9 @@ from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 Unit = Literal["steps", "tokens", "epochs", "percent", "seconds"]
 
+EPOCH = 10**12
+"""One epoch in the units of consumed data, an integer so that its sum over ranks is exact."""
+
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _UNITS: dict[str, tuple[Unit, int]] = {
     **dict.fromkeys(["", "step", "steps"], ("steps", 1)),

@@ -12,8 +12,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
+from megatrain.errors import UserError
 
 Settings = dict[str, Any]
 """Some of the configuration's keys, nested as in a file."""

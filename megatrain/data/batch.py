@@ -12,9 +12,6 @@ Record = dict[str, Any]
 Position = dict[str, Any]
 """A place in the data, as JSON. Each rank knows some of its keys; the union over ranks is the whole."""
 
-EPOCH = 10**12
-"""One epoch in the units of `Batch.consumed`, which is an integer so that its sum over ranks is exact."""
-
 
 @dataclass(frozen=True)
 class TokenRow:
@@ -37,7 +34,7 @@ class Encoded(Generic[Row]):
 
 
 class BadRecord(Exception):
-    """Raised by an encoder with the cause alone; the feed adds `file:line`."""
+    """Raised by an encoder with the cause alone; the loader adds `file:line`."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +69,8 @@ class Batch(Generic[Row]):
 
 
 @dataclass(frozen=True)
-class FeedPlan:
-    """Which batches a feed delivers, and which share of them."""
+class LoaderPlan:
+    """Which batches a loader delivers, and which share of them."""
 
     seed: int
     batch_size_at: Callable[[int], int]
@@ -87,7 +84,7 @@ class FeedPlan:
     """The whole position to go on from; None starts at the beginning."""
 
 
-class Feed(Protocol[Row]):
+class Loader(Protocol[Row]):
     """Batches, prepared in the background. Past the data's end they are empty and `last`."""
 
     def __iter__(self) -> Iterator[Batch[Row]]: ...

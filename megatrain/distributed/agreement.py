@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
@@ -59,7 +59,7 @@ class Ranks:
         else:
             self.raise_any(None)
 
-    def first_does(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on the first rank alone, and give every rank its JSON result or its error."""
         with self.together():
             result = work() if self.is_first else None

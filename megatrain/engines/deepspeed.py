@@ -9,31 +9,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatrain.config.errors import UserError
+from megatrain.config.ds_config import describe_layout, zero_stage
 from megatrain.engines import deepspeed_internals as internals
-from megatrain.engines.ds_config import describe_layout, runtime_config, zero_stage
+from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.gradients import clip, squared_norm
 from megatrain.engines.root import Root, infer_through, run_backward_through
-from megatrain.models.skeleton import Blueprint, set_storage
+from megatrain.errors import UserError
+from megatrain.models.spec import ModelSpec, set_storage
 
 T = TypeVar("T")
 
 
 class DeepSpeedEngine:
     def __init__(
-        self, blueprint: Blueprint, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+        self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
     ) -> None:
         assert settings.ds_config is not None
-        self.module, self._settings = blueprint.module, settings
-        self._deepspeed = internals.import_deepspeed(settings.world)
+        self.module, self._settings = spec.module, settings
+        self._deepspeed = internals.import_deepspeed(settings.mesh)
         self._stage, self.layout = zero_stage(settings.ds_config), describe_layout(settings.ds_config)
         self._parameters = dict(self.module.named_parameters())
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
-        config = runtime_config(settings, blueprint, trains=make_optimizer is not None)
+        config = runtime_config(settings, spec, trains=make_optimizer is not None)
         self._allocate(config)
-        self._root = self._build_root(blueprint)
+        self._root = self._build_root(spec)
 
         self.optimizer = make_optimizer(dict(trained), shapes) if make_optimizer else None
         self._updating = False
@@ -44,9 +45,9 @@ class DeepSpeedEngine:
             self.optimizer.step = self._gated_step  # type: ignore[method-assign,assignment]
         # Below stage 3 weights are whole on every rank, so a frozen model has nothing to ask of DeepSpeed.
         self._engine = self._initialize(config) if self.optimizer or self._stage == 3 else None
-        run_backward_through(blueprint.blocks)
+        run_backward_through(spec.blocks)
 
-        rank = settings.world.data_rank
+        rank = settings.mesh.data_rank
         self.pieces = {name: internals.master_piece(self._engine, p, rank) for name, p in trained.items()}
         self.frozen_pieces = {
             name: internals.working_piece(p, rank)
@@ -55,7 +56,7 @@ class DeepSpeedEngine:
         }
 
     def _allocate(self, config: dict[str, Any]) -> None:
-        device, dtype = self._settings.world.device, self._settings.precision.working
+        device, dtype = self._settings.mesh.device, self._settings.precision.working
         for parameter in self._parameters.values():
             set_storage(parameter, torch.zeros(parameter.shape, dtype=dtype, device=device))
             if self._stage == 3:
@@ -64,15 +65,15 @@ class DeepSpeedEngine:
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(owner, name, buffer.to(device))
 
-    def _build_root(self, blueprint: Blueprint) -> Root:
+    def _build_root(self, spec: ModelSpec) -> Root:
         """DeepSpeed sees the blocks as leaves and all other parameters as the root's own.
 
         Left to hook every submodule, it would gather in an order that depends on what each batch uses.
         """
-        root = Root(self.module, blueprint.blocks)
+        root = Root(self.module, spec.blocks)
         for index, slot in enumerate(root.slots):
             root.register_parameter(f"parameter{index}", getattr(*slot))
-        for index, block in enumerate(blueprint.blocks):
+        for index, block in enumerate(spec.blocks):
             root.add_module(f"block{index}", block)
             self._deepspeed.utils.set_z3_leaf_module(block, True)
         return root
@@ -100,7 +101,7 @@ class DeepSpeedEngine:
         assert self._engine is not None
         with self._saving_weights_by_reference():
             loss = self._engine(compute)
-        loss = loss * self._settings.world.data_size
+        loss = loss * self._settings.mesh.data_size
         if self._stage == 0 and (state := self.loss_scale()):
             # Stage 0 divides the gradient by the loss scale, but doesn't multiply the loss by it.
             loss.register_hook(lambda grad: torch.full_like(grad, state.scale))
@@ -138,7 +139,7 @@ class DeepSpeedEngine:
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
-    def settle(self, sums: Tensor) -> list[float]:
+    def reduce(self, sums: Tensor) -> list[float]:
         totals = sums.double()
         dist.all_reduce(totals)
         return totals.tolist()

@@ -10,14 +10,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from megatrain.config.errors import UserError
-from megatrain.distributed.world import World
+from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import LossScale, Piece
+from megatrain.errors import UserError
 
 
-def import_deepspeed(world: World) -> Any:
+def import_deepspeed(mesh: Mesh) -> Any:
     """DeepSpeed, on our device and process group."""
-    os.environ["DS_ACCELERATOR"] = world.device.type
+    os.environ["DS_ACCELERATOR"] = mesh.device.type
     os.environ.setdefault("LOCAL_RANK", "0")
     try:
         import deepspeed
@@ -32,7 +32,7 @@ def import_deepspeed(world: World) -> Any:
     # It would compile a shared-memory operator that only its inference uses, which takes a minute.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
-    if world.device.type == "cpu":
+    if mesh.device.type == "cpu":
         # It refuses fp16 on a CPU that only emulates it, though the results are right.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed

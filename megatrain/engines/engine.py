@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.config.schema import FsdpConfig
+from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import Shard
-from megatrain.distributed.world import World
 from megatrain.engines.precision import Precision
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ OptimizerFactory = Callable[[dict[str, Tensor], dict[str, tuple[int, ...]]], tor
 
 @dataclass(frozen=True)
 class EngineSettings:
-    world: World
+    mesh: Mesh
     precision: Precision
     clip: float = 0.0
     """The largest gradient norm; 0 for no clipping."""
@@ -84,14 +84,14 @@ class Engine(Protocol):
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
         """Add the gradient of the scalar that `compute` returns. Gradients are summed over ranks."""
 
-    def settle(self, sums: Tensor) -> list[float]:
+    def reduce(self, sums: Tensor) -> list[float]:
         """After the last `accumulate`: add `sums` over ranks and read them, waiting on the device."""
 
     def apply(self) -> Update:
-        """After `settle`: clip, update and clear the gradient."""
+        """After `reduce`: clip, update and clear the gradient."""
 
     def discard(self) -> None:
-        """After `settle`: clear the gradient, leaving weights and optimizer as they were."""
+        """After `reduce`: clear the gradient, leaving weights and optimizer as they were."""
 
     def loss_scale(self) -> LossScale | None: ...
 

@@ -12,13 +12,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import FsdpConfig
-from megatrain.distributed.world import World
+from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Piece, Update
 from megatrain.engines.gradients import clip, squared_norm
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
-from megatrain.models.skeleton import Blueprint, set_storage
+from megatrain.errors import UserError
+from megatrain.models.spec import ModelSpec, set_storage
 
 T = TypeVar("T")
 
@@ -34,17 +34,17 @@ class _GradScaler(ShardedGradScaler):
 
 class FsdpEngine:
     def __init__(
-        self, blueprint: Blueprint, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+        self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
     ) -> None:
-        self.module, self._settings = blueprint.module, settings
+        self.module, self._settings = spec.module, settings
         self._config = settings.fsdp or FsdpConfig()
-        self._mesh = _build_mesh(self._config, settings.world)
+        self._mesh = _build_mesh(self._config, settings.mesh)
         self._is_sharded = self._mesh["shard"].size() > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
         shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
-        self._shard(blueprint)
-        run_backward_through(blueprint.blocks)
+        self._shard(spec)
+        run_backward_through(spec.blocks)
         for owner, name in scalars:
             _show_as_scalar(owner, name)
 
@@ -55,11 +55,11 @@ class FsdpEngine:
         # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
         holders = {name: piece.holder for name, piece in self.pieces.items()}
         self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
-        self._scaler = _GradScaler(settings.world.device.type, enabled=settings.precision.scales_loss)
+        self._scaler = _GradScaler(settings.mesh.device.type, enabled=settings.precision.scales_loss)
         self._grad_norm = math.nan
 
-    def _shard(self, blueprint: Blueprint) -> None:
-        precision, device = self._settings.precision, self._settings.world.device
+    def _shard(self, spec: ModelSpec) -> None:
+        precision, device = self._settings.precision, self._settings.mesh.device
         for parameter in self.module.parameters():
             dtype = precision.master if parameter.requires_grad else precision.working
             # FSDP can't shard a scalar, so it gets one dimension.
@@ -74,11 +74,11 @@ class FsdpEngine:
             "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
             "offload_policy": offload,
         }
-        self._root: Any = Root(self.module, blueprint.blocks)
+        self._root: Any = Root(self.module, spec.blocks)
         self._root.model = self.module
         reshard = self._is_sharded and self._config.reshard_after_forward
         self._units: list[Any] = [
-            fully_shard(b, reshard_after_forward=reshard, **options) for b in blueprint.blocks
+            fully_shard(b, reshard_after_forward=reshard, **options) for b in spec.blocks
         ]
         self._units.append(fully_shard(self._root, reshard_after_forward=False, **options))
         if device.type == "cuda":
@@ -117,7 +117,7 @@ class FsdpEngine:
         self._root.set_reshard_after_backward(last or self._is_sharded)
         self._scaler.scale(self._root(compute) * self._mesh.size()).backward()
 
-    def settle(self, sums: Tensor) -> list[float]:
+    def reduce(self, sums: Tensor) -> list[float]:
         assert self.optimizer is not None
         for name, piece in self.pieces.items():
             parameter = self._parameters[name]
@@ -160,7 +160,7 @@ class FsdpEngine:
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         pieces = self.pieces | self.frozen_pieces
         for name, parameter in self._parameters.items():
-            working = parameter.detach().to(self._settings.world.device, self._settings.precision.working)
+            working = parameter.detach().to(self._settings.mesh.device, self._settings.precision.working)
             yield name, working.full_tensor().view(pieces[name].shape)
 
 
@@ -193,7 +193,7 @@ def shard_count(config: FsdpConfig, ranks: int, ranks_per_host: int) -> int:
     return shards
 
 
-def _build_mesh(config: FsdpConfig, world: World) -> DeviceMesh:
-    shards = shard_count(config, world.data_size, world.local_size)
-    shape = (world.data_size // shards, shards)
-    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+def _build_mesh(config: FsdpConfig, mesh: Mesh) -> DeviceMesh:
+    shards = shard_count(config, mesh.data_size, mesh.local_size)
+    shape = (mesh.data_size // shards, shards)
+    return init_device_mesh(mesh.device.type, shape, mesh_dim_names=("replicate", "shard"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 
 @dataclass(frozen=True)

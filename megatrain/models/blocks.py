@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-_MATRIX_PRODUCTS = [
+_MATMULS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.aten._scaled_mm.default,
@@ -22,7 +22,7 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary
     """Replace `forward` in place, so that names stay as they are and an engine's hooks stay outside."""
     forward: Callable[..., Any] = block.forward
     if checkpointing != "none":
-        forward = _recomputed(forward, keep_products=checkpointing == "selective")
+        forward = _recomputed(forward, keep_matmuls=checkpointing == "selective")
     if compiled:
         # Recompute norms and gated activations in backward: a third less memory, for almost no time.
         torch._functorch.config.ban_recompute_materialized_backward = False
@@ -45,10 +45,10 @@ def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _recomputed(forward: Callable[..., Any], keep_products: bool) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., Any], keep_matmuls: bool) -> Callable[..., Any]:
     # Left out unless needed: the compiler refuses PyTorch's own default when it is passed.
-    contexts = partial(create_selective_checkpoint_contexts, _MATRIX_PRODUCTS)
-    options: dict[str, Any] = {"context_fn": contexts} if keep_products else {}
+    contexts = partial(create_selective_checkpoint_contexts, _MATMULS)
+    options: dict[str, Any] = {"context_fn": contexts} if keep_matmuls else {}
 
     def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 

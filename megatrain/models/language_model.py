@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from megatrain.models.attention import PACKED_ATTENTION, layout_for_model
-from megatrain.models.fused_head import (
+from megatrain.kernels.attention import PACKED_ATTENTION, layout_for_model
+from megatrain.kernels.fused_loss import (
     Head,
     Scores,
     score_logits,
@@ -19,7 +19,7 @@ from megatrain.models.fused_head import (
     summed_cross_entropy,
     summed_loss,
 )
-from megatrain.models.packing import Group, Packed, pack_groups, to_device
+from megatrain.kernels.packing import Group, Packed, pack_groups, to_device
 
 Isolation = Literal["packed", "masked", "padded"]
 

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import LoraConfig
-from megatrain.models.seeds import seeded
+from megatrain.distributed.seeds import seeded
+from megatrain.errors import UserError
 
 
 def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
-    """Freeze a skeleton and add hollow adapters to it. Returns their `adapter_config.json`."""
+    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
     import peft
 
     assert config.rank is not None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from megatrain.config.messages import printable
+from megatrain.errors import printable
 
 _PACKAGE_LOGGER = logging.getLogger("megatrain")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from megatrain.config.messages import printable
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import describe
+from megatrain.errors import printable
 from megatrain.monitor.records import METRICS, SAMPLES
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import BackgroundTracker

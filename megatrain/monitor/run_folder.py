@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 
 import yaml
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 State = Literal["running", "stopped", "finished", "failed"]
 

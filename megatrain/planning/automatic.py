@@ -3,7 +3,7 @@
 import logging
 
 from megatrain.config.schema import Config
-from megatrain.distributed.world import World
+from megatrain.distributed.mesh import Mesh
 from megatrain.engines.precision import Precision
 from megatrain.planning.hardware import Hardware, shown_size
 
@@ -12,18 +12,18 @@ logger = logging.getLogger(__name__)
 _FEWEST_TOKENS = 256
 
 
-def fit_micro_batch(stage: str, config: Config, world: World, precision: Precision, memory: int) -> int:
+def fit_micro_batch(stage: str, config: Config, mesh: Mesh, precision: Precision, memory: int) -> int:
     """The most tokens in a pass on a device of that size. What is free just now plays no part."""
     from megatrain.planning.planner import Planner  # Here, as a run on the CPU has no use for it.
 
-    hardware = Hardware(world.data_size, memory, world.local_size)
+    hardware = Hardware(mesh.data_size, memory, mesh.local_size)
     planner = Planner(stage, config, hardware, precision)
     estimate = planner.largest(config)
     if not estimate.fits:
         logger.warning(
             "A row of data.seq_len tokens needs about %s of this GPU's %s, which may not fit. "
             "`megatrain plan %s` with this run's flags and --gpus %d shows what would.",
-            *(shown_size(estimate.memory.peak), shown_size(memory), stage, world.data_size),
+            *(shown_size(estimate.memory.peak), shown_size(memory), stage, mesh.data_size),
         )
     # Most rows are shorter than the limit, and mustn't be packed up to it if that doesn't fit.
     while not estimate.fits and stage != "pretrain" and config.data.seq_len >= 2 * _FEWEST_TOKENS:

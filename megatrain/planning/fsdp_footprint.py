@@ -4,17 +4,17 @@ from megatrain.config.schema import FsdpConfig
 from megatrain.engines.precision import Precision
 from megatrain.planning.footprint import Held, Traffic, ring
 from megatrain.planning.hardware import Hardware
-from megatrain.planning.skeletons import Skeleton, Unit
+from megatrain.planning.models import GatherUnit, PlannedModel
 from megatrain.planning.trace import EMBEDDING, Phase
 
-_NOTHING = Unit(())
+_NOTHING = GatherUnit(())
 
 
 class FsdpFootprint:
     has_whole_weights = False
 
     def __init__(
-        self, model: Skeleton, config: FsdpConfig, shards: int, precision: Precision, hardware: Hardware
+        self, model: PlannedModel, config: FsdpConfig, shards: int, precision: Precision, hardware: Hardware
     ) -> None:
         self._config, self._shards, self._hardware = config, shards, hardware
         self._working, self._master = precision.working.itemsize, precision.master.itemsize
@@ -68,7 +68,7 @@ class FsdpFootprint:
         following = self._block(place + 1).size if self._hardware.device == "cuda" else 0
         return self._root.size if place == EMBEDDING else self._block(place).size + following
 
-    def _block(self, place: int) -> Unit:
+    def _block(self, place: int) -> GatherUnit:
         return self._blocks[place] if 0 <= place < len(self._blocks) else _NOTHING
 
     def in_update(self, accumulating: bool) -> Held:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 GIB = 2**30
 _UNITS = {"m": 2**20, "g": GIB, "t": 2**40}

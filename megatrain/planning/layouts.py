@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 import torch
 
+from megatrain.config.ds_config import DEFAULT_DS_CONFIG, describe_layout, load_ds_config
 from megatrain.config.schema import Config, FsdpConfig
 from megatrain.distributed.agreement import Ranks
-from megatrain.distributed.world import World
-from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, describe_layout, load_ds_config, runtime_config
+from megatrain.distributed.mesh import Mesh
+from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.precision import Precision
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.fsdp_footprint import FsdpFootprint
 from megatrain.planning.hardware import Hardware
-from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.models import PlannedModel
 from megatrain.planning.zero_footprint import zero_footprint
 
 _SHIPPED = ("zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload")
@@ -45,15 +46,15 @@ def layout_name(config: Config, hardware: Hardware) -> str:
     return f"FSDP {fsdp.sharding}{groups}" + (" with offload" if fsdp.cpu_offload else "")
 
 
-def footprint(model: Skeleton, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
+def footprint(model: PlannedModel, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
     """It raises what the engine would, for a layout that can't run."""
     if config.engine == "fsdp":
         return FsdpFootprint(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
-    world = World(Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host)
+    mesh = Mesh(Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host)
     settings = EngineSettings(
-        world, precision, ds_config=load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
+        mesh, precision, ds_config=load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
     )
-    started_with = runtime_config(settings, model.blueprint, trains=bool(model.trained))
+    started_with = runtime_config(settings, model.spec, trains=bool(model.trained))
     return zero_footprint(model, started_with, precision, hardware.ranks)
 
 

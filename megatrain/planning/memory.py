@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from megatrain.planning.footprint import Footprint, Held
-from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.models import PlannedModel
 from megatrain.planning.trace import EMBEDDING, Phase
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "frozen", "value", "sampler")
@@ -30,7 +30,7 @@ class Memory:
 class Learning:
     """A trained model under a layout."""
 
-    model: Skeleton
+    model: PlannedModel
     footprint: Footprint
     phases: Sequence[Phase]
 

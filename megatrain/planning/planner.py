@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
 from megatrain.engines.precision import Precision
+from megatrain.errors import UserError
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.layouts import every_layout, footprint, layout_name
 from megatrain.planning.memory import Learning, Memory, step_memory
-from megatrain.planning.rollout import Rollout
+from megatrain.planning.models import RunModels, planned_models
+from megatrain.planning.rollout import SamplingCost
 from megatrain.planning.rows import MOST_TOKENS, Rows
-from megatrain.planning.skeletons import RunModels, build_skeletons
 from megatrain.planning.timing import StepClock, step_seconds
 from megatrain.planning.trace import Phase, Tracer
 from megatrain.training.micro_batches import MicroBatchLimits, is_automatic
@@ -46,14 +46,14 @@ class Planner:
     ) -> None:
         """`models` takes over those of an earlier planner."""
         self.stage, self.config, self.hardware, self.precision = stage, config, hardware, precision
-        self.models = models = models or build_skeletons(stage, config)
+        self.models = models = models or planned_models(stage, config)
         self.rows = Rows.of(stage, config, hardware.ranks, models.policy.path.isolation == "packed")
         self._tracers = [Tracer(model, precision.working, hardware.device) for model in models.learners]
         self._phases, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._footprints: dict[str, list[Footprint]] = {}
         width = precision.working.itemsize
         self.rollout = (
-            Rollout.of(config, models.policy, self._tracers[0], hardware.ranks, width)
+            SamplingCost.of(config, models.policy, self._tracers[0], hardware.ranks, width)
             if stage == "rl"
             else None
         )

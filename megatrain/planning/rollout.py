@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatrain.config.schema import Config
-from megatrain.models.packing import Group
+from megatrain.kernels.packing import Group
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.memory import Moment
+from megatrain.planning.models import PlannedModel
 from megatrain.planning.rows import rows_per_rank
-from megatrain.planning.skeletons import Skeleton
 from megatrain.planning.trace import Tracer
 
 # Drawing a token holds the logits in fp32, their probabilities, and the running sum of those.
@@ -18,7 +18,7 @@ _BYTES_PER_LOGIT = 12
 
 
 @dataclass(frozen=True)
-class Rollout:
+class SamplingCost:
     batches: int
     """That a rank decodes one after another."""
     cache: float
@@ -28,7 +28,9 @@ class Rollout:
     """0 where it samples on the shards."""
 
     @classmethod
-    def of(cls, config: Config, policy: Skeleton, tracer: Tracer, ranks: int, width: int) -> "Rollout":
+    def of(
+        cls, config: Config, policy: PlannedModel, tracer: Tracer, ranks: int, width: int
+    ) -> "SamplingCost":
         rl, length, share = config.rl, config.data.seq_len, rows_per_rank(config, ranks)
         prompts = min(share, rl.max_sequences // rl.group_size)
         sequences = prompts * rl.group_size
@@ -47,7 +49,7 @@ class Rollout:
         return {"sampler": self.cache + self.activations + copies * self.whole_weights}
 
 
-def _cache_elements(model: Skeleton) -> int:
+def _cache_elements(model: PlannedModel) -> int:
     """A token's keys and values in all layers."""
     config = model.text_config
     if not (heads := getattr(config, "num_attention_heads", None)):

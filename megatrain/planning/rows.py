@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatrain.config.schema import Config
-from megatrain.models.packing import Group
+from megatrain.kernels.packing import Group
 from megatrain.training.micro_batches import AUTO_TOKENS, MicroBatchLimits
 
 MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}

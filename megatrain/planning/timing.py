@@ -7,9 +7,9 @@ from megatrain.config.schema import Config
 from megatrain.planning.footprint import Footprint, Traffic
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.memory import Learning
-from megatrain.planning.rollout import Rollout
+from megatrain.planning.models import PlannedModel, RunModels
+from megatrain.planning.rollout import SamplingCost
 from megatrain.planning.rows import Rows
-from megatrain.planning.skeletons import RunModels, Skeleton
 
 BYTES_PER_S = {"within a host": 300e9, "between hosts": 100e9, "to host memory": 10e9}
 DECODING_S = 0.025
@@ -31,23 +31,23 @@ class StepClock:
         flops = self._training_flops(model) + share * self._forward_flops(model)
         return flops / self._flops_per_s + self._transfer_s(learner.footprint.update_traffic(self._passes))
 
-    def scoring_s(self, model: Skeleton, footprint: Footprint) -> float:
+    def scoring_s(self, model: PlannedModel, footprint: Footprint) -> float:
         """One update's rows, without gradients."""
         transfers = self._passes * self._transfer_s(footprint.inference_traffic())
         return self._forward_flops(model) / self._flops_per_s + transfers
 
-    def sampling_s(self, rollout: Rollout, footprint: Footprint) -> float:
+    def sampling_s(self, rollout: SamplingCost, footprint: Footprint) -> float:
         tokens = rollout.batches * self._config.rl.max_new_tokens
         gathers = 1 if rollout.whole_weights else tokens
         return tokens * DECODING_S + gathers * self._transfer_s(footprint.inference_traffic())
 
-    def _training_flops(self, model: Skeleton) -> float:
+    def _training_flops(self, model: PlannedModel) -> float:
         rows, answers = self._rows, self._rows.answers
         counted = model.flops.count([rows.prompt + length for length in answers], sum(answers))
         shared = rows.prompt * (1 - 1 / rows.per_prompt) * model.flops.per_token
         return rows.count * (counted - shared)
 
-    def _forward_flops(self, model: Skeleton) -> float:
+    def _forward_flops(self, model: PlannedModel) -> float:
         return self._training_flops(model) / (2 + model.trained / model.size)
 
     def _transfer_s(self, traffic: Traffic) -> float:
@@ -64,7 +64,7 @@ def step_seconds(
     models: RunModels,
     learners: Sequence[Learning],
     frozen: Sequence[Footprint],
-    rollout: Rollout | None,
+    rollout: SamplingCost | None,
 ) -> float:
     policy, rl = learners[0], config.rl
     updating = sum(map(clock.update_s, learners))

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.engines.root import Root
-from megatrain.models import attention, fused_head
+from megatrain.kernels import attention, fused_loss
+from megatrain.kernels.packing import Group, Packed, pack_groups
 from megatrain.models.blocks import tune_block
 from megatrain.models.language_model import LanguageModel
-from megatrain.models.packing import Group, Packed, pack_groups
 from megatrain.planning.live_memory import LiveMemory, fake_tensors
-from megatrain.planning.skeletons import Skeleton, silenced
+from megatrain.planning.models import PlannedModel, silenced
 
 Work = Literal["forward", "backward", "reduce"]
 
@@ -46,10 +46,10 @@ Changes = dict[tuple[Work, int], Change]
 
 
 class Tracer:
-    def __init__(self, skeleton: Skeleton, dtype: torch.dtype, device: str) -> None:
-        self._skeleton, self._dtype, self._device = skeleton, dtype, device
-        self._forward = LanguageModel(skeleton.model, skeleton.path)
-        blocks = skeleton.blocks
+    def __init__(self, model: PlannedModel, dtype: torch.dtype, device: str) -> None:
+        self._model, self._dtype, self._device = model, dtype, device
+        self._forward = LanguageModel(model.model, model.path)
+        blocks = model.blocks
         self._stand_in = [index and blocks.index(block, 1) for index, block in enumerate(blocks)]
         self._mode = fake_tensors()
         self._parameters = self._make_fake()
@@ -70,34 +70,34 @@ class Tracer:
             except Exception:  # Each architecture fails on a tensor without values in its own way.
                 self.has_failed = True
         tokens = sum(len(prompt) + sum(map(len, answers)) for prompt, answers, _ in groups)
-        return _by_formula(self._skeleton, tokens, self._dtype.itemsize, checkpointing)
+        return _by_formula(self._model, tokens, self._dtype.itemsize, checkpointing)
 
     def _make_fake(self) -> dict[nn.Parameter, int]:
         """The parameters that will run, each with its place."""
-        blocks = self._skeleton.modules
+        blocks = self._model.modules
         places = {inner: index for index, block in enumerate(blocks) for inner in block.modules()}
         fakes: dict[nn.Parameter, nn.Parameter] = {}
         found = {}
-        for owner in self._skeleton.model.modules():
+        for owner in self._model.model.modules():
             place = places.get(owner, EMBEDDING)
             if place != EMBEDDING and self._stand_in[place] != place:
                 continue
-            for name, hollow in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            for name, meta in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 with self._mode:
-                    fake = nn.Parameter(torch.empty(hollow.shape, dtype=self._dtype), hollow.requires_grad)
-                setattr(owner, name, fakes.setdefault(hollow, fake))
-                found[fakes[hollow]] = place
+                    fake = nn.Parameter(torch.empty(meta.shape, dtype=self._dtype), meta.requires_grad)
+                setattr(owner, name, fakes.setdefault(meta, fake))
+                found[fakes[meta]] = place
         return found
 
     def _trace(self, groups: Sequence[Group], checkpointing: str | None) -> Changes:
-        skeleton, recorder = self._skeleton, _Recorder(len(self._skeleton.modules))
+        model, recorder = self._model, _Recorder(len(self._model.modules))
         recorder.memory.ignore(list(self._parameters))
         with ExitStack() as stack:
-            for block in skeleton.modules:
+            for block in model.modules:
                 stack.callback(vars(block).pop, "forward", None)
                 tune_block(block, checkpointing or "none", False)
-            root = Root(skeleton.model, skeleton.modules)
-            for index, block in enumerate(skeleton.modules):
+            root = Root(model.model, model.modules)
+            for index, block in enumerate(model.modules):
                 forward = block.forward if self._stand_in[index] == index else None
                 block.forward = partial(recorder.run_block, index, forward)
             for parameter, place in self._parameters.items():
@@ -107,17 +107,17 @@ class Tracer:
             stack.enter_context(_as_on(self._device))
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
-                shares_prompts = skeleton.path.isolation == "packed" and skeleton.head != "next_token"
+                shares_prompts = model.path.isolation == "packed" and model.head != "next_token"
                 loss = root(partial(self._loss, pack_groups(groups, torch.device("cpu"), shares_prompts)))
                 if checkpointing is not None:
-                    recorder.begin("backward", len(skeleton.modules))
+                    recorder.begin("backward", len(model.modules))
                     loss.backward()
                 return recorder.finish()
 
     def _loss(self, packed: Packed) -> Tensor:
-        if self._skeleton.head == "next_token":
+        if self._model.head == "next_token":
             return self._forward.next_token_loss(packed)[0]
-        if self._skeleton.head == "values":
+        if self._model.head == "values":
             return self._forward.values(packed, packed.sources_N).sum()
         return self._forward.score(packed).log_probs_N.sum()
 
@@ -135,7 +135,7 @@ class Tracer:
 @contextmanager
 def _as_on(device: str) -> Iterator[None]:
     """Fake tensors are on the CPU, where the head has smaller chunks and attention may build a kernel."""
-    chunks = fused_head._CHUNK_LOGITS
+    chunks = fused_loss._CHUNK_LOGITS
     with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda: None):
         yield
 
@@ -183,14 +183,14 @@ class _Recorder:
             hidden.register_hook(lambda _: self.begin("backward", place))
 
 
-def _by_formula(skeleton: Skeleton, tokens: int, width: int, checkpointing: str | None) -> Changes:
+def _by_formula(model: PlannedModel, tokens: int, width: int, checkpointing: str | None) -> Changes:
     """A block keeps each matrix's input and output twice over, and the head its logits in fp32."""
-    head, config = len(skeleton.blocks), skeleton.text_config
+    head, config = len(model.blocks), model.text_config
     hidden = tokens * config.hidden_size * width
-    logits = 0 if skeleton.head == "values" else tokens * config.vocab_size * 4
+    logits = 0 if model.head == "values" else tokens * config.vocab_size * 4
     trains = checkpointing is not None
     changes: Changes = {("forward", head): Change(3 * logits, logits * trains)}
-    for index, block in enumerate(skeleton.blocks):
+    for index, block in enumerate(model.blocks):
         whole = 2 * tokens * width * sum(sum(shape[-2:]) for shape, _ in block.shapes if len(shape) > 1)
         kept = {None: 0, "none": whole, "selective": whole / 2, "full": hidden}[checkpointing]
         gradients = block.trained * width
@@ -199,7 +199,7 @@ def _by_formula(skeleton: Skeleton, tokens: int, width: int, checkpointing: str 
             changes["backward", index] = Change(whole - kept + gradients, gradients - kept)
             changes["reduce", index] = Change(0, -gradients)
     if trains:
-        gradients = skeleton.root.trained * width
+        gradients = model.root.trained * width
         changes["backward", head] = Change(2 * logits + gradients, gradients - logits)
         changes["reduce", EMBEDDING] = Change(0, -gradients)
     return changes

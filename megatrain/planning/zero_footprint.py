@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from megatrain.config.ds_config import offloads, zero_stage
 from megatrain.config.loading import flatten
-from megatrain.engines.ds_config import offloads, zero_stage
 from megatrain.engines.precision import Precision
 from megatrain.planning.footprint import Held, Traffic, ring
-from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.models import PlannedModel
 from megatrain.planning.trace import EMBEDDING, Phase
 
 _FP32, _FP64 = 4, 8
@@ -15,7 +15,7 @@ _ALL_REDUCE_BUCKET, _SUB_GROUP = 5e8, 1e9
 
 
 def zero_footprint(
-    model: Skeleton, config: dict[str, Any], precision: Precision, ranks: int
+    model: PlannedModel, config: dict[str, Any], precision: Precision, ranks: int
 ) -> "ReplicatedFootprint | Zero2Footprint | Zero3Footprint":
     stage = zero_stage(config)
     kind = ReplicatedFootprint if stage < 2 else Zero2Footprint if stage == 2 else Zero3Footprint
@@ -25,7 +25,7 @@ def zero_footprint(
 class _Sizes:
     """Counts in elements, and widths in bytes."""
 
-    def __init__(self, model: Skeleton, config: dict[str, Any], precision: Precision, ranks: int) -> None:
+    def __init__(self, model: PlannedModel, config: dict[str, Any], precision: Precision, ranks: int) -> None:
         self.model, self.ranks, self.stage = model, ranks, zero_stage(config)
         self.settings = flatten(config["zero_optimization"])
         self.precision = precision.name

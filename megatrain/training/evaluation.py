@@ -7,13 +7,13 @@ from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
-from megatrain.data.batch import FeedPlan
-from megatrain.data.feeds import eval_sets
-from megatrain.distributed.world import World
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.loaders import eval_sets
+from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.seeds import capture_generators, restore_generators
+from megatrain.errors import UserError
 from megatrain.training.intake import Intake
-from megatrain.training.randomness import capture_generators, restore_generators
 from megatrain.training.task import Stepper, Task, means_of
 from megatrain.training.throughput import bits_per_byte, gauge_of
 
@@ -24,24 +24,24 @@ _BYTES = "bytes of the targets"
 
 class Evaluator(Generic[Row]):
     def __init__(
-        self, task: Task[Row], stepper: Stepper[Row], intake: Intake[Row], config: Config, world: World
+        self, task: Task[Row], stepper: Stepper[Row], intake: Intake[Row], config: Config, mesh: Mesh
     ) -> None:
-        self._task, self._stepper, self._intake, self._config, self._world = (
+        self._task, self._stepper, self._intake, self._config, self._mesh = (
             task,
             stepper,
             intake,
             config,
-            world,
+            mesh,
         )
         self.sets = eval_sets(config.data)
 
-    def run(self, step: int, wish: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
+    def run(self, step: int, stop_request: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
         """Collective. Training's random generators are left as they were."""
-        generators = capture_generators(self._world.device)
+        generators = capture_generators(self._mesh.device)
         try:
-            by_set = {name: self._score(name, data, step, wish) for name, data in self.sets.items()}
+            by_set = {name: self._score(name, data, step, stop_request) for name, data in self.sets.items()}
         finally:
-            restore_generators(generators, self._world.device)
+            restore_generators(generators, self._mesh.device)
         sums = {key: sum(part[key] for part in by_set.values()) for key in next(iter(by_set.values()))}
         weight, tokens, text_bytes = sums.pop("weight"), sums.pop("tokens"), sums.pop(_BYTES, 0)
         metrics = {f"eval_{key}": mean for key, mean in means_of(sums, weight).items()}
@@ -54,28 +54,30 @@ class Evaluator(Generic[Row]):
             | {f"eval_loss/{name}": each for name, each in losses.items()}
         )
 
-    def _score(self, name: str, data: DataConfig, step: int, wish: Callable[[], str | None]) -> Counter[str]:
-        config, world = self._config, self._world
-        plan = FeedPlan(
-            config.seed, lambda _: config.train.batch_size, world.data_rank, world.data_size, epochs=1
+    def _score(
+        self, name: str, data: DataConfig, step: int, stop_request: Callable[[], str | None]
+    ) -> Counter[str]:
+        config, mesh = self._config, self._mesh
+        plan = LoaderPlan(
+            config.seed, lambda _: config.train.batch_size, mesh.data_rank, mesh.data_size, epochs=1
         )
         sums: Counter[str] = Counter()
         gauge, own_bytes = gauge_of(self._stepper), 0
-        with world.ranks.together():
-            feed = self._task.open_feed(data, plan)
-        with closing(feed):
+        with mesh.world.together():
+            loader = self._task.open_loader(data, plan)
+        with closing(loader):
             for _ in islice(count(), config.eval.max_batches):
-                _, share, tally = self._intake.take(feed, step, wish)
-                if tally.workload.weight:
-                    sums.update(self._stepper.score(share, tally.workload))
-                    sums.update(weight=tally.workload.weight, tokens=tally.targets)
+                _, share, totals = self._intake.take(loader, step, stop_request)
+                if totals.workload.weight:
+                    sums.update(self._stepper.score(share, totals.workload))
+                    sums.update(weight=totals.workload.weight, tokens=totals.targets)
                     own_bytes += gauge.target_bytes(share.rows) if gauge else 0
-                if tally.last:
+                if totals.last:
                     break
         if not sums:
             raise UserError(
                 f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
             )
         if gauge:
-            sums[_BYTES] = sum(each for (each,) in world.ranks.gather_integers([own_bytes]))
+            sums[_BYTES] = sum(each for (each,) in mesh.world.gather_integers([own_bytes]))
         return sums

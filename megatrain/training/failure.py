@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import torch
 
-from megatrain.config.errors import UserError
 from megatrain.distributed.agreement import PeerFailure, Ranks, describe
+from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ class SpikeGuard:
         self._since = 0
         self.skips_in_a_row = 0
 
-    def veto(self, step: int, loss: float) -> str | None:
+    def skip_reason(self, step: int, loss: float) -> str | None:
         if not math.isfinite(loss):
             return "the loss is not finite"
         config, average = self._config, self._average

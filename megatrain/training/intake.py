@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Batch
 from megatrain.distributed.agreement import Ranks
+from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.stopping import REASONS, StopAgreed
 from megatrain.training.task import Share, Stepper, Task, Workload
@@ -39,7 +39,7 @@ class _Report(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class BatchTotals:
     """The global batch, as every rank knows it."""
 
     workload: Workload
@@ -86,34 +86,34 @@ class Intake(Generic[Row]):
 
     def take(
         self,
-        feed: Iterator[Batch[Row]],
+        loader: Iterator[Batch[Row]],
         step: int,
-        wish: Callable[[], str | None] = lambda: None,
+        stop_request: Callable[[], str | None] = lambda: None,
         error: Exception | None = None,
-    ) -> tuple[Batch[Row], Share[Row], Tally]:
-        """Collective. Every rank raises if any wishes to stop, or has an error of its own or its feed's."""
+    ) -> tuple[Batch[Row], Share[Row], BatchTotals]:
+        """Collective. Every rank raises if any wishes to stop, or has an error of its own or its loader's."""
         report = _Report(failed=1)
         if error is None:
             try:
                 began = time.monotonic()
-                batch = next(feed)
+                batch = next(loader)
                 report = self._report(batch, time.monotonic() - began)
             except Exception as caught:
                 error = caught
-        if reason := wish():
+        if reason := stop_request():
             report = report._replace(stop=REASONS.index(reason))
         reports = [_Report(*values) for values in self._ranks.gather_integers(report)]
-        # Before errors, since the signal that stops a run may also have ended its feed's worker processes.
+        # Before errors, since the signal that stops a run may also have ended its loader's worker processes.
         if (stop := max(report.stop for report in reports)) >= 0:
             raise StopAgreed(REASONS[stop])
         if any(report.failed for report in reports):
             self._ranks.raise_any(error)
-        tally = _tally(reports)
+        totals = _totals(reports)
         if any(report.bad_rows for report in reports):
             parts = self._ranks.gather([(row.origin, row.cause) for row in batch.bad_rows])
             with self._ranks.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
-        return batch, Share(batch.rows, batch.indices, step, batch.origins), tally
+        return batch, Share(batch.rows, batch.indices, step, batch.origins), totals
 
     def _report(self, batch: Batch[Row], waited_s: float) -> _Report:
         sizes = [self._task.measure(row) for row in batch.rows]
@@ -137,10 +137,10 @@ class Intake(Generic[Row]):
         )
 
 
-def _tally(reports: list[_Report]) -> Tally:
+def _totals(reports: list[_Report]) -> BatchTotals:
     total = _Report(*map(sum, zip(*reports, strict=True)))
     most = _Report(*map(max, zip(*reports, strict=True)))
-    return Tally(
+    return BatchTotals(
         workload=Workload(total.weight, most.passes),
         rows=total.rows,
         tokens=total.tokens,

@@ -8,13 +8,12 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from megatrain.distributed.world import World
+from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine
-from megatrain.models.modes import evaluating
-from megatrain.models.skeleton import Weights
+from megatrain.models.spec import Weights, evaluating
+from megatrain.optim.optimizers import set_learning_rate
 from megatrain.training.micro_batches import MicroBatchLimits
-from megatrain.training.optimizers import set_learning_rate
-from megatrain.training.task import Objective, Share, StepResult, Veto, Workload
+from megatrain.training.task import Objective, Share, SkipCheck, StepResult, Workload
 
 Row = TypeVar("Row")
 
@@ -28,10 +27,10 @@ class Learner(Generic[Row]):
         objective: Objective[Row, Any],
         initial_weights: Weights,
         limits: MicroBatchLimits,
-        world: World,
+        mesh: Mesh,
     ) -> None:
         self.engine, self.objective, self.initial_weights = engine, objective, initial_weights
-        self._limits, self._world = limits, world
+        self._limits, self._mesh = limits, mesh
         self.saves_frozen = False
         """Checkpoints hold the frozen weights too, where there is no source to record for them."""
 
@@ -47,19 +46,19 @@ class Learner(Generic[Row]):
 
     def agree(self, rows: Sequence[Row]) -> Workload:
         """Collective. For rows that a stepper made itself; the loop agrees on a batch's workload for it."""
-        weights, passes = zip(*self._world.ranks.gather_integers(self.workload(rows)), strict=True)
+        weights, passes = zip(*self._mesh.world.gather_integers(self.workload(rows)), strict=True)
         return Workload(sum(weights), max(passes))
 
-    def train(self, share: Share[Row], agreed: Workload, lr: float, veto: Veto) -> StepResult:
+    def train(self, share: Share[Row], agreed: Workload, lr: float, skip_reason: SkipCheck) -> StepResult:
         assert self.engine.optimizer is not None
         sums = self._zero_sums()
         for index, (rows, is_real) in enumerate(self.passes(share, agreed)):
             micro_batch = self.objective.collate(rows)
             compute = partial(self._weighted_loss, micro_batch, is_real / agreed.weight, sums)
             self.engine.accumulate(compute, last=index + 1 == agreed.passes)
-        loss, _, *parts = (total / agreed.weight for total in self.engine.settle(sums))
+        loss, _, *parts = (total / agreed.weight for total in self.engine.reduce(sums))
         metrics = dict(zip(self.objective.parts, parts, strict=True))
-        if reason := veto(loss):
+        if reason := skip_reason(loss):
             self.engine.discard()
             return StepResult(loss, math.nan, reason, metrics)
         set_learning_rate(self.engine.optimizer, lr)
@@ -84,7 +83,7 @@ class Learner(Generic[Row]):
 
     def _zero_sums(self) -> Tensor:
         """For the loss, the loss without auxiliary terms, and each part."""
-        return torch.zeros(2 + len(self.objective.parts), dtype=torch.float64, device=self._world.device)
+        return torch.zeros(2 + len(self.objective.parts), dtype=torch.float64, device=self._mesh.device)
 
     def _weighted_loss(self, micro_batch: Any, factor: float, sums: Tensor) -> Tensor:
         loss = self.objective.loss(micro_batch)

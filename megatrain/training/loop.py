@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
 from megatrain.data.batch import Batch
 from megatrain.distributed.agreement import Ranks, describe
+from megatrain.errors import UserError
+from megatrain.monitor.progress import Clock, Progress
 from megatrain.training.evaluation import Evaluator
-from megatrain.training.intake import Intake, Tally
+from megatrain.training.intake import BatchTotals, Intake
 from megatrain.training.learner import NOT_FINITE
-from megatrain.training.progress import Clock, Progress
 from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
@@ -43,7 +43,7 @@ class Loop(Generic[Row]):
     watcher: StopWatcher
     after_step: Sequence[AfterStep] = ()
 
-    def run(self, feed: Iterator[Batch[Row]]) -> str | None:
+    def run(self, loader: Iterator[Batch[Row]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
         state, stop_after = self.state, self.config.train.stop_after
         earlier_s = state.progress.seconds
@@ -52,22 +52,22 @@ class Loop(Generic[Row]):
             if stop_after is not None and before.step >= stop_after:
                 return "train.stop_after"
             try:
-                batch, share, tally = self._take(feed, before.step + 1)
+                batch, share, totals = self._take(loader, before.step + 1)
             except StopAgreed as reason:
                 return str(reason)
 
-            covered = Clock(1, tally.tokens, tally.consumed - before.consumed)
+            covered = Clock(1, totals.tokens, totals.consumed - before.consumed)
             lr = state.schedule.rate(covered)
-            result = self._update(batch, share, tally, lr)
+            result = self._update(batch, share, totals, lr)
             if not result.skipped:
                 state.schedule.advance(covered + Clock(tokens=result.generated_tokens))
             if result.skipped != LISTED:
                 state.guard.record(result.loss, applied=not result.skipped)
-            state.progress = _advanced(before, tally, result, earlier_s)
+            state.progress = _advanced(before, totals, result, earlier_s)
             state.position = batch.position
             state.counts.update(batch.counts)
 
-            self.reporter.step(before, batch, tally, result, lr)
+            self.reporter.step(before, batch, totals, result, lr)
             if state.guard.has_given_up or (
                 state.is_finished and result.skipped == NO_TARGET and not before.updates
             ):
@@ -78,22 +78,24 @@ class Loop(Generic[Row]):
                     call(before, state.progress, result)
         return None
 
-    def _take(self, feed: Iterator[Batch[Row]], step: int) -> tuple[Batch[Row], Share[Row], Tally]:
+    def _take(self, loader: Iterator[Batch[Row]], step: int) -> tuple[Batch[Row], Share[Row], BatchTotals]:
         try:
-            return self.intake.take(feed, step, self.watcher.wish, self.saver.failure())
+            return self.intake.take(loader, step, self.watcher.stop_request, self.saver.failure())
         except UserError:
             # Keep the steps made. But a first checkpoint would only make the run refuse the repaired data.
             if self.saver.saved_step is not None:
                 self.saver.save_now()
             raise
 
-    def _update(self, batch: Batch[Row], share: Share[Row], tally: Tally, lr: float) -> StepResult:
+    def _update(self, batch: Batch[Row], share: Share[Row], totals: BatchTotals, lr: float) -> StepResult:
         if any(first <= share.step <= last for first, last in self.config.train.skip_batches):
             return StepResult(math.nan, math.nan, LISTED)
-        if not tally.workload.weight:
+        if not totals.workload.weight:
             return StepResult(math.nan, math.nan, NO_TARGET)
         try:
-            return self.stepper.train(share, tally.workload, lr, partial(self.state.guard.veto, share.step))
+            return self.stepper.train(
+                share, totals.workload, lr, partial(self.state.guard.skip_reason, share.step)
+            )
         except Exception as error:
             with suppress(UserError):
                 self.reporter.crash(share.step, batch, describe(error))
@@ -105,7 +107,7 @@ class Loop(Generic[Row]):
         if not (is_due and self.evaluator.sets):
             return None
         try:
-            metrics = self.evaluator.run(state.progress.step, self.watcher.urgent_wish)
+            metrics = self.evaluator.run(state.progress.step, self.watcher.urgent_request)
         except StopAgreed as reason:
             logger.warning("The evaluation of step %d was cut short by %s.", state.progress.step, reason)
             return None
@@ -131,14 +133,14 @@ class Loop(Generic[Row]):
         raise UserError(f"{skips} steps in a row, up to {step}, made no update: {result.skipped}. {advice}")
 
 
-def _advanced(before: Progress, tally: Tally, result: StepResult, earlier_s: float) -> Progress:
+def _advanced(before: Progress, totals: BatchTotals, result: StepResult, earlier_s: float) -> Progress:
     return Progress(
         step=before.step + 1,
         updates=before.updates + (not result.skipped),
-        samples=before.samples + tally.rows,
-        tokens=before.tokens + tally.tokens + result.generated_tokens,
-        epoch=tally.epoch,
-        batch_offset=before.batch_offset + 1 if tally.epoch == before.epoch else 0,
-        consumed=tally.consumed,
-        seconds=earlier_s + tally.elapsed_s,
+        samples=before.samples + totals.rows,
+        tokens=before.tokens + totals.tokens + result.generated_tokens,
+        epoch=totals.epoch,
+        batch_offset=before.batch_offset + 1 if totals.epoch == before.epoch else 0,
+        consumed=totals.consumed,
+        seconds=earlier_s + totals.elapsed_s,
     )

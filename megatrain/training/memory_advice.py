@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloads, zero_stage
 from megatrain.config.schema import Config
-from megatrain.distributed.world import World
-from megatrain.engines.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloads, zero_stage
+from megatrain.distributed.mesh import Mesh
 from megatrain.training.micro_batches import MicroBatchLimits
 
 _HOST_SIGNS = ("can't allocate memory", "bad_alloc")
@@ -25,11 +25,11 @@ def _is_on_host(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in _HOST_SIGNS)
 
 
-def memory_advice(error: BaseException, config: Config, world: World, limits: MicroBatchLimits) -> str:
+def memory_advice(error: BaseException, config: Config, mesh: Mesh, limits: MicroBatchLimits) -> str:
     """Changes that the run hasn't made yet, and that bear on what it was doing. Empty for other errors."""
     if not _is_out_of_memory(error):
         return ""
-    ranks, on_gpu = world.data_size, world.device.type == "cuda" and not _is_on_host(error)
+    ranks, on_gpu = mesh.data_size, mesh.device.type == "cuda" and not _is_on_host(error)
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
 
     def was_in(name: str) -> bool:
@@ -38,7 +38,7 @@ def memory_advice(error: BaseException, config: Config, world: World, limits: Mi
     state = list(_smaller_state(config, ranks, on_gpu))
     if was_in("training.saving"):
         doing, changes = "while saving", ["--checkpoint.background false"] * config.checkpoint.background
-    elif was_in("sampling"):
+    elif was_in("inference"):
         doing, changes = "while sampling", [*_smaller_rollout(config, ranks), *state]
     elif was_in("training.loop"):
         doing, changes = "in a step", [*_smaller_passes(config, limits), *state]

@@ -11,9 +11,9 @@ from megatrain.data.batch import Batch
 from megatrain.monitor.console import ProgressBar
 from megatrain.monitor.hardware import peak_tflops
 from megatrain.monitor.profiling import StepProfiler
+from megatrain.monitor.progress import Progress
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.training.intake import Tally
-from megatrain.training.progress import Progress
+from megatrain.training.intake import BatchTotals
 from megatrain.training.run_state import RunState
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Stepper, StepResult
@@ -27,21 +27,23 @@ _SOURCE = "source/"
 
 class Reporter:
     def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, stepper: Stepper[Any]) -> None:
-        settings, world, ranks = runtime.config.log, runtime.world, runtime.world.ranks
+        settings, mesh, ranks = runtime.config.log, runtime.mesh, runtime.mesh.world
         self._config, self._ranks, self._metrics = runtime.config, ranks, runtime.metrics
         self._state, self._folder = state, folder
         self._first_share = state.length.share(state.progress.clock)
         self._bar = ProgressBar(self._first_share, visible=ranks.is_first)
         self._profiler = StepProfiler(settings.profile if ranks.is_first else None, folder.path / "profile")
         self._profiler.before(state.progress.step + 1)
-        peak = settings.peak_tflops or peak_tflops(world.device, runtime.precision.working)
-        self._throughput = Throughput(gauge_of(stepper), world, peak)
+        peak = settings.peak_tflops or peak_tflops(mesh.device, runtime.precision.working)
+        self._throughput = Throughput(gauge_of(stepper), mesh, peak)
         self._started = time.monotonic()
 
-    def step(self, before: Progress, batch: Batch[Any], tally: Tally, result: StepResult, lr: float) -> None:
+    def step(
+        self, before: Progress, batch: Batch[Any], totals: BatchTotals, result: StepResult, lr: float
+    ) -> None:
         """Collective."""
         state, progress = self._state, self._state.progress
-        self._throughput.add(batch.rows, tally, result)
+        self._throughput.add(batch.rows, totals, result)
         speed = self._throughput.tokens_per_s
         share = state.length.share(progress.clock)
         self._bar.show(share, f"step {progress.step}, loss {result.loss:.4f}, {speed:,.0f} tokens/s")
@@ -56,9 +58,9 @@ class Reporter:
             "lr": lr,
             "tokens": progress.tokens,
             "skipped": result.skipped is not None,
-            "batch_hash": tally.batch_hash,
+            "batch_hash": totals.batch_hash,
             "epoch": progress.epoch,
-            **self._throughput.metrics(batch.rows, tally, result),
+            **self._throughput.metrics(batch.rows, totals, result),
             **result.metrics,
             **self._data_metrics(batch),
         }

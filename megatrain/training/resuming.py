@@ -6,10 +6,10 @@ from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
-from megatrain.config.errors import UserError
 from megatrain.config.loading import differences
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
+from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     if config.resume == "required" and own is None:
         raise UserError(f"resume: required, but the run in {config.output_dir} has no checkpoint")
     if config.resume == "auto" and own is None:
-        ranks.first_does(lambda: _refuse_to_start_over(config))
+        ranks.on_rank_zero(lambda: _refuse_to_start_over(config))
     if config.resume in ("auto", "required", "never"):
         return own
     if own is not None and (own.state.get("config") or {}).get("resume") == config.resume:

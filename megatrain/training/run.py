@@ -11,23 +11,23 @@ import torch
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
-from megatrain.data.batch import FeedPlan
-from megatrain.data.feeds import eval_sets, fingerprint
-from megatrain.distributed.world import World
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.loaders import eval_sets, fingerprint
+from megatrain.distributed.mesh import Mesh
+from megatrain.errors import UserError
+from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
+from megatrain.optim.state import require_same_optimizer
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.failure import record_failure
-from megatrain.training.host_memory import keep_freed_memory
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
 from megatrain.training.loop import Loop
 from megatrain.training.memory_advice import memory_advice
 from megatrain.training.micro_batches import MicroBatchLimits
-from megatrain.training.optimizer_state import require_same_optimizer
 from megatrain.training.reporting import SKIPPED, Reporter
 from megatrain.training.resuming import check_fresh_start, check_resume, find_start
 from megatrain.training.run_state import RunState
@@ -53,12 +53,12 @@ class Outcome:
 def run_task(
     task: Task[Any],
     config: Config,
-    world: World,
+    mesh: Mesh,
     resume_command: str | None = None,
     fit: MicroBatchFit | None = None,
 ) -> Outcome:
     """Collective. Train, or go on training, in `config.output_dir`."""
-    return _Run(task, config, world, resume_command, fit).execute()
+    return _Run(task, config, mesh, resume_command, fit).execute()
 
 
 def check_data(config: Config) -> dict[str, Any]:
@@ -77,18 +77,18 @@ class _Run(Generic[Row]):
         self,
         task: Task[Row],
         config: Config,
-        world: World,
+        mesh: Mesh,
         resume_command: str | None,
         fit: MicroBatchFit | None,
     ) -> None:
-        self._task, self._config, self._world, self._ranks = task, config, world, world.ranks
+        self._task, self._config, self._mesh, self._ranks = task, config, mesh, mesh.world
         self._resume_command, self._fit = resume_command, fit
         self._limits = MicroBatchLimits()
         self._folder = RunFolder(config.output_dir)
-        bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if world.ranks.is_first else None)
-        self._state = RunState(config, world, bad_rows)
-        self._watcher = StopWatcher(self._folder if world.ranks.is_first else None, config.train.time_limit)
-        self._store = CheckpointStore(config.checkpoint, str(self._folder.path), world.ranks)
+        bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if mesh.world.is_first else None)
+        self._state = RunState(config, mesh, bad_rows)
+        self._watcher = StopWatcher(self._folder if mesh.world.is_first else None, config.train.time_limit)
+        self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
         self._cleanup = ExitStack()
         self._owns_status = False
 
@@ -96,12 +96,12 @@ class _Run(Generic[Row]):
         with self._cleanup as cleanup:
             cleanup.enter_context(self._watcher.catching_signals())
             cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
-            sources = self._ranks.first_does(lambda: check_data(self._config))
+            sources = self._ranks.on_rank_zero(lambda: check_data(self._config))
             cleanup.callback(self._folder.unlock)
-            self._ranks.first_does(self._folder.lock)
+            self._ranks.on_rank_zero(self._folder.lock)
             cleanup.callback(self._store.close)
             check_fresh_start(self._config, self._store)
-            self._ranks.first_does(self._open_log)
+            self._ranks.on_rank_zero(self._open_log)
             try:
                 return self._train(sources)
             except Exception as error:
@@ -110,7 +110,7 @@ class _Run(Generic[Row]):
                     raise
                 step, advice = (
                     self._state.progress.step,
-                    memory_advice(error, self._config, self._world, self._limits),
+                    memory_advice(error, self._config, self._mesh, self._limits),
                 )
                 raise record_failure(error, self._folder, self._ranks, step, advice) from None
 
@@ -122,9 +122,9 @@ class _Run(Generic[Row]):
 
     def _train(self, sources: dict[str, Any]) -> Outcome:
         config, state = self._config, self._state
-        if self._world.device.type == "cpu":
+        if self._mesh.device.type == "cpu":
             keep_freed_memory()
-        runtime = Runtime(config, self._world, self._folder)
+        runtime = Runtime(config, self._mesh, self._folder)
         checkpoint = find_start(config, self._store, self._ranks)
         identity = self._task.identify(runtime)
         identity = replace(identity, data=identity.data | sources)
@@ -140,14 +140,16 @@ class _Run(Generic[Row]):
                 )
             return self._finish(was_finished=True)
         self._owns_status = True
-        self._ranks.first_does(lambda: self._open_records(runtime))
+        self._ranks.on_rank_zero(lambda: self._open_records(runtime))
         if self._fit:
             runtime.plan_micro_batch(self._fit)
         self._limits = runtime.micro_batch_limits()
 
         # Opened before the models, so that the queue fills while they load.
         with self._ranks.together():
-            feed = self._cleanup.enter_context(closing(self._task.open_feed(config.data, self._feed_plan())))
+            loader = self._cleanup.enter_context(
+                closing(self._task.open_loader(config.data, self._loader_plan()))
+            )
         runtime.first_step = state.progress.step + 1
         stepper = self._task.start(runtime)
         state.load_models(stepper, checkpoint)
@@ -158,17 +160,17 @@ class _Run(Generic[Row]):
             loop.saver.saved_step = state.progress.step
             loop.saver.best_eval_loss = checkpoint.state.get("best_eval_loss")
         with closing(loop.reporter):
-            reason = loop.run(feed)
+            reason = loop.run(loader)
         loop.saver.save_now()
         return self._stop(reason) if reason else self._finish(was_finished=False)
 
-    def _feed_plan(self) -> FeedPlan:
-        state, world = self._state, self._world
-        return FeedPlan(
+    def _loader_plan(self) -> LoaderPlan:
+        state, mesh = self._state, self._mesh
+        return LoaderPlan(
             seed=self._config.seed,
             batch_size_at=self._config.train.batch_size_at,
-            rank=world.data_rank,
-            ranks=world.data_size,
+            rank=mesh.data_rank,
+            ranks=mesh.data_size,
             epochs=state.length.whole_epochs,
             first_step=state.progress.step + 1,
             position=state.position,
@@ -189,11 +191,11 @@ class _Run(Generic[Row]):
         layout = {"engine": engine.layout, "ranks": ranks.size, "precision": runtime.precision.name}
         trained = sum(torch.Size(piece.shape).numel() for piece in engine.pieces.values())
         logger.info(
-            f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._world.device.type} "
+            f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._mesh.device.type} "
             f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}, into {self._folder.path}"
         )
         intake = Intake(self._task, stepper, ranks, state.bad_rows)
-        evaluator = Evaluator(self._task, stepper, intake, config, self._world)
+        evaluator = Evaluator(self._task, stepper, intake, config, self._mesh)
         reporter = Reporter(runtime, state, self._folder, stepper)
         saver = Saver(config, self._store, state, stepper, identity, layout)
         return Loop(

@@ -7,24 +7,24 @@ from typing import Any
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import Config
 from megatrain.data.batch import Position
+from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.seeds import capture_generators, restore_generators, seed_generators
 from megatrain.distributed.shards import Shard
-from megatrain.distributed.world import World
 from megatrain.engines.engine import LossScale
-from megatrain.engines.state import load_weights, weight_shards
+from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.monitor.progress import Progress, RunLength
+from megatrain.optim.optimizers import check_patterns
+from megatrain.optim.schedule import Schedule
+from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_shards
 from megatrain.training.guard import SpikeGuard
 from megatrain.training.intake import BadRowBook
 from megatrain.training.learner import Learner
-from megatrain.training.optimizer_state import describe_optimizer, load_optimizer, optimizer_shards
-from megatrain.training.optimizers import check_patterns
-from megatrain.training.progress import Progress, RunLength
-from megatrain.training.randomness import capture_generators, restore_generators, seed_generators
-from megatrain.training.schedule import Schedule
 from megatrain.training.task import Stepper
 
 
 class RunState:
-    def __init__(self, config: Config, world: World, bad_rows: BadRowBook) -> None:
-        self._config, self._world = config, world
+    def __init__(self, config: Config, mesh: Mesh, bad_rows: BadRowBook) -> None:
+        self._config, self._mesh = config, mesh
         self.length = RunLength(config.train)
         self.progress = Progress()
         self.schedule = Schedule(config.optim, self.length)
@@ -40,17 +40,17 @@ class RunState:
         return self.length.share(self.progress.clock) >= 1
 
     def gather_counts(self) -> dict[str, int]:
-        return self._world.ranks.add_up(+self.counts)
+        return self._mesh.world.add_up(+self.counts)
 
     def gather(self, stepper: Stepper[Any]) -> dict[str, Any]:
         """Collective: the whole state but for tensors, as JSON."""
-        positions = self._world.ranks.gather(self.position)
+        positions = self._mesh.world.gather(self.position)
         whole = None if positions[0] is None else {key: part[key] for part in positions for key in part}
         state: dict[str, Any] = {
             "progress": asdict(self.progress),
             "schedule": self.schedule.state(),
             "guard": self.guard.state(),
-            "random": self._world.ranks.gather(capture_generators(self._world.device)),
+            "random": self._mesh.world.gather(capture_generators(self._mesh.device)),
             "data": {
                 "position": whole,
                 "counts": self.gather_counts(),
@@ -66,7 +66,7 @@ class RunState:
     def tensors(self, stepper: Stepper[Any]) -> dict[str, Shard]:
         tensors: dict[str, Shard] = {}
         for prefix, learner in stepper.learners.items():
-            weights = weight_shards(learner.engine, self._world.ranks.rank, learner.saves_frozen)
+            weights = weight_shards(learner.engine, self._mesh.world.rank, learner.saves_frozen)
             tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
         return tensors
@@ -88,12 +88,12 @@ class RunState:
             return
         self.position = saved["data"]["position"]
         self.bad_rows.origins = set(saved["data"]["bad_rows"])
-        if self._world.ranks.is_first:
+        if self._mesh.world.is_first:
             self.counts = Counter(saved["data"]["counts"])
 
     def load_models(self, stepper: Stepper[Any], checkpoint: Checkpoint | None) -> None:
         """Collective. Last of all start-up, since it also sets the random generators."""
-        ranks = self._world.ranks
+        ranks = self._mesh.world
         check_patterns(self._config.optim, [learner.engine for learner in stepper.learners.values()])
         for prefix, learner in stepper.learners.items():
             with ranks.together():
@@ -105,7 +105,7 @@ class RunState:
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
         saved = checkpoint.state.get("random", []) if checkpoint else []
         if len(saved) == ranks.size:
-            restore_generators(saved[ranks.rank], self._world.device)
+            restore_generators(saved[ranks.rank], self._mesh.device)
 
     def _load_learner(self, learner: Learner[Any], checkpoint: Checkpoint, prefix: str) -> None:
         engine, weights = learner.engine, f"{prefix}model/"

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
-from megatrain.training.progress import Progress
+from megatrain.monitor.progress import Progress
 from megatrain.training.run_state import RunState
 from megatrain.training.task import Identity, Stepper
 

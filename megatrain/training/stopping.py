@@ -34,14 +34,14 @@ class StopWatcher:
         self._deadline = time.monotonic() + time_limit.amount if time_limit else None
         self._signal: str | None = None
 
-    def wish(self) -> str | None:
-        if reason := self.urgent_wish():
+    def stop_request(self) -> str | None:
+        if reason := self.urgent_request():
             return reason
         if self._folder and self._folder.stop_is_requested():
             return STOP_FILE
         return _TIME_LIMIT if self._deadline is not None and time.monotonic() >= self._deadline else None
 
-    def urgent_wish(self) -> str | None:
+    def urgent_request(self) -> str | None:
         """A reason that a kill may soon follow."""
         return self._signal or (_LAUNCHER_ENDED if launcher_has_ended() else None)
 

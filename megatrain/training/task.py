@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import Feed, FeedPlan
+from megatrain.data.batch import Loader, LoaderPlan
 
 if TYPE_CHECKING:
+    from megatrain.monitor.progress import Progress
     from megatrain.training.learner import Learner
-    from megatrain.training.progress import Progress
     from megatrain.training.runtime import Runtime
 
 Row = TypeVar("Row")
@@ -101,7 +101,7 @@ def means_of(sums: Mapping[str, float], weight: float) -> dict[str, float]:
 AfterStep = Callable[["Progress", "Progress", StepResult], None]
 """Takes the progress before and after a step, and its result."""
 
-Veto = Callable[[float], str | None]
+SkipCheck = Callable[[float], str | None]
 """Takes a step's loss, and gives the reason to skip its update, if any."""
 
 
@@ -114,7 +114,7 @@ class Stepper(Protocol[Row]):
 
     def workload(self, rows: Sequence[Row]) -> Workload: ...
 
-    def train(self, share: Share[Row], agreed: Workload, lr: float, veto: Veto) -> StepResult: ...
+    def train(self, share: Share[Row], agreed: Workload, lr: float, skip_reason: SkipCheck) -> StepResult: ...
 
     def score(self, share: Share[Row], agreed: Workload) -> dict[str, float]:
         """Sums over all ranks' rows of `loss` and other figures. Evaluation reports `means_of` them."""
@@ -135,7 +135,7 @@ class Identity:
 
 
 class Task(Protocol[Row]):
-    def open_feed(self, data: DataConfig, plan: FeedPlan) -> Feed[Row]: ...
+    def open_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Row]: ...
 
     def measure(self, row: Row) -> RowSize: ...
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
-from megatrain.distributed.world import World
+from megatrain.distributed.mesh import Mesh
 from megatrain.monitor.hardware import peak_memory_bytes
-from megatrain.training.intake import Tally
+from megatrain.training.intake import BatchTotals
 from megatrain.training.task import Stepper, StepResult
 
 Row = TypeVar("Row", contravariant=True)
@@ -31,8 +31,8 @@ def bits_per_byte(summed_cross_entropy: float, target_bytes: float) -> float:
 
 
 class Throughput:
-    def __init__(self, gauge: Gauge[Any] | None, world: World, peak_tflops: float | None) -> None:
-        self._gauge, self._world, self._peak_tflops = gauge, world, peak_tflops
+    def __init__(self, gauge: Gauge[Any] | None, mesh: Mesh, peak_tflops: float | None) -> None:
+        self._gauge, self._mesh, self._peak_tflops = gauge, mesh, peak_tflops
         self.restart()
 
     def restart(self) -> None:
@@ -41,9 +41,9 @@ class Throughput:
     def leave_out(self, seconds: float) -> None:
         self._start += seconds
 
-    def add(self, rows: Sequence[Any], tally: Tally, result: StepResult) -> None:
-        self._tokens += tally.tokens + result.generated_tokens
-        self._waited_s += tally.waited_s
+    def add(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> None:
+        self._tokens += totals.tokens + result.generated_tokens
+        self._waited_s += totals.waited_s
         if self._gauge and not math.isnan(result.loss):
             self._own_flops += self._gauge.flops(rows)
 
@@ -51,11 +51,11 @@ class Throughput:
     def tokens_per_s(self) -> float:
         return self._tokens / (time.monotonic() - self._start)
 
-    def metrics(self, rows: Sequence[Any], tally: Tally, result: StepResult) -> dict[str, float]:
+    def metrics(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> dict[str, float]:
         """Collective, with the step that was added last."""
-        seconds, ranks = time.monotonic() - self._start, self._world.ranks
+        seconds, ranks = time.monotonic() - self._start, self._mesh.world
         own_bytes = self._gauge.target_bytes(rows) if self._gauge else 0
-        own = [round(self._own_flops / 1e3), own_bytes, peak_memory_bytes(self._world.device)]
+        own = [round(self._own_flops / 1e3), own_bytes, peak_memory_bytes(self._mesh.device)]
         kiloflops, text_bytes, memory = zip(*ranks.gather_integers(own), strict=True)
         metrics = {
             "tokens_per_s": self._tokens / seconds,
@@ -68,5 +68,5 @@ class Throughput:
             metrics["mfu"] = metrics["tflops"] / self._peak_tflops
         if any(text_bytes):
             cross_entropy = result.metrics.get("cross_entropy", result.loss)
-            metrics["bits_per_byte"] = bits_per_byte(cross_entropy * tally.targets, sum(text_bytes))
+            metrics["bits_per_byte"] = bits_per_byte(cross_entropy * totals.targets, sum(text_bytes))
         return metrics

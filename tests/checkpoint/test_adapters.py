@@ -8,8 +8,8 @@ import transformers as tf
 from megatrain.checkpoint.average import average_checkpoints
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.config.errors import UserError
-from megatrain.models.pretrained import fingerprint_weights
+from megatrain.errors import UserError
+from megatrain.models.hf.weight_files import fingerprint_weights
 from tests.checkpoint.tiny_models import (
     VOCABULARY,
     load_whole,

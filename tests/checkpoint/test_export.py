@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.cli.main import main
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from tests.checkpoint.tiny_models import (
     CONFIGS,
     TEMPLATE,

@@ -15,7 +15,7 @@ from megatrain.checkpoint.importing.importer import import_checkpoint
 from megatrain.checkpoint.importing.unpickling import load_pickle, load_torch_file
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from tests.checkpoint.other_trainers import STEPS, ZERO, new_model, train
 from tests.checkpoint.saving import assert_holds
 from tests.checkpoint.tiny_models import TEMPLATE, load_whole, logits_of, tiny_model, tiny_tokenizer

@@ -6,7 +6,7 @@ import pytest
 
 from megatrain.checkpoint import lease
 from megatrain.checkpoint.folder import Folder
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from tests.checkpoint.saving import save_steps, start_save, steps_in, store_at
 
 

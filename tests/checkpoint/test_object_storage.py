@@ -6,8 +6,8 @@ from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.config.checkpoint import CheckpointConfig
-from megatrain.config.errors import UserError
 from megatrain.distributed.shards import Shard
+from megatrain.errors import UserError
 from tests.checkpoint.saving import save_steps, store_at
 from tests.checkpoint.tiny_models import files_of, load_whole, logits_of, tiny_model
 

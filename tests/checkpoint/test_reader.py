@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from megatrain.checkpoint import tensor_files
 from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.config.errors import UserError
 from megatrain.distributed.shards import Shard
+from megatrain.errors import UserError
 from tests.checkpoint.saving import (
     SHAPES,
     assert_holds,

@@ -12,8 +12,8 @@ from megatrain.checkpoint import store as store_module
 from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.staging import HostCopy
-from megatrain.config.errors import UserError
 from megatrain.distributed.shards import Shard
+from megatrain.errors import UserError
 from tests.checkpoint.saving import (
     assert_holds,
     axis_shard,

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from megatrain.cli.main import main
-from megatrain.config.messages import printable
+from megatrain.errors import printable
 from tests.architectures import load_plainly
 from tests.runs import settings_for, train
 

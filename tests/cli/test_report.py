@@ -19,7 +19,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.text, self.charts = [], "", {}
-        self.feed(path.read_text())
+        self.loader(path.read_text())
 
     def handle_starttag(self, tag, attributes):
         found = dict(attributes)

@@ -1,9 +1,9 @@
 import pytest
 
 from megatrain.config.durations import Span, parse_span
-from megatrain.config.errors import UserError
 from megatrain.config.loading import build_config, read_settings
-from megatrain.stages.settings import read_request
+from megatrain.config.resolve import read_request
+from megatrain.errors import UserError
 
 
 def load(*arguments):

@@ -1,4 +1,4 @@
-"""Runs feeds as the loop does, with every rank in this process."""
+"""Runs loaders as the loop does, with every rank in this process."""
 
 import functools
 import json
@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import Encoded, FeedPlan
-from megatrain.data.feeds import open_packed_feed, open_record_feed
+from megatrain.data.batch import Encoded, LoaderPlan
+from megatrain.data.loaders import open_packed_loader, open_record_loader
 
 START, END = 256, 257
 
@@ -49,21 +49,21 @@ class Step:
 def run(data, *, batch=4, ranks=1, steps=None, epochs=1, seed=0, position=None, first_step=1, **how):
     """Packs with `tokenizer` (by default the byte tokenizer), or deals records to `encode`."""
     size_at = batch if callable(batch) else lambda step: batch
-    feeds = []
+    loaders = []
     try:
         for rank in range(ranks):
-            plan = FeedPlan(seed, size_at, rank, ranks, epochs, first_step, position)
+            plan = LoaderPlan(seed, size_at, rank, ranks, epochs, first_step, position)
             if "encode" in how:
-                feeds.append(open_record_feed(data, how["encode"], plan))
+                loaders.append(open_record_loader(data, how["encode"], plan))
             else:
-                feeds.append(open_packed_feed(data, how.get("tokenizer") or byte_tokenizer(), plan))
+                loaders.append(open_packed_loader(data, how.get("tokenizer") or byte_tokenizer(), plan))
         taken = []
         while len(taken) != steps and not (taken and taken[-1].last):
-            taken.append(_merge([next(feed) for feed in feeds]))
+            taken.append(_merge([next(loader) for loader in loaders]))
         return taken
     finally:
-        for feed in feeds:
-            feed.close()
+        for loader in loaders:
+            loader.close()
 
 
 def _merge(shares):

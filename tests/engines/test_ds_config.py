@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from megatrain.config.errors import UserError
 from megatrain.config.loading import flatten, nest
-from megatrain.stages.settings import resolve_config
+from megatrain.config.resolve import resolve_config
+from megatrain.errors import UserError
 from tests.runs import assert_identical, column, settings_for, tensors, train
 
 ALL_AUTO = {

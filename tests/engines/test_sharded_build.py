@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from megatrain.distributed.world import join_world
-from megatrain.models.architecture import build_model, initial_weights
-from megatrain.models.packing import pack_rows
-from megatrain.stages.next_token import NextToken
-from megatrain.stages.pretrain import Pretrain
+from megatrain.distributed.mesh import join_mesh
+from megatrain.kernels.packing import pack_rows
+from megatrain.models.hf.architecture import build_model, initial_weights
+from megatrain.tasks.next_token import NextToken
+from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.runtime import Runtime
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
@@ -61,7 +61,7 @@ def test_every_layout_starts_from_the_same_fp32_weights(assets, tmp_path):
 def weights_held_after_forward(settings):
     """The share of the blocks' weights that is whole between forward and backward, and the rotary buffer."""
     config = config_for("pretrain", settings)
-    objective = NextToken(Pretrain(config).model, Runtime(config, join_world("cpu")))
+    objective = NextToken(Pretrain(config).model, Runtime(config, join_mesh("cpu")))
     engine, gathered = objective.learner().engine, []
 
     def note(layer, _):

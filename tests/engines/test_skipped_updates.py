@@ -8,10 +8,10 @@ from torch import nn
 
 from megatrain.config.loading import build_config, nest
 from megatrain.config.schema import OptimConfig
-from megatrain.distributed.world import join_world
-from megatrain.engines.state import load_weights, weight_shards
-from megatrain.models.skeleton import Blueprint, build_skeleton
-from megatrain.training.optimizer_state import describe_optimizer, optimizer_shards
+from megatrain.distributed.mesh import join_mesh
+from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.models.spec import ModelSpec, build_on_meta
+from megatrain.optim.state import describe_optimizer, optimizer_shards
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Loss, RowSize, Share
 from tests.ranks import run_on_ranks
@@ -84,22 +84,20 @@ def whole(shards, ranks):
 
 
 def follow_script(settings, script):
-    """Each entry is a batch and the reason to veto it, if any."""
-    world, network = join_world("cpu"), build_skeleton(Network)
+    """Each entry is a batch and the reason to skip_reason it, if any."""
+    mesh, network = join_mesh("cpu"), build_on_meta(Network)
     values = plain_network().state_dict()
-    blueprint = Blueprint(
-        network, list(network.blocks), lambda names: ((name, values[name]) for name in names)
-    )
-    learner = Runtime(build_config(nest(OPTIM | settings)), world).learner(blueprint, Objective(network))
+    spec = ModelSpec(network, list(network.blocks), lambda names: ((name, values[name]) for name in names))
+    learner = Runtime(build_config(nest(OPTIM | settings)), mesh).learner(spec, Objective(network))
     engine = learner.engine
-    load_weights(engine, blueprint.weights)
+    load_weights(engine, spec.weights)
     engine.refresh()
     results, scales = [], []
     for batch, reason in script:
-        rows = batch[world.data_rank :: world.data_size]
+        rows = batch[mesh.data_rank :: mesh.data_size]
         results.append(learner.train(Share(rows, rows, 1), learner.agree(rows), 0.01, lambda _, r=reason: r))
         scales.append(engine.loss_scale())
-    state = whole(weight_shards(engine, world.data_rank), world), whole(optimizer_shards(engine), world)
+    state = whole(weight_shards(engine, mesh.data_rank), mesh), whole(optimizer_shards(engine), mesh)
     return results, scales, *state, describe_optimizer(engine, OptimConfig())["scalars"]["step"]
 
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from examples import captioner, denoiser, looped
 from tests.ranks import ENVIRONMENT, free_port
 from tests.runs import FSDP, ZERO, column, metrics, status
-from tests.stages.custom_runs import EXACT, assert_matches, train_plainly, train_task
+from tests.training.custom_runs import EXACT, assert_matches, train_plainly, train_task
 
 EXAMPLES = {
     "denoiser": (denoiser, denoiser.Diffusion()),

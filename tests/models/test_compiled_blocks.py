@@ -7,10 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM
 
-from megatrain.models.architecture import find_blocks
+from megatrain.kernels.packing import pack_rows
 from megatrain.models.blocks import tune_block
+from megatrain.models.hf.architecture import find_blocks
 from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.packing import pack_rows
 from tests.architectures import tiny_config
 from tests.models.test_language_model import CPU, row_of
 from tests.runs import relative_error

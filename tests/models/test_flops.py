@@ -4,8 +4,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from megatrain.config.schema import LoraConfig
-from megatrain.models.architecture import build_model
-from megatrain.models.flops import FlopCounter, training_flops
+from megatrain.models.hf.architecture import build_model
+from megatrain.models.hf.flops import FlopCounter, training_flops
 from megatrain.models.lora import add_adapters
 from tests.architectures import tiny_config
 

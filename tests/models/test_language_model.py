@@ -9,14 +9,14 @@ import torch
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import TokenRow
-from megatrain.models import fused_head
-from megatrain.models.architecture import build_model, with_overrides
-from megatrain.models.fused_head import Head, score_targets, summed_cross_entropy
+from megatrain.errors import UserError
+from megatrain.kernels import fused_loss
+from megatrain.kernels.fused_loss import Head, score_targets, summed_cross_entropy
+from megatrain.kernels.packing import pack_rows
+from megatrain.models.hf.architecture import build_model, with_overrides
+from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.packing import pack_rows
-from megatrain.models.path_check import choose_path
 from tests.architectures import VOCABULARY, tiny_config
 from tests.reference import next_token_loss
 from tests.runs import relative_error
@@ -66,7 +66,7 @@ def test_the_chosen_path_gives_each_document_the_gradient_that_it_gets_alone(nam
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("options", [{}, {"scale": 0.5, "softcap": 2.0, "temperature": 0.7}])
 def test_the_fused_head_in_many_chunks_equals_full_logits(monkeypatch, dtype, tolerance, options):
-    monkeypatch.setitem(fused_head._CHUNK_LOGITS, "cpu", 150)
+    monkeypatch.setitem(fused_loss._CHUNK_LOGITS, "cpu", 150)
     torch.manual_seed(0)
     inputs = [
         torch.randn(shape, dtype=dtype).mul(0.5).requires_grad_() for shape in ((61, 8), (50, 8), (50,))

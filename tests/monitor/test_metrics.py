@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatrain.data.batch import FeedPlan
-from megatrain.data.feeds import eval_sets
+from megatrain.config.stages import stage_named
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.loaders import eval_sets
 from megatrain.distributed.agreement import Ranks
-from megatrain.models.flops import training_flops
-from megatrain.stages.catalog import stage_named
+from megatrain.models.hf.flops import training_flops
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
 from tests.runs import ZERO, column, config_for, metrics, settings_for, train, train_here
@@ -49,8 +49,8 @@ def rows_of(settings, stage="pretrain", evaluation=False):
         stage_named(stage).make_task(config),
         eval_sets(config.data)[""] if evaluation else config.data,
     )
-    with closing(task.open_feed(data, FeedPlan(0, lambda _: 5, epochs=1))) as feed:
-        return task.model.tokenizer, [next(feed).rows for _ in range(6)]
+    with closing(task.open_loader(data, LoaderPlan(0, lambda _: 5, epochs=1))) as loader:
+        return task.model.tokenizer, [next(loader).rows for _ in range(6)]
 
 
 def text_bytes(tokenizer, rows):

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from tests.architectures import load_plainly
 from tests.ranks import run_on_ranks
 from tests.runs import ZERO, assert_identical, config_for, settings_for, tensors, train, train_here

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatrain.config.errors import UserError
 from megatrain.config.loading import build_config, nest
+from megatrain.errors import UserError
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers import background

@@ -1,10 +1,10 @@
 import pytest
 
 from megatrain.config.loading import nest
+from megatrain.config.resolve import resolve_config
 from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware
 from megatrain.planning.planner import Planner
-from megatrain.stages.settings import resolve_config
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from megatrain.config.loading import merge, nest, read_settings
+from megatrain.config.resolve import resolve_config
 from megatrain.distributed.agreement import Ranks
-from megatrain.distributed.world import World, join_world
+from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.planning.automatic import fit_micro_batch
 from megatrain.planning.hardware import GIB
-from megatrain.stages.next_token import NextToken
-from megatrain.stages.settings import resolve_config
+from megatrain.tasks.next_token import NextToken
 from megatrain.training.failure import RunFailed
 from megatrain.training.memory_advice import memory_advice
 from megatrain.training.micro_batches import MicroBatchLimits
@@ -26,12 +26,12 @@ DEEP = {
     "model.overrides": {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 25},
     "data.seq_len": 1024,
 }
-GPUS = World(Ranks(0, 8), torch.device("cuda"), 8)
+GPUS = Mesh(Ranks(0, 8), torch.device("cuda"), 8)
 
 
 def fitted(planner):
-    world = World(Ranks(), torch.device("cuda"), 1)
-    return fit_micro_batch(planner.stage, planner.config, world, planner.precision, planner.hardware.memory)
+    mesh = Mesh(Ranks(), torch.device("cuda"), 1)
+    return fit_micro_batch(planner.stage, planner.config, mesh, planner.precision, planner.hardware.memory)
 
 
 def test_it_takes_the_largest_micro_batch_that_fits_up_to_the_cap(make_planner):
@@ -55,15 +55,15 @@ def limits_with_unequal_gpus(settings):
     """No GPU is touched: the runtime is made on the CPU, and then told that it has one."""
 
     def limits(changes, fit, device="cuda"):
-        config, world = config_for("pretrain", settings | changes), join_world("cpu")
-        runtime, memory = Runtime(config, world), SimpleNamespace(total_memory=9000 - world.data_rank)
-        runtime.world = replace(world, device=torch.device(device))
+        config, mesh = config_for("pretrain", settings | changes), join_mesh("cpu")
+        runtime, memory = Runtime(config, mesh), SimpleNamespace(total_memory=9000 - mesh.data_rank)
+        runtime.mesh = replace(mesh, device=torch.device(device))
         with patch("torch.cuda.get_device_properties", lambda _: memory):
             runtime.plan_micro_batch(fit)
         return runtime.micro_batch_limits()
 
-    def by_rank(world, precision, memory):
-        return memory + 100 * world.data_rank
+    def by_rank(mesh, precision, memory):
+        return memory + 100 * mesh.data_rank
 
     return [
         limits({}, by_rank),

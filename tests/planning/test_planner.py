@@ -5,11 +5,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain.cli.main import main
 from megatrain.config.loading import merge, read_settings
+from megatrain.config.resolve import resolve_config
 from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware, parse_memory
 from megatrain.planning.planner import Planner
 from megatrain.planning.report import checkpoint_size, flags_for, plan_report
-from megatrain.stages.settings import resolve_config
 from tests.architectures import tiny_config
 from tests.runs import settings_for, tensors, train
 

@@ -5,10 +5,10 @@ import pytest
 
 from megatrain.cli.main import main
 from megatrain.config.loading import read_settings
+from megatrain.config.resolve import resolve_config
 from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware
 from megatrain.planning.planner import Planner
-from megatrain.stages.settings import resolve_config
 
 ROOT = Path(__file__).parents[2]
 # name: stage, GPUs, the architecture that stands in for a hub model, billions of parameters

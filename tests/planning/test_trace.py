@@ -4,12 +4,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from megatrain.config.schema import OptimConfig
-from megatrain.models.architecture import build_model, find_blocks
+from megatrain.kernels.packing import Group, pack_groups
 from megatrain.models.blocks import tune_block
+from megatrain.models.hf.architecture import build_model, find_blocks
 from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.packing import Group, pack_groups
 from megatrain.planning.live_memory import LiveMemory, fake_tensors
-from megatrain.planning.skeletons import Skeleton
+from megatrain.planning.models import PlannedModel
 from megatrain.planning.trace import Tracer
 from tests.architectures import tiny_config
 
@@ -34,7 +34,7 @@ def test_a_storage_counts_once_from_its_first_tensor_to_its_last(fake):
 )
 def test_two_traced_blocks_give_what_autograd_keeps_in_a_real_pass_through_six(name, checkpointing):
     config = tiny_config(name, num_hidden_layers=6)
-    tracer = Tracer(Skeleton(build_model(config), OptimConfig(), "scores"), torch.bfloat16, "cpu")
+    tracer = Tracer(PlannedModel(build_model(config), OptimConfig(), "scores"), torch.bfloat16, "cpu")
     phases = tracer.training(GROUPS, checkpointing)
 
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -56,7 +56,7 @@ def test_a_model_that_branches_on_its_values_gets_a_formula_of_the_right_size():
             model.model.norm.register_forward_pre_hook(
                 lambda _, inputs: inputs if inputs[0].sum() > 0 else None
             )
-        tracer = Tracer(Skeleton(model, OptimConfig(), "next_token"), torch.bfloat16, "cuda")
+        tracer = Tracer(PlannedModel(model, OptimConfig(), "next_token"), torch.bfloat16, "cuda")
         most = max(phase.activations for phase in tracer.training(GROUPS, "none"))
         assert tracer.has_failed == branches
         return most

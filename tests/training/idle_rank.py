@@ -14,9 +14,9 @@ if __name__ == "__main__":
     folder, saving_s, rank = Path(sys.argv[-2]), float(sys.argv[-1]), os.environ["RANK"]
     watcher = StopWatcher(None, None)
     with watcher.catching_signals():
-        watcher.wish()
+        watcher.stop_request()
         (folder / f"{rank}.ready").touch()
-        while not (reason := watcher.wish()):
+        while not (reason := watcher.stop_request()):
             time.sleep(0.02)
         (folder / f"{rank}.reason").write_text(reason)
         time.sleep(saving_s)

@@ -40,11 +40,13 @@ def test_a_spike_is_a_loss_over_five_times_the_moving_average_from_step_100():
     guard.record(4.0, applied=True)
     guard.record(900.0, applied=False)
     limit = 5 * (0.99 * 2 + 0.01 * 4)
-    assert guard.veto(100, limit * 1.001) and not guard.veto(100, limit * 0.999)
-    assert not guard.veto(99, 1e9) and guard.veto(1, math.nan) and guard.veto(1, math.inf)
+    assert guard.skip_reason(100, limit * 1.001) and not guard.skip_reason(100, limit * 0.999)
+    assert (
+        not guard.skip_reason(99, 1e9) and guard.skip_reason(1, math.nan) and guard.skip_reason(1, math.inf)
+    )
     guard.restart(500)
     guard.record(1.0, applied=True)
-    assert not guard.veto(599, 1e9) and guard.veto(600, 1e9)
+    assert not guard.skip_reason(599, 1e9) and guard.skip_reason(600, 1e9)
 
 
 def test_spikes_are_guarded_in_pretraining_and_sft_only(assets):
@@ -53,7 +55,7 @@ def test_spikes_are_guarded_in_pretraining_and_sft_only(assets):
     assert [config.guard.spikes for config in configs] == [True, True, False, False]
     off = SpikeGuard(configs[2].guard)
     off.record(1.0, applied=True)
-    assert not off.veto(1000, 1e9) and off.veto(1000, math.nan)
+    assert not off.skip_reason(1000, 1e9) and off.skip_reason(1000, math.nan)
 
 
 @pytest.mark.parametrize("layout", [FSDP, ZERO[2]])

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from megatrain.distributed.world import join_world
+from megatrain.distributed.mesh import join_mesh
 from tests.ranks import run_on_ranks, started_ranks
 from tests.runs import ZERO, column, relative_error, settings_for, status, tensors, train
 from tests.training.incidents import Incident, command_here, log_of, wait_for
@@ -99,7 +99,7 @@ def meet_through(port, restart_counts):
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ.update(TORCHELASTIC_RESTART_COUNT=str(restart_counts[rank]))
     time.sleep(0.2 * rank)
-    return join_world("cpu", timeout_s=30).ranks.gather(rank)
+    return join_mesh("cpu", timeout_s=30).world.gather(rank)
 
 
 def test_ranks_meet_again_in_torchruns_old_store_whatever_their_hosts_restart_counts():

@@ -60,7 +60,7 @@ def test_an_epochs_checkpoint_comes_with_the_step_that_reads_its_last_row(assets
 
 
 def score_steps_as(losses):
-    patch.object(Evaluator, "run", lambda _, step, wish: {"eval_loss": losses[step - 1]}).start()
+    patch.object(Evaluator, "run", lambda _, step, stop_request: {"eval_loss": losses[step - 1]}).start()
 
 
 def test_permanent_and_best_checkpoints_outlive_pruning_and_a_resume(assets, tmp_path):

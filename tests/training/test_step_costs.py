@@ -32,14 +32,14 @@ class CountReads(TorchFunctionMode):
 def costs_of_the_third_step(settings):
     take, reads, profiler = Intake.take, CountReads(), torch.profiler.profile()
 
-    def watch(intake, feed, step, *rest):
+    def watch(intake, loader, step, *rest):
         if step == 3:
             profiler.start()
             reads.__enter__()
         if step == 4:
             reads.__exit__(None, None, None)
             profiler.stop()
-        return take(intake, feed, step, *rest)
+        return take(intake, loader, step, *rest)
 
     with patch.object(Intake, "take", watch):
         train_here("pretrain", settings)

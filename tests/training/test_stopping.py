@@ -93,7 +93,7 @@ def terminate_a_forked_child():
         ready.wait()
         child.terminate()
         child.join()
-        return child.exitcode, watcher.wish()
+        return child.exitcode, watcher.stop_request()
 
 
 def test_a_process_forked_by_the_users_code_can_be_terminated():
@@ -105,6 +105,6 @@ def test_a_hang_up_is_ignored_under_nohup():
     try:
         with watcher.catching_signals():
             signal_self(signal.SIGHUP)
-            assert watcher.wish() is None
+            assert watcher.stop_request() is None
     finally:
         signal.signal(signal.SIGHUP, previous)

@@ -19,8 +19,8 @@ from transformers import AutoConfig
 
 from megatrain.data.batch import TokenRow
 from megatrain.engines.precision import has_bf16
-from megatrain.models.architecture import build_model
-from megatrain.models.flops import training_flops
+from megatrain.models.hf.architecture import build_model
+from megatrain.models.hf.flops import training_flops
 from tools.benchmarks.trial import DEVICE, Trial
 from tools.benchmarks.workloads import WORKLOADS, Side, Workload, training_batches
 

@@ -8,17 +8,17 @@ from unittest.mock import patch
 import torch
 
 from megatrain.config.loading import nest
+from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
-from megatrain.data.batch import FeedPlan
-from megatrain.distributed.world import join_world
+from megatrain.data.batch import LoaderPlan
+from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.gradients import clip, squared_norm
+from megatrain.kernels.cpu.host_memory import keep_freed_memory
+from megatrain.kernels.packing import pack_rows
 from megatrain.models.blocks import tune_block
-from megatrain.models.packing import pack_rows
-from megatrain.models.skeleton import set_storage
-from megatrain.stages.pretrain import Pretrain
-from megatrain.stages.running import make_task
-from megatrain.stages.settings import resolve_config
-from megatrain.training.host_memory import keep_freed_memory
+from megatrain.models.spec import set_storage
+from megatrain.tasks.pretrain import Pretrain
+from megatrain.tasks.running import make_task
 from megatrain.training.reporting import Reporter
 from megatrain.training.run import run_task
 from megatrain.training.runtime import Runtime
@@ -60,29 +60,31 @@ def train(trial: Trial, recorder: Recorder) -> None:
         result = next(argument for argument in arguments if isinstance(argument, StepResult))
         recorder.step(result.metrics.get("reward", result.loss), result.generated_tokens)
 
-    world = join_world()
+    mesh = join_mesh()
     with patch.object(Reporter, "step", report_and_record):
-        run_task(make_task(trial.stage, config, world), config, world)
+        run_task(make_task(trial.stage, config, mesh), config, mesh)
 
 
 def train_without_engine(trial: Trial, recorder: Recorder) -> None:
     """Pretraining's forward pass, loss and optimizer in a bare loop."""
     config = config_of(trial)
-    runtime, task = Runtime(config, join_world()), Pretrain(config)
-    device, built = runtime.world.device, task.model.build(runtime)
+    runtime, task = Runtime(config, join_mesh()), Pretrain(config)
+    device, built = runtime.mesh.device, task.model.build(runtime)
     keep_freed_memory()
-    working = dict(built.blueprint.module.named_parameters())
+    working = dict(built.spec.module.named_parameters())
     masters = {
-        name: value.to(device, torch.float32, copy=True) for name, value in built.blueprint.weights(working)
+        name: value.to(device, torch.float32, copy=True) for name, value in built.spec.weights(working)
     }
     for name, parameter in working.items():
         set_storage(parameter, masters[name].to(runtime.precision.working))
-    built.blueprint.module.to(device)
-    for block in built.blueprint.blocks:
+    built.spec.module.to(device)
+    for block in built.spec.blocks:
         tune_block(block, "none", built.forward.compiled)
     optimizer = torch.optim.AdamW(masters.values(), trial.lr, weight_decay=0, fused=True)
-    with closing(task.open_feed(config.data, FeedPlan(config.seed, config.train.batch_size_at))) as feed:
-        for batch in feed:
+    with closing(
+        task.open_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
+    ) as loader:
+        for batch in loader:
             packed = pack_rows(batch.rows, device)
             loss = built.forward.next_token_loss(packed)[0] / len(packed.targets_N)
             loss.backward()

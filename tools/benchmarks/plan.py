@@ -20,18 +20,18 @@ import torch
 from transformers import AutoConfig
 
 from megatrain.config.loading import nest
+from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
 from megatrain.data.batch import TokenRow
 from megatrain.data.chat.rows import PairRow, PromptRow
 from megatrain.data.tokenizer.training import train_tokenizer
-from megatrain.distributed.world import World, join_world
+from megatrain.distributed.mesh import Mesh, join_mesh
+from megatrain.engines.loading import load_weights
 from megatrain.engines.precision import PRECISIONS
-from megatrain.engines.state import load_weights
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.live_memory import LiveMemory
 from megatrain.planning.planner import Estimate, Planner
-from megatrain.stages.running import make_task
-from megatrain.stages.settings import resolve_config
+from megatrain.tasks.running import make_task
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Share, Workload
 
@@ -144,8 +144,8 @@ def planned(case: Case, config: Config) -> tuple[Planner, Estimate]:
 
 def measured_peak(stage: str, config: Config) -> int:
     """On each rank: the most bytes in live tensors during the second step, the first with optimizer state."""
-    world = join_world("cpu")
-    task, runtime = make_task(stage, config, world), Runtime(config, world)
+    mesh = join_mesh("cpu")
+    task, runtime = make_task(stage, config, mesh), Runtime(config, mesh)
     with _counting() as memory:
         stepper = task.start(runtime)
         for learner in stepper.learners.values():
@@ -154,9 +154,9 @@ def measured_peak(stage: str, config: Config) -> int:
         for step in (1, 2):
             gc.collect(1)
             memory.peak = memory.now
-            share = _longest_rows(stage, config, world, step)
+            share = _longest_rows(stage, config, mesh, step)
             weight, passes = stepper.workload(share.rows)
-            result = stepper.train(share, Workload(weight * world.data_size, passes), 1e-5, lambda loss: None)
+            result = stepper.train(share, Workload(weight * mesh.data_size, passes), 1e-5, lambda loss: None)
             assert not result.skipped
     return memory.peak
 
@@ -174,8 +174,8 @@ def _counting() -> Iterator[LiveMemory]:
         yield memory
 
 
-def _longest_rows(stage: str, config: Config, world: World, step: int) -> Share[Any]:
-    generator, length = np.random.default_rng([step, world.data_rank]), config.data.seq_len
+def _longest_rows(stage: str, config: Config, mesh: Mesh, step: int) -> Share[Any]:
+    generator, length = np.random.default_rng([step, mesh.data_rank]), config.data.seq_len
 
     def row() -> Any:
         ids, other = generator.integers(_VOCABULARY, size=(2, length))
@@ -186,7 +186,7 @@ def _longest_rows(stage: str, config: Config, world: World, step: int) -> Share[
             return PairRow(ids[:1], ids[1:], other[1:], scored, scored)
         return TokenRow(ids, np.arange(length), np.arange(length) > 0)
 
-    indices = list(range(world.data_rank, config.train.batch_size, world.data_size))
+    indices = list(range(mesh.data_rank, config.train.batch_size, mesh.data_size))
     return Share([row() for _ in indices], indices, step, [""] * len(indices))
 
 
@@ -194,7 +194,7 @@ def _on_ranks(case: Case, config: Config) -> Sequence[int]:
     os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.stages.running"]
+        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.tasks.running"]
     )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

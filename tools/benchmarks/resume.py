@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from megatrain.cli.main import main as megatrain
-from megatrain.data.batch import EPOCH
+from megatrain.config.durations import EPOCH
 
 _MB = 10**6
 _RECORD_BYTES = 4000
@@ -31,7 +31,7 @@ _SETTINGS = """--model.from_scratch true --model.overrides.num_hidden_layers 2 -
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
-    for module in ("megatrain.stages.running", "megatrain.stages.pretrain", "megatrain.engines.fsdp"):
+    for module in ("megatrain.tasks.running", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
         importlib.import_module(module)
     importlib.import_module("transformers.models.llama.modeling_llama")
     gc.freeze()

@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import FeedPlan
-from megatrain.data.feeds import open_packed_feed
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.loaders import open_packed_loader
 
 _SEQ_LEN = 1024
 _BATCH_SIZE = 64
@@ -128,12 +128,12 @@ def _print_speeds(runs: dict[str, list[tuple[float, float]]]) -> None:
 
 def _tokens_from_feed(path: str, tokenizer: Any) -> int:
     data = DataConfig(train=path, seq_len=_SEQ_LEN, workers=_cores())
-    feed, tokens = open_packed_feed(data, tokenizer, FeedPlan(0, lambda _: _BATCH_SIZE, epochs=1)), 0
-    for batch in feed:
+    loader, tokens = open_packed_loader(data, tokenizer, LoaderPlan(0, lambda _: _BATCH_SIZE, epochs=1)), 0
+    for batch in loader:
         tokens += sum(len(row.input_ids) for row in batch.rows)
         if batch.last:
             break
-    feed.close()
+    loader.close()
     return tokens
 
 
@@ -159,7 +159,7 @@ def _compare_start(corpus: _Corpus, options: argparse.Namespace) -> None:
         "1 GB, batch_size 1,024": (large, 1024),
         "10,000 files (300 MB), batch_size 1,024": (corpus.files(10_000, 300), 1024),
     }
-    print(f"\n{'':<42}{'first batch':>12}{'peak memory':>13}{'of it the feed':>16}")
+    print(f"\n{'':<42}{'first batch':>12}{'peak memory':>13}{'of it the loader':>16}")
     for name, (path, batch_size) in cases.items():
         # A process for each, so that one's freed memory doesn't serve the next.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -177,13 +177,13 @@ def _measure_start(path: str, batch_size: int, name: str, repeats: int) -> tuple
     times = []
     for repeat in range(repeats):
         started = time.perf_counter()
-        feed = open_packed_feed(
-            DataConfig(train=path, seq_len=_SEQ_LEN), tokenizer, FeedPlan(0, lambda _: batch_size)
+        loader = open_packed_loader(
+            DataConfig(train=path, seq_len=_SEQ_LEN), tokenizer, LoaderPlan(0, lambda _: batch_size)
         )
-        next(feed)
+        next(loader)
         times.append(time.perf_counter() - started)
         for _ in range(0 if repeat else 6144 // batch_size):
-            next(feed)
+            next(loader)
             peak = max(peak, process.memory_info().rss)
-        feed.close()
+        loader.close()
     return statistics.median(times), before, peak

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from megatrain.data.batch import FeedPlan, TokenRow
+from megatrain.config.stages import STAGES
+from megatrain.data.batch import LoaderPlan, TokenRow
 from megatrain.data.tokenizer.loading import load_tokenizer
-from megatrain.stages.catalog import STAGES
-from megatrain.stages.demo.assets import make_assets
+from megatrain.workflows.demo import make_assets
 from tools.benchmarks.ours import config_of
 from tools.benchmarks.trial import DEVICE, Trial
 
@@ -125,10 +125,12 @@ def training_batches(trial: Trial) -> list[list[TokenRow]]:
         return []
     config = config_of(replace(trial, settings={}))
     task = STAGES[trial.stage].make_task(config)
-    with closing(task.open_feed(config.data, FeedPlan(config.seed, config.train.batch_size_at))) as feed:
+    with closing(
+        task.open_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
+    ) as loader:
         return [
             [part for row in batch.rows for part in task.token_rows(row)]
-            for batch in islice(feed, trial.steps)
+            for batch in islice(loader, trial.steps)
         ]
 
 

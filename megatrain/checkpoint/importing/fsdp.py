@@ -12,7 +12,7 @@ import torch
 
 from megatrain.checkpoint.importing.foreign import MOMENTS, ForeignCheckpoint, Readers
 from megatrain.checkpoint.importing.unpickling import load_pickle, load_tensor, load_torch_file
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 # The weights and the optimizer state in each layout: plain, accelerate's sharded and accelerate's full.
 _LAYOUTS = (

@@ -18,9 +18,8 @@ from megatrain.checkpoint.importing.fsdp import read_fsdp
 from megatrain.checkpoint.importing.zero import find_zero_folder, read_zero
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.checkpoint.writer import refuse_occupied, write_checkpoint
-from megatrain.config.errors import UserError
-from megatrain.config.messages import listed
-from megatrain.models.pretrained import under_model_names
+from megatrain.errors import UserError, listed
+from megatrain.models.hf.weight_files import under_model_names
 
 logger = logging.getLogger(__name__)
 

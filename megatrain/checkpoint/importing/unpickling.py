@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 _PLAIN_DATA = {("torch", "Size"): torch.Size, ("collections", "OrderedDict"): collections.OrderedDict}
 _FAULTS = (pickle.UnpicklingError, OSError, EOFError, RuntimeError, ValueError, TypeError, AttributeError)

@@ -10,7 +10,7 @@ import torch
 
 from megatrain.checkpoint.importing.foreign import MOMENTS, ForeignCheckpoint, Readers
 from megatrain.checkpoint.importing.unpickling import load_torch_file
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 
 # Flat tensors, by rank and then by parameter group.
 Partitions = list[list[torch.Tensor]]

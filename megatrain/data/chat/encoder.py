@@ -20,7 +20,7 @@ from megatrain.data.chat.records import (
 )
 from megatrain.data.chat.rows import PairRow, PromptRow, single_document
 from megatrain.data.chat.tokens import Masked, SpanTokenizer, start_token
-from megatrain.data.chat.turns import Span
+from megatrain.data.chat.turns import Extent
 
 __all__ = ["NO_LIMIT", "ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
 
@@ -31,7 +31,7 @@ NO_LIMIT = 2**30
 @dataclass(frozen=True)
 class _Text:
     text: str
-    targets: list[Span]
+    targets: list[Extent]
 
 
 class ConversationEncoder:

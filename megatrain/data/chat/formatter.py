@@ -3,12 +3,12 @@
 from typing import Any
 
 from megatrain.config.chat import ChatConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.layout import Layout, learn_layout
+from megatrain.data.chat.layout import TurnLayout, learn_layout
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
-from megatrain.data.chat.turns import Span, find_turns
+from megatrain.data.chat.turns import Extent, find_turns
+from megatrain.errors import UserError
 
 _MAX_LAYOUTS = 64
 _CHECK = Conversation(
@@ -22,7 +22,7 @@ class ChatFormatter:
     def __init__(self, tokenizer: Any, chat: ChatConfig) -> None:
         self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values()]
         self._end_token = tokenizer.eos_token
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, TurnLayout] = {}
         try:
             self.template = ChatTemplate(tokenizer, chat)
             self.layout = self._layout_for({})
@@ -33,7 +33,7 @@ class ChatFormatter:
                 "or to chatml for the shipped template"
             ) from None
 
-    def format(self, conversation: Conversation) -> tuple[str, dict[int, Span]]:
+    def format(self, conversation: Conversation) -> tuple[str, dict[int, Extent]]:
         text = self.template.render(conversation)
         return text, find_turns(self.template, self._layout_for(conversation.variables), conversation, text)
 
@@ -45,7 +45,7 @@ class ChatFormatter:
             token in endings[0] for token in self._control_tokens if token.strip()
         )
 
-    def _layout_for(self, variables: dict[str, Any]) -> Layout:
+    def _layout_for(self, variables: dict[str, Any]) -> TurnLayout:
         key = repr(variables)
         layout = self._layouts.get(key)
         if layout is None:

@@ -41,7 +41,7 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TurnLayout:
     openings: dict[str, Opening]
     """By the role that spoke before; under "" for any other."""
     stops: tuple[str, ...]
@@ -66,7 +66,7 @@ def shared_start(first: str, second: str) -> str:
 
 def learn_layout(
     template: ChatTemplate, variables: dict[str, Any], control_tokens: Collection[str], end_token: str | None
-) -> Layout:
+) -> TurnLayout:
     """Raises BadRecord with the reason if the template's replies can't be told from its other text."""
     probe = _Probe(template, Conversation([], variables=variables), _token_finder(control_tokens), end_token)
     after_user, after_others = probe.openings([_QUESTION])
@@ -82,7 +82,7 @@ def learn_layout(
     with suppress(BadRecord):
         openings["tool"] = with_tools.openings([_QUESTION, _CALL, _RESULT])[0]
     turn_end = re.compile("|".join(map(re.escape, dict.fromkeys(stops + ends))))
-    return Layout(openings, tuple(dict.fromkeys(stops)), turn_end, writes_tool_calls)
+    return TurnLayout(openings, tuple(dict.fromkeys(stops)), turn_end, writes_tool_calls)
 
 
 def _token_finder(tokens: Collection[str]) -> Callable[[str], list[str]]:

@@ -11,10 +11,10 @@ from typing import Any
 from tokenizers import AddedToken
 
 from megatrain.config.chat import ChatConfig
-from megatrain.config.errors import UserError
 from megatrain.data.chat.formatter import ChatFormatter
 from megatrain.data.chat.tokens import backend_of, start_token
 from megatrain.data.tokenizer.chatml import TURN_END, TURN_START, shipped_template
+from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 _SHIPPED = "chatml"

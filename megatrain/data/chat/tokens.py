@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from megatrain.config.errors import UserError
-from megatrain.data.chat.turns import Span
+from megatrain.data.chat.turns import Extent
+from megatrain.errors import UserError
 
 Masked = tuple[NDArray[np.int64], NDArray[np.bool_]]
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -24,7 +24,7 @@ class SpanTokenizer:
         self._backend.no_truncation()
         self._backend.encode_special_tokens = tokenizer.split_special_tokens
 
-    def encode(self, text: str, spans: Iterable[Span] = ()) -> Masked:
+    def encode(self, text: str, spans: Iterable[Extent] = ()) -> Masked:
         """The mask holds every token that has a character in a span."""
         # Unlike `encode`, `encode_batch` lets other threads run.
         (encoding,) = self._backend.encode_batch([_SURROGATE.sub("\ufffd", text)], add_special_tokens=False)

@@ -9,12 +9,12 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.layout import Layout, shared_start
+from megatrain.data.chat.layout import TurnLayout, shared_start
 from megatrain.data.chat.messages import Message
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
 
-Span = tuple[int, int]
+Extent = tuple[int, int]
 """Characters from the first of a reply to the last of its end-of-turn token."""
 
 _START, _END = "0", "1"
@@ -25,14 +25,14 @@ _WRAPPED = re.compile(r"<(\w{2,30})>(.*)</\1>", re.DOTALL)
 
 
 def find_turns(
-    template: ChatTemplate, layout: Layout, conversation: Conversation, text: str
-) -> dict[int, Span]:
+    template: ChatTemplate, layout: TurnLayout, conversation: Conversation, text: str
+) -> dict[int, Extent]:
     """The span in `text` of each assistant message, by the message's index."""
     messages = conversation.messages
     if not layout.writes_tool_calls and any("tool_calls" in message for message in messages):
         raise BadRecord("the chat template doesn't write tool calls; set chat.template to one that does")
     starts, ends = _locate_messages(template, conversation, text)
-    spans: dict[int, Span] = {}
+    spans: dict[int, Extent] = {}
     reached = 0
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -56,13 +56,15 @@ def find_turns(
     return spans
 
 
-def _check_only_replies(spans: dict[int, Span], other_ends: list[int]) -> None:
+def _check_only_replies(spans: dict[int, Extent], other_ends: list[int]) -> None:
     other_ends.sort()
     if any(bisect_right(other_ends, start) != bisect_right(other_ends, end) for start, end in spans.values()):
         raise BadRecord("the chat template writes another message inside an assistant's turn")
 
 
-def _reply_start(layout: Layout, text: str, previous_role: str, reached: int, text_end: int | None) -> int:
+def _reply_start(
+    layout: TurnLayout, text: str, previous_role: str, reached: int, text_end: int | None
+) -> int:
     opening = layout.openings.get(previous_role, layout.openings[""])
     header = text.find(opening.header, reached, text_end)
     if header < 0:
@@ -71,7 +73,7 @@ def _reply_start(layout: Layout, text: str, previous_role: str, reached: int, te
     return start + len(shared_start(opening.prefill, text[start : start + len(opening.prefill)]))
 
 
-def _reply_end(layout: Layout, text: str, start: int, text_end: int | None, limit: int | None) -> int:
+def _reply_end(layout: TurnLayout, text: str, start: int, text_end: int | None, limit: int | None) -> int:
     if text_end is None and limit is not None:
         # Tool calls have no mark, so work back from the next message.
         end = next(reversed(list(layout.turn_end.finditer(text, start, limit))), None)

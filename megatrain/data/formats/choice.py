@@ -1,7 +1,6 @@
 """Picks the reader for a file."""
 
 from megatrain.config.data import Format, SourceConfig
-from megatrain.config.errors import UserError
 from megatrain.data.formats.csv_file import CsvFile
 from megatrain.data.formats.decoding import Decoded
 from megatrain.data.formats.json_file import JsonFile
@@ -11,6 +10,7 @@ from megatrain.data.formats.tables import ArrowFile, ParquetFile
 from megatrain.data.formats.text_file import SeparatedText, WholeText
 from megatrain.data.formats.token_file import TokenFile
 from megatrain.data.sources.storage import File
+from megatrain.errors import UserError
 
 READERS_OF_OPTION: dict[str, tuple[type, ...]] = {
     "separator": (CsvFile, SeparatedText),

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.decoding import Decoded, Stream, utf8
-from megatrain.data.formats.part import MAX_RECORD_BYTES, Item, Reading, Span, too_large
+from megatrain.data.formats.part import MAX_RECORD_BYTES, Extent, Item, Reading, too_large
+from megatrain.errors import UserError
 
 _DELIMITERS = ",;\t|"
 
@@ -39,10 +39,10 @@ class CsvFile:
     def seekable(self) -> bool:
         return self._text.seekable
 
-    def spans(self, span_bytes: int) -> list[Span]:
-        return [Span(0, None, self.size)]
+    def spans(self, span_bytes: int) -> list[Extent]:
+        return [Extent(0, None, self.size)]
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         if at == 0:
             at, line = self._header.at, self._header.line
         stream = self._text.open(at)

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import IO, Any
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord
-from megatrain.data.formats.part import Item, Span, span_progress
+from megatrain.data.formats.part import Extent, Item, span_progress
 from megatrain.data.sources.storage import File, FileReader, describe
+from megatrain.errors import UserError
 
 _CHUNK = 64 << 10
 _FIRST_REQUEST = 160 << 10  # a unit, and the end of its last line
@@ -86,7 +86,7 @@ class Decoded:
             chunks = _with_line_feeds(chunks, self._ends_lines_with_cr)
         return Stream(_ChunkReader(chunks, 0, offset, marked=not self.seekable))
 
-    def progress(self, stream: "Stream", span: Span) -> Callable[[int], float]:
+    def progress(self, stream: "Stream", span: Extent) -> Callable[[int], float]:
         if self.seekable:
             return span_progress(span, self.file.size)
         return lambda at: stream.chunks.stored_before(at) / self.file.size

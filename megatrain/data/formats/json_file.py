@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.decoding import Decoded, Stream, utf8, without_surrogates
 from megatrain.data.formats.part import (
     MAX_NESTING,
     MAX_RECORD_BYTES,
+    Extent,
     Item,
     Reading,
-    Span,
     even_spans,
     too_large,
 )
+from megatrain.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw form feed or tab in a string is harmless
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -35,12 +35,12 @@ class JsonFile:
     def seekable(self) -> bool:
         return self._text.seekable
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         if self.seekable and self._layout == "lines":
             return even_spans(self.size, span_bytes, self.size)
-        return [Span(0, None, self.size)]
+        return [Extent(0, None, self.size)]
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         if self._layout == "lines":
             stream = self._text.open(max(0, at - 1))
             items = self._lines(stream, at, span.stop, line)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Record
+from megatrain.errors import UserError
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 100
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """The items of a part whose cursor is from `start` up to `stop`, or to the end."""
 
     start: int
@@ -54,10 +54,10 @@ class Part(Protocol):
     def seekable(self) -> bool:
         """Whether reading from a late cursor is cheap."""
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         """Cuts the part into spans of about this size, as far as its format allows."""
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         """Damage that can't be skipped raises `UserError`."""
 
     def parse(self, item: Item) -> Record:
@@ -67,16 +67,17 @@ class Part(Protocol):
         """`file:line`, or without `exact` whatever is quick to tell."""
 
 
-def even_spans(length: int, step: int, size: int) -> list[Span]:
+def even_spans(length: int, step: int, size: int) -> list[Extent]:
     """Cuts `length` cursor positions, which take `size` bytes, at multiples of `step`."""
     bounds = [*range(0, length, step), length]
     spans = [
-        Span(start, stop, stop * size // length - start * size // length) for start, stop in pairwise(bounds)
+        Extent(start, stop, stop * size // length - start * size // length)
+        for start, stop in pairwise(bounds)
     ]
-    return spans or [Span(0, None, size)]
+    return spans or [Extent(0, None, size)]
 
 
-def span_progress(span: Span, length: int) -> Callable[[int], float]:
+def span_progress(span: Extent, length: int) -> Callable[[int], float]:
     return lambda at: (at - span.start) / max(1, (length if span.stop is None else span.stop) - span.start)
 
 

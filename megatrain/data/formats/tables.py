@@ -6,20 +6,20 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Record
 from megatrain.data.formats.part import (
     MAX_RECORD_BYTES,
+    Extent,
     Item,
     Part,
     Reading,
-    Span,
     even_spans,
     span_progress,
     too_large,
     value_size,
 )
 from megatrain.data.sources.storage import File, FileReader, describe
+from megatrain.errors import UserError
 
 _ROWS_AT_ONCE = 128
 
@@ -32,19 +32,19 @@ class ParquetFile:
         self.name, self.size = file.name, file.size
         self._footer: Any = None
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         with _damage_reported(self.name, "Parquet"):
             self._footer = self._open().metadata  # kept only for a file that each of its spans will open
         bounds, rows = self._group_bounds, self._group_bounds[-1]
         if rows == 0:
-            return [Span(0, None, self.size)]
+            return [Extent(0, None, self.size)]
         cuts = [0]
         for bound in bounds:
             if bound > cuts[-1] and (bound == rows or (bound - cuts[-1]) * self.size >= span_bytes * rows):
                 cuts.append(bound)
-        return [Span(a, b, b * self.size // rows - a * self.size // rows) for a, b in pairwise(cuts)]
+        return [Extent(a, b, b * self.size // rows - a * self.size // rows) for a, b in pairwise(cuts)]
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         return Reading(self._items(at, span.stop), span_progress(span, self._group_bounds[-1]))
 
     def parse(self, item: Item) -> Record:
@@ -87,13 +87,13 @@ class ArrowFile:
         self.name, self.size = file.name, file.size
         self.seekable = file.remote is None
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         if not self.seekable:
-            return [Span(0, None, self.size)]
+            return [Extent(0, None, self.size)]
         rows = self._row_count
         return even_spans(rows, max(_ROWS_AT_ONCE, rows * span_bytes // max(1, self.size)), self.size)
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         if self.seekable:
             return Reading(self._items(at, span.stop, None), span_progress(span, self._row_count))
         stored = FileReader(self._file)

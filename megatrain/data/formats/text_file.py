@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from megatrain.data.batch import Record
 from megatrain.data.formats.decoding import Decoded, Stream, utf8
-from megatrain.data.formats.part import MAX_RECORD_BYTES, Item, Reading, Span, even_spans, too_large
+from megatrain.data.formats.part import MAX_RECORD_BYTES, Extent, Item, Reading, even_spans, too_large
 
 # Where to cut, best first. Tokenizers merge runs of white space, but nothing across a lone line end.
 _CUTS = [
@@ -27,12 +27,12 @@ class WholeText:
     def seekable(self) -> bool:
         return self._text.seekable
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         if self._piece_bytes is None or not self.seekable or self.size <= span_bytes:
-            return [Span(0, None, self.size)]
+            return [Extent(0, None, self.size)]
         return even_spans(self.size, math.ceil(span_bytes / self._piece_bytes) * self._piece_bytes, self.size)
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         # Where it costs little, CRLF goes first, so that the cuts fall as in a file without it.
         from_start = span.stop is None and (self.size <= _MOST_BYTES_TO_READ_AGAIN or not self.seekable)
         stream = self._text.open(at, line_feeds=from_start)
@@ -107,12 +107,12 @@ class SeparatedText:
     def seekable(self) -> bool:
         return self._text.seekable
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         if self.seekable and self._found_from_anywhere:
             return even_spans(self.size, span_bytes, self.size)
-        return [Span(0, None, self.size)]
+        return [Extent(0, None, self.size)]
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         searching = at == span.start and at > 0 and span.stop is not None
         begin = max(0, at - self._longest) if searching else at
         stream = self._text.open(begin)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Record
-from megatrain.data.formats.part import Item, Reading, Span, even_spans, span_progress
+from megatrain.data.formats.part import Extent, Item, Reading, even_spans, span_progress
 from megatrain.data.sources.storage import File, describe
+from megatrain.errors import UserError
 
 _HEAD = 1 << 14
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -33,11 +33,11 @@ class TokenFile:
         self._file, self._dtype, self._piece_tokens = file, dtype, piece_tokens
         self.name, self.size = file.name, file.size
 
-    def spans(self, span_bytes: int) -> list[Span]:
+    def spans(self, span_bytes: int) -> list[Extent]:
         pieces = math.ceil(span_bytes / (self._piece_tokens * self._layout.dtype.itemsize))
         return even_spans(self._layout.tokens, pieces * self._piece_tokens, self.size)
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         stop = self._layout.tokens if span.stop is None else span.stop
         return Reading(self._pieces(at, stop), span_progress(span, self._layout.tokens))
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.decoding import without_surrogates
 from megatrain.data.formats.part import Item
 from megatrain.data.records.shaping import find_key, missing_field
+from megatrain.errors import UserError
 
 Ids = NDArray[np.int32]
 Content = str | Ids

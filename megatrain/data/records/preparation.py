@@ -1,4 +1,4 @@
-"""An item's way to a value that a feed can use: parse, shape, hold out, transform, encode."""
+"""An item's way to a value that a loader can use: parse, shape, hold out, transform, encode."""
 
 import hashlib
 import itertools
@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.formats.part import Item, Span
+from megatrain.data.formats.part import Extent, Item
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.shaping import Shaper
 from megatrain.data.records.transform import TransformProcesses, apply_transform, load_transform
 from megatrain.data.sources.source import Source
 from megatrain.data.sources.storage import shown_path
+from megatrain.errors import UserError
 
 _CHEAP_CURSOR = 1 << 20
 
 
 @dataclass(slots=True)
-class Outcome:
+class Prepared:
     """A value, a fault, or neither for a record that is left out."""
 
     value: Any = None
@@ -46,7 +46,7 @@ class Preparer:
         # A held-out share may well miss a small source; `fingerprint` checks it as a whole.
         self._has_rows = isinstance(data, EvalData) and data.held_out > 0
 
-    def __call__(self, items: list[Item]) -> list[Outcome]:
+    def __call__(self, items: list[Item]) -> list[Prepared]:
         outcomes = [self._read(item) for item in items]
         if self._transform is not None:
             self._apply_transform([outcome for outcome in outcomes if outcome.value is not None])
@@ -80,7 +80,7 @@ class Preparer:
         part = item.part
         if not part.seekable and item.at > _CHEAP_CURSOR:
             return False
-        following = part.read(Span(0, None, part.size), item.at, item.line).items
+        following = part.read(Extent(0, None, part.size), item.at, item.line).items
         return (
             sum(1 for _ in itertools.takewhile(self._is_bad, itertools.islice(following, length))) == length
         )
@@ -91,17 +91,17 @@ class Preparer:
             _keep_content(self._encoder, outcome)
         return outcome.fault is not None
 
-    def _read(self, item: Item) -> Outcome:
+    def _read(self, item: Item) -> Prepared:
         try:
             record = self._shape(item.part.parse(item))
         except BadRecord as error:
-            return Outcome(fault=str(error))
+            return Prepared(fault=str(error))
         share = self._data.held_out
         if share and (_content_hash(record) < share) != isinstance(self._data, EvalData):
-            return Outcome()
-        return Outcome(record)
+            return Prepared()
+        return Prepared(record)
 
-    def _apply_transform(self, outcomes: list[Outcome]) -> None:
+    def _apply_transform(self, outcomes: list[Prepared]) -> None:
         assert self._transform is not None and self.source.config.transform is not None
         records = [outcome.value for outcome in outcomes]
         if self._processes is None:
@@ -117,7 +117,7 @@ class Preparer:
                 outcome.event = "transform_failed"
 
 
-def _keep_content(encoder: DocumentEncoder, outcome: Outcome) -> None:
+def _keep_content(encoder: DocumentEncoder, outcome: Prepared) -> None:
     if outcome.value is None:
         return
     try:

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from megatrain.config.data import SourceConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
+from megatrain.errors import UserError
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 _MOST_LISTED_FIELDS = 30

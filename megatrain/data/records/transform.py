@@ -15,10 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import one_line
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.sources.storage import describe
+from megatrain.errors import UserError, one_line
 
 Transformed = Record | BadRecord | None
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.config.messages import printable
 from megatrain.data.batch import TokenRow
+from megatrain.errors import printable
 
 _TARGET, _CONTEXT, _BOUNDARY, _HEADING, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1;35m", "\x1b[1;36m", "\x1b[0m"
 

@@ -1,12 +1,13 @@
-"""Counts and lengths of the rows of one rank's feed, in memory that doesn't grow with the data."""
+"""Counts and lengths of the rows of one rank's loader, in memory that doesn't grow with the data."""
 
 from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from megatrain.config.messages import printable
-from megatrain.data.batch import EPOCH, BadRow, Batch, TokenRow
+from megatrain.config.durations import EPOCH
+from megatrain.data.batch import BadRow, Batch, TokenRow
+from megatrain.errors import printable
 
 _MOST_LISTED_BAD_ROWS = 20
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}

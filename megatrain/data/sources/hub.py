@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from megatrain.config.data import SourceConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Record
 from megatrain.data.formats.names import format_by_name
-from megatrain.data.formats.part import Item, Reading, Span, value_size
+from megatrain.data.formats.part import Extent, Item, Reading, value_size
 from megatrain.data.sources.listing import choose_split, list_remote
 from megatrain.data.sources.storage import File, describe, shown_path, with_retries
+from megatrain.errors import UserError
 
 _BUILDERS_WE_READ = ("parquet", "arrow", "json", "csv", "text")
 _SETTINGS_OF_ANY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
@@ -42,10 +42,10 @@ class DatasetShard:
         self.name = f"{name} shard {index}"
         self.size = size
 
-    def spans(self, span_bytes: int) -> list[Span]:
-        return [Span(0, None, self.size)]
+    def spans(self, span_bytes: int) -> list[Extent]:
+        return [Extent(0, None, self.size)]
 
-    def read(self, span: Span, at: int, line: int) -> Reading:
+    def read(self, span: Extent, at: int, line: int) -> Reading:
         return Reading(self._items(at), lambda row: row / self._rows if self._rows else row / (row + 1e5))
 
     def parse(self, item: Item) -> Record:

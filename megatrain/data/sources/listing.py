@@ -9,10 +9,9 @@ import re
 from collections.abc import Collection
 
 from megatrain.config.data import SourceConfig
-from megatrain.config.errors import UserError
-from megatrain.config.messages import one_line
 from megatrain.data.formats.names import format_by_name
 from megatrain.data.sources.storage import File, describe, shown_path, with_retries
+from megatrain.errors import UserError, one_line
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(

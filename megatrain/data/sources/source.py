@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
-from megatrain.config.errors import UserError
-from megatrain.config.messages import one_line
 from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
-from megatrain.data.formats.part import Item, Part, Span
+from megatrain.data.formats.part import Extent, Item, Part
 from megatrain.data.sources.hub import dataset_name, open_dataset
 from megatrain.data.sources.listing import list_files
 from megatrain.data.sources.storage import File, shown_path
+from megatrain.errors import UserError, one_line
 
 _MOST_SEPARATE_PATHS = 16
 
@@ -31,7 +30,7 @@ class Source:
     def items(self) -> Iterator[Item]:
         """Everything, in the files' own order."""
         for part in self.parts:
-            yield from part.read(Span(0, None, part.size), 0, 1).items
+            yield from part.read(Extent(0, None, part.size), 0, 1).items
 
 
 def open_sources(data: DataConfig, packed: bool) -> list[Source]:

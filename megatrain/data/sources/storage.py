@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import one_line
+from megatrain.errors import UserError, one_line
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ class Batches(Protocol[Row]):
     def close(self) -> None: ...
 
 
-class BackgroundFeed(Generic[Row]):
+class BackgroundLoader(Generic[Row]):
     """An error takes its batch's place in the queue, so it is raised at that batch."""
 
     def __init__(self, batches: Batches[Row], queue_size: int) -> None:
@@ -44,7 +44,7 @@ class BackgroundFeed(Generic[Row]):
         raise self._failure
 
     def close(self) -> None:
-        self._failure = RuntimeError("the feed is closed")
+        self._failure = RuntimeError("the loader is closed")
         self._shut_down()
 
 

@@ -6,13 +6,12 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from megatrain.config.errors import UserError
-from megatrain.config.messages import one_line
 from megatrain.data.batch import BadRow
 from megatrain.data.formats.part import Item
-from megatrain.data.records.preparation import Outcome, Preparer
-from megatrain.data.stream.team import Share
+from megatrain.data.records.preparation import Prepared, Preparer
+from megatrain.data.stream.team import TeamShare
 from megatrain.data.stream.windows import Address
+from megatrain.errors import UserError, one_line
 
 MOST_BAD_ROWS_IN_A_ROW = 100
 
@@ -72,9 +71,9 @@ class Workers:
 
 
 class _Job(NamedTuple):
-    share: Share
+    share: TeamShare
     first: int
-    outcomes: Future[list[Outcome]]
+    outcomes: Future[list[Prepared]]
 
 
 class Cursor:
@@ -82,7 +81,7 @@ class Cursor:
 
     def __init__(
         self,
-        next_share: Callable[[], Share | None],
+        next_share: Callable[[], TeamShare | None],
         prepare: Preparer,
         workers: Workers,
         start: Place,
@@ -93,10 +92,10 @@ class Cursor:
         self._address, self._index, self.tokens, self._consumed = start
         self.ended = False
         self._failure: UserError | None = None
-        self._share: Share | None = None
-        self._outcomes: deque[Outcome] = deque()
+        self._share: TeamShare | None = None
+        self._outcomes: deque[Prepared] = deque()
         self._jobs: deque[_Job | UserError | None] = deque()
-        self._unsent: tuple[Share, int] | None = None
+        self._unsent: tuple[TeamShare, int] | None = None
         self._sent_all = False
         self._job_bytes = workers.first_job_bytes
         self._bad_in_a_row = 0

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
-from megatrain.data.batch import BadRecord, Batch, Encoded, FeedPlan, Record, Row
+from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
 from megatrain.data.formats.part import Item
 from megatrain.data.sources.storage import describe
 from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error
 from megatrain.data.stream.mix import Mix
+from megatrain.errors import UserError
 
 _BYTES_PER_TOKEN = 5
 _MOST_BYTES_TO_COUNT_LINES_IN = 256 << 20
@@ -36,7 +36,7 @@ def deal(lengths: list[int], ranks: int) -> list[list[int]]:
 
 
 class DealtBatches(Generic[Row]):
-    def __init__(self, data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: FeedPlan) -> None:
+    def __init__(self, data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: LoaderPlan) -> None:
         self._data, self._encode, self._plan = data, encode, plan
         self._row: int = (plan.position or {}).get("row", 0)
         self._mix = Mix(data, plan, lanes=1, own=[0], encoder=None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain.data.formats.part import Part, Span
+from megatrain.data.formats.part import Extent, Part
 from megatrain.data.sources.source import Source
 
 ORDER_VERSION = 1
@@ -32,7 +32,7 @@ _SMALL_UNITS_OPEN = 1024
 
 class Unit(NamedTuple):
     part: Part
-    span: Span
+    span: Extent
 
 
 class Run(NamedTuple):
@@ -89,5 +89,5 @@ class Layout:
 
 def _units(source: Source, unit_bytes: int | None) -> list[Unit]:
     if unit_bytes is None:
-        return [Unit(part, Span(0, None, part.size)) for part in source.parts]
+        return [Unit(part, Extent(0, None, part.size)) for part in source.parts]
     return [Unit(part, span) for part in source.parts for span in part.spans(unit_bytes)]

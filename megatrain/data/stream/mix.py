@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
-from megatrain.data.batch import EPOCH, FeedPlan
+from megatrain.config.durations import EPOCH
+from megatrain.data.batch import LoaderPlan
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import TransformProcesses
@@ -16,13 +16,14 @@ from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.cursor import Cursor, Events, Place, Workers
 from megatrain.data.stream.layout import Layout
 from megatrain.data.stream.team import Team
+from megatrain.errors import UserError
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
 
 
 class Mix:
     def __init__(
-        self, data: DataConfig, plan: FeedPlan, lanes: int, own: list[int], encoder: DocumentEncoder | None
+        self, data: DataConfig, plan: LoaderPlan, lanes: int, own: list[int], encoder: DocumentEncoder | None
     ) -> None:
         self.sources = open_sources(data, packed=encoder is not None)
         self.cursors: dict[int, list[Cursor]] = {lane: [] for lane in own}

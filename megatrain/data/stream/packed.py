@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import Batch, FeedPlan, Position, TokenRow
+from megatrain.data.batch import Batch, LoaderPlan, Position, TokenRow
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.stream.cursor import Cursor, Events
 from megatrain.data.stream.mix import Mix
@@ -15,7 +15,7 @@ from megatrain.data.stream.mix import Mix
 class PackedBatches:
     """With more ranks than lanes, several ranks pack the same lane and keep its rows in turn."""
 
-    def __init__(self, data: DataConfig, encoder: DocumentEncoder, plan: FeedPlan) -> None:
+    def __init__(self, data: DataConfig, encoder: DocumentEncoder, plan: LoaderPlan) -> None:
         self._data, self._plan, self._end_id = data, plan, encoder.end_id
         stored = plan.position or {}
         self._lanes: int = stored.get("lanes") or data.lanes or plan.batch_size_at(plan.first_step)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatrain.config.errors import UserError
 from megatrain.data.formats.part import Item
 from megatrain.data.stream.layout import Layout, keyed_number
 from megatrain.data.stream.windows import Address, Window, read_windows
+from megatrain.errors import UserError
 
 
-class Share(NamedTuple):
+class TeamShare(NamedTuple):
     """One lane's part of a window."""
 
     address: Address
@@ -35,10 +35,10 @@ class Team:
         """`starts` has the members on this rank. `worth` is (progress, the passes that make it)."""
         self._layout, self._team, self._starts, self._worth = layout, team, starts, worth
         self._windows = read_windows(layout, team, min(starts.values()), end_pass)
-        self._shares: dict[int, deque[Share]] = {member: deque() for member in starts}
+        self._shares: dict[int, deque[TeamShare]] = {member: deque() for member in starts}
         self._failure: UserError | None = None
 
-    def next_share(self, member: int) -> Share | None:
+    def next_share(self, member: int) -> TeamShare | None:
         """None at the end. A failure to read is raised for each member when it gets that far."""
         while not self._shares[member]:
             if self._failure is not None:
@@ -70,7 +70,9 @@ class Team:
             first, end = bounds[index : index + 2] if items else (0, 1)
             step = (window.place[1] - window.place[0]) / (end - first)
             place = address.passes + window.place[0] + step * keyed_number(*key, member) / 2**64
-            self._shares[member].append(Share(address, items[first:end], marks[first : end + 1], place, step))
+            self._shares[member].append(
+                TeamShare(address, items[first:end], marks[first : end + 1], place, step)
+            )
 
     def _mark(self, passes: int, offset: int) -> int:
         progress, repeat = self._worth

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.chat.records import read_conversation
-from megatrain.data.records.preparation import Outcome, Preparer
+from megatrain.data.records.preparation import Prepared, Preparer
 from megatrain.data.records.shaping import find_key, missing_field
 from megatrain.data.sources.source import open_sources
+from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 def read_texts(data: DataConfig) -> Iterator[str]:
     """One pass over `data.train`, whatever the sources' weights, without the held-out records.
 
-    This reads the sources directly, since a record feed would hold a text file whole.
+    This reads the sources directly, since a record loader would hold a text file whole.
     """
     bad_rows = 0
     for source in open_sources(data, packed=True):
@@ -34,7 +34,7 @@ def read_texts(data: DataConfig) -> Iterator[str]:
                 logger.warning("Skipped %s", fault)
 
 
-def _texts_of(outcome: Outcome) -> list[str]:
+def _texts_of(outcome: Prepared) -> list[str]:
     if outcome.fault is not None:
         raise BadRecord(outcome.fault)
     record: Record | None = outcome.value

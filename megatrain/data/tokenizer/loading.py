@@ -10,9 +10,9 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from transformers import AutoTokenizer, TokenizersBackend
 
-from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.conversion import convert_sentencepiece
 from megatrain.data.tokenizer.pinning import pin_tokenizer
+from megatrain.errors import UserError
 
 _ADVICE = "set model.tokenizer to a tokenizer's folder, a hub id or a SentencePiece .model file"
 _CONFIG = "tokenizer_config.json"

@@ -10,10 +10,10 @@ from typing import Literal
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.chatml import TURN_END, TURN_START
 from megatrain.data.tokenizer.conversion import convert_sentencepiece
 from megatrain.data.tokenizer.sampling import PASSAGE_CHARS, SAMPLE_CHARS, sample_passages
+from megatrain.errors import UserError
 
 _END_OF_TEXT = "<|endoftext|>"
 _PADDING = "<|pad|>"

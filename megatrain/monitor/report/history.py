@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from megatrain.monitor.records import METRICS, SAMPLES, is_number, read_records
 from megatrain.monitor.run_folder import RunFolder
 
 
 @dataclass
-class Series:
+class Curve:
     steps: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
@@ -23,7 +23,7 @@ class History:
     name: str
     status: dict[str, Any]
     config: dict[str, Any]
-    series: dict[str, Series]
+    series: dict[str, Curve]
     """Only finite numbers, and no series without any."""
     samples: list[dict[str, Any]]
     """Of the last step that has some."""
@@ -46,7 +46,7 @@ def find_runs(paths: list[Path]) -> dict[str, Path]:
 
 
 def read_history(name: str, path: Path) -> History:
-    series: dict[str, Series] = defaultdict(Series)
+    series: dict[str, Curve] = defaultdict(Curve)
     for record in read_records(path / METRICS):
         step = record.pop("step")
         for key, value in record.items():

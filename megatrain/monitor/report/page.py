@@ -7,9 +7,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from megatrain.config.errors import UserError
 from megatrain.config.loading import flatten
-from megatrain.config.messages import printable
+from megatrain.errors import UserError, printable
 from megatrain.monitor.report import charts
 from megatrain.monitor.report.charts import Chart, Floats
 from megatrain.monitor.report.history import History

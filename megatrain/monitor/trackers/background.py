@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from megatrain.config.errors import UserError
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import describe
+from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.tracker import Samples, TrackedRun, Tracker
 

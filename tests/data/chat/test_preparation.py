@@ -4,9 +4,9 @@ import json
 import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
+from megatrain.errors import UserError
 from tests.data.chat.templates import CHATML, GEMMA, LLAMA3, MISTRAL, Viewer, assistant, make_tokenizer, user
 
 CHAT = [user("q"), assistant("a")]

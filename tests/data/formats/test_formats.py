@@ -9,11 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from megatrain.config.data import DataConfig, SourceConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import BadRecord
 from megatrain.data.formats.choice import open_part
 from megatrain.data.formats.part import MAX_NESTING, MAX_RECORD_BYTES
 from megatrain.data.sources.storage import File
+from megatrain.errors import UserError
 from tests.data.reading import END, jsonl, make_texts, plain_rows, records, run, texts, write
 from tests.data.writers import WRITERS, delimited, source_of
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
+from megatrain.errors import UserError
 from tests.data.reading import END, START, byte_tokenizer, jsonl, make_texts, plain_rows, rows_of, run, write
 
 A, B, C = b"abc"

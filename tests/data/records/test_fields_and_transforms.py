@@ -3,8 +3,8 @@ import os
 import pytest
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
 from megatrain.data.batch import Encoded
+from megatrain.errors import UserError
 from tests.data.reading import jsonl, make_texts, plain_rows, records, rows_of, run, texts, write
 
 TRANSFORMS = """

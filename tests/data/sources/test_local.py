@@ -2,8 +2,8 @@ import datasets
 import pytest
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
-from megatrain.data.feeds import eval_sets
+from megatrain.data.loaders import eval_sets
+from megatrain.errors import UserError
 from tests.data.reading import jsonl, lane_documents, make_texts, run, texts, write
 from tests.data.writers import parquet
 

@@ -10,11 +10,11 @@ import fsspec
 import pytest
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
-from megatrain.data.batch import EPOCH
-from megatrain.data.feeds import fingerprint
+from megatrain.config.durations import EPOCH
+from megatrain.data.loaders import fingerprint
 from megatrain.data.sources import hub, storage
 from megatrain.data.stream import layout
+from megatrain.errors import UserError
 from tests.data.reading import jsonl, lane_documents, make_texts, plain_rows, records, run, texts, write
 from tests.data.writers import WRITERS, parquet
 

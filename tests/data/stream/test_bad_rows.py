@@ -1,9 +1,9 @@
 import pytest
 
 from megatrain.config.data import DataConfig
-from megatrain.config.errors import UserError
-from megatrain.data.batch import BadRecord, Encoded, FeedPlan
-from megatrain.data.feeds import open_record_feed
+from megatrain.data.batch import BadRecord, Encoded, LoaderPlan
+from megatrain.data.loaders import open_record_loader
+from megatrain.errors import UserError
 from tests.data.reading import jsonl, lane_documents, make_texts, rows_of, run, write
 
 
@@ -14,16 +14,16 @@ def with_bad_lines(path, count, bad):
 
 def test_a_bad_row_is_raised_at_its_own_batch_with_file_and_line(tmp_path):
     data = DataConfig(train=with_bad_lines(tmp_path / "a.jsonl", 20, {7}), shuffle=False, queue_size=9)
-    feed = open_record_feed(data, Encoded, FeedPlan(0, lambda step: 2))
-    assert [next(feed).origins[1].rpartition("/")[2] for _ in range(3)] == [
+    loader = open_record_loader(data, Encoded, LoaderPlan(0, lambda step: 2))
+    assert [next(loader).origins[1].rpartition("/")[2] for _ in range(3)] == [
         "a.jsonl:2",
         "a.jsonl:4",
         "a.jsonl:6",
     ]
     for _ in range(2):
         with pytest.raises(UserError, match=r"a\.jsonl:7: not valid JSON.*max_bad_rows"):
-            next(feed)
-    feed.close()
+            next(loader)
+    loader.close()
 
 
 @pytest.mark.parametrize("how", [{}, {"encode": Encoded}])

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import EPOCH, Encoded, FeedPlan
-from megatrain.data.feeds import open_record_feed
+from megatrain.config.durations import EPOCH
+from megatrain.data.batch import Encoded, LoaderPlan
+from megatrain.data.loaders import open_record_loader
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.sources.storage import File
 from megatrain.data.stream import layout
@@ -191,12 +192,14 @@ def test_ranks_get_about_equal_lengths_and_encode_only_their_share(tmp_path):
 def test_the_queue_is_bounded_and_closing_ends_the_threads(tmp_path):
     data = DataConfig(train=write(tmp_path / "a.jsonl", jsonl(make_texts(100))), queue_size=3)
     before, encoded = set(threading.enumerate()), threading.Semaphore(0)
-    feed = open_record_feed(data, lambda record: Encoded(encoded.release()), FeedPlan(0, lambda step: 1))
+    loader = open_record_loader(
+        data, lambda record: Encoded(encoded.release()), LoaderPlan(0, lambda step: 1)
+    )
     assert all(encoded.acquire(timeout=30) for _ in range(4))  # three queued and one in hand
     time.sleep(0.1)
     assert not encoded.acquire(blocking=False)
     started = set(threading.enumerate()) - before
-    feed.close()
+    loader.close()
     for thread in started:
         thread.join(30)
     assert not any(thread.is_alive() for thread in started)
@@ -204,6 +207,6 @@ def test_the_queue_is_bounded_and_closing_ends_the_threads(tmp_path):
 
 def test_batches_past_the_end_are_empty_and_last(tmp_path):
     data = DataConfig(train=write(tmp_path / "a.jsonl", jsonl(["a", "b"])))
-    feed = open_record_feed(data, Encoded, FeedPlan(0, lambda step: 2, epochs=1))
-    assert [(len(batch.rows), batch.last) for batch in (next(feed), next(feed))] == [(2, True), (0, True)]
-    feed.close()
+    loader = open_record_loader(data, Encoded, LoaderPlan(0, lambda step: 2, epochs=1))
+    assert [(len(batch.rows), batch.last) for batch in (next(loader), next(loader))] == [(2, True), (0, True)]
+    loader.close()

@@ -5,8 +5,8 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
-from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint
+from megatrain.errors import UserError
 from tests.data.chat.templates import Viewer
 from tests.data.tokenizer.corpus import HARD_TEXTS, documents
 

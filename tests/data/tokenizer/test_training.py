@@ -4,9 +4,9 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
-from megatrain.config.errors import UserError
 from megatrain.data.tokenizer.sampling import sample_passages
 from megatrain.data.tokenizer.training import train_tokenizer
+from megatrain.errors import UserError
 from tests.data.tokenizer.corpus import HARD_TEXTS, documents, random_texts
 
 

@@ -1,0 +1,132 @@
+"""The stages: each one's task, its defaults and its demo. Importing this loads no heavy library."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatrain.config.schema import Config
+from megatrain.errors import UserError
+
+DEMO_ASSETS = "runs/demo-assets"
+
+
+@dataclass(frozen=True)
+class Stage:
+    task: str
+    """`module:Class` in this package; the class takes the configuration."""
+    defaults: dict[str, Any]
+    """By dotted key, where they differ from the schema's."""
+    demo: dict[str, Any]
+    demo_starts_from: str | None = None
+    """The stage whose demo makes this demo's model."""
+    demo_prompts: tuple[str, ...] = ()
+    """What the demo's model is asked when it ends."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """Keys that must keep their defaults here, each with the reason."""
+
+    def make_task(self, config: Config) -> Any:
+        module, name = self.task.split(":")
+        return getattr(importlib.import_module(f"megatrain.tasks.{module}"), name)(config)
+
+
+_TUNING = {"optim.betas": [0.9, 0.999], "optim.weight_decay": 0.0, "data.seq_len": 2048}
+_NO_Z_LOSS = {"train.z_loss": "it is a term of the next-token loss"}
+_SUMS = ("What is 7 + 5?", "What is 13 + 6?")
+
+
+def _demo_data(name: str) -> dict[str, Any]:
+    return {"data.train": f"{DEMO_ASSETS}/{name}.jsonl", "data.eval": f"{DEMO_ASSETS}/{name}_eval.jsonl"}
+
+
+_DEMO = {"data.seq_len": 128, "eval.every": 100, "checkpoint.every": 100, "log.every": 20}
+
+STAGES = {
+    "pretrain": Stage(
+        task="pretrain:Pretrain",
+        defaults={"optim.warmup": "1%", "guard.spikes": True},
+        demo={
+            **_DEMO,
+            **_demo_data("text"),
+            "model.path": f"{DEMO_ASSETS}/model",
+            "train.batch_size": 16,
+            "train.max_steps": 500,
+            "optim.lr": 4e-3,
+            "optim.warmup": "5%",
+        },
+        demo_prompts=("Return the",),
+    ),
+    "sft": Stage(
+        task="sft:Sft",
+        defaults={
+            **_TUNING,
+            "optim.lr": 2e-5,
+            "optim.warmup": "3%",
+            "train.batch_size": 32,
+            "guard.spikes": True,
+        },
+        demo={
+            **_DEMO,
+            **_demo_data("sums"),
+            "model.path": f"{DEMO_ASSETS}/model",
+            "train.max_steps": 300,
+            "optim.lr": 2e-3,
+        },
+        demo_prompts=_SUMS,
+    ),
+    "dpo": Stage(
+        task="dpo:Dpo",
+        defaults={**_TUNING, "optim.lr": 5e-7, "optim.warmup": "10%", "train.batch_size": 32},
+        demo={
+            **_DEMO,
+            **_demo_data("pairs"),
+            "train.max_steps": 100,
+            "optim.lr": 1e-4,
+            "dpo.sft_weight": 1.0,
+        },
+        demo_starts_from="sft",
+        demo_prompts=_SUMS,
+        refused=_NO_Z_LOSS,
+    ),
+    "reward": Stage(
+        task="reward:Reward",
+        defaults={**_TUNING, "optim.lr": 1e-5, "optim.warmup": "3%", "train.batch_size": 32},
+        demo={**_DEMO, **_demo_data("pairs"), "train.max_steps": 200, "optim.lr": 5e-4},
+        demo_starts_from="sft",
+        refused={**_NO_Z_LOSS, "log.prompts": "a reward model writes no text"},
+    ),
+    "rl": Stage(
+        task="rl.task:Rl",
+        defaults={
+            **_TUNING,
+            "data.seq_len": 1024,
+            "optim.lr": 1e-6,
+            "optim.schedule": "constant",
+            "train.batch_size": 32,
+            "checkpoint.every": 50,
+            "eval.every": 50,
+            "log.every": 1,
+        },
+        demo={
+            **_DEMO,
+            **_demo_data("sums"),
+            "rl.reward": "numeric_answer",
+            "rl.max_new_tokens": 12,
+            "train.batch_size": 16,
+            "train.max_steps": 100,
+            "optim.lr": 1e-4,
+        },
+        demo_starts_from="sft",
+        demo_prompts=_SUMS,
+        refused={
+            **_NO_Z_LOSS,
+            "guard.spikes": "a policy's loss stays near zero, so it has no level to spike from",
+            "lora.dropout": "the sampler and the trainer must give a token the same probability",
+        },
+    ),
+}
+
+
+def stage_named(name: str) -> Stage:
+    if name not in STAGES:
+        raise UserError(f"unknown stage {name!r}; the stages are {', '.join(STAGES)}")
+    return STAGES[name]

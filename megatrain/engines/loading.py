@@ -1,0 +1,53 @@
+"""Making an engine, and its weights as shards by name, which is how checkpoints hold them."""
+
+from collections.abc import Collection
+
+from megatrain.distributed.shards import Shard
+from megatrain.engines.engine import Engine, EngineSettings, OptimizerFactory
+from megatrain.models.spec import ModelSpec, Weights, persistent_buffers
+
+
+def load_weights(engine: Engine, weights: Weights, names: Collection[str] | None = None) -> None:
+    """Fill this rank's pieces from whole tensors, of which one exists at a time."""
+    shards = {
+        name: piece.shard_of(piece.holder) for name, piece in (engine.pieces | engine.frozen_pieces).items()
+    }
+    shards |= _buffer_shards(engine, is_replica=False)
+    for name, whole in weights(shards.keys() if names is None else names):
+        shards[name].fill_from(whole)
+
+
+def weight_shards(engine: Engine, rank: int, with_frozen: bool = False) -> dict[str, Shard]:
+    """What training changes: the trained parameters, and buffers as the first rank has them."""
+    pieces = engine.pieces | (engine.frozen_pieces if with_frozen else {})
+    shards = {name: piece.shard_of(piece.holder) for name, piece in pieces.items()}
+    return shards | _buffer_shards(engine, is_replica=rank > 0)
+
+
+def _buffer_shards(engine: Engine, is_replica: bool) -> dict[str, Shard]:
+    return {
+        name: Shard.whole(buffer, is_replica) for name, buffer in persistent_buffers(engine.module).items()
+    }
+
+
+def create_engine(
+    spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+) -> Engine:
+    """Allocate this rank's shards. Their values come after, from the spec or from a checkpoint."""
+    if settings.ds_config is None:
+        from megatrain.engines.fsdp import FsdpEngine
+
+        return FsdpEngine(spec, settings, make_optimizer)
+    from megatrain.engines.deepspeed import DeepSpeedEngine
+
+    return DeepSpeedEngine(spec, settings, make_optimizer)
+
+
+def create_frozen_engine(spec: ModelSpec, settings: EngineSettings) -> Engine:
+    """A model that only infers, sharded like a trained one and with its weights loaded."""
+    spec.module.requires_grad_(False).eval()
+    engine = create_engine(spec, settings, None)
+    with settings.mesh.world.together():
+        load_weights(engine, spec.weights)
+    engine.refresh()
+    return engine

@@ -1,0 +1,150 @@
+"""Three ways to run a model one token at a time, from the fastest to the one that any model can take.
+
+Shapes: P prompts, B live sequences, L tokens so far, V vocabulary.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from megatrain.inference.shared_cache import SHARED_ATTENTION, SharedCache
+from megatrain.kernels.attention import layout_for_model
+from megatrain.kernels.packing import Group, Ids, pack_groups, to_device
+from megatrain.models.language_model import LanguageModel
+
+
+class Decoder(Protocol):
+    """`start` and `advance` each make one forward pass, and give each sequence's next logits."""
+
+    def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        """Begin `counts[p]` sequences with each prompt, to be advanced up to `room` times."""
+
+    def advance(self, tokens_B: Tensor) -> Tensor: ...
+
+    def keep(self, rows: Ids) -> None:
+        """Go on with these sequences only, in this order."""
+
+
+def choose_decoder(language_model: LanguageModel, device: torch.device) -> Decoder:
+    model = language_model.model
+    # The start-up check has shown that such a model's tokens meet only in the attention function.
+    if language_model.path.isolation == "packed":
+        return SharedPromptDecoder(model, device)
+    if _takes(model, "cache") and _takes(model, "attention_mask"):
+        return OwnCacheDecoder(model, device)
+    return RecomputingDecoder(model, device)
+
+
+class SharedPromptDecoder:
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._config = model.config.get_text_config()
+
+    def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        lengths = [len(prompt) for prompt in prompts]
+        self._cache = SharedCache(lengths, counts, room, self._device)
+        self._positions_B = to_device(np.repeat(lengths, counts), self._device)
+        packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
+        layout = layout_for_model(self._model, packed)
+        ends = to_device(np.cumsum(lengths) - 1, self._device)
+        inputs = packed.input_ids_T[None], packed.position_ids_T[None]
+        if _takes(self._model, "logits_to_keep"):
+            logits_PV = self._forward(*inputs, attention_layout=layout, logits_to_keep=ends)[0]
+        else:
+            logits_PV = self._forward(*inputs, attention_layout=layout)[0, ends]
+        return logits_PV[_prompt_of_each(counts, self._device)]
+
+    def advance(self, tokens_B: Tensor) -> Tensor:
+        self._cache.begin_token()
+        positions, self._positions_B = self._positions_B, self._positions_B + 1
+        return self._forward(tokens_B[:, None], positions[:, None])[:, 0]
+
+    def keep(self, rows: Ids) -> None:
+        self._cache.keep(rows)
+        self._positions_B = self._positions_B[to_device(rows, self._device)]
+
+    def _forward(self, ids: Tensor, positions: Tensor, **options: Any) -> Tensor:
+        before, self._config._attn_implementation = self._config._attn_implementation, SHARED_ATTENTION
+        try:
+            options |= {"use_cache": False, "shared_cache": self._cache}
+            return self._model(input_ids=ids, position_ids=positions, **options).logits
+        finally:
+            self._config._attn_implementation = before
+
+
+class OwnCacheDecoder:
+    """The model's own cache on a batch padded on the left. A prompt is computed once and then copied."""
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._takes_positions = _takes(model, "position_ids")
+        self._options = {"logits_to_keep": 1} if _takes(model, "logits_to_keep") else {}
+
+    def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        longest = max(len(prompt) for prompt in prompts)
+        ids = np.stack([np.pad(prompt, (longest - len(prompt), 0), constant_values=-1) for prompt in prompts])
+        self._mask_BL = to_device((ids >= 0).astype(np.int64), self._device)
+        self._cache: Any = None
+        logits_PV = self._forward(to_device(ids.clip(0), self._device))
+        self.keep(np.repeat(np.arange(len(counts)), counts))
+        return logits_PV[_prompt_of_each(counts, self._device)]
+
+    def advance(self, tokens_B: Tensor) -> Tensor:
+        self._mask_BL = torch.nn.functional.pad(self._mask_BL, (0, 1), value=1)
+        return self._forward(tokens_B[:, None])
+
+    def keep(self, rows: Ids) -> None:
+        index = to_device(rows, self._device)
+        self._cache.reorder_cache(index)
+        self._mask_BL = self._mask_BL[index]
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        options: dict[str, Any] = {"attention_mask": self._mask_BL, "use_cache": True, **self._options}
+        if self._takes_positions:
+            options["position_ids"] = (self._mask_BL.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = self._model.prepare_inputs_for_generation(
+            ids, cache=self._cache, is_first_iteration=self._cache is None, **options
+        )
+        outputs = self._model(**inputs)
+        self._cache = outputs.cache
+        return outputs.logits[:, -1]
+
+
+class RecomputingDecoder:
+    """No cache: every token runs the whole sequences again, padded on the right."""
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._model, self._device = model, device
+
+    def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        self._width = max(len(prompt) for prompt in prompts)
+        ids = np.stack([np.pad(prompt, (0, self._width + room - len(prompt))) for prompt in prompts])
+        self._ids_BL = to_device(ids.repeat(counts, 0), self._device)
+        self._last_B = to_device(np.repeat([len(prompt) - 1 for prompt in prompts], counts), self._device)
+        return self._forward()
+
+    def advance(self, tokens_B: Tensor) -> Tensor:
+        self._width, self._last_B = self._width + 1, self._last_B + 1
+        self._ids_BL.scatter_(1, self._last_B[:, None], tokens_B[:, None])
+        return self._forward()
+
+    def keep(self, rows: Ids) -> None:
+        index = to_device(rows, self._device)
+        self._ids_BL, self._last_B = self._ids_BL[index], self._last_B[index]
+
+    def _forward(self) -> Tensor:
+        logits = self._model(input_ids=self._ids_BL[:, : self._width], use_cache=False).logits
+        return logits.take_along_dim(self._last_B[:, None, None], dim=1)[:, 0]
+
+
+def _takes(model: PreTrainedModel, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def _prompt_of_each(counts: Sequence[int], device: torch.device) -> Tensor:
+    return to_device(np.repeat(np.arange(len(counts)), counts), device)

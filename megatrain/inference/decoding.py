@@ -1,0 +1,83 @@
+"""One batch of sequences, from their prompts to their completions. Shapes: B sequences, N new tokens."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatrain.inference.decoders import Decoder
+from megatrain.inference.drawing import draw, noise_table
+from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.shared_cache import fill_gaps
+from megatrain.kernels.packing import to_device
+
+# Learning which sequences have ended means waiting for the device, so on a GPU it is done now and then.
+TOKENS_PER_CHECK = {"cpu": 1, "cuda": 8}
+
+
+class Decoding:
+    """Call `step` while `is_running`. To keep pace with other ranks, it may go on to the length limit."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        requests: Sequence[Request],
+        rules: SamplingRules,
+        device: torch.device,
+        infer: Callable[[Callable[[], Tensor]], Tensor] = operator.call,
+    ) -> None:
+        """`infer` makes each forward pass, and is an engine's where the model is sharded."""
+        self._infer = infer
+        self._decoder, self._requests, self._rules, self._device = decoder, requests, rules, device
+        seeds = [seed for request in requests for seed in request.seeds]
+        self._noise_BN = to_device(noise_table(seeds, rules.max_new_tokens), device)
+        self._tokens_BN = torch.zeros_like(self._noise_BN, dtype=torch.int64)
+        self._log_probs_BN = torch.zeros_like(self._noise_BN)
+        self._live = torch.arange(len(seeds), device=device)
+        self._stop_ids = to_device(np.array(rules.stop_ids, dtype=np.int64), device)
+        self._length = 0
+        self.is_running = True
+
+    def step(self) -> Tensor:
+        """Draw tokens up to the next check for ended sequences, and return them."""
+        first = self._length
+        while self._length < min(first + TOKENS_PER_CHECK[self._device.type], self._rules.max_new_tokens):
+            self._draw_one()
+        drawn = self._tokens_BN[self._live, first : self._length]
+        self.is_running &= self._length < self._rules.max_new_tokens
+        if self.is_running:
+            self._drop(torch.isin(drawn, self._stop_ids).any(1).cpu().numpy())
+        return drawn
+
+    def completions(self) -> list[list[Completion]]:
+        tokens, log_probs = (
+            part[:, : self._length].cpu().numpy() for part in (self._tokens_BN, self._log_probs_BN)
+        )
+        stops = np.isin(tokens, self._rules.stop_ids)
+        ends = np.where(stops.any(1), stops.argmax(1) + 1, self._length)
+        flat = (
+            Completion(tokens[row, :end], log_probs[row, :end], truncated=not stops[row].any())
+            for row, end in enumerate(ends)
+        )
+        return [list(itertools.islice(flat, len(request.seeds))) for request in self._requests]
+
+    def _draw_one(self) -> None:
+        if self._length == 0:
+            prompts = [request.prompt for request in self._requests]
+            counts = [len(request.seeds) for request in self._requests]
+            logits = self._infer(lambda: self._decoder.start(prompts, counts, self._rules.max_new_tokens - 1))
+        else:
+            logits = self._infer(lambda: self._decoder.advance(self._tokens_BN[self._live, self._length - 1]))
+        place = self._live, self._length
+        self._tokens_BN[place], self._log_probs_BN[place] = draw(logits, self._noise_BN[place], self._rules)
+        self._length += 1
+
+    def _drop(self, ended: np.ndarray) -> None:
+        self.is_running = not ended.all()
+        if ended.any():
+            rows = fill_gaps(np.flatnonzero(~ended)) if self.is_running else np.zeros(1, dtype=np.int64)
+            self._decoder.keep(rows)
+            self._live = self._live[to_device(rows, self._device)]

@@ -1,0 +1,111 @@
+"""A saved model, whole on one device, writing one reply at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+import torch
+from transformers import TextStreamer
+
+from megatrain.checkpoint.architecture import is_classifier
+from megatrain.checkpoint.model_source import ModelSource
+from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.config.chat import ChatConfig
+from megatrain.config.schema import Config
+from megatrain.data.batch import BadRecord, Record
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder, prepare_chat_tokenizer
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh, pick_device
+from megatrain.errors import UserError
+from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.samplers import sample_plain
+from megatrain.kernels.packing import Ids
+from megatrain.models.spec import persistent_buffers, set_storage
+from megatrain.training.runtime import Runtime
+
+
+class Writer:
+    def __init__(self, config: Config, plain: bool) -> None:
+        """Loads no weights. It converses if the tokenizer has a chat template, unless `plain` is set."""
+        path = str(config.model.path)
+        self._config, self._text = config, StartingModel(config, False, ModelSource(path, config.model))
+        if is_classifier(self._text.architecture):
+            raise UserError(f"{path} is a reward model: it scores text and can't write any")
+        if not self._text.source.has_weights:
+            raise UserError(f"{path} has no weights; name a trained model, a run folder or a checkpoint")
+        self.converses = bool(self._text.tokenizer.chat_template) and not plain
+        chat, tokenizer = ChatConfig(plain_text=not self.converses), self._text.tokenizer
+        own_stops = self._text.source.generation_config().eos_token_id
+        stops = [*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *np.ravel(own_stops).tolist()]
+        self._stop_ids = tuple({stop for stop in stops if stop is not None})
+        self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT)
+
+    def load(self) -> None:
+        self._device = pick_device(self._config.device)
+        runtime = Runtime(self._config, Mesh(Ranks(), self._device, local_size=1))
+        built = self._text.build(runtime, dropout=False)
+        self._model, module = built.forward, built.spec.module.requires_grad_(False).eval()
+        parameters, buffers = dict(module.named_parameters()), persistent_buffers(module)
+        for name, values in built.spec.weights(list(chain(parameters, buffers))):
+            if name in parameters:
+                set_storage(parameters[name], values.to(self._device, runtime.precision.working))
+            else:
+                buffers[name].copy_(values)
+        module.to(self._device)
+
+    def write(
+        self, record: Record, rules: SamplingRules, seed: int, show: Callable[[str], None]
+    ) -> tuple[str, bool]:
+        """The reply to a record's prompt, and whether a limit cut it. `show` gets its text as it comes."""
+        prompt = self._encode(record)
+        room = (self._text.position_limit or NO_LIMIT) - len(prompt)
+        if room < 1:
+            raise UserError(
+                f"the prompt has {len(prompt)} tokens, which fill the model's positions; shorten it"
+            )
+        rules = replace(rules, stop_ids=self._stop_ids, max_new_tokens=min(rules.max_new_tokens, room))
+        stream = _Stream(
+            self._text.tokenizer, self._stop_ids, show, [] if self.converses else prompt[-1:].tolist()
+        )
+        ((completion,),) = sample_plain(
+            self._model, [Request(prompt, [seed])], rules, self._device, 1, stream.add
+        )
+        stream.end()
+        _check_finite(completion)
+        return stream.text, completion.truncated
+
+    def _encode(self, record: Record) -> Ids:
+        try:
+            row = self._encoder.prompt(record).row
+        except BadRecord as error:
+            raise UserError(str(error)) from None
+        assert row is not None
+        return row.input_ids
+
+
+def _check_finite(completion: Completion) -> None:
+    if np.isnan(completion.log_probs).any():
+        raise UserError("the model's logits are not numbers; try --precision fp32, or an earlier checkpoint")
+
+
+class _Stream(TextStreamer):
+    """Text in whole words, up to the first stop token."""
+
+    def __init__(
+        self, tokenizer: object, stop_ids: tuple[int, ...], show: Callable[[str], None], lead: list[int]
+    ) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._stop_ids, self._show, self._has_stopped, self.text = stop_ids, show, False, ""
+        # Decoded after the prompt's last token, a first word keeps the space before it.
+        self.token_cache, self.print_len = lead, len(self.tokenizer.decode(lead, skip_special_tokens=True))
+
+    def add(self, tokens: torch.Tensor) -> None:
+        for token in tokens[0].cpu():
+            self._has_stopped |= int(token) in self._stop_ids
+            if not self._has_stopped:
+                self.put(token[None])
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        self._show(text)

@@ -1,0 +1,43 @@
+"""What a sampler is asked and what it answers. An inference server could stand behind the same interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain.kernels.packing import Ids
+
+
+@dataclass(frozen=True)
+class SamplingRules:
+    """All that decides a draw. The defaults in a model's `generation_config` play no part."""
+
+    max_new_tokens: int
+    stop_ids: tuple[int, ...] = ()
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seeds: Sequence[int]
+    """One for each completion wanted; it is that completion's only source of randomness."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: Ids
+    """With the stop token, if one came."""
+    log_probs: NDArray[np.float32]
+    """At the rules' temperature, before top-k and top-p."""
+    truncated: bool
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
+        """Each request's completions from the current weights. Every rank calls it, even with no request."""

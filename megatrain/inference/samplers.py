@@ -1,0 +1,109 @@
+"""Samplers that run in the training processes: on a gathered copy of the weights, or on the shards."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatrain.distributed.mesh import Mesh
+from megatrain.engines.engine import Engine
+from megatrain.inference.decoders import choose_decoder
+from megatrain.inference.decoding import Decoding
+from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.kernels.cpu.onednn import prepacked_linears
+from megatrain.models.language_model import LanguageModel
+from megatrain.models.spec import set_storage
+
+_FILLER = Request(np.zeros(1, dtype=np.int64), seeds=[0])
+
+
+class GatheredSampler:
+    """Gathers the weights once per call, into a twin of the model that holds no memory between calls."""
+
+    def __init__(self, twin: LanguageModel, engine: Engine, mesh: Mesh, max_sequences: int) -> None:
+        self._twin, self._engine, self._device = twin, engine, mesh.device
+        self._ranks, self._max_sequences = mesh.world, max_sequences
+        twin.model.requires_grad_(False).eval()
+
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
+        weights = chain(
+            self._engine.whole_weights(), self._engine.module.named_buffers(remove_duplicate=False)
+        )
+        with _holding(self._twin.model, weights), self._ranks.together():
+            return sample_plain(self._twin, requests, rules, self._device, self._max_sequences)
+
+
+class LockstepSampler:
+    """Decodes on the shards. Each token gathers every block, so all ranks go on until the last has done."""
+
+    def __init__(self, model: LanguageModel, engine: Engine, mesh: Mesh, max_sequences: int) -> None:
+        self._model, self._engine, self._mesh, self._max_sequences = model, engine, mesh, max_sequences
+
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
+        batches = _batches(requests, self._max_sequences)
+        fillers = self._most(len(batches)) - len(batches)
+        # The blocks were compiled for packed micro-batches, not for one token at a time.
+        with torch.compiler.set_stance("force_eager"):
+            results = [self._decode(batch, rules) for batch in batches + [[_FILLER]] * fillers]
+        return list(chain.from_iterable(results[: len(batches)]))
+
+    def _decode(self, batch: list[Request], rules: SamplingRules) -> list[list[Completion]]:
+        device = self._mesh.device
+        decoding = Decoding(choose_decoder(self._model, device), batch, rules, device, self._engine.infer)
+        while self._most(decoding.is_running):
+            decoding.step()
+        return decoding.completions()
+
+    def _most(self, count: int) -> int:
+        return max(self._mesh.world.gather_integers([int(count)]))[0]
+
+
+def sample_plain(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    rules: SamplingRules,
+    device: torch.device,
+    max_sequences: int,
+    on_tokens: Callable[[Tensor], None] | None = None,
+) -> list[list[Completion]]:
+    """From a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
+    completions = []
+    with torch.inference_mode(), prepacked_linears(model.model):
+        for batch in _batches(requests, max_sequences):
+            decoding = Decoding(choose_decoder(model, device), batch, rules, device)
+            while decoding.is_running:
+                tokens = decoding.step()
+                if on_tokens:
+                    on_tokens(tokens)
+            completions += decoding.completions()
+    return completions
+
+
+def _batches(requests: Sequence[Request], max_sequences: int) -> list[list[Request]]:
+    """A request is never split, so one with more seeds than the limit runs alone."""
+    batches: list[list[Request]] = []
+    room = 0
+    for request in requests:
+        if len(request.seeds) > room:
+            batches.append([])
+            room = max_sequences
+        batches[-1].append(request)
+        room -= len(request.seeds)
+    return batches
+
+
+@contextmanager
+def _holding(twin: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+    parameters = dict(twin.named_parameters())
+    for name, values in weights:
+        if name in parameters:
+            set_storage(parameters[name], values.detach())
+        else:
+            owner, _, attribute = name.rpartition(".")
+            setattr(twin.get_submodule(owner), attribute, values)
+    yield
+    for parameter in parameters.values():
+        set_storage(parameter, torch.empty_like(parameter, device="meta"))

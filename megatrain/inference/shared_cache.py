@@ -1,0 +1,175 @@
+"""A key-value cache that holds each prompt once, and the attention function that reads it.
+
+Prompts are padded on the left, so a key's distance from the query is the same in every row. The queries of
+one prompt's samples meet its keys in one matrix product.
+
+Shapes: P prompts of S tokens with up to M samples each, B live sequences of up to N new tokens, T packed
+tokens, H query heads, K key heads, G = H / K, D head size.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from megatrain.kernels.attention import packed_attention
+from megatrain.kernels.packing import Ids, to_device
+
+SHARED_ATTENTION = "megatrain_shared_prompt"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    prompt_keys_PKSD: Tensor
+    prompt_values_PKSD: Tensor
+    keys_BKND: Tensor
+    values_BKND: Tensor
+
+
+@dataclass(frozen=True)
+class _Seating:
+    """The way between the order of the sequences, (B, K), and a grid by prompt, (P, K, M)."""
+
+    prompts: int
+    to_grid: Tensor
+    from_grid: Tensor
+    padding_bias: Tensor
+
+
+class SharedCache:
+    def __init__(
+        self, lengths: Sequence[int], counts: Sequence[int], room: int, device: torch.device
+    ) -> None:
+        """For prompts of these lengths, with so many samples each, and room for so many tokens after them."""
+        self._room, self._device, self._width = room, device, max(counts)
+        self._real_PS = np.arange(max(lengths))[::-1] < np.array(lengths)[:, None]
+        self._prompt_B = np.repeat(np.arange(len(counts)), counts)
+        self._seat_B = np.concatenate([np.arange(count) for count in counts])
+        # Padding repeats some real token's keys; the bias hides them.
+        self._token_PS = to_device(np.maximum(self._real_PS.cumsum() - 1, 0), device).view(len(lengths), -1)
+        self._layers: list[_Layer] = []
+        self._seatings: dict[int, _Seating] = {}
+        self._next_layer, self._length = 0, 0
+
+    def store_prompts(self, key_BKTD: Tensor, value_BKTD: Tensor) -> None:
+        parts = (key_BKTD[0], value_BKTD[0])
+        prompts = [part[:, self._token_PS].transpose(0, 1).contiguous() for part in parts]
+        own = [part.new_empty(len(self._prompt_B), len(part), self._room, part.shape[-1]) for part in parts]
+        self._layers.append(_Layer(*prompts, *own))
+
+    def begin_token(self) -> None:
+        self._next_layer, self._length = 0, self._length + 1
+
+    def keep(self, rows: Ids) -> None:
+        """Go on with these rows, in this order. Only those that change place are copied."""
+        prompts = fill_gaps(np.unique(self._prompt_B[rows]))
+        self._move(rows, [part for layer in self._layers for part in _own_parts(layer, self._length)])
+        self._move(prompts, [part for layer in self._layers for part in _prompt_parts(layer)])
+        new_place = np.empty(len(self._real_PS), dtype=np.int64)
+        new_place[prompts] = np.arange(len(prompts))
+        self._prompt_B, self._seat_B = new_place[self._prompt_B[rows]], self._seat_B[rows]
+        self._real_PS = self._real_PS[prompts]
+        self._seatings.clear()
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        """One new token for each sequence, as (B, heads, 1, D). The result is (B, 1, H, D)."""
+        layer, length = self._layers[self._next_layer], self._length
+        self._next_layer += 1
+        rows, key_heads = key.shape[:2]
+        if key_heads not in self._seatings:
+            self._seatings[key_heads] = self._seat(key_heads, query.dtype)
+        seating = self._seatings[key_heads]
+        layer.keys_BKND[:rows, :, length - 1 : length] = key
+        layer.values_BKND[:rows, :, length - 1 : length] = value
+        oldest = max(0, length - window) if window else 0
+        keys, values = (part[:rows, :, oldest:length].flatten(0, 1) for part in _own_parts(layer, length))
+        prompt_length = self._real_PS.shape[1]
+        first = min(prompt_length, max(0, prompt_length + length - window)) if window else 0
+        prompt_keys, prompt_values = (
+            part[: seating.prompts, :, first:].flatten(0, 1) for part in _prompt_parts(layer)
+        )
+
+        query = (query * scale).reshape(rows * key_heads, -1, query.shape[-1])
+        scores = [_by_prompt(query, prompt_keys.mT, seating), torch.bmm(query, keys.mT)]
+        if softcap:
+            scores = [torch.tanh(part / softcap) * softcap for part in scores]
+        scores[0] += seating.padding_bias[..., first:]
+        prompt_weights, weights = (
+            torch.cat(scores, -1).softmax(-1).split([part.shape[-1] for part in scores], -1)
+        )
+        output = torch.baddbmm(_by_prompt(prompt_weights, prompt_values, seating), weights, values)
+        return output.view(rows, 1, -1, output.shape[-1])
+
+    def _seat(self, key_heads: int, dtype: torch.dtype) -> _Seating:
+        heads = self._prompt_B[:, None] * key_heads + np.arange(key_heads)
+        from_grid = (heads * self._width + self._seat_B[:, None]).ravel()
+        to_grid = np.zeros(len(self._real_PS) * key_heads * self._width, dtype=np.int64)
+        to_grid[from_grid] = np.arange(len(from_grid))
+        bias = np.where(self._real_PS[self._prompt_B.repeat(key_heads), None], 0, -np.inf).astype(np.float32)
+        indices = (to_device(index, self._device) for index in (to_grid, from_grid))
+        return _Seating(
+            len(self._real_PS), next(indices), next(indices), to_device(bias, self._device).to(dtype)
+        )
+
+    def _move(self, order: Ids, tensors: list[Tensor]) -> None:
+        places = np.flatnonzero(order != np.arange(len(order)))
+        if len(places):
+            targets, sources = to_device(places, self._device), to_device(order[places], self._device)
+            for tensor in tensors:
+                tensor[targets] = tensor[sources]
+
+
+def fill_gaps(kept: Ids) -> Ids:
+    """Those rising indices, ordered so that as many as possible stay where they are."""
+    order = np.arange(len(kept))
+    order[np.setdiff1d(order, kept)] = kept[kept >= len(kept)]
+    return order
+
+
+def _own_parts(layer: _Layer, length: int) -> tuple[Tensor, Tensor]:
+    return layer.keys_BKND[:, :, :length], layer.values_BKND[:, :, :length]
+
+
+def _prompt_parts(layer: _Layer) -> tuple[Tensor, Tensor]:
+    return layer.prompt_keys_PKSD, layer.prompt_values_PKSD
+
+
+def _by_prompt(left: Tensor, right: Tensor, seating: _Seating) -> Tensor:
+    """Multiply each sequence's matrix, (B·K, G, X), by its prompt's, (P·K, X, Y)."""
+    seats, group = len(seating.to_grid), left.shape[1]
+    grid = left.index_select(0, seating.to_grid).view(len(right), seats // len(right) * group, left.shape[2])
+    return torch.bmm(grid, right).view(seats, group, right.shape[2]).index_select(0, seating.from_grid)
+
+
+def shared_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    shared_cache: SharedCache,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if "attention_layout" in options:
+        shared_cache.store_prompts(key, value)
+        return packed_attention(module, query, key, value, attention_mask, **options)
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return shared_cache.attend(
+        query, key, value, scale, options.get("sliding_window"), options.get("softcap")
+    ), None
+
+
+AttentionInterface.register(SHARED_ATTENTION, shared_attention)

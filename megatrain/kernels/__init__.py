@@ -1,0 +1,1 @@
+"""Attention and the fused loss, on packed tokens."""

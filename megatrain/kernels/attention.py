@@ -1,0 +1,166 @@
+"""Attention within each document of a packed micro-batch, as a `transformers` attention function."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, PreTrainedModel
+
+from megatrain.kernels.blocked_attention import blocked_attention
+from megatrain.kernels.cpu.native_attention import native_attention, native_library
+from megatrain.kernels.packing import Packed, to_device
+
+PACKED_ATTENTION = "megatrain_packed"
+
+# Releases without this argument take grouped heads unasked.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+# Not `dynamic=True`: it would make the soft cap a symbol, which FlexAttention's kernels can't take.
+_compiled_flex_attention = torch.compile(flex_attention)
+_compiled_block_mask = torch.compile(create_block_mask)
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """A micro-batch's segments, in the form that each kernel takes. Built once for all layers."""
+
+    segments: Tensor
+    """On the host."""
+    native: bool = False
+    """Our CPU kernel is there to use."""
+    boundaries: Tensor | None = None
+    """For flash attention: where each segment starts, and the end."""
+    longest: Tensor | None = None
+    """Empty, with the longest segment's length as its size: a compiled graph would specialise on an int."""
+    block_masks: dict[int, BlockMask] | None = None
+    """For FlexAttention, by sliding window (0 for none)."""
+
+
+def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: bool) -> AttentionLayout:
+    device = packed.input_ids_T.device
+    # The empty segment keeps the count above 1, a size that the compiler would specialise on.
+    segments = _varying(torch.tensor([*packed.segments, (0, 0, 0, 0)]))
+    if device.type == "cpu":
+        return AttentionLayout(segments, native=dtype == torch.bfloat16 and native_library() is not None)
+    if dtype == torch.float32 or not has_flash_attention(device):
+        return AttentionLayout(segments)
+    if softcap or any(segment.prefix_end for segment in packed.segments):
+        return AttentionLayout(
+            segments, block_masks={size: _block_mask(packed, size) for size in {0, window}}
+        )
+    boundaries = np.array([0, *(segment.end for segment in packed.segments)], dtype=np.int32)
+    longest = torch.empty(max(2, int(np.diff(boundaries).max())), 0)
+    return AttentionLayout(
+        segments, boundaries=_varying(to_device(boundaries, device)), longest=_varying(longest)
+    )
+
+
+def layout_for_model(model: PreTrainedModel, packed: Packed) -> AttentionLayout:
+    config = model.config.get_text_config()
+    return attention_layout(
+        packed,
+        model.get_input_embeddings().weight.dtype,
+        window=getattr(config, "sliding_window", None) or 0,
+        softcap=bool(getattr(config, "attn_logit_softcapping", None)),
+    )
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def packed_attention(
+    module: nn.Module,
+    query_BHTD: Tensor,
+    key_BKTD: Tensor,
+    value_BKTD: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attention_layout: AttentionLayout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layout, window, head_size = attention_layout, sliding_window or 0, query_BHTD.shape[-1]
+    scale = head_size**-0.5 if scaling is None else scaling
+    fits_kernels = not dropout and head_size % 16 == 0 and head_size == value_BKTD.shape[-1] <= 256
+    if fits_kernels and layout.block_masks is not None and window in layout.block_masks:
+        output = _flex(query_BHTD, key_BKTD, value_BKTD, layout.block_masks[window], scale, softcap)
+        return output.transpose(1, 2), None
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
+    if fits_kernels and layout.boundaries is not None and layout.longest is not None and not softcap:
+        return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[
+            None
+        ], None
+    if (
+        fits_kernels
+        and layout.native
+        and not softcap
+        and query.dtype == key.dtype == value.dtype == torch.bfloat16
+    ):
+        return native_attention(query, key, value, layout.segments, scale, window)[0][None], None
+    seed = torch.randint(2**62, ()) if dropout else None
+    output = blocked_attention(
+        query, key, value, layout.segments, scale, window, softcap or 0.0, dropout, seed
+    )
+    return output[None], None
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, scale: float, window: int
+) -> Tensor:
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1, 0), **_GROUPED_HEADS}
+    output = varlen_attn(query, key, value, boundaries, boundaries, longest, longest, **options)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
+) -> Tensor:
+    def cap(score: Tensor, *_: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap) if softcap else score
+
+    attend = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention
+    output = attend(query, key, value, score_mod=cap, block_mask=mask, scale=scale, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def visibility(packed: Packed, window: int) -> Any:
+    """FlexAttention's mask function for the segments."""
+    device, positions = packed.input_ids_T.device, packed.position_ids_T
+    table = np.array(packed.segments)
+    by_token = np.repeat(table, table[:, 1] - table[:, 0], axis=0)
+    start, prefix_start, prefix_end = (to_device(by_token[:, column], device) for column in (0, 2, 3))
+    # As a tensor, so that layers with and without a window share one compiled kernel.
+    out_of_reach = positions - (window or len(positions))
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        seen = ((key >= start[query]) & (key <= query)) | (
+            (key >= prefix_start[query]) & (key < prefix_end[query])
+        )
+        return seen & (positions[key] > out_of_reach[query])
+
+    return sees
+
+
+def _block_mask(packed: Packed, window: int) -> BlockMask:
+    length = len(packed.input_ids_T)
+    return _compiled_block_mask(
+        visibility(packed, window), None, None, length, length, packed.input_ids_T.device
+    )
+
+
+def _varying(tensor: Tensor) -> Tensor:
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,0 +1,1 @@
+"""C++ and allocator tuning for the CPU."""

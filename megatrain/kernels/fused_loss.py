@@ -1,0 +1,229 @@
+"""The output layer and its softmax in chunks of tokens, so that the full logits never exist.
+
+Shapes: N targets, C of them in a chunk, E hidden size, V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
+# Each addition rounds once, so a few cost no more precision than any other layer's gradient loses.
+_CHUNKS_SUMMED_IN_16_BITS = 8
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap) / temperature"""
+
+    weight_VE: Tensor
+    bias_V: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+    compiled: bool = False
+
+    def logits(self, matmul_CV: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logits in fp32, and their derivative by the matrix product."""
+        logits = matmul_CV.float()
+        if not self.softcap:
+            slope = self.scale / self.temperature
+            return (logits if slope == 1 else logits * slope), slope
+        capped = torch.tanh(logits * (self.scale / self.softcap))
+        return capped * (self.softcap / self.temperature), (1 - capped.square()) * (
+            self.scale / self.temperature
+        )
+
+
+class Scores(NamedTuple):
+    log_probs_N: Tensor
+    log_partitions_N: Tensor
+    entropies_N: Tensor | None
+    """Only where asked for; it carries no gradient."""
+
+
+def score_targets(hidden_NE: Tensor, targets_N: Tensor, head: Head, entropy: bool = False) -> Scores:
+    """Each target's log-probability, for any loss built on them. Backward computes the logits again."""
+    return Scores(*_ScoreTargets.apply(hidden_NE, head.weight_VE, head.bias_V, targets_N, head, entropy))
+
+
+def summed_cross_entropy(
+    hidden_NE: Tensor, targets_N: Tensor, head: Head, z_weight: float
+) -> tuple[Tensor, Scores]:
+    """Cross-entropy plus weighted z-loss. Its gradient is known at once, so logits are computed once."""
+    # Under fp16 the gradient must wait for the loss scale, or its small entries would flush to zero.
+    if not torch.is_grad_enabled() or hidden_NE.dtype == torch.float16:
+        scores = score_targets(hidden_NE, targets_N, head)
+        return summed_loss(scores, z_weight), scores
+    total, *scores = _SummedCrossEntropy.apply(
+        hidden_NE, head.weight_VE, head.bias_V, targets_N, head, z_weight
+    )
+    return total, Scores(scores[0], scores[1], None)
+
+
+def summed_loss(scores: Scores, z_weight: float) -> Tensor:
+    total = -scores.log_probs_N.sum()
+    return total + z_weight * scores.log_partitions_N.square().sum() if z_weight else total
+
+
+def score_logits(logits_NV: Tensor, targets_N: Tensor, entropy: bool) -> Scores:
+    partitions = logits_NV.logsumexp(-1)
+    log_probs = logits_NV.gather(1, targets_N[:, None])[:, 0] - partitions
+    if not entropy:
+        return Scores(log_probs, partitions, None)
+    expected_logit = ((logits_NV - partitions[:, None]).exp() * logits_NV).sum(-1)
+    return Scores(log_probs, partitions, (partitions - expected_logit).detach())
+
+
+def _score_chunk(matmul_CV: Tensor, targets_C: Tensor, head: Head, entropy: bool) -> Scores:
+    return score_logits(head.logits(matmul_CV)[0], targets_C, entropy)
+
+
+def _differentiate_chunk(
+    matmul_CV: Tensor,
+    targets_C: Tensor,
+    head: Head,
+    partitions_C: Tensor,
+    by_log_prob: Tensor,
+    by_partition: Tensor,
+) -> Tensor:
+    """The gradient of the matrix product, written over it."""
+    logits, slope = head.logits(matmul_CV)
+    grad = (logits - partitions_C[:, None]).exp_().mul_((by_partition - by_log_prob)[:, None])
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the same pass; a scatter would need the fp32 gradient in memory.
+        is_target = torch.arange(grad.shape[1], device=grad.device) == targets_C[:, None]
+        grad = grad + torch.where(is_target, by_log_prob[:, None], 0)
+    else:
+        grad.scatter_add_(1, targets_C[:, None], by_log_prob[:, None])
+    return matmul_CV.copy_(grad if isinstance(slope, float) and slope == 1 else grad.mul_(slope))
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _per_chunk(
+    function: Callable[..., Any], matmul_CV: Tensor, targets_C: Tensor, head: Head, *rest: Any
+) -> Any:
+    if not head.compiled or len(targets_C) < 2:
+        return function(matmul_CV, targets_C, head, *rest)
+    for tensor in (matmul_CV, targets_C, *rest):
+        if isinstance(tensor, Tensor):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return _compiled(function)(matmul_CV, targets_C, head, *rest)
+
+
+def _chunks(hidden_NE: Tensor, weight_VE: Tensor) -> list[slice]:
+    count = max(1, -(-len(hidden_NE) * len(weight_VE) // _CHUNK_LOGITS[hidden_NE.device.type]))
+    size = max(1, -(-len(hidden_NE) // count))
+    return [slice(start, start + size) for start in range(0, max(1, len(hidden_NE)), size)]
+
+
+class _Gradients:
+    """Those of the hidden states, weight and bias, gathered chunk by chunk."""
+
+    def __init__(self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...]) -> None:
+        self._hidden, self._weight = hidden_NE, weight_VE
+        self._by_hidden = torch.empty_like(hidden_NE)
+        self._by_weight = torch.empty_like(weight_VE) if needed[1] else None
+        self._by_bias = weight_VE.new_zeros(len(weight_VE), dtype=torch.float32) if needed[2] else None
+        self._chunks_in_sum = 0
+        self._earlier_sums: Tensor | None = None
+
+    def add(self, chunk: slice, grad_CV: Tensor) -> None:
+        torch.mm(grad_CV, self._weight, out=self._by_hidden[chunk])
+        if self._by_bias is not None:
+            self._by_bias += grad_CV.sum(0, dtype=torch.float32)
+        if self._by_weight is None:
+            return
+        if self._chunks_in_sum == _CHUNKS_SUMMED_IN_16_BITS and grad_CV.dtype != torch.float32:
+            earlier = self._earlier_sums
+            self._earlier_sums = self._by_weight.float() if earlier is None else earlier.add_(self._by_weight)
+            self._chunks_in_sum = 0
+        self._by_weight.addmm_(grad_CV.T, self._hidden[chunk], beta=min(1, self._chunks_in_sum))
+        self._chunks_in_sum += 1
+
+    def result(self) -> list[Tensor | None]:
+        if self._by_weight is not None and self._earlier_sums is not None:
+            self._by_weight.copy_(self._earlier_sums.add_(self._by_weight))
+        return [
+            self._by_hidden,
+            self._by_weight,
+            None if self._by_bias is None else self._by_bias.to(self._hidden.dtype),
+        ]
+
+
+def _joined(parts: list[Scores]) -> tuple[Tensor, Tensor, Tensor | None]:
+    log_probs, partitions, entropies = zip(*parts, strict=True)
+    return torch.cat(log_probs), torch.cat(partitions), None if entropies[0] is None else torch.cat(entropies)
+
+
+class _ScoreTargets(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: Head,
+        entropy: bool,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        log_probs, partitions, entropies = _joined(
+            [
+                _per_chunk(_score_chunk, F.linear(hidden[chunk], weight, bias), targets[chunk], head, entropy)
+                for chunk in _chunks(hidden, weight)
+            ]
+        )
+        ctx.save_for_backward(hidden, weight, bias, targets, partitions)
+        ctx.head = head
+        if entropies is not None:
+            ctx.mark_non_differentiable(entropies)
+        return log_probs, partitions, entropies
+
+    @staticmethod
+    def backward(ctx: Any, by_log_prob: Tensor, by_partition: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, partitions = ctx.saved_tensors
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        for chunk in _chunks(hidden, weight):
+            product = F.linear(hidden[chunk], weight, bias)
+            rest = [part[chunk].detach().contiguous() for part in (partitions, by_log_prob, by_partition)]
+            gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], ctx.head, *rest))
+        return *gradients.result(), None, None, None
+
+
+class _SummedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: Head,
+        z_weight: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        parts = []
+        for chunk in _chunks(hidden, weight):
+            product = F.linear(hidden[chunk], weight, bias)
+            parts.append(_per_chunk(_score_chunk, product, targets[chunk], head, False))
+            partitions = parts[-1].log_partitions_N
+            rest = partitions, torch.full_like(partitions, -1), 2 * z_weight * partitions
+            gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], head, *rest))
+        ctx.gradients = gradients.result()
+        scores = Scores(*_joined(parts))
+        ctx.mark_non_differentiable(*scores[:2])
+        return summed_loss(scores, z_weight), scores.log_probs_N, scores.log_partitions_N
+
+    @staticmethod
+    def backward(ctx: Any, by_total: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if part is None else part.mul_(by_total) for part in gradients), None, None, None

@@ -1,0 +1,114 @@
+"""`transformers` architectures: their configs, skeletons, blocks and initial weights."""
+
+import copy
+import difflib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from megatrain.config.loading import merge
+from megatrain.config.schema import ModelConfig
+from megatrain.errors import UserError
+from megatrain.models.spec import build_on_meta, draw_initial_value
+
+_DROPOUT_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+
+
+def load_architecture(source: str, settings: ModelConfig) -> PreTrainedConfig:
+    try:
+        config = AutoConfig.from_pretrained(
+            source, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path: can't load a model config from {source}: {error}") from None
+    return with_overrides(config, settings.overrides)
+
+
+def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
+    """Rebuilt rather than patched, so that what the constructor derives follows the new values."""
+    if not overrides:
+        return config
+    values = config.to_dict()
+    changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+    if "rope_theta" in changes and "rope_theta" in (values.get("rope_parameters") or {}):
+        changes = merge(changes, {"rope_parameters": {"rope_theta": changes["rope_theta"]}})
+        del changes["rope_theta"]
+    for key in changes.keys() - values.keys():
+        nearest = difflib.get_close_matches(key, values, n=1)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        raise UserError(f"model.overrides: a {config.model_type} config has no key {key}{hint}")
+    if values.get("layer_types") and "num_hidden_layers" in changes:
+        kinds = values["layer_types"]
+        values["layer_types"] = [kinds[index % len(kinds)] for index in range(changes["num_hidden_layers"])]
+    try:
+        return type(config).from_dict(merge(values, changes))
+    except Exception as error:
+        raise UserError(f"model.overrides: {error}") from None
+
+
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    for key, value in text_config.to_dict().items():
+        if is_dropout_key(key) and isinstance(value, float):
+            setattr(text_config, key, 0.0)
+    return config
+
+
+def is_dropout_key(key: str) -> bool:
+    return any(word in key for word in _DROPOUT_KEYS)
+
+
+def build_model(config: PreTrainedConfig, scalar_head: bool = False, trust_remote_code: bool = False) -> Any:
+    """The causal LM on the meta device, or its twin that gives one score per token."""
+    config = copy.deepcopy(config)
+    factory = AutoModelForCausalLM
+    if scalar_head:
+        factory, config.num_labels = AutoModelForSequenceClassification, 1
+    try:
+        model = build_on_meta(
+            lambda: factory.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        )
+    except ValueError as error:
+        raise UserError(f"model.path: can't build this {config.model_type} model: {error}"[:400]) from None
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
+def text_backbone(model: PreTrainedModel) -> nn.Module:
+    """The decoder alone, where the model also has towers for images or sound."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def find_blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the largest list of layers, but for those that share a parameter with something else."""
+    lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
+    largest = max(
+        lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList()
+    )
+    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    return [block for block in largest if all(uses[id(parameter)] == 1 for parameter in block.parameters())]
+
+
+def initial_weights(
+    meta_model: PreTrainedModel, names: Collection[str], seed: int, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    def initialize(path: str) -> None:
+        parts = path.split(".") if path else []
+        ancestors = [meta_model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
+        nearest_model: Any = next(module for module in ancestors if isinstance(module, PreTrainedModel))
+        nearest_model._init_weights(ancestors[0])
+
+    for name, _ in list(meta_model.named_parameters()):
+        if name in names:
+            yield name, draw_initial_value(meta_model, name, seed, device, initialize)

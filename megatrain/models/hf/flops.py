@@ -1,0 +1,85 @@
+"""The arithmetic that training needs, counted from a model's shape.
+
+Only matrix products count, at two operations per multiply-add. Backward costs twice the forward pass, or once
+where the weight is frozen. Masked attention scores, padding and recomputation are not needed, so don't count.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from megatrain.models.hf.architecture import build_model, text_backbone
+
+Lengths = Sequence[int] | NDArray[np.int64]
+
+_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class FlopCounter:
+    """Forward and backward together. Make it from a model that isn't sharded yet."""
+
+    per_token: float
+    per_target: float
+    """The output layer, which runs only where there is a target."""
+    per_pair: dict[int | None, float]
+    """For a query and a key that it sees, by the layers' attention window."""
+
+    @classmethod
+    def of(cls, model: PreTrainedConfig | PreTrainedModel) -> "FlopCounter":
+        meta_model: PreTrainedModel = model if isinstance(model, nn.Module) else build_model(model)
+        config = meta_model.config.get_text_config()
+        head = meta_model.get_output_embeddings() or meta_model.score
+        return cls(
+            _matmul_flops(text_backbone(meta_model), config), _matmul_flops(head, config), _pairs(config)
+        )
+
+    def count(self, document_lengths: Lengths, targets: int) -> float:
+        lengths = np.asarray(document_lengths, dtype=np.float64)
+        total = self.per_token * lengths.sum() + self.per_target * targets
+        for window, flops in self.per_pair.items():
+            seen = lengths if window is None else np.minimum(lengths, window)
+            total += flops * (seen * (seen + 1) / 2 + (lengths - seen) * seen).sum()
+        return float(total)
+
+
+def training_flops(
+    model: PreTrainedConfig | PreTrainedModel, document_lengths: Lengths, targets: int
+) -> float:
+    """Of one forward and backward pass over documents that don't attend to each other."""
+    return FlopCounter.of(model).count(document_lengths, targets)
+
+
+def _matmul_flops(module: nn.Module, config: PreTrainedConfig) -> float:
+    experts = next((count for key in _EXPERT_COUNT_KEYS if (count := getattr(config, key, None))), 1)
+    routed_share = (getattr(config, "num_experts_per_tok", None) or experts) / experts
+    return sum(
+        (6 if weight.requires_grad else 4)
+        * weight.numel()
+        * (routed_share if "experts" in path.split(".") else 1)
+        for path, owner in module.named_modules()
+        if not isinstance(owner, nn.Embedding)
+        for name, weight in owner.named_parameters(recurse=False)
+        if weight.ndim > 1 and "bias" not in name
+    )
+
+
+def _pairs(config: PreTrainedConfig) -> dict[int | None, float]:
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads:
+        return {}
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    sizes = (getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size)
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    windows = Counter(
+        window if kind == "sliding_attention" else None
+        for kind in kinds
+        if "linear" not in kind and kind not in ("mamba", "conv")
+    )
+    return {each: 6.0 * heads * sizes * layers for each, layers in windows.items()}

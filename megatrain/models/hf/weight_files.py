@@ -1,0 +1,173 @@
+"""Finding a Hugging Face model's weight files, and reading them one tensor at a time."""
+
+import hashlib
+import json
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import file_exists, hf_hub_download
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+
+from megatrain.errors import UserError
+from megatrain.models.hf.internals import LazyTensors, to_module_layout
+
+SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+FINGERPRINT_KIND = "sampled-sha256:"
+FINGERPRINT_SAMPLES = 256
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".h5", ".msgpack")
+
+
+def find_weight_files(source: str, revision: str | None, allow_pickle: bool = False) -> list[Path]:
+    """The weight files of a folder or hub model, downloaded if need be; none if it has no weights."""
+    place = _LocalModel(Path(source)) if Path(source).is_dir() else _HubModel(source, revision)
+    for name in SAFETENSORS + PICKLES if allow_pickle else SAFETENSORS:
+        if path := place.fetch(name):
+            return _files_of_index(path, place.fetch) if name.endswith(".json") else [path]
+    if any(place.has(name) for name in PICKLES):
+        raise UserError(
+            f"{source} has its weights only in PyTorch's pickle format; "
+            "set model.allow_pickle to true if you trust it"
+        )
+    place.confirm_no_weights()
+    return []
+
+
+def read_pretrained(model: PreTrainedModel, files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The files' tensors under the model's own names, tied ones once. The model is left as it is."""
+    if getattr(model.config, "quantization_config", None):
+        raise UserError("the model's weights are quantized; set model.path to its unquantized release")
+    return under_model_names(model, _tensors_in(files))
+
+
+def fingerprint_weights(files: list[Path]) -> str:
+    """A digest of every tensor's key, shape and evenly spaced values. It reads a small part of the files."""
+    digest = hashlib.sha256()
+    for key, read in sorted(_tensors_in(files).items()):
+        tensor = read()
+        # An odd stride, so that the samples don't all fall in one column.
+        samples = tensor.flatten()[:: tensor.numel() // FINGERPRINT_SAMPLES | 1]
+        digest.update(json.dumps([key, tensor.shape, samples.double().tolist()]).encode())
+    return FINGERPRINT_KIND + digest.hexdigest()
+
+
+def under_model_names(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    """Rename and convert tensors that are keyed as in any version of the model's files."""
+    owners = owner_names(model)
+    tied = {owner for name, owner in owners.items() if name != owner}
+    seen: dict[str, torch.Tensor] = {}
+    for name, tensor in to_module_layout(model, stored):
+        owner = owners.get(name, name)
+        if owner in seen:
+            if not torch.equal(seen[owner], tensor):
+                raise UserError(
+                    f"the model's config ties {owner} to another weight, but its files give them different "
+                    "values; set model.overrides.tie_word_embeddings to false"
+                )
+            continue
+        if owner in tied:
+            seen[owner] = tensor
+        yield owner, tensor
+
+
+def owner_names(model: torch.nn.Module) -> dict[str, str]:
+    """For each parameter and persistent buffer, the first name under which the model holds it."""
+    first: dict[int, str] = {}
+    tensors = model.state_dict(keep_vars=True)
+    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
+class _LocalModel:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def fetch(self, name: str) -> Path | None:
+        return self.folder / name if self.has(name) else None
+
+    def confirm_no_weights(self) -> None:
+        # Passing over weights that we can't read would train from scratch without a word.
+        for path in sorted(self.folder.iterdir()):
+            if path.suffix in WEIGHT_SUFFIXES or path.name.startswith(("pytorch_model", *SAFETENSORS)):
+                raise UserError(
+                    f"{self.folder} has {path.name!r} but no {' or '.join(SAFETENSORS)}; "
+                    "save the model with save_pretrained, or set model.from_scratch to true"
+                )
+
+
+class _HubModel:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.revision = name, revision
+        self.is_reachable = True
+
+    def has(self, name: str) -> bool:
+        return self.is_reachable and file_exists(self.name, name, revision=self.revision)
+
+    def fetch(self, name: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except hub_errors.LocalEntryNotFoundError:
+            self.is_reachable = False
+        except hub_errors.EntryNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            reason = " ".join(str(error).split())
+            raise UserError(f"{self.name!r} is not a folder, and the hub didn't give it: {reason}") from None
+        return None
+
+    def confirm_no_weights(self) -> None:
+        if not self.is_reachable:
+            raise UserError(
+                f"{self.name!r} is not a folder, its safetensors aren't in the local cache, "
+                "and the hub can't be reached; check the name and the connection"
+            )
+        raise UserError(
+            f"{self.name} has no {' or '.join(SAFETENSORS)} on the hub; "
+            "set model.from_scratch to true to take only its architecture"
+        )
+
+
+def _files_of_index(index: Path, fetch: Callable[[str], Path | None]) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} is not an index of weight files ({error!r}); fetch it again") from None
+    files = []
+    for name in names:
+        if index.name in SAFETENSORS and not name.endswith(".safetensors"):
+            raise UserError(f"{index} lists {name!r}, which is not a safetensors file")
+        if not (path := fetch(name)):
+            raise UserError(f"{index} lists {name!r}, which is missing; fetch the model again")
+        files.append(path)
+    return files
+
+
+def _tensors_in(files: list[Path]) -> LazyTensors:
+    return {key: read for path in files for key, read in _tensors_of(path).items()}
+
+
+def _tensors_of(path: Path) -> LazyTensors:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                keys = file.keys()
+            return {key: partial(_read_one, path, key) for key in keys}
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"can't read the weights in {path} ({reason}); fetch the file again") from None
+    return {key: tensor.detach for key, tensor in tensors.items()}
+
+
+def _read_one(path: Path, key: str) -> torch.Tensor:
+    # A mapping for each tensor, so that its pages leave the process together with it.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)

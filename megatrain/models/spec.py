@@ -1,0 +1,110 @@
+"""Models whose parameters have shapes but no memory, and their initial values one at a time."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from megatrain.distributed.seeds import seeded
+from megatrain.errors import UserError
+
+M = TypeVar("M", bound=nn.Module)
+Weights = Callable[[Collection[str]], Iterator[tuple[str, torch.Tensor]]]
+"""Gives the whole value of each named parameter or buffer, one at a time, in any order."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that an engine needs to build a model straight into shards."""
+
+    module: nn.Module
+    """Parameters on the meta device, buffers real."""
+    blocks: list[nn.Module]
+    """Gathered, compiled and recomputed one by one. Every forward pass must run all of them, in one order."""
+    weights: Weights
+    shapes_vary: bool = False
+    """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
+
+
+def build_on_meta(construct: Callable[[], M]) -> M:
+    """Run a constructor, dropping each parameter's memory as it appears. Buffers and ties stay as built."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        meta = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        if parameter.ndim <= 1:
+            meta.__dict__["constructed_value"] = parameter.detach()
+        return meta
+
+    hook: Callable[..., Any] = (
+        to_meta  # PyTorch's annotation leaves out that a hook may replace the parameter.
+    )
+    with register_module_parameter_registration_hook(hook), seeded(torch.device("cpu"), "buffers"):
+        return construct()
+
+
+def set_storage(parameter: nn.Parameter, values: torch.Tensor) -> None:
+    """Give a parameter other memory, on any device, keeping its identity and so its ties."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, owner in module.named_modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set
+    }
+
+
+def draw_initial_value(
+    meta_model: nn.Module,
+    name: str,
+    seed: int,
+    device: torch.device,
+    initialize: Callable[[str], None],
+) -> torch.Tensor:
+    """A parameter's initial value, from the seed and its name alone.
+
+    `initialize` runs the architecture's own initializer on the submodule of that name. It is called for the
+    parameter's owner and then each ancestor, as in a plain build; all other parameters stay meta meanwhile.
+    """
+    *path, attribute = name.split(".")
+    owner: Any = meta_model.get_submodule(".".join(path))
+    meta = getattr(owner, attribute)
+    value = nn.Parameter(torch.full(meta.shape, torch.nan, device=device), requires_grad=False)
+    with torch.no_grad(), seeded(device, seed, "weights", name):
+        if hasattr(meta, "constructed_value"):
+            value.copy_(meta.constructed_value)
+        setattr(owner, attribute, value)
+        try:
+            if value.ndim <= 1 and hasattr(owner, "reset_parameters"):
+                owner.reset_parameters()
+            for depth in range(len(path), -1, -1):
+                initialize(".".join(path[:depth]))
+            if value.sum().isnan() and hasattr(owner, "reset_parameters"):
+                owner.reset_parameters()
+        finally:
+            setattr(owner, attribute, meta)
+    if value.sum().isnan():
+        raise UserError(
+            f"the architecture's initializer leaves {name} unset; start from saved weights instead"
+        )
+    return value.detach()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Afterwards each submodule has its own mode again, as a frozen part may have been in `eval` already."""
+    modes = [(inner, inner.training) for inner in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for inner, training in modes:
+            inner.training = training

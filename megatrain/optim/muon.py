@@ -1,0 +1,122 @@
+"""Muon: momentum, orthogonalized matrix by matrix."""
+
+import math
+from collections.abc import Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.config.optimizers import OPTIONS
+from megatrain.config.schema import OptimConfig
+from megatrain.distributed.mesh import Mesh
+from megatrain.engines.engine import Piece
+from megatrain.engines.precision import has_bf16
+from megatrain.errors import UserError
+from megatrain.models.spec import ModelSpec
+from megatrain.optim.parameter_groups import is_decayed, matches
+from megatrain.optim.whole_matrices import WholeMatrices
+
+Sides = dict[str, tuple[int, int]]
+"""The rows and columns of the matrix, or of each in the stack of matrices, that a parameter is."""
+
+# The quintic of torch.optim.Muon, which takes singular values to about 1 in five steps.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_LEAST_NORM = 1e-7
+# The root mean square of a typical AdamW update. With the same one, Muon can share its rate and decay.
+_UPDATE_RMS = 0.2
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz iteration, in the matrix's own type."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = matrix.T if is_tall else matrix
+    wide = wide / wide.norm().clamp(min=_LEAST_NORM)
+    # A CPU without bf16 is many times faster if it multiplies in fp32 and rounds each result.
+    operands = torch.float32 if matrix.is_cpu and not has_bf16(matrix.device) else matrix.dtype
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(matrix.dtype).to(operands)
+
+    wide = rounded(wide)
+    for _ in range(steps):
+        gram = rounded(wide @ wide.T)
+        polynomial = rounded(torch.addmm(gram, gram, gram, beta=_B, alpha=_C))
+        wide = rounded(torch.addmm(wide, polynomial, wide, beta=_A))
+    return (wide.T if is_tall else wide).to(matrix.dtype)
+
+
+def muon_matrices(config: OptimConfig, spec: ModelSpec) -> Sides:
+    """The parameters that Muon updates. Call it before an engine shards them."""
+    if config.name != "muon":
+        return {}
+    patterns: Any = config.options.get("parameters")
+    in_blocks = {inner for block in spec.blocks for inner in block.modules()}
+    sides: Sides = {}
+    for name, parameter in spec.module.named_parameters():
+        owner, shape = spec.module.get_submodule(name.rpartition(".")[0]), tuple(parameter.shape)
+        if not parameter.requires_grad or len(shape) < 2:
+            continue
+        is_kernel = isinstance(owner, _CONVOLUTIONS)
+        rows, columns = (shape[0], math.prod(shape[1:])) if is_kernel else shape[-2:]
+        is_hidden = owner in in_blocks and _is_linear_map(name, shape, owner)
+        if min(rows, columns) > 1 and (any(matches(name, p) for p in patterns) if patterns else is_hidden):
+            sides[name] = rows, columns
+    if not sides and not patterns:
+        raise UserError(
+            "optim.name: muon updates the trained matrices in a model's blocks, and this model has none; "
+            'name the hidden matrices in optim.options.parameters, as in ["encoder.*"], or use adamw'
+        )
+    return sides
+
+
+def _is_linear_map(name: str, shape: tuple[int, ...], owner: nn.Module) -> bool:
+    """Not a table, a depthwise filter, or a grid of gains such as a state-space model's."""
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or getattr(owner, "groups", 1) != 1:
+        return False
+    return is_decayed(name, shape) and (name.endswith(("weight", "proj")) or "expert" in name)
+
+
+class MuonRule:
+    def __init__(self, config: OptimConfig, sides: Sides) -> None:
+        options: dict[str, Any] = OPTIONS["muon"] | config.options
+        self._momentum, self._nesterov = options["momentum"], options["nesterov"]
+        self._orthogonalize = partial(orthogonalize, steps=options["ns_steps"])
+        self._sides = sides
+        self._plans: dict[tuple[int, ...], tuple[dict[str, Piece], WholeMatrices]] = {}
+
+    def attach(self, pieces: Mapping[str, Piece], mesh: Mesh) -> None:
+        self._pieces, self._mesh = pieces, mesh
+
+    def blank_state(self, holder: Tensor) -> dict[str, Tensor]:
+        return {"momentum_buffer": torch.zeros_like(holder)}
+
+    def update(self, group: dict[str, Any], state: MutableMapping[Tensor, Any]) -> None:
+        """Collective: an engine steps the same parameters together on every rank."""
+        for holder in group["params"]:
+            state[holder] = state[holder] or self.blank_state(holder)
+        pieces, matrices = self._plan(group["params"])
+        directions = {name: self._direction(piece, state[piece.holder]) for name, piece in pieces.items()}
+        matrices.transform(self._orthogonalize, directions)
+        for name, piece in pieces.items():
+            scale = _UPDATE_RMS * math.sqrt(max(self._sides[name]))
+            weights = piece.within(piece.holder).mul_(1 - group["lr"] * group["weight_decay"])
+            weights.add_(directions[name], alpha=-group["lr"] * scale)
+
+    def _direction(self, piece: Piece, state: dict[str, Tensor]) -> Tensor:
+        assert piece.holder.grad is not None
+        gradient = piece.within(piece.holder.grad.contiguous())
+        momentum = piece.within(state["momentum_buffer"]).lerp_(gradient, 1 - self._momentum)
+        direction = gradient.lerp(momentum, self._momentum) if self._nesterov else momentum
+        return direction.to(torch.bfloat16, copy=True)
+
+    def _plan(self, holders: list[Tensor]) -> tuple[dict[str, Piece], WholeMatrices]:
+        key = tuple(map(id, holders))
+        if key not in self._plans:
+            wanted = set(key)
+            pieces = {name: piece for name, piece in self._pieces.items() if id(piece.holder) in wanted}
+            sides = {name: self._sides[name] for name in pieces}
+            self._plans[key] = pieces, WholeMatrices(pieces, sides, self._mesh)
+        return self._plans[key]

@@ -1,0 +1,114 @@
+"""The optimizer that an engine steps: groups of tensors, each updated by a rule."""
+
+import logging
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from megatrain.config.optimizers import takes
+from megatrain.config.schema import OptimConfig
+from megatrain.distributed.mesh import Mesh
+from megatrain.engines.engine import Engine
+from megatrain.optim.muon import MuonRule, Sides
+from megatrain.optim.parameter_groups import is_decayed, rate_factor, require_matches
+
+logger = logging.getLogger(__name__)
+
+_CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
+_FUSED = ("adam", "adamw")
+
+
+class ElementwiseRule:
+    """A `torch.optim` optimizer, pointed at one group at a time."""
+
+    def __init__(self, config: OptimConfig) -> None:
+        name, options = ("adamw", {}) if config.name == "muon" else (config.name, config.options)
+        shared = {key: getattr(config, key) for key in ("betas", "eps") if takes(name, key)}
+        self._class = _CLASSES[name]
+        self._options = shared | options | ({"fused": True} if name in _FUSED else {})
+        self._optimizer = self._class([torch.zeros(1)], **self._options)
+
+    def blank_state(self, holder: Tensor) -> dict[str, Tensor]:
+        """Optimizers make their state in their first step, so a small tensor takes one."""
+        probe = holder.new_zeros(2)
+        probe.grad = torch.zeros_like(probe)
+        optimizer = self._class([probe], **self._options)
+        optimizer.step()
+        return {
+            key: torch.zeros_like(holder if value.ndim else value)
+            for key, value in optimizer.state[probe].items()
+        }
+
+    def update(self, group: dict[str, Any], state: MutableMapping[Tensor, Any]) -> None:
+        settings = {key: group[key] for key in ("params", "lr", "weight_decay")}
+        self._optimizer.param_groups, self._optimizer.state = [self._optimizer.defaults | settings], state
+        self._optimizer.step()
+
+
+class GroupedOptimizer(torch.optim.Optimizer):
+    """An engine may replace a group's tensors by flat shards, and step only some of them at a time."""
+
+    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, matrices: Sides) -> None:
+        super().__init__(groups, {"lr": config.lr})
+        self.matrices = matrices
+        self._muon, self._elementwise = MuonRule(config, matrices), ElementwiseRule(config)
+
+    def attach(self, engine: Engine, mesh: Mesh) -> None:
+        """Before the first step: tell it which parameters the engine's tensors hold."""
+        self._muon.attach(engine.pieces, mesh)
+
+    def blank_state(self, name: str, holder: Tensor) -> dict[str, Tensor]:
+        """Zeros in place of the state of the tensor that holds this parameter."""
+        return (self._muon if name in self.matrices else self._elementwise).blank_state(holder)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if group["params"]:
+                (self._muon if group["orthogonalized"] else self._elementwise).update(group, self.state)
+
+
+def build_optimizer(
+    config: OptimConfig,
+    lr_scale: float,
+    tensors: Mapping[str, Tensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    matrices: Sides | None = None,
+) -> GroupedOptimizer:
+    """`tensors` may be flat shards, so their parameters' true shapes decide the groups."""
+    members: dict[tuple[bool, float, float], list[Tensor]] = {}
+    matrices = matrices or {}
+    for name, tensor in tensors.items():
+        decay = config.weight_decay if is_decayed(name, shapes[name]) else 0.0
+        members.setdefault((name in matrices, decay, rate_factor(config, name)), []).append(tensor)
+    groups = [
+        {"params": params, "orthogonalized": is_matrix, "weight_decay": decay, "lr_scale": lr_scale * factor}
+        for (is_matrix, decay, factor), params in members.items()
+    ]
+    return GroupedOptimizer(groups, config, matrices)
+
+
+def optimizer_of(engine: Engine) -> GroupedOptimizer:
+    assert isinstance(engine.optimizer, GroupedOptimizer)
+    return engine.optimizer
+
+
+def check_patterns(config: OptimConfig, engines: Sequence[Engine]) -> None:
+    """Over all of a run's models together, since a pattern may be meant for one of them."""
+    trained = dict.fromkeys(name for engine in engines for name in engine.pieces)
+    matrices = dict.fromkeys(name for engine in engines for name in optimizer_of(engine).matrices)
+    require_matches("optim.lr_scales", config.lr_scales, trained, "trained parameter")
+    patterns = cast(list[str], config.options.get("parameters", []))
+    require_matches("optim.options.parameters", patterns, trained, "trained parameter")
+    require_matches("optim.options.parameters", patterns, matrices, "matrix")
+    if matrices:
+        logger.info(
+            "Muon updates %d tensors, and AdamW the other %d", len(matrices), len(trained) - len(matrices)
+        )
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]

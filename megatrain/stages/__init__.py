@@ -1,1 +1,0 @@
-"""What each training stage trains on, and its loss."""

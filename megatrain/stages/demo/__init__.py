@@ -1,1 +1,0 @@
-"""Demos that need no network: their data, their model and their closing sample."""

@@ -1,0 +1,134 @@
+"""The rows that RL's updates train on, and the two ways that a model goes over them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatrain.config.rl import RlConfig
+from megatrain.kernels.packing import Group, Ids, Packed, to_device
+from megatrain.models.language_model import LanguageModel
+from megatrain.tasks.rl.advantages import Floats
+from megatrain.tasks.rl.rollout import Rollout
+from megatrain.training.learner import Learner
+from megatrain.training.task import RowSize, Share, SkipCheck, StepResult, Workload
+
+
+def _not_computed() -> Floats:
+    return np.zeros(0)
+
+
+@dataclass
+class Episode:
+    """One completion, by its sampled ids. The arrays of floats have a value for each of those."""
+
+    prompt: Ids
+    prompt_index: int
+    ids: Ids
+    sampler_log_probs: Floats
+    weight: int
+    """Its part of the number that the summed loss is divided by."""
+    token_weight: float
+    """What each token's loss counts in the sum; 0 for a completion that is masked."""
+    advantages: Floats = field(default_factory=_not_computed)
+    old_log_probs: Floats = field(default_factory=_not_computed)
+    """The trainer's before the step's first update; left out where that update is the only one."""
+    reference_log_probs: Floats = field(default_factory=_not_computed)
+    old_values: Floats = field(default_factory=_not_computed)
+    returns: Floats = field(default_factory=_not_computed)
+    prompt_cost: int = 0
+    """The prompt's tokens that a forward pass spends on it."""
+
+
+def episodes_of(rollout: Rollout, config: RlConfig) -> list[Episode]:
+    episodes = []
+    for index, sample in rollout.indexed():
+        completion, length = sample.completion, len(sample.completion.ids)
+        weight, token_weight = {
+            "sequence": (1, 1 / length),
+            "token": (length, 1.0),
+            "constant": (1, 1 / config.max_new_tokens),
+        }[config.average]
+        log_probs = completion.log_probs.astype(np.float64)
+        episodes.append(Episode(sample.row.input_ids, index, completion.ids, log_probs, weight, token_weight))
+        if config.mask_truncated and completion.truncated:
+            mask(episodes[-1], config)
+    return episodes
+
+
+def mask(episode: Episode, config: RlConfig) -> None:
+    """A masked completion still counts in an average over completions, but not in one over tokens."""
+    episode.token_weight = 0.0
+    if config.average == "token":
+        episode.weight = 0
+
+
+class EpisodeRows:
+    """What the policy's and the value model's objectives share."""
+
+    def __init__(self, model: LanguageModel, device: torch.device) -> None:
+        self.model, self._device = model, device
+
+    def measure(self, row: Episode) -> RowSize:
+        return RowSize(row.weight, row.prompt_cost + len(row.ids), len(row.ids))
+
+    def filler(self) -> Episode:
+        ids, zero = np.zeros(1, np.int64), np.zeros(1)
+        return Episode(ids, -1, ids, zero, 0, 0.0, zero, zero, zero, zero, zero)
+
+    def collate(self, share: Share[Episode]) -> tuple[Packed, list[Episode]]:
+        groups = [Group(group[0].prompt, [each.ids for each in group]) for group in _by_prompt(share.rows)]
+        return self.model.pack_groups(groups, self._device), share.rows
+
+    def joined(self, episodes: list[Episode], name: str) -> Tensor:
+        """The named field's value at every target, on the device."""
+        parts = [np.broadcast_to(getattr(episode, name), len(episode.ids)) for episode in episodes]
+        return to_device(np.concatenate(parts).astype(np.float32), self._device)
+
+    def annotate(
+        self,
+        learner: Learner[Episode],
+        episodes: list[Episode],
+        name: str,
+        compute: Callable[[Packed], Tensor],
+    ) -> None:
+        """Collective. Set each episode's named field to its part of `compute`'s result for a micro-batch."""
+        share, results = self._share(episodes), []
+        for part, is_real in learner.passes(share, learner.agree(share.rows)):
+            values_N = compute(self.collate(part)[0])
+            results += [values_N] * is_real
+        if episodes:
+            ends = np.cumsum([len(episode.ids) for episode in episodes])
+            for episode, values in zip(
+                episodes, np.split(torch.cat(results).double().cpu().numpy(), ends), strict=False
+            ):
+                setattr(episode, name, values)
+
+    def update(
+        self,
+        learner: Learner[Episode],
+        episodes: list[Episode],
+        active: list[Episode],
+        lr: float,
+        skip_reason: SkipCheck,
+    ) -> StepResult:
+        """Collective. Only `active` episodes run; the others have no gradient, but count in the average."""
+        share = self._share(active)
+        agreed = Workload(max(1, learner.agree(episodes).weight), max(1, learner.agree(share.rows).passes))
+        return learner.train(share, agreed, lr, skip_reason)
+
+    def _share(self, episodes: list[Episode]) -> Share[Episode]:
+        shares_prompts = self.model.path.isolation == "packed"
+        rows = [
+            replace(episode, prompt_cost=-(-len(episode.prompt) // (len(group) if shares_prompts else 1)))
+            for group in _by_prompt(episodes)
+            for episode in group
+        ]
+        return Share(rows, [row.prompt_index for row in rows], step=0)
+
+
+def _by_prompt(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in itertools.groupby(episodes, key=lambda episode: episode.prompt_index)]

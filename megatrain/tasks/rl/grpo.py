@@ -1,0 +1,40 @@
+"""GRPO, Dr. GRPO, DAPO and RLOO: a completion's baseline is the other completions of its prompt."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from megatrain.config.rl import RlConfig
+from megatrain.tasks.rl.advantages import Floats, group_advantages, leave_one_out_advantages
+from megatrain.tasks.rl.episodes import Episode, episodes_of
+from megatrain.tasks.rl.policy import Policy
+from megatrain.tasks.rl.rollout import Rollout
+from megatrain.training.learner import Learner
+from megatrain.training.task import SkipCheck, StepResult
+
+
+class Grpo:
+    def __init__(self, policy: Policy, config: RlConfig) -> None:
+        self._policy, self._config = policy, config
+        self.learners: Mapping[str, Learner[Episode]] = {"": policy.learner}
+
+    def prepare(self, rollout: Rollout) -> list[Episode]:
+        policy, episodes, rewards = self._policy, episodes_of(rollout, self._config), rollout.scores.total
+        penalises_reward = self._config.algorithm == "rloo" and self._config.kl
+        if penalises_reward:
+            policy.record_log_probs(episodes)
+            rewards = rewards - np.array([policy.kl_penalties(episode).sum() for episode in episodes])
+        advantages = [each for group in rollout.groups(rewards) for each in self._advantages(group)]
+        for episode, advantage in zip(episodes, advantages, strict=True):
+            episode.advantages = np.full(len(episode.ids), advantage)
+        if not penalises_reward:
+            policy.record_log_probs(list(filter(policy.has_gradient, episodes)))
+        return episodes
+
+    def learn(self, episodes: list[Episode], lr: float, skip_reason: SkipCheck) -> StepResult:
+        return self._policy.learn(episodes, lr, skip_reason)
+
+    def _advantages(self, rewards: Floats) -> Floats:
+        if self._config.algorithm == "rloo":
+            return leave_one_out_advantages(rewards)
+        return group_advantages(rewards, self._config.normalize_advantages)

@@ -1,0 +1,140 @@
+"""Calling users' reward functions the way TRL does, and saying where one went wrong."""
+
+import asyncio
+import inspect
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.trainer_callback import TrainerState
+
+from megatrain.errors import UserError
+from megatrain.tasks.rl.rewards.loading import explain_exception
+from megatrain.tasks.rl.rewards.samples import Sample
+from megatrain.tasks.rl.rewards.time_limit import TimeIsUp, time_limit
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a function is told besides its samples, and what it logs."""
+
+    columns: Sequence[str]
+    """Those of any record in the global batch. A record without one gives None."""
+    trainer_state: TrainerState
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def keywords(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        return {column: [sample.row.columns.get(column) for sample in samples] for column in self.columns} | {
+            "prompts": [sample.row.prompt for sample in samples],
+            "completions": [sample.answer for sample in samples],
+            "completion_ids": [sample.completion.ids.tolist() for sample in samples],
+            "trainer_state": self.trainer_state,
+            "log_metric": lambda name, value: self.metrics.setdefault(str(name), []).append(float(value)),
+            "log_extra": lambda column, values: self.extras.setdefault(str(column), []).extend(values),
+        }
+
+
+class _Fault(Exception):
+    def __init__(self, name: str, cause: str) -> None:
+        self.name, self.cause = name, cause
+
+
+class RewardFunctions:
+    def __init__(self, functions: Functions, timeout_s: float) -> None:
+        self._functions, self._timeout_s = functions, timeout_s
+        # One loop for the whole run, since clients and semaphores are bound to the loop that first used them.
+        self._loop = asyncio.new_event_loop()
+        weakref.finalize(self, self._loop.close)
+
+    def score(self, samples: Sequence[Sample], context: Context) -> dict[str, list[float]]:
+        """Each function's rewards, with NaN for None. The async ones run at the same time."""
+        try:
+            return self._call_all(self._functions, samples, context) if samples else {}
+        except _Fault as fault:
+            raise UserError(self._locate(fault, samples, context)) from None
+
+    def _call_all(
+        self, functions: Functions, samples: Sequence[Sample], context: Context
+    ) -> dict[str, list[float]]:
+        results = {}
+        for name, function in functions.items():
+            try:
+                with time_limit(self._timeout_s):
+                    results[name] = function(**context.keywords(samples))
+            except (Exception, SystemExit, TimeIsUp) as error:
+                raise _Fault(name, self._cause(error)) from None
+        waiting = {name: result for name, result in results.items() if inspect.isawaitable(result)}
+        results |= self._await_all(waiting) if waiting else {}
+        return {name: _as_rewards(name, result, len(samples)) for name, result in results.items()}
+
+    def _await_all(self, waiting: dict[str, Awaitable[Any]]) -> dict[str, Any]:
+        tasks = {name: self._loop.create_task(self._guarded(name, each)) for name, each in waiting.items()}
+        try:
+            with time_limit(self._timeout_s):
+                self._loop.run_until_complete(
+                    asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
+                )
+        except TimeIsUp:
+            pass
+        unfinished = [name for name, task in tasks.items() if task.cancel()]
+        self._loop.run_until_complete(asyncio.sleep(0))  # Lets the cancelled ones end.
+        results = {name: task.result() for name, task in tasks.items() if name not in unfinished}
+        if unfinished:
+            raise _Fault(unfinished[0], self._cause(TimeIsUp()))
+        return results
+
+    async def _guarded(self, name: str, awaitable: Awaitable[Any]) -> Any:
+        try:
+            return await awaitable
+        except (Exception, SystemExit, TimeIsUp) as error:
+            raise _Fault(name, self._cause(error)) from None
+
+    def _cause(self, error: BaseException) -> str:
+        if isinstance(error, TimeIsUp):
+            return f"didn't return within rl.reward_timeout ({self._timeout_s:g} s)"
+        return f"raised {explain_exception(error)}"
+
+    def _locate(self, fault: _Fault, samples: Sequence[Sample], context: Context) -> str:
+        """A function sees many prompts at once, so it is given one at a time to find the one that fails."""
+        groups = [list(group) for _, group in itertools.groupby(samples, key=lambda sample: id(sample.row))]
+        where = f"{len(groups)} prompts, the first being {samples[0].describe_prompt()}"
+        deadline = time.monotonic() + self._timeout_s  # The other ranks are waiting.
+        for group in itertools.takewhile(lambda _: time.monotonic() < deadline, groups):
+            try:
+                if len(groups) == 1:
+                    raise fault
+                self._call_all({fault.name: self._functions[fault.name]}, group, context)
+            except _Fault as narrower:
+                fault, where = narrower, group[0].describe_prompt()
+                break
+        return (
+            f"rl.reward: {fault.name} {fault.cause}, for {where}. It must return a number or None for each "
+            "completion; correct it, and the same command resumes from the last checkpoint"
+        )
+
+
+def _as_rewards(name: str, result: Any, count: int) -> list[float]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise _Fault(name, f"returned a {type(result).__name__} and not a list")
+    if len(values) != count:
+        raise _Fault(name, f"returned {len(values)} rewards for {count} completions")
+    return [_as_reward(name, value) for value in values]
+
+
+def _as_reward(name: str, value: Any) -> float:
+    if value is None:
+        return math.nan
+    try:
+        if not isinstance(value, str | bytes) and not math.isinf(reward := float(value)):
+            return reward
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise _Fault(name, f"returned {value!r:.100} as a reward")

@@ -1,0 +1,123 @@
+"""Reward models: anything that `AutoModelForSequenceClassification` loads with one output."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from megatrain.checkpoint.architecture import is_classifier
+from megatrain.checkpoint.model_source import ModelSource
+from megatrain.config.chat import ChatConfig
+from megatrain.config.schema import Config, ModelConfig
+from megatrain.data.batch import BadRecord
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
+from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.errors import UserError, listed
+from megatrain.kernels.packing import to_device
+from megatrain.models.hf.architecture import build_model, find_blocks, load_architecture
+from megatrain.models.spec import ModelSpec
+from megatrain.tasks.rl.rewards.samples import Sample
+from megatrain.training.runtime import Runtime
+
+Inputs = dict[str, list[int]]
+
+_TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs")
+_FILLER: Inputs = {"input_ids": [0]}
+
+
+class RewardModel:
+    """It reads text through its own tokenizer and template, so it needn't share the policy's."""
+
+    def __init__(self, path: str, config: Config) -> None:
+        """Loads no weights."""
+        self._path = path
+        self._settings = ModelConfig(**config.model.model_dump(include={"trust_remote_code", "allow_pickle"}))
+        try:
+            self._source = ModelSource(path, self._settings)
+            self._architecture = load_architecture(self._source.location, self._settings)
+            self._tokenizer = load_tokenizer(self._source.location, None, self._settings.trust_remote_code)
+        except UserError as error:
+            raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
+        if not is_classifier(self._architecture) or self._architecture.num_labels != 1:
+            raise UserError(
+                f"rl.reward: {path} is not a sequence classifier with one output; "
+                "name a reward model, such as one from `megatrain reward`"
+            )
+        text = self._architecture.get_text_config()
+        self._padding_id = text.pad_token_id
+        self._limit = min(
+            getattr(text, "max_position_embeddings", NO_LIMIT), self._tokenizer.model_max_length
+        )
+        chat = ChatConfig(**config.chat.model_dump(include={"plain_text", "date", "template_kwargs"}))
+        converses = self._tokenizer.eos_token if chat.plain_text else self._tokenizer.chat_template
+        self._encoder = ConversationEncoder(self._tokenizer, chat, NO_LIMIT) if converses else None
+
+    def start(self, runtime: Runtime) -> None:
+        """Collective. The model is sharded like the policy."""
+        self._model, self._mesh, self._limits = self._skeleton(), runtime.mesh, runtime.micro_batch_limits()
+        self._engine = runtime.frozen(
+            ModelSpec(self._model, find_blocks(self._model.base_model), self._weights)
+        )
+
+    def score(self, samples: Sequence[Sample]) -> list[float]:
+        """Collective. NaN for a conversation that the model's template refuses."""
+        encoded = {index: inputs for index, sample in enumerate(samples) if (inputs := self._encode(sample))}
+        order = sorted(encoded, key=lambda index: len(encoded[index]["input_ids"]))
+        parts = self._limits.split([len(encoded[index]["input_ids"]) for index in order])
+        # Without a padding id, the model can't tell where a shorter row ends.
+        batches = (
+            [[index] for index in order] if self._padding_id is None else [order[part] for part in parts]
+        )
+        (passes,) = max(self._mesh.world.gather_integers([len(batches)]))
+        rewards = np.full(len(samples), math.nan)
+        for batch in batches:
+            rewards[batch] = self._engine.infer(
+                partial(self._forward, [encoded[index] for index in batch])
+            ).tolist()
+        for _ in range(passes - len(batches)):
+            self._engine.infer(partial(self._forward, [_FILLER]))
+        return np.where(np.isfinite(rewards), rewards, math.nan).tolist()
+
+    def _encode(self, sample: Sample) -> Inputs | None:
+        if self._encoder is None:
+            pair = self._tokenizer(sample.prompt_text, sample.text, truncation=True, max_length=self._limit)
+            return {key: pair[key] for key in ("input_ids", "token_type_ids") if key in pair}
+        record = {key: sample.row.columns.get(key) for key in _TEMPLATE_COLUMNS}
+        try:
+            row = self._encoder.conversation(
+                record | {"prompt": sample.row.prompt, "completion": sample.text}
+            ).row
+        except BadRecord:
+            return None
+        return None if row is None else {"input_ids": row.input_ids[-self._limit :].tolist()}
+
+    def _forward(self, rows: list[Inputs]) -> Tensor:
+        longest = max(len(row["input_ids"]) for row in rows)
+        rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
+
+        def padded(key: str) -> Tensor:
+            filling = [self._padding_id if key == "input_ids" else 0]
+            table = np.array([row[key] + filling * (longest - len(row[key])) for row in rows])
+            return to_device(table, self._mesh.device)
+
+        return self._model(**{key: padded(key) for key in rows[0]}).logits[:, 0]
+
+    def _skeleton(self) -> PreTrainedModel:
+        model = build_model(self._architecture, True, self._settings.trust_remote_code)
+        model.config.get_text_config().use_cache = False
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # PyTorch's kernel would leave the cap out.
+        return model
+
+    def _weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        skeleton = self._skeleton()
+        missing = {name for name, _ in skeleton.named_parameters()}
+        for name, tensor in self._source.read(skeleton):
+            missing.discard(name)
+            if name in names:
+                yield name, tensor
+        if missing:
+            raise UserError(f"rl.reward: {self._path} has no weights for {listed(sorted(missing))}")

@@ -1,0 +1,70 @@
+"""All of a run's rewards, and their weighted sum."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+from transformers.trainer_callback import TrainerState
+
+from megatrain.config.rl import RewardConfig
+from megatrain.config.schema import Config
+from megatrain.errors import UserError
+from megatrain.tasks.rl.advantages import Floats
+from megatrain.tasks.rl.rewards.functions import Context, RewardFunctions
+from megatrain.tasks.rl.rewards.loading import FORMS, load_functions
+from megatrain.tasks.rl.rewards.model import RewardModel
+from megatrain.tasks.rl.rewards.samples import Sample
+from megatrain.training.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class RewardScores:
+    """One value for each sample, NaN where there is none."""
+
+    total: Floats
+    """The weighted sum of the rewards that a sample has."""
+    by_name: dict[str, Floats]
+    logged: Context
+
+
+class Rewards:
+    def __init__(self, config: Config) -> None:
+        """Finds every function and model, and loads no weights."""
+        rewards = config.rl.reward
+        if not rewards:
+            raise UserError(f"rl.reward is not set; {FORMS}")
+        by_name = dict(zip(_names(rewards), rewards, strict=True))
+        functions = {name: each for name, each in zip(by_name, load_functions(rewards), strict=True) if each}
+        self._functions = RewardFunctions(functions, config.rl.reward_timeout.amount)
+        self._models = {name: RewardModel(each.model, config) for name, each in by_name.items() if each.model}
+        self._weights = {name: reward.weight for name, reward in by_name.items()}
+        self._max_steps = config.train.max_steps or 0
+
+    def start(self, runtime: Runtime) -> None:
+        self._ranks = runtime.mesh.world
+        for model in self._models.values():
+            model.start(runtime)
+
+    def score(self, samples: Sequence[Sample], steps_done: int) -> RewardScores:
+        """Collective. Each rank scores its own samples."""
+        columns = self._ranks.gather(list({column for sample in samples for column in sample.row.columns}))
+        state = TrainerState(global_step=steps_done, max_steps=self._max_steps)
+        context = Context(sorted(set().union(*columns)), state)
+        with self._ranks.together():
+            found = self._functions.score(samples, context)
+        found |= {name: model.score(samples) for name, model in self._models.items()}
+        by_name = {name: np.array(found.get(name, []), dtype=np.float64) for name in self._weights}
+        weighted = np.stack([by_name[name] * weight for name, weight in self._weights.items()])
+        total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+        return RewardScores(total, by_name, context)
+
+
+def _names(rewards: list[RewardConfig]) -> list[str]:
+    names, uses = [], Counter[str]()
+    for reward in rewards:
+        name = reward.name or (reward.function or PurePath(reward.model or "").name).rpartition(":")[2]
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name}#{uses[name]}")
+    return names

@@ -1,0 +1,75 @@
+"""Sampling completions for a rank's prompts, and scoring them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatrain.config.schema import Config
+from megatrain.data.chat.rows import PromptRow
+from megatrain.distributed.seeds import derive_seed
+from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
+from megatrain.tasks.rl.advantages import Floats
+from megatrain.tasks.rl.rewards.samples import Sample
+from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
+from megatrain.training.task import Share
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A rank's samples, one prompt's group after another."""
+
+    samples: list[Sample]
+    scores: RewardScores
+    prompt_indices: list[int]
+    """Each group's place in the global batch."""
+    group_size: int
+
+    def groups(self, values: Floats) -> Floats:
+        """One value for each sample, as a row for each group."""
+        return values.reshape(-1, self.group_size)
+
+    def indexed(self) -> Iterator[tuple[int, Sample]]:
+        for position, sample in enumerate(self.samples):
+            yield self.prompt_indices[position // self.group_size], sample
+
+
+class Rollouts:
+    def __init__(
+        self, config: Config, sampler: Sampler, rewards: Rewards, tokenizer: Any, stop_ids: list[int]
+    ) -> None:
+        self._seed, self._rl = config.seed, config.rl
+        self._sampler, self._rewards, self._tokenizer = sampler, rewards, tokenizer
+        self._rules = SamplingRules(
+            config.rl.max_new_tokens, tuple(stop_ids), config.rl.temperature, config.rl.top_k, config.rl.top_p
+        )
+
+    def for_training(self, share: Share[PromptRow]) -> Rollout:
+        """Collective. A sample's randomness comes from the seed, the step, its prompt's place and its own."""
+        members = range(self._rl.group_size)
+        seeds = [
+            [derive_seed(self._seed, "sample", share.step, index, j) for j in members]
+            for index in share.indices
+        ]
+        return self._collect(share, seeds, self._rules, steps_done=share.step - 1)
+
+    def for_evaluation(self, share: Share[PromptRow]) -> Rollout:
+        """Collective. One completion each, with the same randomness at every step."""
+        seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in share.rows]
+        rules = replace(self._rules, temperature=self._rl.eval_temperature)
+        return self._collect(share, seeds, rules, steps_done=share.step)
+
+    def _collect(
+        self, share: Share[PromptRow], seeds: list[list[int]], rules: SamplingRules, steps_done: int
+    ) -> Rollout:
+        requests = [Request(row.input_ids, own) for row, own in zip(share.rows, seeds, strict=True)]
+        groups = zip(share.rows, share.origins, self._sampler.sample(requests, rules), strict=True)
+        samples = [
+            Sample(row, origin, each, self._text(each)) for row, origin, group in groups for each in group
+        ]
+        return Rollout(
+            samples, self._rewards.score(samples, steps_done), share.indices, len(seeds[0]) if seeds else 1
+        )
+
+    def _text(self, completion: Completion) -> str:
+        ids = completion.ids if completion.truncated else completion.ids[:-1]
+        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=True)

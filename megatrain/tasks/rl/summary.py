@@ -1,0 +1,55 @@
+"""What the log says about a rollout."""
+
+from typing import Any
+
+import numpy as np
+
+from megatrain.distributed.agreement import Ranks
+from megatrain.tasks.rl.advantages import has_signal
+from megatrain.tasks.rl.rollout import Rollout
+from megatrain.training.task import count_of
+
+
+def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
+    """Collective. Over all ranks: each figure's sum, and under `count_of` its name how many terms it has."""
+    scores, completions = rollout.scores, [sample.completion for sample in rollout.samples]
+    figures: dict[str, Any] = {
+        "reward": scores.total,
+        **{f"reward/{name}": rewards for name, rewards in scores.by_name.items()},
+        "reward_missing": np.isnan(scores.total),
+        "length": [len(completion.ids) for completion in completions],
+        "truncated": [completion.truncated for completion in completions],
+        # The mean surprise of sampled tokens estimates the entropy, and costs no pass over the vocabulary.
+        "entropy": -np.concatenate([np.zeros(0), *(completion.log_probs for completion in completions)]),
+        **{f"logged/{name}": values for name, values in scores.logged.metrics.items()},
+    }
+    if rollout.group_size > 1:
+        figures["no_signal"] = [not has_signal(group) for group in rollout.groups(scores.total)]
+    own: dict[str, float] = {}
+    for name, values in figures.items():
+        own |= {name: float(np.nansum(values)), count_of(name): float(np.count_nonzero(~np.isnan(values)))}
+    return ranks.add_up(own)
+
+
+def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict[str, Any]]:
+    """Collective. The first of the global batch, one for each prompt before any second one."""
+    scores, examples = rollout.scores, []
+    places = [(position % rollout.group_size, index) for position, (index, _) in enumerate(rollout.indexed())]
+    for position in sorted(range(len(places)), key=places.__getitem__)[:count]:
+        sample = rollout.samples[position]
+        rewards = {"reward": scores.total} | {f"reward/{name}": each for name, each in scores.by_name.items()}
+        record: dict[str, Any] = {
+            "row": sample.origin,
+            "prompt": sample.prompt_text,
+            "completion": sample.text,
+        }
+        record |= {key: None if np.isnan(each[position]) else each[position] for key, each in rewards.items()}
+        extras = {key: each for key, each in scores.logged.extras.items() if len(each) == len(places)}
+        examples.append(
+            [
+                places[position],
+                record | {f"logged/{key}": str(each[position]) for key, each in extras.items()},
+            ]
+        )
+    everyone = sorted((each for part in ranks.gather(examples) for each in part), key=lambda each: each[0])
+    return [record for _, record in everyone[:count]]

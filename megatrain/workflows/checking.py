@@ -1,0 +1,137 @@
+"""Finding the mistakes in every stage before the first one starts.
+
+A model that doesn't exist yet is stood in for by a folder with the config and tokenizer that it will have.
+"""
+
+import copy
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Collection
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatrain.checkpoint.architecture import is_classifier
+from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.config.data import DataConfig
+from megatrain.config.resolve import resolve_config
+from megatrain.config.schema import Config
+from megatrain.config.stages import stage_named
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.loaders import eval_sets
+from megatrain.data.tokenizer.corpus import read_texts
+from megatrain.data.tokenizer.loading import tokenizer_files
+from megatrain.data.tokenizer.training import train_tokenizer
+from megatrain.errors import UserError
+from megatrain.training.intake import BadRowBook
+from megatrain.training.run import check_data
+from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, TokenizerSettings, about
+
+logger = logging.getLogger(__name__)
+
+_READING_S = 10.0
+"""For each set of data. A corpus is streamed because there is no time to read it beforehand."""
+_TEXTS_TO_TRY = 1000
+
+
+def rank_count(stage: PipelineStage, device: str) -> int:
+    gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    ranks = stage.ranks or gpus or 1
+    if not stage.launcher and (gpus or device == "cuda") and ranks > gpus:
+        raise UserError(f"ranks: {ranks} need a GPU each, and PyTorch sees {gpus}; lower it, or set launcher")
+    return ranks
+
+
+def config_of(stage: PipelineStage, results: dict[str, Path]) -> Config:
+    settings = stage.settings_with(results)
+    return resolve_config(stage.kind, settings, ranks=rank_count(stage, settings.get("device", "auto")))
+
+
+def check_pipeline(pipeline: Pipeline, pending: Collection[str]) -> None:
+    """Settings first, for all stages, since those are quick to check."""
+    results, configs = pipeline.results, {}
+    for stage in pipeline.stages:
+        with about(stage.name):
+            if stage.kind != TOKENIZER and stage.name in pending:
+                configs[stage.name] = config_of(stage, results)
+            _check_launch(stage, configs)
+    with tempfile.TemporaryDirectory() as scratch:
+        is_bytewise = False
+        for stage in pipeline.stages:
+            if stage.name in pending:
+                stand_in = Path(scratch, stage.name)
+                with about(stage.name):
+                    if stage.kind == TOKENIZER:
+                        _check_tokenizer(stage, stand_in)
+                        is_bytewise = True
+                    else:
+                        _check_training(stage, config_of(stage, results), stand_in, is_bytewise)
+                results[stage.name] = stand_in
+
+
+def _check_launch(stage: PipelineStage, configs: dict[str, Config]) -> None:
+    if stage.launcher and not shutil.which(stage.launcher[0]):
+        raise UserError(f"launcher: there is no command {stage.launcher[0]!r}")
+    places = [config.checkpoint.dir for config in configs.values() if config.checkpoint.dir]
+    if len(set(places)) < len(places):
+        raise UserError("checkpoint.dir is an earlier stage's too; give each stage its own")
+
+
+def _check_tokenizer(stage: PipelineStage, stand_in: Path) -> None:
+    if not any(list(islice(read_texts(TokenizerSettings(**stage.settings).data), _TEXTS_TO_TRY))):
+        raise UserError("data.train has no text to train the tokenizer on")
+    # Bytes and little else: it has the real one's special tokens and template, but makes longer rows.
+    train_tokenizer(["a b"], stand_in, vocab_size=264)
+    logger.info("Checked %s", stage.name)
+
+
+def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_bytewise: bool) -> None:
+    check_data(config)
+    task = stage_named(stage.kind).make_task(config)
+    if is_classifier(task.model.architecture) and stage.kind != "reward":
+        raise UserError("model.path names a reward model, which writes no text; name the stage before it")
+    bad_rows = BadRowBook(config.data.max_bad_rows, None)
+    sets = {"data.train": (config.data, config.train.max_steps)}
+    for name, data in eval_sets(config.data).items():
+        sets[f"data.eval.{name}".rstrip(".")] = (data, config.eval.max_batches)
+    rows = 0
+    for key, (data, batches) in sets.items():
+        read, weight, has_ended = _read(task, data, config, batches, bad_rows)
+        if has_ended and not weight and not is_bytewise:
+            raise UserError(f"{key}: no row has a target; check the data and data.seq_len")
+        rows += read
+    _write_stand_in(task.model, stand_in, is_reward_model=stage.kind == "reward")
+    logger.info("Checked %s, with %s rows of its data", stage.name, f"{rows:,}")
+
+
+def _write_stand_in(model: StartingModel, stand_in: Path, is_reward_model: bool) -> None:
+    architecture = copy.deepcopy(model.architecture)
+    if is_reward_model:
+        architecture.architectures, architecture.num_labels = ["StandInForSequenceClassification"], 1
+    architecture.save_pretrained(stand_in)
+    for name, content in tokenizer_files(model.tokenizer, architecture.model_type).items():
+        (stand_in / name).parent.mkdir(exist_ok=True)
+        (stand_in / name).write_bytes(content)
+
+
+def _read(
+    task: Any, data: DataConfig, config: Config, batches: int | None, bad_rows: BadRowBook
+) -> tuple[int, int, bool]:
+    """The rows read, their weight, and whether they are all that the stage will meet."""
+    deadline, rows, weight = time.monotonic() + _READING_S, 0, 0
+    with closing(
+        task.open_loader(data, LoaderPlan(config.seed, config.train.batch_size_at, epochs=1))
+    ) as loader:
+        for step in islice(count(1), batches):
+            batch = next(loader)
+            bad_rows.enter(step, [(row.origin, row.cause) for row in batch.bad_rows])
+            rows += len(batch.rows)
+            weight += sum(task.measure(row).weight for row in batch.rows)
+            if batch.last or time.monotonic() > deadline:
+                return rows, weight, batch.last
+    return rows, weight, True

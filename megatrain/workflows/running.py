@@ -1,0 +1,134 @@
+"""A pipeline from its checks to its summary."""
+
+import logging
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+
+import yaml
+
+from megatrain.config.stages import DEMO_ASSETS
+from megatrain.data.tokenizer.corpus import read_texts
+from megatrain.data.tokenizer.training import train_tokenizer
+from megatrain.errors import UserError
+from megatrain.monitor.console import messages_on_terminal
+from megatrain.monitor.run_folder import RunFolder
+from megatrain.workflows import ledger
+from megatrain.workflows.checking import check_pipeline, config_of, rank_count
+from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, TokenizerSettings, about
+from megatrain.workflows.demo import make_assets
+from megatrain.workflows.launching import Launcher
+from megatrain.workflows.summary import summarize
+
+logger = logging.getLogger(__name__)
+
+SETTINGS = "settings.yaml"
+
+
+def run_pipeline(
+    pipeline: Pipeline, launcher: Launcher, redo: Collection[str] = (), only_check: bool = False
+) -> None:
+    """It returns when every stage has finished, or one has been stopped."""
+    if unknown := set(redo) - pipeline.results.keys():
+        raise UserError(
+            f"--redo: there is no stage {min(unknown)!r}; there are {', '.join(pipeline.results)}"
+        )
+    with ExitStack() as cleanup:
+        cleanup.enter_context(messages_on_terminal(speaks=True))
+        if not only_check:
+            folder = RunFolder(str(pipeline.folder))
+            folder.lock()
+            cleanup.callback(folder.unlock)
+        if pipeline.demo_assets:
+            make_assets(Path(DEMO_ASSETS))
+        check_pipeline(pipeline, _pending(pipeline, redo))
+        if only_check:
+            return
+        try:
+            ending = _run_stages(pipeline, launcher, redo)
+        finally:
+            logger.info("\n%s", summarize(pipeline))
+        logger.info("%s", ending)
+
+
+def _pending(pipeline: Pipeline, redo: Collection[str]) -> set[str]:
+    pending: set[str] = set()
+    for stage in pipeline.stages:
+        if (
+            pending & set(stage.inputs)
+            or stage.name in redo
+            or ledger.decide(stage, pipeline).action != "skip"
+        ):
+            pending.add(stage.name)
+    return pending
+
+
+def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str]) -> str:
+    # All at the start, so that the request outlives an interruption and needn't be repeated.
+    for stage in pipeline.stages:
+        if stage.name in redo and stage.folder.exists():
+            _set_aside(stage, "--redo names it")
+    for number, stage in enumerate(pipeline.stages, 1):
+        if launcher.signal:
+            return f"Stopped by {launcher.signal} before {stage.name}. Run the pipeline again to go on."
+        logger.info("\n== %s (%d of %d)", stage.name, number, len(pipeline.stages))
+        decision = ledger.decide(stage, pipeline)
+        if decision.action == "skip":
+            _skip(stage, decision.ignored)
+            continue
+        if decision.action == "redo":
+            _set_aside(stage, "what it started from has changed")
+        with about(stage.name):
+            has_finished = _run_stage(stage, pipeline, launcher)
+        if not has_finished:
+            return (
+                f"Stopped in {stage.name}. Run the pipeline again{' without --redo' * bool(redo)} to resume."
+            )
+    return f"Finished. The result is in {pipeline.stages[-1].folder / 'final'}"
+
+
+def _skip(stage: PipelineStage, ignored: list[str]) -> None:
+    logger.info("It has finished already.")
+    if ignored:
+        changes = "".join(f"\n  {line}" for line in ignored)
+        logger.warning(
+            "Its result is from before these changes; --redo %s applies them:%s", stage.name, changes
+        )
+
+
+def _set_aside(stage: PipelineStage, reason: str) -> None:
+    with about(stage.name):
+        aside = ledger.set_aside(stage)
+    logger.info("%s starts afresh, as %s. Its earlier run is now in %s", stage.name, reason, aside)
+
+
+def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> bool:
+    folder = RunFolder(str(stage.folder))
+    folder.lock()  # Ranks of a pipeline that was killed may still be saving.
+    try:
+        ledger.enter(stage, pipeline)
+        settings = stage.settings_with(pipeline.results)
+        folder.replace(SETTINGS, yaml.safe_dump(settings, sort_keys=False))
+    finally:
+        folder.unlock()
+    if stage.kind == TOKENIZER:
+        _train_tokenizer(TokenizerSettings(**settings), folder)
+        return True
+    ranks = rank_count(stage, config_of(stage, pipeline.results).device)
+    command = ["megatrain", stage.kind, f"--config={folder.path / SETTINGS}"]
+    status = launcher.run(command, ranks, stage.launcher)
+    if status and not launcher.signal:
+        raise UserError(
+            f"it ended with status {status}; fix the cause above and run the pipeline again to resume"
+        )
+    if has_finished := not status and ledger.is_finished(stage):
+        ledger.confirm(stage, pipeline)
+    return has_finished
+
+
+def _train_tokenizer(settings: TokenizerSettings, folder: RunFolder) -> None:
+    if not folder.final.exists():
+        options = settings.model_dump(exclude={"data"})
+        train_tokenizer(read_texts(settings.data), folder.final, **options)
+    folder.write_status("finished", 0)
+    logger.info("Wrote a tokenizer of %d pieces to %s", settings.vocab_size, folder.final)

@@ -1,0 +1,102 @@
+"""The CUDA path, traced with fake tensors. They hold no values, so any wait on the device would raise."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatrain.kernels import attention
+from megatrain.kernels.cpu.build import load_native
+from megatrain.kernels.packing import Group, pack_groups, pack_rows
+from megatrain.models.hf.architecture import build_model
+from megatrain.models.language_model import ForwardPath, LanguageModel
+from tests.architectures import tiny_config
+from tests.models.test_language_model import CPU, row_of
+from tests.ranks import run_on_ranks
+
+CUDA = torch.device("cuda", 0)
+GUARD = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>);
+"""
+
+
+class CountOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.counts[operator.name()] += 1
+        if operator is torch.ops.aten._pin_memory.default:  # Fake tensors don't implement it.
+            return args[0].clone()
+        return operator(*args, **kwargs or {})
+
+
+def allow_fake_cuda_tensors(folder):
+    """Indexing selects the tensor's device, for which a CPU build of PyTorch has no guard."""
+    if torch.version.cuda:
+        return
+    source, installed = folder / "guard.cpp", Path(torch.__file__).parent
+    source.write_text(GUARD)
+    assert load_native(source, [f"-I{installed}/include", f"-L{installed}/lib", "-lc10"])
+
+
+def trace_a_step(name, folder):
+    allow_fake_cuda_tensors(folder)
+    attention.has_flash_attention = lambda _: True
+    model = build_model(tiny_config(name, head_dim=64))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for module in model.modules():
+            for key, tensor in module.named_parameters(recurse=False):
+                setattr(
+                    module,
+                    key,
+                    torch.nn.Parameter(torch.empty(tensor.shape, dtype=torch.bfloat16, device=CUDA)),
+                )
+            for key, tensor in module.named_buffers(recurse=False):
+                setattr(module, key, torch.empty(tensor.shape, device=CUDA))
+        with CountOperators() as operators:
+            total, _ = LanguageModel(model, ForwardPath()).next_token_loss(
+                pack_rows([row_of(9, 1, 14)], CUDA)
+            )
+    return operators.counts, total.device
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_forward_and_loss_use_flash_attention_and_never_wait_for_the_device(name, tmp_path):
+    ((counts, device),) = run_on_ranks(1, trace_a_step, name, tmp_path)
+    assert device == CUDA
+    assert counts["torch_attn::_varlen_attn"] == 2
+    assert not [
+        name for name in counts if "_local_scalar_dense" in name or "nonzero" in name or "megatrain" in name
+    ]
+
+
+def test_flash_attentions_backward_fits_our_call():
+    with FakeTensorMode():
+        inputs = [torch.empty(24, heads, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+        output = attention._flash(*inputs, torch.empty(4, dtype=torch.int32), 14, 0.125, 5)
+        assert [grad.shape for grad in torch.autograd.grad(output.sum(), inputs)] == [
+            part.shape for part in inputs
+        ]
+
+
+def test_flex_attention_with_a_shared_prompt_a_window_and_a_cap_equals_blocked_attention(monkeypatch):
+    """The CPU runs FlexAttention's forward pass only."""
+    monkeypatch.setattr(attention, "_compiled_block_mask", attention.create_block_mask)
+    packed = pack_groups([Group(np.zeros(9), [np.zeros(140), np.zeros(3)])], CPU, share_prompts=True)
+    inputs = [torch.randn(1, heads, 152, 16) for heads in (4, 2, 2)]
+    blocked = attention.attention_layout(packed, torch.float32, 20, softcap=True)
+    flex = attention.AttentionLayout(blocked.segments, block_masks={20: attention._block_mask(packed, 20)})
+    expected, actual = (
+        attention.packed_attention(
+            None, *inputs, None, attention_layout=layout, sliding_window=20, softcap=2.0
+        )[0]
+        for layout in (blocked, flex)
+    )
+    assert torch.allclose(actual, expected, atol=1e-5)

@@ -1,0 +1,164 @@
+"""Sharded Muon against `torch.optim.Muon` in one process."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from megatrain.config.ds_config import load_ds_config
+from megatrain.config.loading import nest
+from megatrain.config.schema import FsdpConfig, LoraConfig, OptimConfig
+from megatrain.distributed.mesh import join_mesh
+from megatrain.engines.engine import EngineSettings
+from megatrain.engines.loading import create_engine, load_weights
+from megatrain.engines.precision import PRECISIONS
+from megatrain.errors import UserError
+from megatrain.models.hf.architecture import find_blocks, text_backbone
+from megatrain.models.lora import add_adapters
+from megatrain.models.spec import ModelSpec, build_on_meta
+from megatrain.optim import whole_matrices
+from megatrain.optim.muon import muon_matrices
+from megatrain.optim.optimizers import build_optimizer
+from tests.architectures import load_plainly, tiny_config
+from tests.bf16 import bf16_products
+from tests.ranks import run_on_ranks
+from tests.reference import global_batches, next_token_loss
+from tests.runs import FSDP, ZERO, config_for, relative_error, settings_for, tensors, train
+
+MUON = OptimConfig(name="muon", lr=0.01, clip=0)
+SHAPES = {"tall_weight": (13, 5), "wide_weight": (4, 11), "experts": (5, 6, 7), "gain": (9,)}
+LAYOUTS = {
+    "fsdp": {},
+    "replicate": {"fsdp": FsdpConfig(sharding="replicate")},
+    **{f"zero{name}": {"ds_config": load_ds_config(f"zero{name}.json")} for name in ZERO},
+    "zero3 in sub-groups": {
+        "ds_config": nest({"zero_optimization.stage": 3, "zero_optimization.sub_group_size": 9})
+    },
+}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, shape in SHAPES.items():
+            setattr(self, name, nn.Parameter(torch.empty(shape)))
+
+    def forward(self, scale, gradients):
+        return scale * sum((getattr(self, name) * gradients[name]).sum() for name in SHAPES)
+
+
+def whole_numbers(seed):
+    """Their sums and averages over ranks are exact, so the optimizer is given the same gradient anywhere."""
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randint(-9, 10, shape, generator=generator).float() for name, shape in SHAPES.items()}
+
+
+def update_with_given_gradients(layouts):
+    mesh, results = join_mesh("cpu"), {}
+    whole_matrices.ROUND_ELEMENTS = 90
+    for key, layout in layouts.items():
+        model = build_on_meta(lambda: nn.ModuleList([Block()]))
+        start = {f"0.{name}": values / 10 for name, values in whole_numbers(0).items()}
+        spec = ModelSpec(model, list(model), lambda _, start=start: iter(start.items()))
+        sides = muon_matrices(MUON, spec)
+        settings = EngineSettings(mesh, PRECISIONS["fp32"], **layout)
+        engine = create_engine(spec, settings, lambda *given, s=sides: build_optimizer(MUON, 1, *given, s))
+        engine.optimizer.attach(engine, mesh)
+        load_weights(engine, spec.weights)
+        engine.refresh()
+        for step in (1, 2, 3):
+            scale = torch.tensor(float(mesh.world.is_first), requires_grad=True)
+            engine.accumulate(lambda m=model, s=scale, at=step: m[0](s, whole_numbers(at)), last=True)
+            engine.reduce(torch.zeros(1))
+            engine.apply()
+        results[key] = {name.removeprefix("0."): whole.clone() for name, whole in engine.whole_weights()}
+    return results
+
+
+def plain_optimizers(matrices, decayed, vectors, lr):
+    groups = [{"params": decayed, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
+    muon = torch.optim.Muon(matrices, lr=lr, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    return muon, torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95))
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 4])
+def test_given_the_same_gradients_every_layout_matches_pytorch_to_fp32_rounding(ranks):
+    def one_by_one(values):
+        return [values["tall_weight"], values["wide_weight"], *values["experts"], values["gain"]]
+
+    start, expected = ({name: values / 10 for name, values in whole_numbers(0).items()} for _ in range(2))
+    parameters = one_by_one(expected)
+    optimizers = plain_optimizers(parameters[:-1], [], parameters[-1:], MUON.lr)
+    for step in (1, 2, 3):
+        for parameter, gradient in zip(parameters, one_by_one(whole_numbers(step)), strict=True):
+            parameter.grad = gradient
+        with bf16_products():
+            for optimizer in optimizers:
+                optimizer.step()
+    hybrid = {"hybrid": {"fsdp": FsdpConfig(sharding="hybrid", shard_size=2)}}
+    for results in run_on_ranks(ranks, update_with_given_gradients, hybrid if ranks == 4 else LAYOUTS):
+        for layout, weights in results.items():
+            assert relative_error(weights, expected, start) < 1e-5, layout
+
+
+def test_a_language_model_follows_pytorch_through_changes_of_engine_and_rank_count(assets, tmp_path):
+    """Sums in another order flip a few of the gradient's roundings to bf16, and the iteration then rounds
+    otherwise. PyTorch's Muon moves about as far from itself when the rows are reversed."""
+    run = settings_for(assets, "pretrain", tmp_path / "fp32", {"optim.name": "muon", "train.max_steps": 6})
+    mixed = run | {"output_dir": str(tmp_path / "bf16"), "precision": "amp_bf16"}
+    for ranks, layout, step in ((2, FSDP, 1), (3, ZERO[2], 3), (2, ZERO[3], 5), (1, FSDP, None)):
+        train(ranks, "pretrain", *(each | layout | {"train.stop_after": step} for each in (run, mixed)))
+
+    def plainly(batches):
+        model = load_plainly(run["model.path"])
+        named = dict(model.named_parameters())
+        matrices = [p for name, p in named.items() if name.endswith("_proj.weight")]
+        tables = [p for name, p in named.items() if "embed_tokens" in name or "lm_head" in name]
+        optimizers = plain_optimizers(matrices, tables, [p for p in named.values() if p.ndim == 1], 1e-3)
+        for rows in batches:
+            model.zero_grad()
+            next_token_loss(model, rows).backward()
+            nn.utils.clip_grad_norm_(named.values(), 1.0)
+            for optimizer in optimizers:
+                optimizer.step()
+        return {name: parameter.detach() for name, parameter in named.items()}
+
+    batches = global_batches("pretrain", config_for("pretrain", run), 6)
+    start, expected = plainly([]), plainly(batches)
+    own_noise = relative_error(plainly([rows[::-1] for rows in batches]), expected, start)
+    error = relative_error(tensors(run["output_dir"]), expected, start)
+    in_bf16 = relative_error(tensors(mixed["output_dir"]), expected, start)
+    assert own_noise < 2**-7 and error < 2**-7  # The spacing of bf16 numbers.
+    assert in_bf16 < 0.1
+    stored = Counter(key.partition("/")[0] for key in tensors(run["output_dir"], "optimizer/"))
+    assert stored["momentum_buffer"] == sum(name.endswith("_proj.weight") for name in expected)
+    assert stored["momentum_buffer"] + stored["exp_avg"] == len(expected)
+
+
+def chosen(model, blocks=None, **options):
+    blocks = find_blocks(text_backbone(model)) if blocks is None else blocks
+    return muon_matrices(OptimConfig(name="muon", options=options), ModelSpec(model, blocks, None))
+
+
+def test_hidden_matrices_are_chosen_in_each_kind_of_model():
+    def tiny(name):
+        return build_on_meta(lambda: AutoModelForCausalLM.from_config(tiny_config(name)))
+
+    assert {name.split(".", 3)[3] for name in chosen(tiny("gpt2"))} == {
+        f"{layer}.weight" for layer in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+    }
+    mixtral, experts = tiny("mixtral"), "model.layers.0.mlp.experts.down_proj"
+    assert chosen(mixtral)[experts] == mixtral.get_parameter(experts).shape[1:]
+    llama = tiny("llama")
+    add_adapters(llama, LoraConfig(rank=4))
+    assert chosen(llama).keys() == {name for name, _ in llama.named_parameters() if "lora_" in name}
+
+    mixed = nn.Sequential(
+        nn.Conv2d(4, 6, 3), nn.Conv1d(6, 6, 3, groups=6), nn.Embedding(5, 6), nn.Linear(6, 1)
+    )
+    assert chosen(mixed, [mixed]) == {"0.weight": (6, 36)}
+    assert chosen(mixed, [], parameters=["2.*"]) == {"2.weight": (5, 6)}
+    with pytest.raises(UserError, match="name the hidden matrices"):
+        chosen(mixed, [])
