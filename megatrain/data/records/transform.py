@@ -2,44 +2,32 @@
 
 import copy
 import hashlib
-import importlib.machinery
-import importlib.util
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import ModuleType
 
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.sources.storage import describe
 from megatrain.errors import UserError, one_line
+from megatrain.io.user_code import import_function, import_source
 
 Transformed = Record | BadRecord | None
 
-_modules: dict[tuple[Path, bytes], ModuleType] = {}
-_loading = threading.Lock()
-
 
 def load_transform(spec: str) -> Callable[[Record], Record | None]:
-    path, name = _split(spec)
-    key = (path, path.read_bytes())
-    with _loading:
-        if key not in _modules:
-            _modules[key] = _import(*key)
-    function = getattr(_modules[key], name, None)
-    if not callable(function):
-        raise UserError(f"transform: {one_line(str(path))} has no function {name!r}")
-    return function
+    return import_function(spec, "transform")
 
 
 def transform_digest(spec: str) -> str:
     load_transform(spec)
-    path, name = _split(spec)
+    if (file := getattr(import_source(spec, "transform"), "__file__", None)) is None:
+        return spec  # built into Python
+    path, name = Path(file), spec.rpartition(":")[2]
     return f"{path.name}:{name}, digest {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
 
 
@@ -64,30 +52,6 @@ class TransformProcesses:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _split(spec: str) -> tuple[Path, str]:
-    file, _, name = spec.rpartition(":")
-    if not file or not name:
-        raise UserError(f"transform: write {spec!r} as file.py:function")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise UserError(f"transform: the file {one_line(str(path))} doesn't exist")
-    return path, name
-
-
-def _import(path: Path, code: bytes) -> ModuleType:
-    name = f"megatrain_transform_{hashlib.sha256(code).hexdigest()[:12]}"
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, origin=str(path)))
-    module.__file__ = str(path)
-    sys.modules[name] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import the files beside it
-    try:
-        exec(compile(code, path, "exec"), module.__dict__)
-    except Exception as error:
-        raise UserError(f"transform: loading {one_line(str(path))} failed: {describe(error)}") from error
-    return module
 
 
 def _apply(function: Callable[[Record], Record | None], record: Record) -> Transformed:

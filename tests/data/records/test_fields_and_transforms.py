@@ -51,8 +51,8 @@ def test_a_template_builds_fields_and_a_source_may_have_its_own(tmp_path):
         ({"template": "{q"}, "lone brace"),
         ({"template": "q"}, "names no field"),
         ({"fields": {"text": "nope"}}, "no field 'nope'"),
-        ({"transform": "nope.py:f"}, "doesn't exist"),
-        ({"transform": "f"}, "file.py:function"),
+        ({"transform": "nope.py:f"}, "there is no file"),
+        ({"transform": "f"}, "FILE.py:NAME"),
         ({"processes": True}, "none is set"),
     ],
 )

@@ -13,7 +13,7 @@ from typing import Any
 from transformers.trainer_callback import TrainerState
 
 from megatrain.errors import UserError
-from megatrain.tasks.rl.rewards.loading import explain_exception
+from megatrain.io.user_code import explain_exception
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.time_limit import TimeIsUp, time_limit
 

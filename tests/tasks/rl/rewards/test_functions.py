@@ -129,7 +129,7 @@ def test_a_file_can_import_its_neighbour_and_take_options(tmp_path, monkeypatch)
     [
         ("numeric", "names no function; write FILE.py:NAME"),
         ("absent.py:score", "there is no file .*absent.py"),
-        ("good.py:scor", "has no function 'scor'; did you mean score"),
+        ("good.py:scor", "defines no 'scor'; did you mean score"),
         ("broken.py:score", "importing broken.py raised NameError.*broken.py:2"),
         ("absent.module:score", "raised ModuleNotFoundError"),
         ({"function": "numeric_answer", "options": {"colum": "a"}}, "has no option 'colum'"),

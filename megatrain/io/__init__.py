@@ -1,0 +1,1 @@
+"""Storage, for data and checkpoints alike, and importing a user's file."""
