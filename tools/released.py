@@ -1,20 +1,28 @@
 """Hold this checkout to what another one does.
 
-python tools/released.py write RELEASED_CHECKOUT    # the fixtures of tests/released
+python tools/released.py compare OTHER_CHECKOUT [--only dpo ppo]   # is every stage bit-equal on this machine?
+python tools/released.py write RELEASED_CHECKOUT                   # the fixtures of tests/released
 """
 
 import argparse
+import hashlib
+import json
 import multiprocessing
 import os
+import platform
+import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+_MOST_SHOWN = 6
 
 
 def under(checkout: Path, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -62,14 +70,123 @@ def _export(folder: Path, names: list[str]) -> None:
         megatrain(["export", str(folder / "runs" / name), str(folder / "exports" / name)])
 
 
+def write_surface(checkout: Path) -> None:
+    """The files that users copy, and what they and the commands led to."""
+    from tests.ranks import run_on_ranks
+    from tests.released.archive import STORED, pack, unpack_runs
+    from tests.released.surface import SHIPPED, observe
+
+    rows = re.findall(
+        r"(?m)^## `?([\w.\[\]]+)|^\| `(\w+)` .* One of (.*)", (checkout / "docs/configuration.md").read_text()
+    )
+    choices, prefix = [], ""
+    for section, key, values in rows:
+        prefix = {"": prefix, "Top": ""}.get(section, f"{section}.")
+        choices += [(prefix + key, value) for value in re.findall(r"`(\w+)`", values) if "[" not in prefix]
+    with tempfile.TemporaryDirectory() as temporary:
+        kept, folder = (Path(temporary, name).resolve() for name in ("kept", "work"))
+        for name in SHIPPED:
+            shutil.copytree(checkout / name, kept / name)
+        shutil.copytree(kept, unpack_runs(folder), dirs_exist_ok=True)
+        (recorded,) = run_on_ranks(1, observe, folder, choices, timeout_s=900)
+        if failed := [f"{name}: {result}" for name, result in recorded.items() if isinstance(result, str)]:
+            raise RuntimeError("\n".join(failed))
+        (kept / "recorded.json").write_text(json.dumps(recorded, indent=1))
+        pack(kept, STORED / "shipped.tar.xz")
+
+
+def compare(other: Path, only: list[str]) -> bool:
+    """Train from step 0 under both checkouts. The other's runs are kept for as long as they stay valid."""
+    from tests.released.runs import sweep
+
+    runs = {name: run for name, run in sweep().items() if not only or any(word in name for word in only)}
+    if not runs:
+        raise SystemExit(f"--only matches none of {', '.join(sweep())}")
+    cache = Path("~/.cache/megatrain/compare").expanduser() / _digest(other)
+    theirs = {
+        name: cache / f"{name}-{hashlib.sha256(repr(run).encode()).hexdigest()[:8]}"
+        for name, run in runs.items()
+    }
+    if missing := [name for name in runs if not theirs[name].exists()]:
+        print(f"Training {len(missing)} runs under {other}", flush=True)
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            under(other, _train, Path(folder), {name: runs[name] for name in missing})
+            for name in missing:
+                if not theirs[name].exists():
+                    Path(folder, "runs", name).rename(theirs[name])
+    print(f"Training {len(runs)} runs under {ROOT}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        under(ROOT, _train, Path(folder), runs)
+        found = {name: list(_differences(Path(folder, "runs", name), theirs[name])) for name in runs}
+    for name, lines in found.items():
+        if lines:
+            print(f"{name}: {len(lines)} differences", *lines[:_MOST_SHOWN], sep="\n  ")
+    print(f"{sum(not lines for lines in found.values())} of {len(runs)} runs are bit-equal")
+    return not any(found.values())
+
+
+def _digest(checkout: Path) -> str:
+    """Of all that decides a run but its settings: the code, the inputs, the libraries and the machine."""
+    from tests.released.archive import STORED
+
+    code = sorted(path for path in checkout.glob("megatrain/**/*.*") if path.suffix != ".pyc")
+    content = b"".join(path.read_bytes() for path in (*code, STORED / "runs.tar.xz"))
+    libraries = [version(name) for name in ("torch", "deepspeed", "transformers", "peft")]
+    return hashlib.sha256(content + repr((libraries, platform.node())).encode()).hexdigest()[:16]
+
+
+def _train(folder: Path, runs: dict[str, Any]) -> None:
+    from tests.released.archive import unpack_runs
+    from tests.released.runs import train_all
+
+    train_all(unpack_runs(folder), runs)
+
+
+def _differences(ours: Path, theirs: Path) -> Iterator[str]:
+    """What only our run logs is no difference."""
+    from tests.released.runs import figures, read_lines, weights
+
+    logged = figures(ours)
+    for key, value in figures(theirs).items():
+        if logged.get(key, "nothing") != value:
+            yield f"step {key}: {logged.get(key, 'nothing')}, was {value}"
+    samples = [read_lines(path) if (path := run / "samples.jsonl").exists() else [] for run in (ours, theirs)]
+    for new, old in zip_longest(*samples, fillvalue={}):
+        if not (old and new.items() >= old.items()):
+            yield f"sample: {new}, was {old}"
+    now, before = weights(ours / "final"), weights(theirs / "final")
+    for name in sorted(now.keys() | before.keys()):
+        kinds = [(each[name].shape, each[name].dtype) if name in each else None for each in (now, before)]
+        if kinds[0] != kinds[1]:
+            yield f"{name}: {kinds[0]}, was {kinds[1]}"
+        elif not now[name].equal(before[name]):
+            yield f"{name}: off by up to {(now[name] - before[name]).abs().max():.1e}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("job", choices=["write"])
+    parser.add_argument("job", choices=["compare", "write"])
     parser.add_argument("checkout", type=Path)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        help="parts of the names of runs to compare; or `runs` or `surface` to write",
+    )
     options = parser.parse_args()
-    under(options.checkout.resolve(), write_runs)
+    if not (options.checkout / "megatrain").is_dir():
+        parser.error(f"{options.checkout} is not a checkout of megatrain")
+    checkout = options.checkout.resolve()
+    sys.path.insert(0, str(ROOT))
+    if options.job == "compare":
+        raise SystemExit(not compare(checkout, options.only))
+    if not options.only or "runs" in options.only:
+        under(checkout, write_runs)
+    if not options.only or "surface" in options.only:
+        under(checkout, write_surface, checkout)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import runpy
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 import megatrain
 from tests.ranks import run_on_ranks
 from tests.released.inputs import LARGE
@@ -138,6 +140,41 @@ STOPPED = {
 """Runs that are stored as they were after step `STOP`."""
 
 
+def sweep():
+    """Short runs from step 0: every stage on both engines, and the options that have code of their own."""
+    runs = {name: run.but({"train.max_steps": 3, "eval.every": 2}, ranks=2) for name, run in STOPPED.items()}
+    runs["mix"] = runs["mix"].but({"train.max_steps": 6})
+    text = _run("pretrain", 2, FSDP, _TEXT | _TEXT_EVAL | {"train.max_steps": 3})
+    moe, bf16, full = {"model.path": "models/moe"}, {"precision": "amp_bf16"}, {"lora.rank": None}
+    samples = {"log.prompts": ["the"], "log.sample_tokens": 3}
+    runs |= {
+        "scratch": text.but(samples | {"model.from_scratch": True, "model.activation_checkpointing": "full"}),
+        "moe": text.but(moe | {"train.z_loss": 1e-3}),
+        "slow_path": text.but({"model.fast_path": False, "train.micro_batch_size": "auto"}),
+        "amp_bf16": text.but(bf16 | {"train.z_loss": 1e-3}),
+        "amp_fp16": text.but({"precision": "amp_fp16"}),
+        "pure_bf16": text.but({"precision": "pure_bf16"}),
+        "sft": runs["sft_lora"].but(full | samples | {"train.micro_batch_tokens": 90, "train.z_loss": 1e-3}),
+        "sft_lora_dropout_bf16": runs["sft_lora"].but(bf16 | {"lora.dropout": 0.2}),
+        "dpo_lora_bf16": runs["dpo"].but(_LORA | bf16),
+        "simpo_moe": runs["dpo"].but(moe | {"dpo.loss": "simpo"}),
+        "reward_lora": runs["reward"].but(_LORA),
+        "dapo_bf16": runs["grpo"].but(full | bf16 | {"rl.algorithm": "dapo", "rl.max_new_tokens": 12}),
+        "rloo_sharded": runs["grpo"].but(full | {"rl.algorithm": "rloo", "rl.sampler": "sharded"}),
+        "ppo_lora": runs["ppo"].but(_LORA),
+        "custom_dropout_bf16": runs["custom"].but(bf16),
+    }
+    swept = {}
+    for index, (name, run) in enumerate(runs.items()):
+        stage = (3, 2, 3, 1)[index % 4]
+        swept |= {f"{name}-fsdp": run.but(FSDP), f"{name}-zero{stage}": run.but(ZERO[stage])}
+    return swept | {
+        "text-zero0": text.but(ZERO[0]),
+        "text-replicate": text.but({"fsdp.sharding": "replicate"}),
+        "text-offload": text.but({"fsdp.cpu_offload": True}),
+    }
+
+
 def train_all(folder, runs):
     """Train each run in `runs/NAME` of the folder, with one launch for each number of ranks."""
     for ranks in sorted({run.ranks for run in runs.values()}):
@@ -168,6 +205,14 @@ def figures(run_folder):
         f"{line['step']} {key}": None if key in TIMINGS else value
         for line in read_lines(Path(run_folder, "metrics.jsonl"))
         for key, value in line.items()
+    }
+
+
+def close_to(recorded):
+    """Equal to a mapping that differs by no more than another processor's or layout's rounding."""
+    return {
+        key: pytest.approx(value, rel=2e-5, abs=2e-6) if isinstance(value, float) else value
+        for key, value in recorded.items()
     }
 
 

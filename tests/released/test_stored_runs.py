@@ -10,7 +10,7 @@ import torch
 from megatrain.cli.main import main
 from tests.ranks import run_on_ranks
 from tests.released.archive import unpack_runs
-from tests.released.runs import FINISHED, STOP, STOPPED, figures, read_lines, train_all, weights
+from tests.released.runs import FINISHED, STOP, STOPPED, close_to, figures, read_lines, train_all, weights
 
 RESUMED = {
     f"{name}{suffix}": (name, each)
@@ -37,10 +37,7 @@ def test_a_stopped_run_goes_on_from_its_step_with_the_recorded_batches_and_figur
     assert sorted(expected.keys() - actual.keys()) == []
     if name == OTHER_MASKS:
         expected = {key: value for key, value in expected.items() if key.endswith(("hash", "lr", " tokens"))}
-    assert {key: actual[key] for key in expected} == {
-        key: pytest.approx(value, rel=2e-5, abs=2e-6) if isinstance(value, float) else value
-        for key, value in expected.items()
-    }
+    assert {key: actual[key] for key in expected} == close_to(expected)
     # The lines up to the stop hold timings, which a run that started over would not repeat.
     stored = read_lines(folder / "runs" / f"{RESUMED[name][0]}-stored/metrics.jsonl")
     assert stored[-1]["step"] == STOP
