@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, peft_config, peft_tensors
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import in_batches, written_aside
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 from megatrain.models.hf.internals import to_file_layout
 
 SHARD_BYTES = 2 * 10**9

@@ -10,8 +10,8 @@ import threading
 import time
 from typing import Any
 
-from megatrain.checkpoint.folder import Folder
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 
 logger = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 import yaml
 
-from megatrain.checkpoint.folder import CHUNK_BYTES, Folder, storage_errors
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, DamagedCheckpoint, Manifest
 from megatrain.checkpoint.series import STEP_NAME, Series
 from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
+from megatrain.io.storage import CHUNK_BYTES, Folder, storage_errors
 
 PARALLEL_READS = 8
 ALONE = Ranks()

@@ -9,18 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatrain.checkpoint.folder import Folder, storage_errors
 from megatrain.checkpoint.lease import Lease, read_owner
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.retention import Retention
-from megatrain.checkpoint.series import Series
-from megatrain.checkpoint.staging import HostCopy
-from megatrain.checkpoint.writer import Receipts, seal, small_files, write_part
+from megatrain.checkpoint.series import Retention, Series
+from megatrain.checkpoint.writer import HostCopy, Receipts, seal, small_files, write_part
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.distributed.agreement import Ranks, describe
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder, storage_errors
 
 logger = logging.getLogger(__name__)
 

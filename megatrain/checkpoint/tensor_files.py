@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from megatrain.checkpoint.folder import CHUNK_BYTES, Folder
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredBox, StoredFile, StoredTensor
 from megatrain.distributed.shards import Box, Shard
+from megatrain.io.storage import CHUNK_BYTES, Folder
 
 DTYPES = {
     "F64": torch.float64,

@@ -14,13 +14,46 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.folder import Folder, storage_errors
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, Manifest
-from megatrain.checkpoint.tensor_files import write_checksummed, write_shards
-from megatrain.distributed.shards import Shard
+from megatrain.checkpoint.tensor_files import boxes_to_save, write_checksummed, write_shards
+from megatrain.distributed.shards import Box, Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder, storage_errors
 
 PART_BYTES = 1 << 30
+
+
+class HostCopy:
+    """A rank's shards in host memory, from which a save is written while training goes on.
+
+    Buffers are kept between saves: faulting in or pinning fresh pages takes longer than the copy.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+
+    def take(self, tensors: Mapping[str, Shard]) -> dict[str, Shard]:
+        spare, self._buffers = self._buffers, {}
+        copies, devices = {}, set()
+        for key, shard in tensors.items():
+            boxes = []
+            for index, box in enumerate(boxes_to_save(shard)):
+                buffer = self._buffers[key, index] = _buffer_for(box.values, spare.pop((key, index), None))
+                boxes.append(
+                    Box(box.offsets, buffer.copy_(box.values.detach(), non_blocking=box.values.is_cuda))
+                )
+                devices.add(box.values.device)
+            copies[key] = Shard(shard.shape, tuple(boxes))
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        return copies
+
+
+def _buffer_for(values: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
+    if spare is not None and (spare.shape, spare.dtype) == (values.shape, values.dtype):
+        return spare
+    return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda)
 
 
 def small_files(state: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:

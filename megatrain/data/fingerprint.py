@@ -8,9 +8,9 @@ from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import transform_digest
 from megatrain.data.sources.source import Source, open_sources
-from megatrain.data.sources.storage import File
 from megatrain.data.stream.layout import ORDER_VERSION
 from megatrain.errors import UserError, one_line
+from megatrain.io.storage import File
 
 _STREAM_SETTINGS = ("seq_len", "shuffle", "isolate_documents", "lanes", "held_out")
 _SAMPLED_BYTES = 8 << 20

@@ -6,11 +6,11 @@ from contextlib import closing
 
 import torch
 
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Box, Shard
+from megatrain.io.storage import Folder
 
 ALONE = Ranks()
 SHAPES = {"model/matrix": (7, 5), "model/experts": (3, 4, 5), "model/tiny": (1,), "optimizer/count": ()}

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 import transformers as tf
 from safetensors.torch import load_file
 
+from megatrain.checkpoint.importing.foreign import load_pickle, load_torch_file
 from megatrain.checkpoint.importing.importer import import_checkpoint
-from megatrain.checkpoint.importing.unpickling import load_pickle, load_torch_file
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.errors import UserError

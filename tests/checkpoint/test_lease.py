@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from megatrain.checkpoint import lease
-from megatrain.checkpoint.folder import Folder
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 from tests.checkpoint.saving import save_steps, start_save, steps_in, store_at
 
 

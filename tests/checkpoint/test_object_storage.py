@@ -2,12 +2,12 @@ import fsspec
 import pytest
 import torch
 
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 from tests.checkpoint.saving import save_steps, store_at
 from tests.checkpoint.tiny_models import files_of, load_whole, logits_of, tiny_model
 

@@ -9,10 +9,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatrain.checkpoint import tensor_files
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 from tests.checkpoint.saving import (
     SHAPES,
     assert_holds,

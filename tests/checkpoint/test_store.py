@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from megatrain.checkpoint import store as store_module
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.staging import HostCopy
+from megatrain.checkpoint.writer import HostCopy
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import Folder
 from tests.checkpoint.saving import (
     assert_holds,
     axis_shard,

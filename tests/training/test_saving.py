@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 import fsspec
 
-from megatrain.checkpoint.folder import Folder
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.io.storage import Folder
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import Intake
 from tests.checkpoint.conftest import s3_server, s3_settings, s3_url  # noqa: F401

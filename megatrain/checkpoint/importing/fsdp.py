@@ -10,8 +10,14 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.importing.foreign import MOMENTS, ForeignCheckpoint, Readers
-from megatrain.checkpoint.importing.unpickling import load_pickle, load_tensor, load_torch_file
+from megatrain.checkpoint.importing.foreign import (
+    MOMENTS,
+    ForeignCheckpoint,
+    Readers,
+    load_pickle,
+    load_tensor,
+    load_torch_file,
+)
 from megatrain.errors import UserError
 
 # The weights and the optimizer state in each layout: plain, accelerate's sharded and accelerate's full.
@@ -93,12 +99,12 @@ def _assemble(folder: Path, key: str, shape: torch.Size, chunks: list[tuple[Any,
     for offsets, place in chunks:
         if getattr(place, "transform_descriptors", None):
             raise UserError(f"{folder} was saved with compression or another extension; save it without")
-        piece = load_tensor(folder / Path(place.relative_path).name, place.offset, place.length)
-        whole = piece.new_empty(shape) if whole is None else whole
-        whole[tuple(slice(at, at + size) for at, size in zip(offsets or (), piece.shape, strict=True))] = (
-            piece
+        shard = load_tensor(folder / Path(place.relative_path).name, place.offset, place.length)
+        whole = shard.new_empty(shape) if whole is None else whole
+        whole[tuple(slice(at, at + size) for at, size in zip(offsets or (), shard.shape, strict=True))] = (
+            shard
         )
-        filled += piece.numel()
+        filled += shard.numel()
     if whole is None or filled < math.prod(shape):
         raise UserError(f"{folder} holds only part of {key!r}; copy every host's files into it")
     return whole

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.importing.foreign import MOMENTS, ForeignCheckpoint, Readers
-from megatrain.checkpoint.importing.unpickling import load_torch_file
+from megatrain.checkpoint.importing.foreign import MOMENTS, ForeignCheckpoint, Readers, load_torch_file
 from megatrain.errors import UserError
 
 # Flat tensors, by rank and then by parameter group.
@@ -94,28 +93,28 @@ def _cut_each_group(groups: list[dict[str, Any]], paddings: Any, partitions: Par
     for index, shapes in enumerate(groups):
         stretches, start = [rank[index] for rank in partitions], 0
         for position, (name, shape) in enumerate(shapes.items()):
-            pieces, at = [], start
+            shards, at = [], start
             for stretch in stretches:
-                pieces.append(stretch[max(at, 0) : max(at + math.prod(shape), 0)])
+                shards.append(stretch[max(at, 0) : max(at + math.prod(shape), 0)])
                 at -= len(stretch)
-            readers[name] = partial(_join, name, [piece for piece in pieces if len(piece)], shape)
+            readers[name] = partial(_join, name, [shard for shard in shards if len(shard)], shape)
             start += math.prod(shape) + (paddings[index][position] if paddings else 0)
     return readers
 
 
 def _cut_each_parameter(groups: list[dict[str, Any]], partitions: Partitions) -> Readers:
-    """Stage 3 gives each rank an equal piece of every parameter, and joins a group's pieces."""
+    """Stage 3 gives each rank an equal shard of every parameter, and joins a group's shards."""
     readers: Readers = {}
     for index, shapes in enumerate(groups):
         start = 0
         for name, shape in shapes.items():
             length = -(-math.prod(shape) // len(partitions))
-            pieces = [rank[index][start : start + length] for rank in partitions]
-            readers[name] = partial(_join, name, pieces, shape)
+            shards = [rank[index][start : start + length] for rank in partitions]
+            readers[name] = partial(_join, name, shards, shape)
             start += length
         if any(len(rank[index]) != start for rank in partitions):
             raise UserError(
-                "the ZeRO-3 files don't hold equal pieces of each parameter; are they of one save?"
+                "the ZeRO-3 files don't hold equal shards of each parameter; are they of one save?"
             )
     return readers
 
@@ -136,8 +135,8 @@ def _untrained(models: list[Any], is_stage_3: bool) -> Readers:
     return readers
 
 
-def _join(name: str, pieces: list[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor:
-    flat = torch.cat([piece.detach().flatten() for piece in pieces] or [torch.empty(0)])
+def _join(name: str, shards: list[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor:
+    flat = torch.cat([shard.detach().flatten() for shard in shards] or [torch.empty(0)])
     if len(flat) < math.prod(shape):
         raise UserError(f"the ZeRO files hold only part of {name!r}; copy every host's files into one folder")
     return flat[: math.prod(shape)].view(shape)

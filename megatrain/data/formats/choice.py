@@ -1,16 +1,15 @@
-"""Picks the reader for a file."""
+"""Tells a file's format, and picks its reader."""
 
 from megatrain.config.data import Format, SourceConfig
 from megatrain.data.formats.csv_file import CsvFile
 from megatrain.data.formats.decoding import Decoded
 from megatrain.data.formats.json_file import JsonFile
-from megatrain.data.formats.names import format_by_name
 from megatrain.data.formats.part import Part
 from megatrain.data.formats.tables import ArrowFile, ParquetFile
 from megatrain.data.formats.text_file import SeparatedText, WholeText
 from megatrain.data.formats.token_file import TokenFile
-from megatrain.data.sources.storage import File
 from megatrain.errors import UserError
+from megatrain.io.storage import File
 
 READERS_OF_OPTION: dict[str, tuple[type, ...]] = {
     "separator": (CsvFile, SeparatedText),
@@ -18,6 +17,16 @@ READERS_OF_OPTION: dict[str, tuple[type, ...]] = {
     "dtype": (TokenFile,),
 }
 
+_COMPRESSED = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys(["jsonl", "json", "ndjson", "jsonlines"], "json"),
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "feather"], "arrow"),
+    **dict.fromkeys(["txt", "text", "md"], "text"),
+    **dict.fromkeys(["tsv", "tab"], "tsv"),
+    **dict.fromkeys(["npy", "bin"], "tokens"),
+    "csv": "csv",
+}
 _PIECE_BYTES_PER_TOKEN = 16  # about four rows
 _ROWS_PER_TOKEN_PIECE = 4
 
@@ -42,6 +51,13 @@ def open_part(file: File, source: SourceConfig, seq_len: int | None, alone: bool
     # A lone file must fill every lane, while small files among others are better left whole.
     least = 1 << 10 if alone else 8 << 10
     return WholeText(text, seq_len and max(least, _PIECE_BYTES_PER_TOKEN * seq_len))
+
+
+def format_by_name(name: str) -> Format | None:
+    suffixes = name.lower().rpartition("/")[2].split(".")[1:]
+    if suffixes and suffixes[-1] in _COMPRESSED:
+        suffixes.pop()
+    return _FORMATS.get(suffixes[-1]) if suffixes else None
 
 
 def _format_by_content(text: Decoded) -> Format:

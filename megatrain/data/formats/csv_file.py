@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.formats.decoding import Decoded, Stream, utf8
+from megatrain.data.formats.decoding import Decoded, Stream, TextFile, utf8
 from megatrain.data.formats.part import MAX_RECORD_BYTES, Extent, Item, Reading, too_large
 from megatrain.errors import UserError
 
@@ -24,20 +24,16 @@ class _Header(NamedTuple):
     line: int
 
 
-class CsvFile:
+class CsvFile(TextFile):
     """A cell may hold line ends, so the file can only be read in order; but it can from any row."""
 
     def __init__(self, text: Decoded, delimiter: str | None, usual: str) -> None:
         """Without a delimiter the header tells it, and `usual` wins a tie."""
-        self._text, self._delimiter, self._usual = text, delimiter, usual
-        self.name, self.size = text.file.name, text.file.size
+        super().__init__(text)
+        self._delimiter, self._usual = delimiter, usual
         if delimiter is not None and (len(delimiter) > 1 or not delimiter.isascii() or delimiter in '"\r\n'):
             raise UserError(f"{self.name}: the separator of CSV cells is one character, not {delimiter!r}")
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
-
-    @property
-    def seekable(self) -> bool:
-        return self._text.seekable
 
     def spans(self, span_bytes: int) -> list[Extent]:
         return [Extent(0, None, self.size)]
@@ -59,9 +55,6 @@ class CsvFile:
             )
         return {name: utf8(cell.encode("latin-1")) for name, cell in zip(names, cells, strict=False) if name}
 
-    def locate(self, item: Item, exact: bool) -> str:
-        return self._text.locate(item, exact)
-
     @cached_property
     def _header(self) -> _Header:
         lines, delimiter = _Lines(self._text.open(0), self.name, 0, 1), self._delimiter
@@ -69,6 +62,7 @@ class CsvFile:
             if text.lower().startswith("sep=") and len(text.rstrip("\n")) == 5 and text[4] not in '"\r':
                 delimiter = text[4]  # Excel's hint
             elif text.strip(_DELIMITERS + ' \n"'):
+                # The commonest outside quotes: csv.Sniffer would take the comma in `id;price, net;text`.
                 unquoted = "_".join(text.split('"')[::2])
                 delimiter = delimiter or max(self._usual + _DELIMITERS, key=unquoted.count)
                 spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")

@@ -1,9 +1,14 @@
-"""A text file as UTF-8, whatever its compression and encoding. Both are told from its first bytes."""
+"""A text file as UTF-8, whatever its compression and encoding. Both are told from its first bytes.
+
+How far each decompressor reads ahead sets a file's progress, and so its turns in a mix: changing one changes
+the order of the data.
+"""
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import threading
 import zlib
@@ -14,21 +19,14 @@ from typing import IO, Any
 
 from megatrain.data.batch import BadRecord
 from megatrain.data.formats.part import Extent, Item, span_progress
-from megatrain.data.sources.storage import File, FileReader, describe
 from megatrain.errors import UserError
+from megatrain.io.storage import File, FileReader, describe
 
 _CHUNK = 64 << 10
 _FIRST_REQUEST = 160 << 10  # a unit, and the end of its last line
 _LARGEST_REQUEST = 1 << 20
 _HEAD = 4 << 10
 _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER = 16 << 20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or spreadsheet; unpack it or save it as CSV",
     b"PAR1\x15": "Parquet; rename it or set the source's format",
@@ -140,11 +138,11 @@ class Decoded:
         for magic, kind in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UserError(f"{self.file.name} is {kind}")
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if head.startswith(mark):
-                return encoding
+        if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+            return marked.removesuffix("-sig")
         if self._given_encoding not in (None, "utf-16", "utf-32", "utf-8-sig"):
             return str(self._given_encoding)
+        # Without a mark, json's guess needs the first character to be ASCII, which prose may not give.
         even, odd = head[0::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
             return "utf-16-be" if even > odd else "utf-16-le"
@@ -194,6 +192,21 @@ class Decoded:
             raise UserError(
                 f"{self.file.name}:{line}: this is not valid {self._encoding}; check the source's encoding"
             ) from error
+
+
+class TextFile:
+    """What the readers of text formats share."""
+
+    def __init__(self, text: Decoded) -> None:
+        self._text = text
+        self.name, self.size = text.file.name, text.file.size
+
+    @property
+    def seekable(self) -> bool:
+        return self._text.seekable
+
+    def locate(self, item: Item, exact: bool) -> str:
+        return self._text.locate(item, exact)
 
 
 def _blocks(stream: Any) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.formats.decoding import Decoded, Stream, utf8, without_surrogates
+from megatrain.data.formats.decoding import Stream, TextFile, utf8, without_surrogates
 from megatrain.data.formats.part import (
     MAX_NESTING,
     MAX_RECORD_BYTES,
@@ -26,15 +26,7 @@ _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
 
 
-class JsonFile:
-    def __init__(self, text: Decoded) -> None:
-        self._text = text
-        self.name, self.size = text.file.name, text.file.size
-
-    @property
-    def seekable(self) -> bool:
-        return self._text.seekable
-
+class JsonFile(TextFile):
     def spans(self, span_bytes: int) -> list[Extent]:
         if self.seekable and self._layout == "lines":
             return even_spans(self.size, span_bytes, self.size)
@@ -64,9 +56,6 @@ class JsonFile:
         if _is_too_deep(record):
             raise BadRecord(_TOO_DEEP)
         return _mended(record) if _SURROGATE_ESCAPE.search(item.payload) else record
-
-    def locate(self, item: Item, exact: bool) -> str:
-        return self._text.locate(item, exact)
 
     @cached_property
     def _layout(self) -> str:
@@ -106,7 +95,10 @@ class JsonFile:
 
 
 class _Scanner:
-    """Finds where values end. It reads bytes as Latin-1, so that its offsets are the stream's."""
+    """Finds where values end. It reads bytes as Latin-1, so that its offsets are the stream's.
+
+    Streaming parsers such as ijson tell no offsets, which resuming needs.
+    """
 
     def __init__(self, stream: Stream, name: str, offset: int, line: int) -> None:
         self._stream, self._name = stream, name

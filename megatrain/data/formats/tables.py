@@ -18,13 +18,25 @@ from megatrain.data.formats.part import (
     too_large,
     value_size,
 )
-from megatrain.data.sources.storage import File, FileReader, describe
 from megatrain.errors import UserError
+from megatrain.io.storage import File, FileReader, describe
 
 _ROWS_AT_ONCE = 128
 
 
-class ParquetFile:
+class Table:
+    """A part whose items are parsed already."""
+
+    name: str
+
+    def parse(self, item: Item) -> Record:
+        return item.payload
+
+    def locate(self, item: Item, exact: bool) -> str:
+        return f"{self.name}:{item.line}"
+
+
+class ParquetFile(Table):
     seekable = False  # a row group is decoded from its start
 
     def __init__(self, file: File) -> None:
@@ -46,12 +58,6 @@ class ParquetFile:
 
     def read(self, span: Extent, at: int, line: int) -> Reading:
         return Reading(self._items(at, span.stop), span_progress(span, self._group_bounds[-1]))
-
-    def parse(self, item: Item) -> Record:
-        return item.payload
-
-    def locate(self, item: Item, exact: bool) -> str:
-        return f"{self.name}:{item.line}"
 
     @cached_property
     def _group_bounds(self) -> list[int]:
@@ -79,7 +85,7 @@ class ParquetFile:
                     yield from _rows(self, batches, first, at, stop)
 
 
-class ArrowFile:
+class ArrowFile(Table):
     """Either of Arrow's two layouts: the stream that `datasets` writes, or the file that is also Feather."""
 
     def __init__(self, file: File) -> None:
@@ -98,12 +104,6 @@ class ArrowFile:
             return Reading(self._items(at, span.stop, None), span_progress(span, self._row_count))
         stored = FileReader(self._file)
         return Reading(self._items(at, span.stop, stored), lambda _: stored.tell() / self.size)
-
-    def parse(self, item: Item) -> Record:
-        return item.payload
-
-    def locate(self, item: Item, exact: bool) -> str:
-        return f"{self.name}:{item.line}"
 
     @cached_property
     def _row_count(self) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from megatrain.data.batch import Record
-from megatrain.data.formats.decoding import Decoded, Stream, utf8
+from megatrain.data.formats.decoding import Decoded, Stream, TextFile, utf8
 from megatrain.data.formats.part import MAX_RECORD_BYTES, Extent, Item, Reading, even_spans, too_large
 
 # Where to cut, best first. Tokenizers merge runs of white space, but nothing across a lone line end.
@@ -16,16 +16,12 @@ _CUTS = [
 _MOST_BYTES_TO_READ_AGAIN = 4 << 20
 
 
-class WholeText:
+class WholeText(TextFile):
     """A long document comes in pieces, cut just after their cursors: the multiples of `piece_bytes`."""
 
     def __init__(self, text: Decoded, piece_bytes: int | None) -> None:
-        self._text, self._piece_bytes = text, piece_bytes
-        self.name, self.size = text.file.name, text.file.size
-
-    @property
-    def seekable(self) -> bool:
-        return self._text.seekable
+        super().__init__(text)
+        self._piece_bytes = piece_bytes
 
     def spans(self, span_bytes: int) -> list[Extent]:
         if self._piece_bytes is None or not self.seekable or self.size <= span_bytes:
@@ -87,12 +83,11 @@ def _cut(text: bytes) -> int:
     return next(found for pattern in _CUTS if (found := pattern.search(text))).end()
 
 
-class SeparatedText:
+class SeparatedText(TextFile):
     """Documents between separators, without the line ends next to those."""
 
     def __init__(self, text: Decoded, separator: str) -> None:
-        self._text = text
-        self.name, self.size = text.file.name, text.file.size
+        super().__init__(text)
         separator = separator.replace("\r\n", "\n")
         self._pattern = re.compile(rb"\r?\n".join(map(re.escape, separator.encode().split(b"\n"))))
         self._longest = 2 * len(separator.encode())
@@ -102,10 +97,6 @@ class SeparatedText:
         self._found_from_anywhere = not overlaps or not separator.strip("\n")
         if not separator.strip("\n"):
             self._pattern = re.compile(rb"(?:\r?\n){%d,}" % len(separator))
-
-    @property
-    def seekable(self) -> bool:
-        return self._text.seekable
 
     def spans(self, span_bytes: int) -> list[Extent]:
         if self.seekable and self._found_from_anywhere:
@@ -120,9 +111,6 @@ class SeparatedText:
 
     def parse(self, item: Item) -> Record:
         return {"text": utf8(item.payload).replace("\r\n", "\n").strip("\n")}
-
-    def locate(self, item: Item, exact: bool) -> str:
-        return self._text.locate(item, exact)
 
     def _documents(self, stream: Stream, at: int, start: int, stop: int | None, line: int) -> Iterator[Item]:
         """Those that start from `start` up to `stop`. The stream begins at `at`."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from megatrain.data.batch import Record
 from megatrain.data.formats.part import Extent, Item, Reading, even_spans, span_progress
-from megatrain.data.sources.storage import File, describe
 from megatrain.errors import UserError
+from megatrain.io.storage import File, describe
 
 _HEAD = 1 << 14
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}

@@ -13,8 +13,8 @@ from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.shaping import Shaper
 from megatrain.data.records.transform import TransformProcesses, apply_transform, load_transform
 from megatrain.data.sources.source import Source
-from megatrain.data.sources.storage import shown_path
 from megatrain.errors import UserError
+from megatrain.io.storage import shown_path
 
 _CHEAP_CURSOR = 1 << 20
 

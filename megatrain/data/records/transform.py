@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.sources.storage import describe
 from megatrain.errors import UserError, one_line
+from megatrain.io.storage import describe
 from megatrain.io.user_code import import_function, import_source
 
 Transformed = Record | BadRecord | None

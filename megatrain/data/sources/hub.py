@@ -3,21 +3,24 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from megatrain.config.data import SourceConfig
-from megatrain.data.batch import Record
-from megatrain.data.formats.names import format_by_name
+from megatrain.data.formats.choice import format_by_name
 from megatrain.data.formats.part import Extent, Item, Reading, value_size
+from megatrain.data.formats.tables import Table
 from megatrain.data.sources.listing import choose_split, list_remote
-from megatrain.data.sources.storage import File, describe, shown_path, with_retries
 from megatrain.errors import UserError
+from megatrain.io.storage import File, describe, shown_path, with_retries
 
 _BUILDERS_WE_READ = ("parquet", "arrow", "json", "csv", "text")
 _SETTINGS_OF_ANY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
+
+_log = logging.getLogger(__name__)
 
 
 def dataset_name(path: str) -> str | None:
@@ -31,7 +34,7 @@ def dataset_name(path: str) -> str | None:
     return name if name.count("/") <= 1 and "*" not in name else None
 
 
-class DatasetShard:
+class DatasetShard(Table):
     """A shard that only `datasets` can read. Its cursor is the number of rows before."""
 
     seekable = False
@@ -48,27 +51,24 @@ class DatasetShard:
     def read(self, span: Extent, at: int, line: int) -> Reading:
         return Reading(self._items(at), lambda row: row / self._rows if self._rows else row / (row + 1e5))
 
-    def parse(self, item: Item) -> Record:
-        return item.payload
-
-    def locate(self, item: Item, exact: bool) -> str:
-        return f"{self.name}:{item.line}"
-
     def _items(self, row: int) -> Iterator[Item]:
-        rows: Iterator[Record] | None = None
+        while True:
+            items = with_retries(functools.partial(self._open_at, row), self.name, self._retries)
+            try:
+                for item in items:
+                    row = item.at + 1
+                    yield item
+                return
+            except Exception as error:  # one that lasts is raised when the shard is opened again
+                _log.warning("reading %s failed (%s); opening it again", self.name, describe(error))
 
-        def fetch() -> Record | None:
-            nonlocal rows
-            live, rows = rows or self._rows_from(row), None  # a failure leaves None: reopen at this row
-            record, rows = next(live, None), live
-            return record
-
-        while (record := with_retries(fetch, self.name, self._retries)) is not None:
-            yield Item(self, row, row + 1, record, value_size(record))
-            row += 1
-
-    def _rows_from(self, row: int) -> Iterator[Record]:
-        return itertools.islice(self._dataset.shard(self._dataset.num_shards, self._index), row, None)
+    def _open_at(self, first: int) -> Iterator[Item]:
+        """The first item is read at once."""
+        rows = itertools.islice(
+            enumerate(self._dataset.shard(self._dataset.num_shards, self._index)), first, None
+        )
+        items = (Item(self, row, row + 1, record, value_size(record)) for row, record in rows)
+        return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,16 +9,16 @@ import re
 from collections.abc import Collection
 
 from megatrain.config.data import SourceConfig
-from megatrain.data.formats.names import format_by_name
-from megatrain.data.sources.storage import File, describe, shown_path, with_retries
+from megatrain.data.formats.choice import format_by_name
 from megatrain.errors import UserError, one_line
+from megatrain.io.storage import File, describe, open_file_system, shown_path, with_retries
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(
     r"(^|/)([._][^/]*/|[._][^/]*$|(readme|licen[cs]e)(\.\w+)?$|(dataset_infos?|dataset_dict|state)\.json$)",
     re.IGNORECASE,
 )
-_LOOKUP_ATTEMPTS = 2
+_LOOKUP_RETRIES = 2
 
 _log = logging.getLogger(__name__)
 
@@ -69,25 +69,20 @@ def _list_local(path: str) -> tuple[list[File], bool]:
 
 def list_remote(url: str) -> tuple[list[File], bool]:
     """The files at a URL, and whether it is a folder."""
-    import fsspec
-
     name = shown_path(url)
     if "::" in url:
         raise UserError(f"{name}: chained URLs can't be read in parts; unpack the archive first")
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UserError(f"can't open {name}: {describe(error)}") from error
+    system, path = open_file_system(url)
     is_http = url.startswith(("http://", "https://"))
     is_folder = False
     if re.search(r"[*]" if is_http else r"[*?[]", path.partition("?")[0] if is_http else path):
         root = _glob_root(path)
-        found = with_retries(lambda: system.glob(path, detail=True), name, _LOOKUP_ATTEMPTS)
+        found = with_retries(lambda: system.glob(path, detail=True), name, _LOOKUP_RETRIES)
     else:
         root = posixpath.dirname(path.partition("?")[0])
-        found = {path: with_retries(lambda: system.info(path), name, _LOOKUP_ATTEMPTS)}
+        found = {path: with_retries(lambda: system.info(path), name, _LOOKUP_RETRIES)}
         if is_folder := found[path]["type"] == "directory" or path.endswith("/"):
-            root, found = path, with_retries(lambda: system.find(path, detail=True), name, _LOOKUP_ATTEMPTS)
+            root, found = path, with_retries(lambda: system.find(path, detail=True), name, _LOOKUP_RETRIES)
     files = [
         File(each, found[each].get("size") or 0, _label(each.partition("?")[0], root), system)
         for each in sorted(found)
@@ -101,7 +96,7 @@ def list_remote(url: str) -> tuple[list[File], bool]:
 
 def _measure(file: File) -> None:
     """Web listings give no sizes, and some servers none at all."""
-    file.size = with_retries(lambda: file.remote.size(file.path), file.name, _LOOKUP_ATTEMPTS) or 0
+    file.size = with_retries(lambda: file.remote.size(file.path), file.name, _LOOKUP_RETRIES) or 0
     if not file.size:
         file.content = with_retries(lambda: file.remote.cat_file(file.path), file.name)
         file.size = len(file.content)

@@ -9,8 +9,8 @@ from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
 from megatrain.data.formats.part import Extent, Item, Part
 from megatrain.data.sources.hub import dataset_name, open_dataset
 from megatrain.data.sources.listing import list_files
-from megatrain.data.sources.storage import File, shown_path
 from megatrain.errors import UserError, one_line
+from megatrain.io.storage import File, shown_path
 
 _MOST_SEPARATE_PATHS = 16
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from megatrain.data.batch import BadRow
 from megatrain.data.formats.part import Item
 from megatrain.data.records.preparation import Prepared, Preparer
-from megatrain.data.stream.team import TeamShare
-from megatrain.data.stream.windows import Address
+from megatrain.data.stream.windows import Address, TeamShare
 from megatrain.errors import UserError, one_line
 
 MOST_BAD_ROWS_IN_A_ROW = 100
@@ -38,9 +37,7 @@ def bad_row_error(item: Item, cause: str, in_a_row: bool) -> UserError:
     return UserError(f"{item.part.locate(item, exact=True)}: {one_line(cause.rstrip('.'))}. {advice}")
 
 
-class Place(NamedTuple):
-    """What is stored of a cursor."""
-
+class CursorState(NamedTuple):
     address: Address = Address()
     items: int = 0
     """Items of the lane's share of that window that are behind it."""
@@ -52,9 +49,9 @@ class Place(NamedTuple):
         return [*self.address[:3], [list(each) for each in self.address.cursors], *self[1:]]
 
     @staticmethod
-    def from_json(stored: list[Any]) -> "Place":
+    def from_json(stored: list[Any]) -> "CursorState":
         passes, group, window, cursors, *rest = stored
-        return Place(Address(passes, group, window, tuple(map(tuple, cursors))), *rest)
+        return CursorState(Address(passes, group, window, tuple(map(tuple, cursors))), *rest)
 
 
 @dataclass(frozen=True)
@@ -77,14 +74,14 @@ class _Job(NamedTuple):
 
 
 class Cursor:
-    """After `settle` it stands at a record that gives a row, at a failure, or at the end."""
+    """After `skip_to_row` it stands at a record that gives a row, at a failure, or at the end."""
 
     def __init__(
         self,
         next_share: Callable[[], TeamShare | None],
         prepare: Preparer,
         workers: Workers,
-        start: Place,
+        start: CursorState,
         end_pass: int | None,
     ) -> None:
         self._next_share, self._prepare, self._workers = next_share, prepare, workers
@@ -132,15 +129,15 @@ class Cursor:
             return self._consumed
         return self._consumed + self._gain() * self.tokens // len(self._outcomes[0].value.ids)
 
-    def place(self) -> Place:
-        return Place(self._address, self._index, self.tokens, self._consumed)
+    def state(self) -> CursorState:
+        return CursorState(self._address, self._index, self.tokens, self._consumed)
 
     def advance(self, events: Events) -> None:
         self._pass_of_last_row, self._bad_in_a_row = self.passes, 0
         self._step(events)
-        self.settle(events)
+        self.skip_to_row(events)
 
-    def settle(self, events: Events) -> None:
+    def skip_to_row(self, events: Events) -> None:
         """A failure waits until its record is needed, so that the batches before it are delivered."""
         try:
             while self._outcomes or self._load():

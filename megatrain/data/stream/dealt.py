@@ -8,10 +8,10 @@ from typing import Generic, NamedTuple
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
 from megatrain.data.formats.part import Item
-from megatrain.data.sources.storage import describe
 from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error
 from megatrain.data.stream.mix import Mix
 from megatrain.errors import UserError
+from megatrain.io.storage import describe
 
 _BYTES_PER_TOKEN = 5
 _MOST_BYTES_TO_COUNT_LINES_IN = 256 << 20
@@ -48,7 +48,7 @@ class DealtBatches(Generic[Row]):
     def __iter__(self) -> Iterator[Batch[Row]]:
         self._mix.start()
         events = Events()
-        self._mix.settle(events)
+        self._mix.skip_to_row(events)
         for step in itertools.count(self._plan.first_step):
             drawn = self._draw(step, events)
             # Every rank saw the same events while drawing, and one reports them.

@@ -13,9 +13,9 @@ from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import TransformProcesses
 from megatrain.data.sources.source import open_sources
-from megatrain.data.stream.cursor import Cursor, Events, Place, Workers
+from megatrain.data.stream.cursor import Cursor, CursorState, Events, Workers
 from megatrain.data.stream.layout import Layout
-from megatrain.data.stream.team import Team
+from megatrain.data.stream.windows import Team
 from megatrain.errors import UserError
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
@@ -29,7 +29,7 @@ class Mix:
         self.cursors: dict[int, list[Cursor]] = {lane: [] for lane in own}
         self._data, self._plan, self._lanes = data, plan, lanes
         self._weighted = any(source.config.weight is not None for source in self.sources)
-        self._starts = {lane: self._stored_places(lane) for lane in own}
+        self._starts = {lane: self._stored_states(lane) for lane in own}
         if data.processes and not any(source.config.transform for source in self.sources):
             raise UserError("data.processes is for running data.transform, and none is set")
         self._processes = TransformProcesses(data.workers) if data.processes else None
@@ -43,10 +43,10 @@ class Mix:
         for index, worth in enumerate(worths):
             self._open_cursors(index, worth)
 
-    def settle(self, events: Events) -> None:
+    def skip_to_row(self, events: Events) -> None:
         for cursors in self.cursors.values():
             for cursor in cursors:
-                cursor.settle(events)
+                cursor.skip_to_row(events)
 
     def choose(self, lane: int, row: int, step: int) -> int | None:
         """The source to take from next for a global row; None when the lane has ended."""
@@ -65,7 +65,7 @@ class Mix:
         return next(drawn, live[weights.index(max(weights))])
 
     def position(self, lane: int) -> dict[str, Any]:
-        return {f"lane {lane}": [cursor.place().as_json() for cursor in self.cursors[lane]]}
+        return {f"lane {lane}": [cursor.state().as_json() for cursor in self.cursors[lane]]}
 
     def consumed(self) -> int:
         return sum(cursor.consumed() for cursors in self.cursors.values() for cursor in cursors)
@@ -103,13 +103,13 @@ class Mix:
             cursor.place_in_source / repeat if self._data.shuffle else cursor.passes // repeat,
         )
 
-    def _stored_places(self, lane: int) -> list[Place]:
+    def _stored_states(self, lane: int) -> list[CursorState]:
         if not self._plan.position:
-            return [Place()] * len(self.sources)
+            return [CursorState()] * len(self.sources)
         stored = self._plan.position.get(f"lane {lane}")
         if not isinstance(stored, list) or len(stored) != len(self.sources):
             raise UserError("the checkpoint's data position is for other data; set new_data to start afresh")
-        return [Place.from_json(each) for each in stored]
+        return [CursorState.from_json(each) for each in stored]
 
     def _open_cursors(self, index: int, worth: int) -> None:
         source, plan = self.sources[index], self._plan

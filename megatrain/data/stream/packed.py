@@ -27,7 +27,7 @@ class PackedBatches:
     def __iter__(self) -> Iterator[Batch[TokenRow]]:
         self._mix.start()
         events = Events()
-        self._mix.settle(events)
+        self._mix.skip_to_row(events)
         for step in itertools.count(self._plan.first_step):
             yield self._batch(step, events)
             events = Events()

@@ -12,8 +12,8 @@ from megatrain.config.data import DataConfig, SourceConfig
 from megatrain.data.batch import BadRecord
 from megatrain.data.formats.choice import open_part
 from megatrain.data.formats.part import MAX_NESTING, MAX_RECORD_BYTES
-from megatrain.data.sources.storage import File
 from megatrain.errors import UserError
+from megatrain.io.storage import File
 from tests.data.reading import END, jsonl, make_texts, plain_rows, records, run, texts, write
 from tests.data.writers import WRITERS, delimited, source_of
 
@@ -78,6 +78,9 @@ def test_another_encoding_is_refused_at_its_line_until_it_is_named(tmp_path):
         ("a.jsonl", '{"text": "a"}\n\ufeff{"text": "b"}\n', ["a", "b"]),
         ("a.csv", 'id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
         ("a.csv", 'id,text\r1,"a\nb"\r2, c\r', ["a\nb", " c"]),
+        ("a.csv", "id;price, net;text\n1;2,5;a\n", ["a"]),
+        ("a.txt", "Привет мир как дела".encode("utf-16-le"), ["Привет мир как дела"]),
+        ("a.json", '[{"text": "a\tb", "score": NaN}]', ["a\tb"]),
         ("a.tsv", "id;text\n1;a\n", ["a"]),
         ("a.tsv", "text\na, b\n", ["a, b"]),
         ("part-0001", '{"text": "a"}\n', ["a"]),

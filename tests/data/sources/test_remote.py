@@ -12,9 +12,10 @@ import pytest
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import EPOCH
 from megatrain.data.loaders import fingerprint
-from megatrain.data.sources import hub, storage
+from megatrain.data.sources import hub
 from megatrain.data.stream import layout
 from megatrain.errors import UserError
+from megatrain.io import storage
 from tests.data.reading import jsonl, lane_documents, make_texts, plain_rows, records, run, texts, write
 from tests.data.writers import WRITERS, parquet
 
@@ -161,6 +162,31 @@ def test_a_dataset_whose_files_are_on_a_server_is_streamed(tmp_path, monkeypatch
     assert texts({"path": "hf://org/name", "revision": "v3"}) == DOCUMENTS
     assert asked == [("org/name", "en", "v2"), ("org/name", None, "v3")]
     assert hub.dataset_name("hf://datasets/org/name/data/*.parquet") is None
+
+
+class FlakyDataset:
+    num_shards = 1
+
+    def __init__(self, failing_rows):
+        self.failing_rows = failing_rows
+
+    def shard(self, count, index):
+        for row in range(5):
+            if self.failing_rows[:1] == [row]:
+                raise ConnectionError(f"lost at {self.failing_rows.pop(0)}")
+            yield {"row": row}
+
+
+def test_a_dataset_shard_goes_on_at_the_row_that_failed_unless_the_failure_lasts(monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_DELAYS_S", (0.001,) * 3)
+
+    def rows(failing_rows):
+        shard = hub.DatasetShard(FlakyDataset(failing_rows), 0, "flaky", 5, 100, local=False)
+        return [(item.at, item.payload["row"]) for item in shard.read(shard.spans(1)[0], 0, 1).items]
+
+    assert rows([0, 2, 2, 1, 4]) == [(row, row) for row in range(5)]
+    with pytest.raises(UserError, match="can't read flaky shard 0: ConnectionError: lost at 3"):
+        rows([3] * 9)
 
 
 def test_a_wrong_config_or_split_lists_the_right_ones(tmp_path, offline):

@@ -11,8 +11,8 @@ from megatrain.config.durations import EPOCH
 from megatrain.data.batch import Encoded, LoaderPlan
 from megatrain.data.loaders import open_record_loader
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.sources.storage import File
 from megatrain.data.stream import layout
+from megatrain.io.storage import File
 from tests.data.reading import END, jsonl, lane_documents, make_texts, plain_rows, rows_of, run, write
 from tests.data.writers import WRITERS, source_of
 

@@ -1,0 +1,276 @@
+"""Files and folders, local or remote, for data and checkpoints alike. fsspec is imported only on demand."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import tenacity
+
+from megatrain.config.checkpoint import refuse_credentials
+from megatrain.errors import UserError, one_line
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 16 << 20
+RETRY_DELAYS_S = (0.25, 1, 2, 4, 8, 15, 30, 60)
+_MOST_BYTES_WITHOUT_RANGES = 256 << 20
+
+_log = logging.getLogger(__name__)
+
+
+def shown_path(path: str) -> str:
+    """A path for messages, without the password or signature that a URL may carry."""
+    path = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", path)
+    return one_line(path.partition("?")[0] if path.startswith(("http://", "https://")) else path)
+
+
+def describe(error: BaseException) -> str:
+    text = re.sub(r"https?://[^\s'\"]+", lambda url: shown_path(url[0]), str(error))
+    return one_line(f"{type(error).__name__}: {text}"[:500])
+
+
+@contextlib.contextmanager
+def storage_errors(action: str, advice: str = "") -> Iterator[None]:
+    """Turn what storage raises into a message. Object stores' clients have no common exception class."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"can't {action}: {describe(error)}{advice and f'. {advice}'}") from error
+
+
+def open_file_system(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it."""
+    import fsspec
+
+    with storage_errors(f"open {shown_path(url)}"):
+        return fsspec.core.url_to_fs(url)
+
+
+def with_retries(action: Callable[[], T], name: str, retries: int | None = None) -> T:
+    """Runs a remote request, with longer and longer waits after failures that may pass."""
+
+    def warn(state: Any) -> None:
+        cause = describe(state.outcome.exception())
+        _log.warning("reading %s failed (%s); trying again in %g s", name, cause, state.next_action.sleep)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: not _is_permanent(error)),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS_S)),
+        stop=tenacity.stop_after_attempt(1 + len(RETRY_DELAYS_S[:retries])),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except Exception as error:  # each file system raises its own client's errors
+        cause = describe(error.__cause__ or error)
+        raise UserError(f"can't read {name}: {cause}. Check the address and your access.") from error
+
+
+def _is_permanent(error: BaseException) -> bool:
+    if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
+        return _is_permanent(error.__cause__)  # fsspec reports any failed HTTP look-up as a missing file
+    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+    refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
+    lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
+    return refused or lasting or not isinstance(error, Exception)  # such as Ctrl-C
+
+
+@dataclass
+class File:
+    """No handle stays open, so any number of files can be read at once."""
+
+    path: str
+    size: int
+    label: str
+    """The name within its source, which stays the same when the source is moved."""
+    remote: Any = None
+    """The fsspec file system, unless the file is local."""
+    content: bytes | None = field(default=None, repr=False)
+    """The whole file, where its server can't send a part."""
+
+    @property
+    def name(self) -> str:
+        return shown_path(self.remote.unstrip_protocol(self.path) if self.remote else self.path)
+
+    def read(self, start: int, length: int) -> bytes:
+        length = min(length, self.size - start)
+        if length <= 0:
+            return b""
+        if self.remote is None:
+            return self._read_local(start, length)
+        if self.content is None:
+            data = with_retries(lambda: self._fetch(start, length), self.name)
+            if len(data) == length:
+                return data
+            if self.size > _MOST_BYTES_WITHOUT_RANGES:
+                raise UserError(f"the server of {self.name} can't send parts of a file; download it first")
+            self.content = data
+        return self.content[start : start + length]
+
+    def _read_local(self, start: int, length: int) -> bytes:
+        try:
+            with open(self.path, "rb") as handle:
+                handle.seek(start)
+                data = handle.read(length)
+        except OSError as error:
+            raise UserError(f"can't read {self.name}: {error.strerror}") from error
+        if len(data) < length:
+            raise UserError(f"{self.name} became shorter while it was being read; restore it and resume")
+        return data
+
+    def _fetch(self, start: int, length: int) -> bytes:
+        data = self.remote.cat_file(self.path, start=start, end=start + length)
+        if len(data) not in (length, self.size):
+            raise OSError(f"got {len(data)} of {length} bytes")
+        return data
+
+
+class FileReader(io.RawIOBase):
+    """A `File` for libraries that want a file object."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._file.size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._offset, len(buffer))
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Names are taken literally: none of fsspec's calls that expand wildcards is used."""
+
+    fs: Any
+    inner: str
+    path: str
+    """As the user would write it."""
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+        path = os.fspath(location).removeprefix("file://")
+        if "://" not in path:
+            path = os.path.normpath(os.path.expanduser(path))
+            return cls(open_file_system("/")[0], os.path.abspath(path), path)
+        refuse_credentials(path)
+        fs, inner = open_file_system(path)
+        return cls(fs, inner.rstrip("/"), path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return replace(self, inner=self._of(name), path=f"{self.path}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        from fsspec.implementations.local import LocalFileSystem
+
+        return isinstance(self.fs, LocalFileSystem)
+
+    def names(self) -> list[str]:
+        self.fs.invalidate_cache()
+        try:
+            if self.is_local:
+                return sorted(os.listdir(self.inner))
+            found = [path.rstrip("/") for path in self.fs.ls(self.inner, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted({path.rpartition("/")[2] for path in found if path != self.inner})
+
+    def sizes(self) -> dict[str, int]:
+        """The length of every file at any depth."""
+        self.fs.invalidate_cache()
+        found = self.fs.find(self.inner, detail=True)
+        return {path[len(self.inner) + 1 :]: info["size"] for path, info in found.items()}
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.fs.cat_file(self._of(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> int:
+        """Fill `buffer` from byte `start` of a file, and return how many bytes there were."""
+        if self.is_local:
+            with open(self._of(name), "rb") as file:
+                file.seek(start)
+                return file.readinto(buffer)
+        data = self.fs.cat_file(self._of(name), start=start, end=start + len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """Write a file and see it onto the disk."""
+        if self.is_local:
+            os.makedirs(os.path.dirname(self._of(name)), exist_ok=True)
+        with open(self._of(name), "wb") if self.is_local else self.fs.open(self._of(name), "wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def publish(self, name: str, data: bytes) -> None:
+        """Write a small file so that readers see all of it or none."""
+        if not self.is_local:
+            self.fs.pipe_file(self._of(name), data)
+            return
+        aside = f".{name}.{secrets.token_hex(4)}.tmp"
+        try:
+            self.write(aside, [data])
+            os.replace(self._of(aside), self._of(name))
+        finally:
+            self.remove_file(aside)
+
+    def sync(self) -> None:
+        """See the folder's entries onto the disk, where the file system can."""
+        if self.is_local:
+            with contextlib.suppress(OSError):
+                descriptor = os.open(self.inner, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def copy_file(self, name: str, target: "Folder") -> None:
+        self.fs.cp_file(self._of(name), target._of(name))
+
+    def remove_file(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self.fs.rm_file(self._of(name))
+
+    def remove(self) -> None:
+        if not self.is_local:
+            for name in self.sizes():
+                self.remove_file(name)
+            # Some stores go on listing a folder that has been emptied.
+            for name in [*(f"{name}/" for name in self.names()), ""]:
+                with contextlib.suppress(Exception):
+                    self.remove_file(name)
+        elif os.path.islink(self.inner):
+            os.unlink(self.inner)
+        elif os.path.exists(self.inner):
+            shutil.rmtree(self.inner)
+
+    def _of(self, name: str) -> str:
+        return f"{self.inner}/{name}"
