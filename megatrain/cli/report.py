@@ -17,8 +17,7 @@ def report(arguments: list[str]) -> None:
     if options.out.suffix not in (".html", ".htm"):
         raise UserError(f"--out: {options.out} would be replaced by a page; give a name that ends in .html")
 
-    from megatrain.monitor.report.history import find_runs, read_history
-    from megatrain.monitor.report.page import write_report
+    from megatrain.monitor.report import find_runs, read_history, write_report
 
     runs = find_runs([path.expanduser() for path in options.runs])
     write_report([read_history(*run) for run in runs.items()], options.out.expanduser(), options.x)

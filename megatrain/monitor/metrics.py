@@ -12,8 +12,7 @@ from megatrain.distributed.agreement import describe
 from megatrain.errors import printable
 from megatrain.monitor.records import METRICS, SAMPLES
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.monitor.trackers.background import BackgroundTracker
-from megatrain.monitor.trackers.tracker import Samples, samples_as_text
+from megatrain.monitor.trackers.background import BackgroundTracker, Samples, samples_as_text
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,6 @@
 """The table and the page with which a pipeline ends."""
 
-from megatrain.monitor.report.charts import short
-from megatrain.monitor.report.history import History, read_history
-from megatrain.monitor.report.page import write_report
+from megatrain.monitor.report import History, read_history, short, write_report
 from megatrain.workflows.definition import Pipeline
 
 _FIGURES = ("loss", "eval_loss", "eval_accuracy")

@@ -1,45 +1,35 @@
 import json
-import os
-import re
 import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 from megatrain.cli.main import main
-from megatrain.monitor.report import charts
+from megatrain.monitor.report import MOST_POINTS
 from megatrain.monitor.run_folder import RunFolder
 
-MARKUP = "<img src=x>'\"&\x1b"
+MARKUP = "<img src=x><b>%{y}&amp;'\"\x1b"
+SHOWN = MARKUP.replace("\x1b", "\\x1b")
 
 
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text, self.charts = [], "", {}
-        self.loader(path.read_text())
+        self.tags, self.texts, self.charts = [], [], {}
+        self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
         found = dict(attributes)
         self.tags.append((tag, found))
-        if tag == "svg":
-            self.chart = self.charts[found["aria-label"]] = {
-                "labels": [],
-                "polyline": [],
-                "polygon": [],
-                "g": [],
-            }
-        if tag in ("polyline", "polygon"):
-            self.chart[tag].append([tuple(map(float, point.split(","))) for point in found["points"].split()])
-        if tag == "g":
-            self.chart["g"].append(json.loads(found["data-readings"]))
+        if "data-lines" in found:
+            self.charts[self.texts[-2]] = json.loads(found["data-lines"])
 
     def handle_data(self, data):
-        self.text += data
-        if self.tags and self.tags[-1][0] == "text" and data.strip() and "dy" in self.tags[-1][1]:
-            self.chart["labels"].append((float(self.tags[-1][1]["y"]), data))
+        if data.strip() and self.lasttag not in ("script", "style"):
+            self.texts.append(data)
 
 
 def write_run(path, lines, config=None):
@@ -55,34 +45,109 @@ def report(tmp_path, *words):
     return Page(tmp_path / "out.html")
 
 
-def test_points_lie_where_the_axis_labels_say(tmp_path):
-    write_run(
-        tmp_path / "a/run", [{"step": n, "loss": 5.0 - n, "tokens": 100 * n} for n in (1, 2, 4)], {"seed": 1}
+@pytest.fixture
+def browse(tmp_path):
+    """Opens the report in Chromium. It must raise no error, and ask for no other file."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    flags = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    url, errors, requests = (tmp_path / "out.html").as_uri(), [], []
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=[f"--disable-{x}" for x in flags])
+        page = browser.new_page(offline=True)
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("request", lambda request: requests.append(request.url))
+
+        def first_chart():
+            page.goto(url)
+            page.wait_for_selector(".trace", state="attached")
+            return page.locator("figure").first
+
+        yield first_chart
+        browser.close()
+    assert not errors and requests == [url]
+
+
+def point_at(chart, share=0.5):
+    box = chart.locator(".nsewdrag").bounding_box()
+    chart.page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=3)
+
+
+def heights(chart):
+    """Of each drawn line's points, from the first line's first (0) to its last (1)."""
+    drawn = chart.locator(".scatterlayer .trace").evaluate_all(
+        "lines => lines.map(line => [...line.querySelectorAll('.point')].map(point => point.getCTM().f))"
     )
-    write_run(
-        tmp_path / "b/run",
-        [{"step": 4, "loss": 2.0, "tokens": 800}, {"step": 4, "eval_loss": 3}],
-        {"seed": 2},
-    )
+    return (np.array(drawn) - drawn[0][0]) / (drawn[0][-1] - drawn[0][0])
+
+
+def test_curves_are_drawn_against_each_runs_own_tokens(tmp_path):
+    first = [{"step": n, "loss": 5.0 - n, "tokens": 100 * n} for n in (1, 2, 4)]
+    second = [{"step": 4, "loss": 2.0, "tokens": 800}, {"step": 4, "eval_loss": 3}]
+    write_run(tmp_path / "a/run", first, {"seed": 1})
+    write_run(tmp_path / "b/run", second, {"seed": 2})
     page = report(tmp_path, tmp_path / "a/run", tmp_path / "b", "--x", "tokens")
-    chart = page.charts["loss"]
-    height = {label: y for y, label in chart["labels"]}
-    at = [charts.LEFT + (charts.RIGHT - charts.LEFT) * tokens / 800 for tokens in (100, 200, 400, 800)]
-    assert chart["polyline"] == [list(zip(at, map(height.get, "431"), strict=False)), [(at[3], height["2"])]]
-    assert page.charts["eval_loss"]["g"] == [[[at[3], "800", "3"]]]
-    assert all(words in page.text for words in ("a/run", "b/run", "seed"))
+    assert {
+        metric: [(line["run"], line["x"], line["y"]) for line in lines]
+        for metric, lines in page.charts.items()
+    } == {"loss": [(0, [100, 200, 400], [4, 3, 1]), (1, [800], [2])], "eval_loss": [(1, [800], [3])]}
+    assert {"a/run", "b/run", "seed"} <= set(page.texts)
 
 
-def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):
-    write_run(tmp_path / "run", [{"step": n, "loss": 9.0 if n == 12_345 else 2.0} for n in range(1, 30_001)])
-    chart = report(tmp_path, tmp_path / "run").charts["loss"]
-    assert len(chart["polyline"][0]) == charts.MOST_POINTS and (tmp_path / "out.html").stat().st_size < 30_000
-    (x, top), height = (
-        min(chart["polygon"][0], key=lambda point: point[1]),
-        {b: a for a, b in chart["labels"]},
-    )
-    assert top == pytest.approx(height["8"] + (height["8"] - height["6"]) / 2, abs=0.2)
-    assert x == pytest.approx(charts.LEFT + (charts.RIGHT - charts.LEFT) * 12_345 / 30_000, abs=2)
+def test_a_long_run_is_thinned_to_logged_points_and_keeps_its_spikes_and_ends(tmp_path):
+    losses = np.random.default_rng(0).uniform(2, 3, 30_000).round(4)
+    losses[[12_345, 12_346]] = 9, 0.5
+    write_run(tmp_path / "run", [{"step": n, "loss": loss} for n, loss in enumerate(losses.tolist())])
+    (line,) = report(tmp_path, tmp_path / "run").charts["loss"]
+    assert len(line["x"]) <= MOST_POINTS and {0, 12_345, 12_346, 29_999} <= set(line["x"])
+    assert line["y"] == losses[np.array(line["x"], int)].tolist()
+    assert line["means"] == pytest.approx([2.5] * len(line["x"]), abs=0.3)
+
+
+def test_the_log_axis_smoothing_and_zoom_change_what_is_drawn(tmp_path, browse):
+    losses = np.array([16, 8, 4, 2, 1])
+    write_run(tmp_path / "run", [{"step": 10 * n, "loss": int(loss)} for n, loss in enumerate(losses)])
+    report(tmp_path, tmp_path / "run")
+    chart = browse()
+    assert heights(chart)[0] == pytest.approx((16 - losses) / 15, abs=0.01)
+    chart.page.get_by_label("Smoothing").fill("0.5")
+    averages = np.array([np.average(losses[: n + 1], weights=2.0 ** np.arange(n + 1)) for n in range(5)])
+    assert heights(chart) == pytest.approx((16 - np.array([losses, averages])) / 15, abs=0.01)
+    chart.get_by_label("log").check()
+    assert heights(chart) == pytest.approx(np.log2(16 / np.array([losses, averages])) / 4, abs=0.01)
+
+    def steps():
+        return sorted(map(float, chart.locator(".xtick").all_text_contents()))
+
+    whole = steps()
+    point_at(chart, 0.3)
+    chart.page.mouse.down()
+    point_at(chart, 0.7)
+    chart.page.mouse.up()
+    chart.locator(".xtick").get_by_text("40", exact=True).wait_for(state="detached")
+    zoomed = steps()
+    assert 10 <= min(zoomed) < max(zoomed) <= 30
+    chart.get_by_label("log").uncheck()
+    assert steps() == zoomed
+    chart.locator(".nsewdrag").dblclick(force=True)
+    chart.locator(".xtick").get_by_text("40", exact=True).wait_for()
+    assert steps() == whole
+
+
+def test_a_chart_is_drawn_once_in_view_with_the_choices_made_before(tmp_path, browse):
+    lines = [{"step": n, "loss": 100**n} | {f"m{m}": n for m in range(30)} for n in (1, 2)]
+    write_run(tmp_path / "run", lines)
+    report(tmp_path, tmp_path / "run")
+    first = browse()
+    last = first.page.locator("figure").last
+    assert first.get_by_label("log").is_checked() and not last.get_by_label("log").is_checked()
+    first.page.get_by_label("Smoothing").fill("0.5")
+    assert last.locator("svg").count() == 0
+    last.scroll_into_view_if_needed()
+    last.locator(".trace").first.wait_for()
+    assert heights(last) == pytest.approx(np.array([[0, 1], [0, 2 / 3]]), abs=0.01)
 
 
 def marked_up_runs(tmp_path):
@@ -96,24 +161,18 @@ def marked_up_runs(tmp_path):
 def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
     page = marked_up_runs(tmp_path)
     names = [tag for tag, _ in page.tags]
-    assert "img" not in names and names.count("script") == 1
+    assert not {"img", "b"} & set(names) and names.count("script") == 2
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
-    assert page.text.count("<img src=x>'\"&\\x1b") >= 8 and "\x1b" not in page.text
+    assert "".join(page.texts).count(SHOWN) >= 8 and "\x1b" not in "".join(page.texts)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser_pointing_reads_the_values_of_the_runs_that_are_shown(tmp_path):
+def test_pointing_reads_the_values_of_the_ticked_runs_under_their_names_as_text(tmp_path, browse):
     marked_up_runs(tmp_path)
-    user = """<script>[...document.querySelectorAll("label")].find(l => l.textContent == "other").click();
-    document.querySelector("svg").dispatchEvent(new PointerEvent("pointermove", {clientX: 99}))</script>"""
-    (tmp_path / "used.html").write_text((tmp_path / "out.html").read_text() + user)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    flags = [*flags.split(), "disable-component-update", "dump-dom", f"user-data-dir={tmp_path / 'profile'}"]
-    flags += ["no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags), (tmp_path / "used.html").as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    readout = re.sub("<.*?>", "", re.search(r'<div id="readout".*', shown)[0])
-    assert readout == "1.5 &lt;img src=x&gt;'\"&amp;\\x1b, step 1"
+    chart = browse()
+    chart.page.get_by_label("other").uncheck()
+    box = chart.locator(".point").bounding_box()
+    chart.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    assert chart.locator(".hoverlayer .legendtext").text_content() == f"{SHOWN} : 1.5"
 
 
 def test_gaps_odd_values_and_a_line_cut_short_are_passed_over(tmp_path):
@@ -122,8 +181,8 @@ def test_gaps_odd_values_and_a_line_cut_short_are_passed_over(tmp_path):
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     page = report(tmp_path, tmp_path / "run")
-    assert list(page.charts) == ["loss", "lr"] and "log scale" in page.text
-    assert [step for _, step, _ in page.charts["loss"]["g"][0]] == ["2", "4"]
+    assert list(page.charts) == ["loss", "lr"]
+    assert [(line["x"], line["y"]) for line in page.charts["loss"]] == [([2, 4], [1e-30, 1e30])]
 
 
 def test_mistakes_are_named_and_replace_nothing(tmp_path, capsys):

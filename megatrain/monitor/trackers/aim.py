@@ -5,7 +5,7 @@ from pathlib import Path
 
 import aim
 
-from megatrain.monitor.trackers.tracker import Samples, TrackedRun, samples_as_text
+from megatrain.monitor.trackers.background import Samples, TrackedRun, samples_as_text
 
 
 class AimTracker:

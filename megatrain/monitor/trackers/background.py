@@ -1,29 +1,62 @@
-"""Running each tracker in a thread of its own, so that none can slow or stop training."""
+"""What a tracker is told, in a thread of its own, so that none can slow or stop training."""
 
 import importlib
 import importlib.util
 import logging
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.monitor.trackers.tracker import Samples, TrackedRun, Tracker
 
 logger = logging.getLogger(__name__)
 
-Job = Callable[[Tracker], None]
+Samples = Sequence[Mapping[str, Any]]
+Job = Callable[["Tracker"], None]
 
 # name: its class, in this package's module of that name. The client's package has that name too.
 TRACKERS = {"wandb": "WandbTracker", "aim": "AimTracker"}
 CLOSING_S = 120.0
 _CLOSING_WITH_UPLOADS_S = 3600.0
 _MOST_WAITING = 100_000
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    config: Config
+    folder: Path
+    earlier_id: str | None
+    """What the tracker called this run before it was interrupted."""
+
+    @property
+    def name(self) -> str:
+        return self.config.log.run_name or self.folder.resolve().name
+
+
+class Tracker(Protocol):
+    """Made from a `TrackedRun`. It may be slow, and it may fail."""
+
+    id: str
+
+    def write(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def write_samples(self, step: int, samples: Samples) -> None: ...
+
+    def upload(self, folder: Path) -> None:
+        """A checkpoint, or `final`."""
+
+    def close(self, has_failed: bool) -> None: ...
+
+
+def samples_as_text(samples: Samples) -> str:
+    return "\n\n".join("\n".join(f"{key}: {value}" for key, value in each.items()) for each in samples)
 
 
 def check_trackers(config: Config) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import wandb
 
-from megatrain.monitor.trackers.tracker import Samples, TrackedRun
+from megatrain.monitor.trackers.background import Samples, TrackedRun
 
 # Without a key, the client asks for one on the terminal, where nobody may be watching.
 _LOGIN_TIMEOUT_S = 30

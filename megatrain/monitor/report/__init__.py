@@ -1,1 +1,0 @@
-"""The curves of runs as one HTML page."""
