@@ -133,7 +133,7 @@ class DataConfig(Section):
     template: Template = None
     """Builds `text` from other fields, as in `"{question}\\n{answer}"`; a mapping builds several fields."""
     transform: str | None = None
-    """`file.py:function`, which takes a record and returns one, or None to drop it."""
+    """`file.py:function` or `module:function`, which takes a record and returns one, or None to drop it."""
     strict_transform: bool = True
     """A record on which the transform fails is a bad row. If false, it goes on unchanged."""
     seq_len: PositiveInt = 1024
