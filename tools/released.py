@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import platform
-import re
 import shutil
 import sys
 import tempfile
@@ -72,23 +71,15 @@ def _export(folder: Path, names: list[str]) -> None:
 
 def write_surface(checkout: Path) -> None:
     """The files that users copy, and what they and the commands led to."""
-    from tests.ranks import run_on_ranks
     from tests.released.archive import STORED, pack, unpack_runs
     from tests.released.surface import SHIPPED, observe
 
-    rows = re.findall(
-        r"(?m)^## `?([\w.\[\]]+)|^\| `(\w+)` .* One of (.*)", (checkout / "docs/configuration.md").read_text()
-    )
-    choices, prefix = [], ""
-    for section, key, values in rows:
-        prefix = {"": prefix, "Top": ""}.get(section, f"{section}.")
-        choices += [(prefix + key, value) for value in re.findall(r"`(\w+)`", values) if "[" not in prefix]
     with tempfile.TemporaryDirectory() as temporary:
         kept, folder = (Path(temporary, name).resolve() for name in ("kept", "work"))
         for name in SHIPPED:
             shutil.copytree(checkout / name, kept / name)
         shutil.copytree(kept, unpack_runs(folder), dirs_exist_ok=True)
-        (recorded,) = run_on_ranks(1, observe, folder, choices, timeout_s=900)
+        recorded = observe(folder)
         if failed := [f"{name}: {result}" for name, result in recorded.items() if isinstance(result, str)]:
             raise RuntimeError("\n".join(failed))
         (kept / "recorded.json").write_text(json.dumps(recorded, indent=1))

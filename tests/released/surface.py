@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sys
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
@@ -16,6 +17,7 @@ from unittest.mock import patch
 import yaml
 
 from megatrain.cli.main import main
+from tests.ranks import run_on_ranks
 
 SHIPPED = ("configs", "ds_configs", "examples", "launch")
 """Users copy these, so the archive has them as they were released."""
@@ -95,17 +97,45 @@ COMMANDS = {
     "doctor": "doctor --device cpu --timeout 60",
 }
 
+_CHOICES = {
+    "resume": "auto never required",
+    "compile": "auto true false",
+    "device": "auto cpu cuda",
+    "engine": "fsdp deepspeed",
+    "ds_config": "zero0.json zero1.json zero2.json zero2_offload.json zero3.json zero3_offload.json",
+    "precision": "auto fp32 amp_bf16 amp_fp16 pure_bf16 bf16 fp16",
+    "model.activation_checkpointing": "none full selective",
+    "chat.template": "chatml",
+    "chat.train_on": "assistant last all",
+    "optim.name": "adamw muon sgd adam nadam radam adamax adadelta adagrad rmsprop",
+    "optim.schedule": "cosine linear constant inverse_sqrt wsd",
+    "eval.every": "500 2% 0.25epochs 30min 90s 4h",
+    "log.trackers": "wandb aim",
+    "fsdp.sharding": "full hybrid replicate",
+    "dpo.loss": "sigmoid ipo simpo",
+    "rl.algorithm": "grpo dr_grpo dapo rloo ppo",
+    "rl.average": "sequence token constant",
+    "rl.sampler": "gathered sharded",
+}
 
-def observe(folder, choices):
-    """On one rank, in a folder with both archives: a flat mapping for each case, or its traceback."""
-    os.chdir(folder)
-    _write_more_inputs()
+
+def observe(folder):
+    """In a folder with both archives: a flat mapping for each case, or its traceback."""
     cases = {
         **{name: partial(_train, name, line) for name, line in TRAINING.items()},
         **{name: partial(_command, name, line) for name, line in COMMANDS.items()},
         "help": _help,
-        "choices": partial(_choices, choices),
+        "choices": _choices,
     }
+    # A program leaves its process group at its end, and DeepSpeed can't join another in the same process.
+    alone = [{name: cases.pop(name)} for name in TRAINING if re.search("zero|1b|70b", name)]
+    launches = [{"inputs": _write_more_inputs, **cases}, *alone]
+    found = (run_on_ranks(1, _attempt_all, folder, each, timeout_s=900)[0] for each in launches)
+    return {name: result for each in found for name, result in each.items()}
+
+
+def _attempt_all(folder, cases):
+    os.chdir(folder)
     return {name: _attempt(case) for name, case in cases.items()}
 
 
@@ -142,13 +172,16 @@ def _write_more_inputs():
 
 
 def _train(name, line):
-    folder = Path("out", name)
-    run(f"{line} --device cpu --train.stop_after 2 --output_dir {folder}")
+    folder = Path("runs" if name in _STAGES else "out", name)
+    shutil.rmtree(folder, ignore_errors=True)
+    run(f"{line} --train.stop_after 2" + ("" if name in _STAGES else f" --output_dir {folder}"))
+    config = re.sub(r"\d{4}-\d\d-\d\d", "today", (folder / "config.yaml").read_text())
+    status = json.loads((folder / "status.json").read_text())
     last = folder / "checkpoints" / (folder / "checkpoints/latest").read_text().strip()
     return _flat(
         {
-            "config": yaml.safe_load((folder / "config.yaml").read_text()),
-            "status": json.loads((folder / "status.json").read_text()),
+            "config": yaml.safe_load(config),
+            "status": status | {"reason": bool(status["reason"])},
             "state": dict.fromkeys(json.loads((last / "state.json").read_text()), True),
             "files": _files(folder),
         }
@@ -169,11 +202,12 @@ def _help():
     found = {}
     for command in re.findall(r"(?m)^  ([a-z]+) ", run("--help")):
         text = run(f"{command} {'train' * (command == 'tokenizer')} --help")
-        found[command] = dict.fromkeys(["", *re.findall(r"--[a-z][\w.]*\w", text)], True)
+        found[command] = dict.fromkeys(["--help", *re.findall(r"(?m)^  (--[\w.]+)", text)], True)
     return _flat(found)
 
 
-def _choices(choices):
+def _choices():
+    choices = [(key, value) for key, values in _CHOICES.items() for value in values.split()]
     for key, value in choices:
         stage = next((stage for stage in ("rl", "dpo") if key.startswith(stage)), "sft")
         run(f"data show {stage} --rows 1 {_STAGES[stage]} --{key} {value}")
@@ -182,7 +216,7 @@ def _choices(choices):
 
 def _files(folder):
     names = (str(path.relative_to(folder)) for path in folder.rglob("*"))
-    return {re.sub(r"tfevents.*", "tfevents", name): True for name in sorted(names)}
+    return {re.sub(r"(tfevents|rank_).*", r"\1", name): True for name in sorted(names)}
 
 
 def _flat(value, prefix=""):

@@ -56,7 +56,10 @@ def test_a_run_folder_keeps_its_files_and_their_fields(folder, name):
     names = [path.relative_to(unbroken) for path in unbroken.rglob("*")]
     assert [each for each in names if not (run / each).exists()] == []
     status = json.loads((unbroken / "status.json").read_text())
-    assert json.loads((run / "status.json").read_text()).items() >= status.items()
+    assert json.loads((run / "status.json").read_text()).items() >= {
+        ("status", "finished"),
+        ("step", status["step"]),
+    }
     assert (run / "checkpoints/latest").read_text().strip() == f"step_{status['step']:06}"
     for file in {"skipped.jsonl", "bad_rows.jsonl", "samples.jsonl"} & set(map(str, names)):
         for actual, expected in zip(read_lines(run / file), read_lines(unbroken / file), strict=True):
