@@ -16,7 +16,6 @@ LAYOUTS = {
     "fsdp_offload": FSDP | {"fsdp.cpu_offload": True},
     **{f"zero{name}": settings for name, settings in ZERO.items()},
 }
-TOLERANCES = {"amp_bf16": 0.1, "amp_fp16": 0.03, "pure_bf16": 0.3}
 
 
 def layouts_for(precision):
@@ -75,34 +74,6 @@ def test_hybrid_sharding_gives_the_plain_update(assets, tmp_path, plain):
     run = settings_for(assets, "pretrain", tmp_path, hybrid)
     train(4, "pretrain", run)
     assert_matches(run, plain)
-
-
-@pytest.mark.parametrize("precision", TOLERANCES)
-def test_mixed_precisions_stay_near_the_fp32_update(assets, tmp_path, plain, precision):
-    runs = [
-        settings_for(
-            assets,
-            "pretrain",
-            tmp_path / name,
-            layout | {"precision": precision, "train.micro_batch_size": 1},
-        )
-        for name, layout in layouts_for(precision).items()
-    ]
-    train(2, "pretrain", *runs)
-    for run in runs:
-        assert_matches(run, plain, TOLERANCES[precision])
-        stored = {tensor.dtype for tensor in tensors(run["output_dir"], "").values()}
-        assert stored == {torch.bfloat16 if precision == "pure_bf16" else torch.float32}
-
-
-def test_a_small_rate_is_not_rounded_away_in_bf16(assets, tmp_path):
-    tiny_rate = {"optim.lr": 1e-6, "precision": "amp_bf16"}
-    names = ("fsdp", "zero0", "zero1", "zero2", "zero3")
-    runs = [settings_for(assets, "pretrain", tmp_path / name, LAYOUTS[name] | tiny_rate) for name in names]
-    train(1, "pretrain", *runs)
-    plain = plain_run(runs[0])
-    for run in runs:
-        assert_matches(run, plain, TOLERANCES["amp_bf16"])
 
 
 def test_recomputation_the_slow_path_and_z_loss_give_the_plain_update(assets, tmp_path):

@@ -10,6 +10,8 @@ from tests.runs import train_here
 
 GPU = {"device": "cuda", "tf32": False}
 BF16 = {"precision": "amp_bf16"}
+# Against fp32 on the CPU.
+TOLERANCES = {"amp_bf16": 0.1, "amp_fp16": 0.03, "pure_bf16": 0.3}
 
 
 def installed(layouts):

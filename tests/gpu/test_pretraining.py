@@ -5,15 +5,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.architectures import tiny_config
-from tests.engines.test_fast_options import assert_float8_follows_bf16
 from tests.engines.test_same_update import (
-    TOLERANCES,
     assert_matches,
     layouts_for,
     plain_run,
     with_balancing_loss,
 )
-from tests.gpu.runs import BF16, installed, train_on_gpu
+from tests.gpu.runs import BF16, TOLERANCES, installed, train_on_gpu
 from tests.reference import next_token_loss
 from tests.runs import FSDP, ZERO, column, relative_error, settings_for, tensors, train
 
@@ -72,7 +70,10 @@ def test_float8_follows_bf16_roughly_and_alike_on_both_engines(assets, tmp_path,
     pytest.importorskip("torchao")
     layouts = {name: each | {"model.float8": True, "compile": compiled} for name, each in ENGINES.items()}
     train_on_gpu(1, "pretrain", *runs_of(assets, tmp_path, layouts | {"bf16": {}}, BF16))
-    assert_float8_follows_bf16(tmp_path, ENGINES)
+    in_bf16 = tensors(tmp_path / "bf16", "optimizer/exp_avg/")
+    for name in ENGINES:
+        assert 0.02 < relative_error(tensors(tmp_path / name, "optimizer/exp_avg/"), in_bf16) < 0.3
+        assert column(tmp_path / name, "loss") == pytest.approx(column(tmp_path / "fsdp", "loss"), rel=1e-3)
 
 
 def test_a_run_moves_between_cpus_and_gpus_engines_and_rank_counts(assets, tmp_path):

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.engines.test_same_update import TOLERANCES
 from tests.examples.test_examples import EXAMPLES
-from tests.gpu.runs import BF16, GPU, installed, run_on_gpu, train_on_gpu
+from tests.gpu.runs import BF16, GPU, TOLERANCES, installed, run_on_gpu, train_on_gpu
 from tests.runs import FSDP, ZERO, column, relative_error, settings_for, tensors
 from tests.tasks.test_tuning import LORA, STEADY, plain_run
 from tests.training import custom_runs
