@@ -6,8 +6,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 install: .venv/installed
 
+# ARGS takes further flags.
 demo: .venv/installed
-	deepspeed launch/pretrain.py --ds_config zero3.json
+	deepspeed launch/pretrain.py --ds_config zero3.json $(ARGS)
 
 pipeline: .venv/installed
 	megatrain run configs/pipeline.yaml

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -67,9 +66,22 @@ def test_the_readme_leads_from_own_data_to_a_chat_model(assets, tmp_path):
     assert load_plainly(tmp_path / "my-model").config.num_hidden_layers == 2
 
 
-def test_the_readmes_make_targets_exist():
-    for _, target in readme_commands("make"):
-        subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
+def test_the_readmes_make_targets_do_their_jobs(tmp_path):
+    """In this environment, with two steps to a stage, and a suite of one test."""
+    for name in ("Makefile", "launch"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    pipeline = re.sub(r"max_steps: \d+", "max_steps: 2", (ROOT / "configs/pipeline.yaml").read_text())
+    files = {"configs/pipeline.yaml": pipeline, "tests/test_it.py": "def test_it():\n    open('tested', 'w')"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    choices = ["--old-file=.venv/installed", "--old-file=.venv/installed-dev", "ARGS=--train.max_steps 2"]
+    for words in readme_commands("make"):
+        run_command([*words, *choices], tmp_path, PYTEST_XDIST_AUTO_NUM_WORKERS="0")
+    assert status(tmp_path / "runs/pretrain-deepspeed")["status"] == "finished"
+    stages = sorted(path.parent for path in tmp_path.glob("runs/pipeline/*/metrics.jsonl"))
+    assert [(status(stage)["status"], status(stage)["step"]) for stage in stages] == [("finished", 2)] * 5
+    assert (tmp_path / "runs/pipeline/report.html").exists() and (tmp_path / "tested").exists()
 
 
 def test_the_configuration_page_is_what_the_schema_says():

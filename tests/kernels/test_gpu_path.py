@@ -1,7 +1,9 @@
-"""The CUDA path, traced with fake tensors. They hold no values, so any wait on the device would raise."""
+"""The CUDA path, without a GPU. Fake tensors hold no values, so any wait on the device would raise."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from megatrain.kernels.packing import Group, pack_groups, pack_rows
 from megatrain.models.hf.architecture import build_model
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from tests.architectures import tiny_config
+from tests.kernels import test_attention
 from tests.models.test_language_model import CPU, row_of
 from tests.ranks import run_on_ranks
 
@@ -77,13 +80,51 @@ def test_forward_and_loss_use_flash_attention_and_never_wait_for_the_device(name
     ]
 
 
-def test_flash_attentions_backward_fits_our_call():
-    with FakeTensorMode():
-        inputs = [torch.empty(24, heads, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
-        output = attention._flash(*inputs, torch.empty(4, dtype=torch.int32), 14, 0.125, 5)
-        assert [grad.shape for grad in torch.autograd.grad(output.sum(), inputs)] == [
-            part.shape for part in inputs
-        ]
+class FlashByItsFormula(TorchDispatchMode):
+    """Stands in for the two CUDA kernels alone, and reads their arguments as PyTorch documents them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace != "torch_attn":
+            return operator(*args, **kwargs or {})
+        self.calls.append(operator.name())
+        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
+        query, key, value = (given[name].transpose(0, 1) for name in ("query", "key", "value"))
+        repeats, places = len(query) // len(key), torch.arange(query.shape[1])
+        key, value = key.repeat_interleave(repeats, 0), value.repeat_interleave(repeats, 0)
+        starts, (left, right) = given["cu_seq_q"], given["window_size"]
+        assert starts.dtype == torch.int32 and torch.equal(starts, given["cu_seq_k"])
+        assert min(given["max_q"], given["max_k"]) >= starts.diff().max()
+        documents, back = torch.bucketize(places, starts, right=True), places[:, None] - places
+        in_window = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
+        seen = (documents[:, None] == documents) & in_window
+        scores = (query @ key.mT * given["scale"]).masked_fill(~seen, -torch.inf)
+        weights = scores.softmax(-1)
+        if "grad_out" not in given:
+            return (weights @ value).transpose(0, 1), scores.logsumexp(-1), torch.zeros(2, dtype=torch.uint64)
+        grad, output = given["grad_out"].transpose(0, 1), given["out"].transpose(0, 1)
+        by_score = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * given["scale"]
+        shared = (
+            each.unflatten(0, (-1, repeats)).sum(1) for each in (by_score.mT @ query, weights.mT @ grad)
+        )
+        return tuple(each.transpose(0, 1) for each in (by_score @ key, *shared))
+
+
+@pytest.mark.parametrize("window", [0, 1, 5])
+def test_our_call_to_flash_attention_gives_the_formulas_output_and_gradients(window, monkeypatch):
+    def layout_as_on_a_gpu(packed, *options):
+        on_gpu = replace(packed, input_ids_T=SimpleNamespace(device=CUDA))
+        return attention.attention_layout(on_gpu, *options)
+
+    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(attention, "to_device", lambda array, _: torch.from_numpy(array))
+    monkeypatch.setattr(test_attention, "attention_layout", layout_as_on_a_gpu)
+    with FlashByItsFormula() as kernels:
+        test_attention.assert_follows_formula(1, torch.float64, 1e-12, window)
+    assert kernels.calls == ["torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"]
 
 
 def test_flex_attention_with_a_shared_prompt_a_window_and_a_cap_equals_blocked_attention(monkeypatch):
