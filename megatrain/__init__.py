@@ -7,18 +7,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from megatrain.cli.api import train
+    from megatrain.cli.train import train
     from megatrain.errors import UserError
-    from megatrain.tasks.custom.task import Event, Step, Task
+    from megatrain.training.language_task import LanguageTask
     from megatrain.training.run import Outcome
+    from megatrain.training.task import Event, Step, Task
 
-__all__ = ["Event", "Outcome", "Step", "Task", "UserError", "train"]
+__all__ = ["Event", "LanguageTask", "Outcome", "Step", "Task", "UserError", "train"]
 
 _MODULES = {
-    "train": "cli.api",
+    "train": "cli.train",
     "UserError": "errors",
+    "LanguageTask": "training.language_task",
     "Outcome": "training.run",
-    **dict.fromkeys(["Event", "Step", "Task"], "tasks.custom.task"),
+    **dict.fromkeys(["Event", "Step", "Task"], "training.task"),
 }
 
 

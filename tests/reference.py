@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from megatrain.config.stages import STAGES
 from megatrain.data.batch import LoaderPlan
+from tests.runs import task_for
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Trained:
 
 def global_batches(stage, config, count, epochs=None):
     plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=epochs)
-    with closing(STAGES[stage].make_task(config).open_loader(config.data, plan)) as loader:
+    with closing(task_for(stage, config).open_data_loader(config.data, plan)) as loader:
         return [batch.rows for batch in islice(loader, count)]
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
+import megatrain
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import nest
-from megatrain.config.resolve import Request, resolve_config
-from megatrain.tasks.running import train_stage
+from megatrain.config.resolve import resolve_config
+from megatrain.tasks import load_task
 from tests.ranks import run_on_ranks
 
 FSDP = {"engine": "fsdp"}
@@ -42,10 +43,16 @@ def config_for(stage, settings):
     return resolve_config(stage, nest(settings))
 
 
+def task_for(stage, config):
+    task = load_task(stage)
+    task.configure_run(config)
+    return task
+
+
 def train_here(stage, *runs):
     """On each rank: train the runs one after another."""
     for settings in runs:
-        train_stage(Request(stage, config_for(stage, settings), nest(settings), is_demo=False))
+        megatrain.train(stage, settings)
 
 
 def train(ranks, stage, *runs):

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoConfig
 
 from megatrain.cli.main import COMMANDS, main
-from megatrain.config.resolve import read_request
+from megatrain.config.resolve import read_command
 from megatrain.config.stages import STAGES
 from tests.architectures import load_plainly
 from tests.launching import run_command
@@ -106,4 +106,4 @@ def test_every_link_leads_somewhere_and_every_page_and_command_is_listed():
     ("name", "stage"), [*((stage, stage) for stage in STAGES if stage != "rl"), ("grpo", "rl")]
 )
 def test_each_stages_example_config_parses(name, stage):
-    assert read_request(stage, ["--config", str(ROOT / "configs" / f"{name}.yaml")]).config.model.path
+    assert read_command(stage, ["--config", str(ROOT / "configs" / f"{name}.yaml")]).config.model.path

@@ -142,7 +142,9 @@ def _differences(ours: Path, theirs: Path) -> Iterator[str]:
     for key, value in figures(theirs).items():
         if logged.get(key, "nothing") != value:
             yield f"step {key}: {logged.get(key, 'nothing')}, was {value}"
-    samples = [read_lines(path) if (path := run / "samples.jsonl").exists() else [] for run in (ours, theirs)]
+    samples: list[Any] = [
+        read_lines(path) if (path := run / "samples.jsonl").exists() else [] for run in (ours, theirs)
+    ]
     for new, old in zip_longest(*samples, fillvalue={}):
         if not (old and new.items() >= old.items()):
             yield f"sample: {new}, was {old}"

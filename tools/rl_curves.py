@@ -20,9 +20,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
+import megatrain
 from megatrain.config.loading import nest
-from megatrain.config.resolve import Request, resolve_config
-from megatrain.tasks.running import train_stage
 
 HELD_OUT = 200
 SHARED = {
@@ -100,7 +99,7 @@ def _train(stage: str, folder: Path, name: str, settings: dict[str, Any]) -> Pat
         SHARED | settings | {"output_dir": str(folder / name), "data.train": str(folder / "train.jsonl")}
     )
     with contextlib.redirect_stdout(io.StringIO()):  # The run's train.log has the same lines.
-        outcome = train_stage(Request(stage, resolve_config(stage, explicit), explicit, is_demo=False))
+        outcome = megatrain.train(stage, explicit)
     if outcome.final is None:
         raise SystemExit(f"{name} was stopped at step {outcome.step}")
     return outcome.final

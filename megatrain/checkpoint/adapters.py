@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from megatrain.checkpoint.architecture import tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError
 from megatrain.models.hf.weight_files import (
@@ -18,6 +17,7 @@ from megatrain.models.hf.weight_files import (
     fingerprint_weights,
     owner_names,
     read_pretrained,
+    tensor_shapes,
 )
 from megatrain.models.lora import name_in_base
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,9 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.model_source import ModelSource
-from megatrain.config.schema import Config, LoraConfig
+from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
-from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint
+from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.errors import UserError, listed
 from megatrain.models import lora
 from megatrain.models.hf.architecture import (
@@ -28,8 +27,6 @@ from megatrain.models.hf.architecture import (
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.spec import ModelSpec
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Identity
 
 # Keys of a model config that a resume may change, since the weights mean the same without them.
 _INCIDENTAL = (
@@ -42,28 +39,32 @@ _INCIDENTAL = (
 )
 
 
-@dataclass(frozen=True)
-class BuiltModel:
-    """A model's forward pass, and the spec from which an engine gives it weights."""
-
-    forward: LanguageModel
-    spec: ModelSpec
-
-
 class StartingModel:
     """Making one loads no weights."""
 
-    def __init__(self, config: Config, chat: bool, source: ModelSource | None = None) -> None:
-        self._config, settings = config, config.model
+    def __init__(
+        self, config: Config, chat: bool, source: ModelSource | None = None, tokenizes: bool = True
+    ) -> None:
+        """Without `tokenizes` it has the architecture alone, which is enough for a plan."""
+        self.config, settings = config, config.model
         self.source = source or ModelSource.for_run(config)
         self.architecture = load_architecture(self.source.location, settings)
+        self.tokenizer: Any = None
+        self.chat: ChatSetup | None = None
+        self.has_new_tokens = False
+        self._paths: dict[bool, ForwardPath] = {}
+        if tokenizes:
+            self._load_tokenizer(chat)
+
+    def _load_tokenizer(self, chat: bool) -> None:
+        config, settings = self.config, self.config.model
         self.tokenizer = load_tokenizer(
             settings.tokenizer or self.source.location,
             None if settings.tokenizer else settings.revision,
             settings.trust_remote_code,
         )
         self._check_fit()
-        self.chat: ChatSetup | None = prepare_chat_tokenizer(self.tokenizer, config.chat) if chat else None
+        self.chat = prepare_chat_tokenizer(self.tokenizer, config.chat) if chat else None
         text = self.architecture.get_text_config()
         self.has_new_tokens = len(self.tokenizer) > text.vocab_size or bool(
             self.chat and self.chat.new_token_ids
@@ -72,10 +73,9 @@ class StartingModel:
         if settings.tokenizer:
             text.bos_token_id, text.eos_token_id = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
             text.pad_token_id = None
-        self._paths: dict[bool, ForwardPath] = {}
 
     def _check_fit(self) -> None:
-        config, text = self._config, self.architecture.get_text_config()
+        config, text = self.config, self.architecture.get_text_config()
         if len(self.tokenizer) > text.vocab_size and not config.model.resize_embeddings:
             raise UserError(
                 f"the tokenizer has {len(self.tokenizer)} tokens, but the model's embeddings have "
@@ -94,45 +94,37 @@ class StartingModel:
         return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
 
     def encoder(self, seq_len: int | None = None) -> ConversationEncoder:
-        return ConversationEncoder(self.tokenizer, self._config.chat, seq_len or self._config.data.seq_len)
+        return ConversationEncoder(self.tokenizer, self.config.chat, seq_len or self.config.data.seq_len)
 
-    def identify(
-        self, runtime: Runtime, stage: str, scalar_head: bool = False, reference: bool = False
-    ) -> Identity:
-        """Collective. With `reference`, the stage keeps a frozen copy of the starting weights."""
-        config, ranks = self._config, runtime.mesh.world
-        meta_model = self._skeleton(self.architecture, scalar_head)
-        files = self._files(meta_model, scalar_head)
-        described = json.loads(meta_model.config.to_json_string(use_diff=False))
-        model: dict[str, Any] = {
-            "stage": stage,
-            "architecture": {
-                key: value
-                for key, value in described.items()
-                if not (key.endswith(_INCIDENTAL) or is_dropout_key(key))
-            },
-        }
-        base = None
-        if config.lora.rank or reference:
-            if runtime.folder:
-                self.source = self.source.kept_in(runtime.folder.path / "base", ranks)
-            with ranks.together():
-                base = self.source.record()
-            model["frozen weights"] = (
-                base["fingerprint"] if self.source.has_weights else f"seed {config.seed}"
+    @classmethod
+    def beside(cls, main: "StartingModel", path: str, key: str) -> "StartingModel":
+        """Another model that reads the same token ids. `key` names its setting, for errors."""
+        changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None}
+        settings = main.config.model.model_copy(update=changes)
+        config = main.config.model_copy(update={"model": settings})
+        try:
+            other = cls(
+                config, main.chat is not None, ModelSource(path, settings), main.tokenizer is not None
             )
-        if config.lora.rank:
-            if not self.source.has_weights:
-                raise UserError(
-                    "lora.rank: adapters need trained weights to adapt, and model.path gives none"
-                )
-            files[ADAPTER_CONFIG] = lora.add_adapters(meta_model, config.lora)
-            model["lora"] = config.lora.model_dump(mode="json", exclude={"dropout"})
-        data = {
-            "tokenizer": tokenizer_fingerprint(self.tokenizer),
-            **(self.chat.fingerprint if self.chat else {}),
-        }
-        return Identity(model, data, files, base if config.lora.rank else None)
+        except UserError as error:
+            raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
+        if main.tokenizer is not None and other.tokenizer.get_vocab() != main.tokenizer.get_vocab():
+            raise UserError(
+                f"{key}: {path} has another vocabulary than the policy; "
+                "name a model with the same tokenizer, or remove the key"
+            )
+        return other
+
+    def describe(self, scalar_head: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """What a resume compares of the architecture, and the files of a Hugging Face folder."""
+        model = self._plain(scalar_head)
+        files = self._files(model, scalar_head)
+        described = json.loads(model.config.to_json_string(use_diff=False))
+        if self.config.lora.rank:
+            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora)
+        return {
+            k: v for k, v in described.items() if not (k.endswith(_INCIDENTAL) or is_dropout_key(k))
+        }, files
 
     def _files(self, meta_model: PreTrainedModel, scalar_head: bool) -> dict[str, bytes]:
         files = {}
@@ -140,7 +132,7 @@ class StartingModel:
             self.tokenizer.pad_token_id = meta_model.config.get_text_config().pad_token_id = self.padding_id
         else:
             generation = self.source.generation_config()
-            if self.chat or self._config.model.tokenizer or generation.eos_token_id is None:
+            if self.chat or self.config.model.tokenizer or generation.eos_token_id is None:
                 generation.bos_token_id = self.tokenizer.bos_token_id
                 generation.eos_token_id = (
                     self.chat.stop_token_ids if self.chat else self.tokenizer.eos_token_id
@@ -160,35 +152,47 @@ class StartingModel:
             else self.tokenizer.pad_token_id
         )
 
-    def build(
-        self, runtime: Runtime, scalar_head: bool = False, dropout: bool = True, adapters: bool = True
-    ) -> BuiltModel:
-        """A new model with the starting weights; with LoRA if the run has it, unless `adapters` is off."""
-        architecture = self.architecture if dropout else without_dropout(self.architecture)
-        construct = partial(self._skeleton, scalar_head=scalar_head)
-        device = runtime.mesh.device
+    def meta_model(self, scalar_head: bool = False, dropout: bool = True, adapters: bool = True) -> Any:
+        """With LoRA if the run has it, unless `adapters` is off."""
+        model = self._plain(scalar_head, None if dropout else without_dropout(self.architecture))
+        embeddings = [
+            layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer
+        ]
+        trained = [model.score] if scalar_head else []
+        if adapters and self.config.lora.rank:
+            lora.add_adapters(model, self.config.lora)
+            trained += embeddings if self.has_new_tokens else []
+        elif text_backbone(model) is not model.base_model:
+            model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
+            trained += [text_backbone(model), *embeddings]
+        for module in trained:
+            module.requires_grad_(True)
+        return model
+
+    def spec(self, model: PreTrainedModel, device: torch.device) -> ModelSpec:
+        """One of its meta models, with the starting weights and the fastest forward pass that is right."""
+        scalar_head = model.get_output_embeddings() is None
+        construct = partial(self._plain, scalar_head)
         if scalar_head not in self._paths:
             self._paths[scalar_head] = choose_path(
-                architecture, construct, device, self._config.model.fast_path
+                self.architecture, construct, device, self.config.model.fast_path
             )
-        model = construct(architecture)
-        choose_trained(
-            model, self._config.lora if adapters and self._config.lora.rank else None, self.has_new_tokens
-        )
-        forward = LanguageModel(model, self._paths[scalar_head])
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        weights = partial(self._weights, partial(construct, architecture), shapes, device)
-        spec = ModelSpec(model, find_blocks(text_backbone(model)), weights, shapes_vary=bool(self.chat))
-        forward.compiled = runtime.compiles(spec)
-        return BuiltModel(forward, spec)
+        weights, forward = (
+            partial(self._weights, construct, shapes, device),
+            LanguageModel(model, self._paths[scalar_head]),
+        )
+        return ModelSpec(model, find_blocks(text_backbone(model)), weights, bool(self.chat), forward)
 
-    def _skeleton(self, architecture: PreTrainedConfig, scalar_head: bool) -> PreTrainedModel:
-        return build_model(architecture, scalar_head, self._config.model.trust_remote_code)
+    def _plain(self, scalar_head: bool, architecture: PreTrainedConfig | None = None) -> PreTrainedModel:
+        return build_model(
+            architecture or self.architecture, scalar_head, self.config.model.trust_remote_code
+        )
 
     def _weights(
         self, construct: Any, shapes: dict[str, torch.Size], device: torch.device, names: Collection[str]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        seed, meta_model = self._config.seed, construct()
+        seed, meta_model = self.config.seed, construct()
         yield from (
             (name, lora.initial_adapter(name, shapes[name], seed)) for name in names if lora.is_adapter(name)
         )
@@ -200,7 +204,7 @@ class StartingModel:
             if missing := [
                 plain for plain, name in wanted.items() if name in shapes and not plain.startswith("score.")
             ]:
-                raise UserError(f"model.path: {self._config.model.path} has no weights for {listed(missing)}")
+                raise UserError(f"model.path: {self.config.model.path} has no weights for {listed(missing)}")
         yield from (
             (wanted[plain], tensor) for plain, tensor in initial_weights(meta_model, wanted, seed, device)
         )
@@ -217,16 +221,3 @@ class StartingModel:
         # New tokens start at the mean, which leaves the other tokens' probabilities almost as they were.
         mean = tensor.float().mean(0, keepdim=True).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(vocabulary - len(tensor), *shape[1:])])
-
-
-def choose_trained(model: PreTrainedModel, adapters: LoraConfig | None, has_new_tokens: bool) -> None:
-    embeddings = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
-    trained = [model.score] if hasattr(model, "score") else []
-    if adapters:
-        lora.add_adapters(model, adapters)
-        trained += embeddings if has_new_tokens else []
-    elif text_backbone(model) is not model.base_model:
-        model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
-        trained += [text_backbone(model), *embeddings]
-    for module in trained:
-        module.requires_grad_(True)

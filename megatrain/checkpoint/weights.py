@@ -10,9 +10,10 @@ import torch
 from transformers import PreTrainedModel
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, MergedWeights
-from megatrain.checkpoint.architecture import empty_model, tensor_shapes
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError
+from megatrain.models.hf.architecture import empty_model
+from megatrain.models.hf.weight_files import tensor_shapes
 
 
 @dataclass

@@ -8,16 +8,26 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from megatrain.config.resolve import read_command
+from megatrain.config.stages import DEMO_ASSETS
 from megatrain.errors import UserError, printable
+from megatrain.tasks import load_task
 
 if TYPE_CHECKING:
-    from megatrain.data.batch import Batch
-    from megatrain.tasks.preview import Preview
+    from megatrain.data.batch import Batch, Loader
+    from megatrain.training.language_task import LanguageTask
 
 _ROWS_TO_READ = 3
 _ALLOW_BAD_ROWS = ["--data.max_bad_rows", str(10**12)]
+
+
+class _Preview(NamedTuple):
+    task: "LanguageTask"
+    loader: "Loader[Any]"
+    """One epoch, on one rank."""
 
 
 def data(arguments: list[str]) -> None:
@@ -29,9 +39,7 @@ def data(arguments: list[str]) -> None:
     # Standard output is for the rows alone, whatever a library or the user's transform prints.
     out = sys.stdout
     with redirect_stdout(sys.stderr):
-        from megatrain.tasks.preview import open_preview
-
-        preview = open_preview(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
+        preview = _open_preview(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
         with closing(preview.loader):
             try:
                 for text in (_show if options.job == "show" else _stats)(preview, options):
@@ -39,6 +47,23 @@ def data(arguments: list[str]) -> None:
                 out.flush()
             except BrokenPipeError:  # as under `| head`
                 os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+
+
+def _open_preview(stage: str, arguments: list[str]) -> _Preview:
+    from megatrain.data.batch import LoaderPlan
+    from megatrain.workflows.demo import make_assets
+
+    task = load_task(stage)
+    config, _, is_demo = read_command(task.describe_stage(), arguments)
+    if is_demo:
+        make_assets(Path(DEMO_ASSETS))
+        # Every demo has this tokenizer, and the model that it starts from may not be trained yet.
+        config = config.model_copy(
+            update={"model": config.model.model_copy(update={"path": f"{DEMO_ASSETS}/model"})}
+        )
+    task.configure_run(config)
+    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1)
+    return _Preview(task, task.open_data_loader(config.data, plan))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,20 +74,20 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("job", choices=["show", "stats"], help="print the rows, or count and measure them")
-    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward or rl")
+    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl or FILE.py:CLASS")
     parser.add_argument("--rows", type=int, help=f"stop after so many; {_ROWS_TO_READ} for plain show")
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
-def _batches(preview: "Preview") -> Iterator["Batch[Any]"]:
+def _batches(preview: _Preview) -> Iterator["Batch[Any]"]:
     for batch in preview.loader:
         yield batch
         if batch.last:
             return
 
 
-def _show(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
+def _show(preview: _Preview, options: argparse.Namespace) -> Iterator[str]:
     from megatrain.data.review.display import as_json, as_text, legend
 
     rows = itertools.islice(_rows(preview), options.rows or (None if options.json else _ROWS_TO_READ))
@@ -70,13 +95,17 @@ def _show(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
     if not options.json:
         yield legend(coloured)
     for number, (row, origin) in enumerate(rows, 1):
-        parts = preview.token_rows(row)
-        yield as_json(parts) if options.json else as_text(parts, number, origin, preview.tokenizer, coloured)
+        parts = preview.task.token_rows(row)
+        yield (
+            as_json(parts)
+            if options.json
+            else as_text(parts, number, origin, preview.task.tokenizer, coloured)
+        )
 
 
-def _rows(preview: "Preview") -> Iterator[tuple[Any, str]]:
+def _rows(preview: _Preview) -> Iterator[tuple[Any, str]]:
 
-    skipped, limit = 0, preview.config.data.max_bad_rows
+    skipped, limit = 0, preview.task.config.data.max_bad_rows
     for batch in _batches(preview):
         for bad in batch.bad_rows:
             fault = printable(f"{bad.origin}: {bad.cause.rstrip('.')}.")
@@ -91,12 +120,12 @@ def _wants_colour() -> bool:
     return not os.environ.get("NO_COLOR") and (is_terminal or bool(os.environ.get("FORCE_COLOR")))
 
 
-def _stats(preview: "Preview", options: argparse.Namespace) -> Iterator[str]:
+def _stats(preview: _Preview, options: argparse.Namespace) -> Iterator[str]:
     from megatrain.data.review.statistics import Statistics, as_table
 
-    statistics = Statistics(preview.tokenizer.eos_token_id if options.stage == "pretrain" else None)
+    statistics = Statistics(preview.task.tokenizer.eos_token_id if options.stage == "pretrain" else None)
     for batch in _batches(preview):
-        statistics.add(batch, preview.token_rows)
+        statistics.add(batch, preview.task.token_rows)
         if options.rows and statistics.rows >= options.rows:
             break
     summary = statistics.summary()

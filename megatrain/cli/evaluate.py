@@ -10,7 +10,7 @@ _HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--config FIL
 
 Score a checkpoint, run folder or Hugging Face model, under any launcher, and print the figures as JSON.
 
-  STAGE  whose loss to take: pretrain, sft, dpo, reward or rl; by default MODEL's own stage, or pretrain
+  STAGE  whose loss to take: pretrain, sft, dpo, reward, rl or FILE.py:CLASS; by default MODEL's own stage
   MODEL  the same as --model.path. A run's own data and stage settings are the defaults."""
 
 
@@ -26,7 +26,7 @@ def evaluate(arguments: list[str]) -> None:
         from megatrain.config.stages import STAGES
         from megatrain.tasks.scoring import score_model
 
-        stage = words.pop(0) if words and words[0] in STAGES else None
+        stage = words.pop(0) if words and (words[0] in STAGES or ".py:" in words[0]) else None
         if len(words) > 1:
             raise UserError(f"unexpected argument {words[1]!r}; give the data as --data.eval")
         if (metrics := score_model(stage, words[0] if words else None, settings)) is not None:

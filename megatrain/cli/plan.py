@@ -5,8 +5,10 @@ import argparse
 from megatrain.config.loading import merge, read_settings
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
+from megatrain.config.stages import Stage
 from megatrain.errors import UserError
 from megatrain.planning.hardware import Hardware, parse_memory
+from megatrain.tasks import load_task
 
 _USUAL_HOST = 8
 _MOST_RANKS = 2**20
@@ -17,7 +19,8 @@ def plan(arguments: list[str]) -> None:
     memory, per_host = parse_memory(options.gpu_memory), _ranks_per_host(options.gpus, options.gpus_per_host)
     if not 1e-6 <= options.tflops <= 1e9:
         raise UserError(f"--tflops must be a positive rate such as 400, not {options.tflops:g}")
-    config = _read_config(options.stage, flags, options.gpus)
+    task = load_task(options.stage)
+    config = _read_config(task.describe_stage(), flags, options.gpus)
     device = "cpu" if config.device == "cpu" else "cuda"
     hardware = Hardware(options.gpus, memory, per_host, device, options.tflops * 1e12)
 
@@ -29,10 +32,10 @@ def plan(arguments: list[str]) -> None:
 
     cpu = torch.device("cpu")
     precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
-    print(plan_report(Planner(options.stage, config, hardware, precision)))
+    print(plan_report(Planner(task, config, hardware, precision)))
 
 
-def _read_config(stage: str, flags: list[str], ranks: int) -> Config:
+def _read_config(stage: Stage, flags: list[str], ranks: int) -> Config:
     """A plan reads no data, so it needs none to be named."""
     return resolve_config(stage, merge({"data": {"train": "unread"}}, read_settings(flags)), ranks=ranks)
 
@@ -54,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any other flag is the stage's: --config FILE, --model.path NAME and so on.",
         allow_abbrev=False,
     )
-    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward or rl")
+    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl or FILE.py:CLASS")
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="ranks on all hosts; 1 by default")
     parser.add_argument("--gpu_memory", default="80GB", metavar="SIZE", help="of each GPU; 80GB by default")
     parser.add_argument(

@@ -1,18 +1,32 @@
-"""`megatrain pretrain`, `sft`, `dpo`, `reward` and `rl`."""
+"""Starting a run: `megatrain.train`, and the commands `pretrain`, `sft`, `dpo`, `reward` and `rl`."""
 
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.main import COMMANDS, report_error
-from megatrain.config.resolve import read_request
+from megatrain.config.loading import Settings, merge, read_layer
+from megatrain.config.resolve import read_command, resolve_config
 from megatrain.config.schema import Config
+from megatrain.config.stages import DEMO_ASSETS, STAGES
 from megatrain.distributed.launcher import is_restart, launcher_chain
+from megatrain.errors import UserError
+from megatrain.tasks import load_task
 
+if TYPE_CHECKING:
+    from megatrain.training.run import Outcome
+    from megatrain.training.task import Task
+
+Layer = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
+
+_PROGRAM_HELP = """usage: {program} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
+
+megatrain's docs/configuration.md lists the settings. Run the same command again to resume."""
 _HELP = """usage: megatrain {stage} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
 
 {summary}.
@@ -25,19 +39,82 @@ With no config, model or data, it runs a demo. Run the same command again to res
 docs/configuration.md lists the settings."""
 
 
-def train(stage: str, arguments: list[str]) -> None:
+def train(task: "Task | str", config: Layer, *overrides: Layer) -> "Outcome":
+    """Train, or go on training, on every rank that a launcher started, or in this process alone.
+
+    `task` is a `megatrain.Task`, or a built-in stage's name such as `"sft"`. `config` and each override is a
+    mapping, the path of a YAML or JSON file, or a list of command-line words; later ones win.
+
+    A mistake raises `UserError`. Given words, the call is taken for a whole program: it answers `--help`,
+    prints a mistake and exits with status 2, and leaves the process group when it ends.
+    """
+    layers = (config, *overrides)
+    word_lists = [layer for layer in layers if isinstance(layer, list | tuple)]
+    launcher_chain()  # Now, since the launcher could end during the slow imports.
+    if not word_lists:
+        return _train(task, merge(*map(read_layer, layers)), is_program=False)
+    if any(word in ("-h", "--help") for words in word_lists for word in words):
+        print(_PROGRAM_HELP.format(program=sys.argv[0]))
+        raise SystemExit(0)
+    try:
+        with leaving_the_world():
+            return _train(task, merge(*map(read_layer, layers)), is_program=True)
+    except UserError as error:
+        report_error(str(error))
+        raise SystemExit(2) from None
+
+
+def command(stage: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_HELP.format(stage=stage, summary=COMMANDS[stage][1].capitalize()))
         return
     launcher_chain()  # Now, since the launcher could end during the slow imports.
-    request = read_request(stage, arguments)
-    if request.config.resume == "never" and is_restart():
-        request = read_request(stage, [*arguments, "--resume", "auto"])
+    config, explicit, is_demo = read_command(stage, arguments)
     with leaving_the_world():
-        from megatrain.planning.automatic import fit_micro_batch
-        from megatrain.tasks.running import train_stage
+        if is_demo:
+            _demo(stage, config, explicit)
+        else:
+            _run(load_task(stage), config, is_program=True)
 
-        train_stage(request, resume_command(request.config), fit_micro_batch)
+
+def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome":
+    from megatrain.training.task import Task
+
+    task = load_task(task) if isinstance(task, str) else task
+    if not isinstance(task, Task):
+        raise UserError(f"the task must be an instance of a megatrain.Task, or a stage's name, not {task!r}")
+    return _run(task, resolve_config(task.describe_stage(), explicit), is_program)
+
+
+def _run(task: "Task", config: Config, is_program: bool) -> "Outcome":
+    from megatrain.planning.automatic import fit_micro_batch
+    from megatrain.training.language_task import LanguageTask
+    from megatrain.training.run import run_task
+
+    if config.resume == "never" and is_restart():
+        config = config.model_copy(update={"resume": "auto"})
+    fit = partial(fit_micro_batch, task) if isinstance(task, LanguageTask) else None
+    return run_task(task, config, resume_command(config) if is_program else None, fit)
+
+
+def _demo(name: str, config: Config, explicit: Settings) -> "Outcome":
+    """It first trains the model that it starts from."""
+    from megatrain.distributed.mesh import join_mesh
+    from megatrain.workflows.demo import make_assets, print_samples
+
+    stage = STAGES[name]
+    world = join_mesh(config.device, config.distributed.timeout.amount).world
+    world.on_rank_zero(lambda: make_assets(Path(DEMO_ASSETS)))
+    if (earlier := stage.demo_starts_from) and not Path(str(config.model.path), "final").exists():
+        shared: Settings = {
+            key: explicit[key] for key in ("engine", "ds_config", "device") if key in explicit
+        }
+        if not (outcome := _demo(earlier, resolve_config(earlier, shared, is_demo=True), shared)).finished:
+            return outcome
+    outcome = _run(load_task(name), config, is_program=True)
+    if outcome.final and stage.demo_prompts and world.is_first:
+        print_samples(outcome.final, stage.demo_prompts, chat=name != "pretrain")
+    return outcome
 
 
 @contextmanager
@@ -77,6 +154,4 @@ def resume_command(config: Config) -> str:
     return f"your launcher, with {shlex.join([*program, *words])}"
 
 
-pretrain, sft, dpo, reward, rl = (
-    partial(train, stage) for stage in ("pretrain", "sft", "dpo", "reward", "rl")
-)
+pretrain, sft, dpo, reward, rl = (partial(command, stage) for stage in STAGES)

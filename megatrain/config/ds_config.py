@@ -170,12 +170,14 @@ def reconcile(config: dict[str, Any], defaults: Settings, explicit: Settings, ra
         imply("optim.schedule", _SCHEDULES[flat["scheduler.type"]], "scheduler.type")
     if (ratio := flat.get("scheduler.params.cos_min_ratio")) is not None:
         imply("optim.min_lr", ratio * current("optim.lr"), "scheduler.params.cos_min_ratio")
-    if passes := flat.get("gradient_accumulation_steps"):
+    if micro_batches := flat.get("gradient_accumulation_steps"):
         source = f"gradient_accumulation_steps on {ranks} ranks"
         if (rows := current("train.micro_batch_size")) == "auto":
-            imply("train.micro_batch_size", -(-current("train.batch_size") // (passes * ranks)), source)
+            imply(
+                "train.micro_batch_size", -(-current("train.batch_size") // (micro_batches * ranks)), source
+            )
         else:
-            imply("train.batch_size", rows * passes * ranks, f"{source}, with {rows} rows a pass")
+            imply("train.batch_size", rows * micro_batches * ranks, f"{source}, with {rows} rows in each")
     for precision, source in _precisions(flat, current("precision")):
         imply("precision", precision, source)
     return nest(implied)

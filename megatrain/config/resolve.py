@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatrain.config.ds_config import load_ds_config, reconcile
 from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_settings
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import Config
-from megatrain.config.stages import stage_named
+from megatrain.config.stages import CUSTOM, Stage, stage_named
 from megatrain.errors import UserError
 
 _LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
@@ -17,33 +16,32 @@ _LORA_RATE_FACTOR = 10
 _SIMPO_BETA = 2.0
 
 
-@dataclass(frozen=True)
-class Request:
-    stage: str
+class Command(NamedTuple):
     config: Config
     explicit: Settings
     is_demo: bool
 
 
-def read_request(stage: str, arguments: Sequence[str]) -> Request:
-    """From a command line. With no config, model or data, it asks for the stage's demo."""
-    explicit = read_settings(arguments)
+def read_command(stage: Stage | str, arguments: Sequence[str]) -> Command:
+    """With no config, model or data, a command line asks for the stage's demo."""
+    stage, explicit = stage_named(stage) if isinstance(stage, str) else stage, read_settings(arguments)
     has_file = any(word.partition("=")[0] == "--config" for word in arguments)
-    is_demo = not has_file and not any(
-        key.startswith(("model.path", "data.train")) for key in flatten(explicit)
-    )
-    return Request(stage, resolve_config(stage, explicit, is_demo), explicit, is_demo)
+    has_input = any(key.startswith(("model.path", "data.train")) for key in flatten(explicit))
+    is_demo = bool(stage.demo) and not has_file and not has_input
+    return Command(resolve_config(stage, explicit, is_demo), explicit, is_demo)
 
 
-def resolve_config(stage: str, explicit: Settings, is_demo: bool = False, ranks: int | None = None) -> Config:
-    given = flatten(explicit)
+def resolve_config(
+    stage: Stage | str, explicit: Settings, is_demo: bool = False, ranks: int | None = None
+) -> Config:
+    stage, given = stage_named(stage) if isinstance(stage, str) else stage, flatten(explicit)
     defaults = _defaults(stage, given) | (_demo_defaults(stage, given) if is_demo else {})
-    config = layered_config(defaults, explicit, ranks)
+    config = _layered(defaults, explicit, ranks)
     _check(stage, config)
     return config
 
 
-def layered_config(defaults: dict[str, Any], explicit: Settings, ranks: int | None = None) -> Config:
+def _layered(defaults: dict[str, Any], explicit: Settings, ranks: int | None = None) -> Config:
     """The defaults, by dotted key; then what a ds_config implies; then the user's settings."""
     config = build_config(nest(defaults), explicit)
     if config.ds_config:
@@ -59,8 +57,8 @@ def layered_config(defaults: dict[str, Any], explicit: Settings, ranks: int | No
     return config
 
 
-def _defaults(stage: str, given: dict[str, Any]) -> dict[str, Any]:
-    defaults = {"output_dir": f"runs/{stage}", **stage_named(stage).defaults}
+def _defaults(stage: Stage, given: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"output_dir": f"runs/{stage.name}", **stage.defaults}
     if given.get("lora.rank") and "optim.lr" in defaults:
         defaults["optim.lr"] = float(f"{defaults['optim.lr'] * _LORA_RATE_FACTOR:g}")
     if given.get("dpo.loss") == "simpo":
@@ -68,22 +66,24 @@ def _defaults(stage: str, given: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _demo_defaults(stage: str, given: dict[str, Any]) -> dict[str, Any]:
-    described, engine = stage_named(stage), given.get("engine", "fsdp")
-    demo = {"output_dir": f"runs/{stage}-{engine}", **described.demo}
-    if described.demo_starts_from:
-        demo["model.path"] = f"runs/{described.demo_starts_from}-{engine}"
+def _demo_defaults(stage: Stage, given: dict[str, Any]) -> dict[str, Any]:
+    engine = given.get("engine", "fsdp")
+    demo = {"output_dir": f"runs/{stage.name}-{engine}", **stage.demo}
+    if stage.demo_starts_from:
+        demo["model.path"] = f"runs/{stage.demo_starts_from}-{engine}"
     has_length = any(given.get(key) for key in _LENGTHS)
     return {key: value for key, value in demo.items() if not (has_length and key in _LENGTHS)}
 
 
-def _check(stage: str, config: Config) -> None:
+def _check(stage: Stage, config: Config) -> None:
     if not config.data.train:
         raise UserError("data.train is not set; give a file, a folder, a glob, a URL or hf://name")
     values, plain = (flatten(each.model_dump(mode="json")) for each in (config, Config()))
-    for key, reason in stage_named(stage).refused.items():
-        if values.get(key) != plain.get(key):
-            raise UserError(f"{key} doesn't apply to {stage}: {reason}")
+    for key, value in values.items():
+        for refused, reason in stage.refused.items():
+            if f"{key}.".startswith(f"{refused.rstrip('.')}.") and value != plain.get(key):
+                named = "a task of your own" if stage is CUSTOM else stage.name
+                raise UserError(f"{key} doesn't apply to {named}: {reason}")
     if not config.lora.rank and config.lora != Config().lora:
         raise UserError(
             "lora.rank is not set, so the other lora keys would do nothing; set it, to 16 for example"

@@ -1,10 +1,9 @@
-"""The stages: each one's task, its defaults and its demo. Importing this loads no heavy library."""
+"""Each stage's defaults, refusals and demo. They stand apart from its task so as to load no heavy library."""
 
-import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatrain.config.schema import Config
+from megatrain.config.schema import ModelConfig
 from megatrain.errors import UserError
 
 DEMO_ASSETS = "runs/demo-assets"
@@ -12,25 +11,20 @@ DEMO_ASSETS = "runs/demo-assets"
 
 @dataclass(frozen=True)
 class Stage:
-    task: str
-    """`module:Class` in this package; the class takes the configuration."""
+    name: str
     defaults: dict[str, Any]
     """By dotted key, where they differ from the schema's."""
-    demo: dict[str, Any]
+    refused: dict[str, str] = field(default_factory=dict)
+    """The keys, or with a last dot the sections, that must keep their defaults here; each with the reason."""
+    demo: dict[str, Any] = field(default_factory=dict)
     demo_starts_from: str | None = None
     """The stage whose demo makes this demo's model."""
     demo_prompts: tuple[str, ...] = ()
     """What the demo's model is asked when it ends."""
-    refused: dict[str, str] = field(default_factory=dict)
-    """Keys that must keep their defaults here, each with the reason."""
-
-    def make_task(self, config: Config) -> Any:
-        module, name = self.task.split(":")
-        return getattr(importlib.import_module(f"megatrain.tasks.{module}"), name)(config)
 
 
 _TUNING = {"optim.betas": [0.9, 0.999], "optim.weight_decay": 0.0, "data.seq_len": 2048}
-_NO_Z_LOSS = {"train.z_loss": "it is a term of the next-token loss"}
+NO_Z_LOSS = {"train.z_loss": "it is a term of the next-token loss"}
 _SUMS = ("What is 7 + 5?", "What is 13 + 6?")
 
 
@@ -42,7 +36,7 @@ _DEMO = {"data.seq_len": 128, "eval.every": 100, "checkpoint.every": 100, "log.e
 
 STAGES = {
     "pretrain": Stage(
-        task="pretrain:Pretrain",
+        "pretrain",
         defaults={"optim.warmup": "1%", "guard.spikes": True},
         demo={
             **_DEMO,
@@ -56,7 +50,7 @@ STAGES = {
         demo_prompts=("Return the",),
     ),
     "sft": Stage(
-        task="sft:Sft",
+        "sft",
         defaults={
             **_TUNING,
             "optim.lr": 2e-5,
@@ -74,7 +68,7 @@ STAGES = {
         demo_prompts=_SUMS,
     ),
     "dpo": Stage(
-        task="dpo:Dpo",
+        "dpo",
         defaults={**_TUNING, "optim.lr": 5e-7, "optim.warmup": "10%", "train.batch_size": 32},
         demo={
             **_DEMO,
@@ -85,17 +79,17 @@ STAGES = {
         },
         demo_starts_from="sft",
         demo_prompts=_SUMS,
-        refused=_NO_Z_LOSS,
+        refused=NO_Z_LOSS,
     ),
     "reward": Stage(
-        task="reward:Reward",
+        "reward",
         defaults={**_TUNING, "optim.lr": 1e-5, "optim.warmup": "3%", "train.batch_size": 32},
         demo={**_DEMO, **_demo_data("pairs"), "train.max_steps": 200, "optim.lr": 5e-4},
         demo_starts_from="sft",
-        refused={**_NO_Z_LOSS, "log.prompts": "a reward model writes no text"},
+        refused={**NO_Z_LOSS, "log.prompts": "a reward model writes no text"},
     ),
     "rl": Stage(
-        task="rl.task:Rl",
+        "rl",
         defaults={
             **_TUNING,
             "data.seq_len": 1024,
@@ -118,12 +112,26 @@ STAGES = {
         demo_starts_from="sft",
         demo_prompts=_SUMS,
         refused={
-            **_NO_Z_LOSS,
+            **NO_Z_LOSS,
             "guard.spikes": "a policy's loss stays near zero, so it has no level to spike from",
             "lora.dropout": "the sampler and the trainer must give a token the same probability",
         },
     ),
 }
+
+
+_MODEL_KEYS = [f"model.{key}" for key in ModelConfig.model_fields if key != "activation_checkpointing"]
+CUSTOM = Stage(
+    "custom",
+    # Whether compiling pays is judged from tokens, which a plain task's rows don't have.
+    defaults={"compile": False},
+    refused={
+        **dict.fromkeys([*_MODEL_KEYS, "lora."], "its model() builds the model"),
+        **dict.fromkeys(["chat.", "data.seq_len", "data.isolate_documents"], "its encode() makes the rows"),
+        **dict.fromkeys(["dpo.", "rl.", "train.z_loss"], "its loss() is the whole loss"),
+        **dict.fromkeys(["log.prompts", "log.sample_tokens"], "its sample() makes the samples"),
+    },
+)
 
 
 def stage_named(name: str) -> Stage:

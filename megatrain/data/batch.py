@@ -1,6 +1,6 @@
 """What the data layer hands to the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -22,6 +22,8 @@ class TokenRow:
     """From 0 in each document; a 0 starts a document that attends to nothing before it."""
     loss_mask: NDArray[np.bool_]
     """True where the token is a target, predicted from the one before it; never at position 0."""
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else a task keeps with the row."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Batch(Generic[Row]):
     """Like `epoch`, for each source of a mix."""
     bad_rows: list[BadRow] = field(default_factory=list)
     """Rows skipped on the way to this batch, each reported by one rank only."""
+    digests: list[bytes] = field(default_factory=list)
+    """Each row's, if the plan asks for them."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class LoaderPlan:
     first_step: int = 1
     position: Position | None = None
     """The whole position to go on from; None starts at the beginning."""
+    digest: Callable[[Any], bytes] | None = None
+    """Applied to each row in the background, since a row of images is slow to digest."""
 
 
 class Loader(Protocol[Row]):

@@ -20,7 +20,9 @@ _HELD_OUT_NAME = "held_out"
 
 def open_packed_loader(data: DataConfig, tokenizer: Any, plan: LoaderPlan) -> Loader[TokenRow]:
     """Rows of `seq_len` tokens for pretraining, from a `transformers` tokenizer."""
-    return BackgroundLoader(PackedBatches(data, DocumentEncoder(tokenizer), plan), data.queue_size)
+    return BackgroundLoader(
+        PackedBatches(data, DocumentEncoder(tokenizer), plan), data.queue_size, plan.digest
+    )
 
 
 def open_record_loader(
@@ -32,7 +34,7 @@ def open_record_loader(
     """
     if data.lanes not in (None, 1):
         raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")
-    return BackgroundLoader(DealtBatches(data, encode, plan), data.queue_size)
+    return BackgroundLoader(DealtBatches(data, encode, plan), data.queue_size, plan.digest)
 
 
 def stored_bytes(data: DataConfig) -> int:

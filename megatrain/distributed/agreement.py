@@ -1,4 +1,4 @@
-"""Agreement between ranks on host values. It runs over gloo, so it never waits for a device."""
+"""A group of ranks. They agree on host values over gloo, and so never wait for a device to do it."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,11 +21,13 @@ class PeerFailure(Exception):
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes of a run. `Ranks()` is a lone process and needs no process group."""
+    """A group of a run's processes. `Ranks()` is a lone process and needs no process group."""
 
     rank: int = 0
     size: int = 1
-    group: dist.ProcessGroup | None = None
+    host_group: dist.ProcessGroup | None = None
+    device_group: dist.ProcessGroup | None = None
+    """For collectives on the device's tensors."""
 
     @property
     def is_first(self) -> bool:
@@ -48,6 +50,12 @@ class Ranks:
         for part in self.gather(values):
             totals |= {key: totals.get(key, 0) + value for key, value in part.items()}
         return totals
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor of the device in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.device_group)
+        return tensor
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -80,7 +88,7 @@ class Ranks:
         if self.size == 1:
             return [tensor]
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self.group)
+        dist.all_gather(parts, tensor, group=self.host_group)
         return parts
 
 

@@ -1,4 +1,4 @@
-"""Joining the other ranks, under any launcher or none."""
+"""The mesh of a run's ranks, and joining it under any launcher or none."""
 
 import os
 import secrets
@@ -9,28 +9,39 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 
+_ALONE = Ranks()
+
 
 @dataclass(frozen=True)
 class Mesh:
-    world: Ranks
-    """Every process, for agreements and checkpoints."""
+    """Each question about the ranks has one group here. Only agreements and checkpoints concern the world."""
+
     device: torch.device
-    local_size: int
+    local_size: int = 1
     """Ranks on this host."""
+    world: Ranks = _ALONE
+    data: Ranks = _ALONE
+    """They read other rows."""
+    shard: Ranks = _ALONE
+    """They shard the same weights, and sum their gradients."""
+    loss: Ranks = _ALONE
+    """They hold different terms of the loss, and so sum it."""
+    activations: Ranks = _ALONE
+    """They hold different activations, and so draw different dropout masks."""
 
-    @property
-    def data_rank(self) -> int:
-        """Which share of each global batch this process trains on."""
-        return self.world.rank
+    @classmethod
+    def data_parallel(cls, ranks: Ranks, device: torch.device, local_size: int) -> "Mesh":
+        return cls(device, local_size, ranks, ranks, ranks, ranks, ranks)
 
-    @property
-    def data_size(self) -> int:
-        """How many shares a global batch has."""
-        return self.world.size
+    def sharding(self, shards: int) -> DeviceMesh:
+        """Collective. The `shard` group as replicas of so many shards."""
+        shape = (self.shard.size // shards, shards)
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def join_mesh(device_name: str = "auto", timeout_s: float = 1800) -> Mesh:
@@ -47,7 +58,7 @@ def join_mesh(device_name: str = "auto", timeout_s: float = 1800) -> Mesh:
         # The deepspeed launcher leaves every rank with a thread for each core.
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
     host_group = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
-    return Mesh(Ranks(rank, size, host_group), device, local_size)
+    return Mesh.data_parallel(Ranks(rank, size, host_group, dist.group.WORLD), device, local_size)
 
 
 def pick_device(name: str) -> torch.device:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -40,6 +40,51 @@ class Shard:
     def fill_from(self, whole: torch.Tensor) -> None:
         for box in self.boxes:
             box.values.copy_(whole[box.slices])
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """This rank's boxes of a parameter, and where an engine keeps their values."""
+
+    layout: Shard
+    """Its boxes view one flat tensor on the meta device."""
+    holder: torch.Tensor
+    """The tensor that the optimizer updates, which may hold many parameters' shards."""
+    extent: slice
+    """That flat tensor's place in the flattened holder."""
+
+    @classmethod
+    def of_range(
+        cls,
+        shape: tuple[int, ...],
+        start: int,
+        length: int,
+        holder: torch.Tensor,
+        offset: int = 0,
+        is_replica: bool = False,
+    ) -> "LocalShard":
+        """`length` values from `start` of the flattened parameter, kept from `offset` of the holder."""
+        layout = Shard.from_flat_range(shape, start, torch.empty(length, device="meta"))
+        return cls(replace(layout, is_replica=is_replica), holder, slice(offset, offset + length))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    def within(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its values, flat, in the holder or in a tensor like it: its gradient or optimizer state."""
+        return tensor.detach().view(-1)[self.extent]
+
+    def boxed(self, flat: torch.Tensor) -> Shard:
+        """Views of values that are ordered as `within` gives them."""
+
+        def view(like: torch.Tensor) -> torch.Tensor:
+            return flat.as_strided(like.shape, like.stride(), flat.storage_offset() + like.storage_offset())
+
+        return replace(self.layout, boxes=tuple(Box(b.offsets, view(b.values)) for b in self.layout.boxes))
+
+    def shard_of(self, tensor: torch.Tensor) -> Shard:
+        return self.boxed(self.within(tensor))
 
 
 def _boxes_of_range(shape: tuple[int, ...], start: int, values: torch.Tensor) -> Iterator[Box]:

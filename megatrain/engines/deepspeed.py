@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.config.ds_config import describe_layout, zero_stage
@@ -26,7 +25,7 @@ class DeepSpeedEngine:
         self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
     ) -> None:
         assert settings.ds_config is not None
-        self.module, self._settings = spec.module, settings
+        self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._deepspeed = internals.import_deepspeed(settings.mesh)
         self._stage, self.layout = zero_stage(settings.ds_config), describe_layout(settings.ds_config)
         self._parameters = dict(self.module.named_parameters())
@@ -47,16 +46,16 @@ class DeepSpeedEngine:
         self._engine = self._initialize(config) if self.optimizer or self._stage == 3 else None
         run_backward_through(spec.blocks)
 
-        rank = settings.mesh.data_rank
-        self.pieces = {name: internals.master_piece(self._engine, p, rank) for name, p in trained.items()}
-        self.frozen_pieces = {
-            name: internals.working_piece(p, rank)
+        rank = settings.mesh.shard.rank
+        self.shards = {name: internals.master_shard(self._engine, p, rank) for name, p in trained.items()}
+        self.frozen_shards = {
+            name: internals.working_shard(p, rank)
             for name, p in self._parameters.items()
             if name not in trained
         }
 
     def _allocate(self, config: dict[str, Any]) -> None:
-        device, dtype = self._settings.mesh.device, self._settings.precision.working
+        device, dtype = self.mesh.device, self._settings.precision.working
         for parameter in self._parameters.values():
             set_storage(parameter, torch.zeros(parameter.shape, dtype=dtype, device=device))
             if self._stage == 3:
@@ -101,7 +100,7 @@ class DeepSpeedEngine:
         assert self._engine is not None
         with self._saving_weights_by_reference():
             loss = self._engine(compute)
-        loss = loss * self._settings.mesh.data_size
+        loss = loss * self.mesh.shard.size
         if self._stage == 0 and (state := self.loss_scale()):
             # Stage 0 divides the gradient by the loss scale, but doesn't multiply the loss by it.
             loss.register_hook(lambda grad: torch.full_like(grad, state.scale))
@@ -140,9 +139,7 @@ class DeepSpeedEngine:
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
     def reduce(self, sums: Tensor) -> list[float]:
-        totals = sums.double()
-        dist.all_reduce(totals)
-        return totals.tolist()
+        return self.mesh.loss.all_reduce(sums.double()).tolist()
 
     def apply(self) -> Update:
         assert self._engine is not None

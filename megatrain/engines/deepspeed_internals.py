@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from megatrain.distributed.mesh import Mesh
-from megatrain.engines.engine import LossScale, Piece
+from megatrain.distributed.shards import LocalShard
+from megatrain.engines.engine import LossScale
 from megatrain.errors import UserError
 
 
@@ -61,36 +62,40 @@ def is_partitioned(parameter: Any) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
-def working_piece(parameter: Any, rank: int) -> Piece:
+def working_shard(parameter: Any, rank: int) -> LocalShard:
     """This rank's part of the working weights, which is all there is of a frozen parameter."""
     if not is_partitioned(parameter):
-        return Piece(true_shape(parameter), 0, parameter.numel(), parameter.detach(), is_replica=rank > 0)
-    return _zero3_piece(parameter, rank, parameter.ds_tensor, 0)
+        return LocalShard.of_range(
+            true_shape(parameter), 0, parameter.numel(), parameter.detach(), is_replica=rank > 0
+        )
+    return _zero3_shard(parameter, rank, parameter.ds_tensor, 0)
 
 
-def master_piece(engine: Any, parameter: Any, rank: int) -> Piece:
+def master_shard(engine: Any, parameter: Any, rank: int) -> LocalShard:
     wrapper, shape = engine.optimizer, true_shape(parameter)
     if is_partitioned(parameter):
         group, offset, _ = wrapper.grad_position[wrapper.get_param_id(parameter)]
-        return _zero3_piece(parameter, rank, wrapper.fp32_partitioned_groups_flat[group], offset)
+        return _zero3_shard(parameter, rank, wrapper.fp32_partitioned_groups_flat[group], offset)
     if hasattr(parameter, "_hp_mapping"):  # ZeRO-1 and ZeRO-2
         mapping = parameter._hp_mapping
         groups = engine.basic_optimizer.param_groups
         if mapping is None:
             working = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups  # ZeRO-1 in amp_bf16
             group = next(at for at, some in enumerate(working) if any(p is parameter for p in some))
-            return Piece(shape, 0, 0, groups[group]["params"][0])
+            return LocalShard.of_range(shape, 0, 0, groups[group]["params"][0])
         holder, address = groups[mapping.param_group_index]["params"][0], mapping.hp_fragment_address
-        return Piece(shape, mapping.lp_fragment_address.start, address.numel, holder, address.start)
-    return Piece(
+        return LocalShard.of_range(
+            shape, mapping.lp_fragment_address.start, address.numel, holder, address.start
+        )
+    return LocalShard.of_range(
         shape, 0, parameter.numel(), _zero0_masters(wrapper).get(parameter, parameter), is_replica=rank > 0
     )
 
 
-def _zero3_piece(parameter: Any, rank: int, holder: Tensor, offset: int) -> Piece:
+def _zero3_shard(parameter: Any, rank: int, holder: Tensor, offset: int) -> LocalShard:
     size = parameter.ds_tensor.ds_numel
     length = min(size, max(0, parameter.ds_numel - rank * size))
-    return Piece(true_shape(parameter), rank * size, length, holder, offset)
+    return LocalShard.of_range(true_shape(parameter), rank * size, length, holder, offset)
 
 
 def _zero0_masters(wrapper: Any) -> dict[Tensor, Tensor]:

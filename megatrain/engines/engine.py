@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.mesh import Mesh
-from megatrain.distributed.shards import Shard
+from megatrain.distributed.shards import LocalShard
 from megatrain.engines.precision import Precision
 
 T = TypeVar("T")
@@ -29,28 +29,6 @@ class EngineSettings:
     """Given for DeepSpeed; without it the engine is FSDP."""
 
 
-@dataclass(frozen=True)
-class Piece:
-    """This rank's part of a parameter. On every engine it is one range of the flattened parameter."""
-
-    shape: tuple[int, ...]
-    start: int
-    length: int
-    holder: Tensor
-    """The tensor that the optimizer updates, which may hold many pieces."""
-    offset: int = 0
-    """Where the piece begins in the flattened holder."""
-    is_replica: bool = False
-
-    def within(self, tensor: Tensor) -> Tensor:
-        """The piece's range of the holder, or of a tensor like it: its gradient or optimizer state."""
-        return tensor.detach().view(-1)[self.offset : self.offset + self.length]
-
-    def shard_of(self, tensor: Tensor) -> Shard:
-        shard = Shard.from_flat_range(self.shape, self.start, self.within(tensor))
-        return Shard(shard.shape, shard.boxes, self.is_replica)
-
-
 class Update(NamedTuple):
     grad_norm: float
     """Before clipping."""
@@ -68,15 +46,16 @@ class Engine(Protocol):
     """A sharded model. One made without an optimizer is frozen, and only infers."""
 
     module: nn.Module
+    mesh: Mesh
     optimizer: torch.optim.Optimizer | None
-    pieces: dict[str, Piece]
+    shards: dict[str, LocalShard]
     """Of the trained parameters' master weights."""
-    frozen_pieces: dict[str, Piece]
+    frozen_shards: dict[str, LocalShard]
     layout: str
     """For people: `FSDP full`, `DeepSpeed ZeRO-3`."""
 
     def refresh(self) -> None:
-        """Bring the working weights in line with pieces that were written to."""
+        """Bring the working weights in line with shards that were written to."""
 
     def infer(self, compute: Callable[[], T]) -> T:
         """Call `compute` without gradients, where it can run the module and read its weights."""
@@ -85,7 +64,7 @@ class Engine(Protocol):
         """Add the gradient of the scalar that `compute` returns. Gradients are summed over ranks."""
 
     def reduce(self, sums: Tensor) -> list[float]:
-        """After the last `accumulate`: add `sums` over ranks and read them, waiting on the device."""
+        """After the last `accumulate`: add `sums` over the loss group and read them, which waits."""
 
     def apply(self) -> Update:
         """After `reduce`: clip, update and clear the gradient."""

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 
 from megatrain.config.schema import FsdpConfig
-from megatrain.distributed.mesh import Mesh
-from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Piece, Update
+from megatrain.distributed.shards import LocalShard
+from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.gradients import clip, squared_norm
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.errors import UserError
@@ -36,10 +34,10 @@ class FsdpEngine:
     def __init__(
         self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
     ) -> None:
-        self.module, self._settings = spec.module, settings
+        self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._config = settings.fsdp or FsdpConfig()
-        self._mesh = _build_mesh(self._config, settings.mesh)
-        self._is_sharded = self._mesh["shard"].size() > 1 or self._config.cpu_offload
+        self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, self.mesh.local_size))
+        self._is_sharded = self._grid["shard"].size() > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
         shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
@@ -49,17 +47,19 @@ class FsdpEngine:
             _show_as_scalar(owner, name)
 
         self._parameters: dict[str, Any] = dict(self.module.named_parameters())
-        pieces = {name: self._piece(parameter, shapes[name]) for name, parameter in self._parameters.items()}
-        self.pieces = {name: piece for name, piece in pieces.items() if self._parameters[name].requires_grad}
-        self.frozen_pieces = {name: piece for name, piece in pieces.items() if name not in self.pieces}
+        shards = {
+            name: self._local_shard(parameter, shapes[name]) for name, parameter in self._parameters.items()
+        }
+        self.shards = {name: shard for name, shard in shards.items() if self._parameters[name].requires_grad}
+        self.frozen_shards = {name: shard for name, shard in shards.items() if name not in self.shards}
         # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
-        holders = {name: piece.holder for name, piece in self.pieces.items()}
+        holders = {name: shard.holder for name, shard in self.shards.items()}
         self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
         self._scaler = _GradScaler(settings.mesh.device.type, enabled=settings.precision.scales_loss)
         self._grad_norm = math.nan
 
     def _shard(self, spec: ModelSpec) -> None:
-        precision, device = self._settings.precision, self._settings.mesh.device
+        precision, device = self._settings.precision, self.mesh.device
         for parameter in self.module.parameters():
             dtype = precision.master if parameter.requires_grad else precision.working
             # FSDP can't shard a scalar, so it gets one dimension.
@@ -70,7 +70,7 @@ class FsdpEngine:
             else OffloadPolicy()
         )
         options: dict[str, Any] = {
-            "mesh": self._mesh if self._mesh["replicate"].size() > 1 else self._mesh["shard"],
+            "mesh": self._grid if self._grid["replicate"].size() > 1 else self._grid["shard"],
             "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
             "offload_policy": offload,
         }
@@ -94,12 +94,12 @@ class FsdpEngine:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(device))
 
-    def _piece(self, parameter: Any, shape: tuple[int, ...]) -> Piece:
+    def _local_shard(self, parameter: Any, shape: tuple[int, ...]) -> LocalShard:
         local = parameter.to_local().detach()
-        rows = -(-parameter.shape[0] // self._mesh["shard"].size())
-        start = self._mesh.get_local_rank("shard") * rows * math.prod(shape[1:])
-        return Piece(
-            shape, start, local.numel(), local, is_replica=self._mesh.get_local_rank("replicate") > 0
+        rows = -(-parameter.shape[0] // self._grid["shard"].size())
+        start = self._grid.get_local_rank("shard") * rows * math.prod(shape[1:])
+        return LocalShard.of_range(
+            shape, start, local.numel(), local, is_replica=self._grid.get_local_rank("replicate") > 0
         )
 
     def refresh(self) -> None:
@@ -115,19 +115,18 @@ class FsdpEngine:
         # Within a group each micro-batch is reduced, which keeps gradients sharded; across groups, the sum.
         self._root.set_requires_all_reduce(last)
         self._root.set_reshard_after_backward(last or self._is_sharded)
-        self._scaler.scale(self._root(compute) * self._mesh.size()).backward()
+        self._scaler.scale(self._root(compute) * self._grid.size()).backward()
 
     def reduce(self, sums: Tensor) -> list[float]:
         assert self.optimizer is not None
-        for name, piece in self.pieces.items():
+        for name, shard in self.shards.items():
             parameter = self._parameters[name]
-            grad = torch.zeros_like(piece.holder) if parameter.grad is None else parameter.grad.to_local()
-            piece.holder.grad, parameter.grad = grad, None
+            grad = torch.zeros_like(shard.holder) if parameter.grad is None else parameter.grad.to_local()
+            shard.holder.grad, parameter.grad = grad, None
         self._scaler.unscale_(self.optimizer)
-        share = squared_norm(self._gradients()) / self._mesh["replicate"].size()
+        share = squared_norm(self._gradients()) / self._grid["replicate"].size()
         totals = torch.cat([sums.double(), share.to(sums.device)[None]])
-        dist.all_reduce(totals)
-        *values, squared = totals.tolist()
+        *values, squared = self.mesh.shard.all_reduce(totals).tolist()
         self._grad_norm = math.sqrt(squared)
         return values
 
@@ -142,11 +141,11 @@ class FsdpEngine:
 
     def discard(self) -> None:
         self._scaler.update()
-        for piece in self.pieces.values():
-            piece.holder.grad = None
+        for shard in self.shards.values():
+            shard.holder.grad = None
 
     def _gradients(self) -> list[Tensor]:
-        return [piece.holder.grad for piece in self.pieces.values() if piece.holder.grad is not None]
+        return [shard.holder.grad for shard in self.shards.values() if shard.holder.grad is not None]
 
     def loss_scale(self) -> LossScale | None:
         state = self._scaler.state_dict()
@@ -158,10 +157,10 @@ class FsdpEngine:
         )
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        pieces = self.pieces | self.frozen_pieces
+        shards = self.shards | self.frozen_shards
         for name, parameter in self._parameters.items():
-            working = parameter.detach().to(self._settings.mesh.device, self._settings.precision.working)
-            yield name, working.full_tensor().view(pieces[name].shape)
+            working = parameter.detach().to(self.mesh.device, self._settings.precision.working)
+            yield name, working.full_tensor().view(shards[name].shape)
 
 
 def _scalar_slots(module: nn.Module) -> list[Slot]:
@@ -191,9 +190,3 @@ def shard_count(config: FsdpConfig, ranks: int, ranks_per_host: int) -> int:
     if ranks % shards:
         raise UserError(f"fsdp.shard_size: {shards} doesn't divide the {ranks} ranks; pick one that does")
     return shards
-
-
-def _build_mesh(config: FsdpConfig, mesh: Mesh) -> DeviceMesh:
-    shards = shard_count(config, mesh.data_size, mesh.local_size)
-    shape = (mesh.data_size // shards, shards)
-    return init_device_mesh(mesh.device.type, shape, mesh_dim_names=("replicate", "shard"))

@@ -8,24 +8,17 @@ from megatrain.models.spec import ModelSpec, Weights, persistent_buffers
 
 
 def load_weights(engine: Engine, weights: Weights, names: Collection[str] | None = None) -> None:
-    """Fill this rank's pieces from whole tensors, of which one exists at a time."""
-    shards = {
-        name: piece.shard_of(piece.holder) for name, piece in (engine.pieces | engine.frozen_pieces).items()
-    }
-    shards |= _buffer_shards(engine, is_replica=False)
+    """Fill this rank's shards from whole tensors, of which one exists at a time."""
+    shards = weight_shards(engine, with_frozen=True)
     for name, whole in weights(shards.keys() if names is None else names):
         shards[name].fill_from(whole)
 
 
-def weight_shards(engine: Engine, rank: int, with_frozen: bool = False) -> dict[str, Shard]:
-    """What training changes: the trained parameters, and buffers as the first rank has them."""
-    pieces = engine.pieces | (engine.frozen_pieces if with_frozen else {})
-    shards = {name: piece.shard_of(piece.holder) for name, piece in pieces.items()}
-    return shards | _buffer_shards(engine, is_replica=rank > 0)
-
-
-def _buffer_shards(engine: Engine, is_replica: bool) -> dict[str, Shard]:
-    return {
+def weight_shards(engine: Engine, with_frozen: bool = False) -> dict[str, Shard]:
+    """What training changes: the trained parameters, and buffers, of which the first copy is saved."""
+    held = engine.shards | (engine.frozen_shards if with_frozen else {})
+    is_replica = not engine.mesh.shard.is_first
+    return {name: shard.shard_of(shard.holder) for name, shard in held.items()} | {
         name: Shard.whole(buffer, is_replica) for name, buffer in persistent_buffers(engine.module).items()
     }
 

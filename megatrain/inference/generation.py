@@ -8,21 +8,20 @@ import numpy as np
 import torch
 from transformers import TextStreamer
 
-from megatrain.checkpoint.architecture import is_classifier
 from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder, prepare_chat_tokenizer
-from megatrain.distributed.agreement import Ranks
-from megatrain.distributed.mesh import Mesh, pick_device
+from megatrain.distributed.mesh import pick_device
+from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.samplers import sample_plain
 from megatrain.kernels.packing import Ids
+from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.spec import persistent_buffers, set_storage
-from megatrain.training.runtime import Runtime
 
 
 class Writer:
@@ -43,13 +42,14 @@ class Writer:
 
     def load(self) -> None:
         self._device = pick_device(self._config.device)
-        runtime = Runtime(self._config, Mesh(Ranks(), self._device, local_size=1))
-        built = self._text.build(runtime, dropout=False)
-        self._model, module = built.forward, built.spec.module.requires_grad_(False).eval()
+        allow_tf32(self._config.tf32, self._device)
+        precision = resolve_precision(self._config.precision, self._device, has_bf16(self._device))
+        spec = self._text.spec(self._text.meta_model(dropout=False), self._device)
+        self._model, module = spec.forward, spec.module.requires_grad_(False).eval()
         parameters, buffers = dict(module.named_parameters()), persistent_buffers(module)
-        for name, values in built.spec.weights(list(chain(parameters, buffers))):
+        for name, values in spec.weights(list(chain(parameters, buffers))):
             if name in parameters:
-                set_storage(parameters[name], values.to(self._device, runtime.precision.working))
+                set_storage(parameters[name], values.to(self._device, precision.working))
             else:
                 buffers[name].copy_(values)
         module.to(self._device)

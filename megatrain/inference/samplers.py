@@ -58,7 +58,7 @@ class LockstepSampler:
         return decoding.completions()
 
     def _most(self, count: int) -> int:
-        return max(self._mesh.world.gather_integers([int(count)]))[0]
+        return max(self._mesh.data.gather_integers([int(count)]))[0]
 
 
 def sample_plain(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -52,6 +52,8 @@ class Packed:
     """Targets in each sequence; they are in that order."""
     spans: list[tuple[int, int]]
     """Each sequence's own tokens."""
+    rows: Sequence[Any] = ()
+    """The task's, from which it was made."""
 
     def sum_by_sequence(self, values_N: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in values_N.split(self.target_counts)])

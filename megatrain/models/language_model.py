@@ -49,17 +49,11 @@ class LanguageModel:
         """With each prompt computed once, where the model allows it."""
         return pack_groups(groups, device, share_prompts=self.path.isolation == "packed")
 
-    def loss_parts(self, z_weight: float) -> list[str]:
-        """The parts of `next_token_loss` that are worth showing beside it."""
-        auxiliary = [
-            name
-            for name, weight in (("z_loss", z_weight), ("balancing_loss", self._balancing_weight))
-            if weight
-        ]
-        return ["cross_entropy", *auxiliary] if auxiliary else []
+    def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> dict[str, Tensor]:
+        """The loss summed over targets; and where it has further terms, each part before weighting.
 
-    def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss summed over targets, and its parts before weighting."""
+        Without gradients, as in evaluation, the loss is the cross-entropy alone.
+        """
         output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self._balancing_weight))
         output_NX = output_TX.index_select(0, packed.sources_N)
         if self.path.fused_head:
@@ -73,10 +67,18 @@ class LanguageModel:
         if routers:
             parts["balancing_loss"] = self._balance(routers, packed)
             total = total + self._balancing_weight * parts["balancing_loss"]
-        return total, parts
+        loss = total if torch.is_grad_enabled() else parts["cross_entropy"]
+        return {"loss": loss} | (parts if len(parts) > 1 else {})
+
+    def log_probs(self, packed: Packed, temperature: float = 1.0) -> Tensor:
+        """Of each target, without the full logits."""
+        return self.score(packed, temperature).log_probs_N
+
+    def logits(self, packed: Packed) -> Tensor:
+        """Those that predict each target, in fp32. They take a vocabulary's worth of memory for each."""
+        return self._run(packed, backbone=False)[0].index_select(0, packed.sources_N).float()
 
     def score(self, packed: Packed, temperature: float = 1.0, entropy: bool = False) -> Scores:
-        """Each target's log-probability."""
         output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
         if self.path.fused_head:
             return score_targets(output_NX, packed.targets_N, self._head(temperature), entropy)

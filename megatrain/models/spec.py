@@ -28,6 +28,8 @@ class ModelSpec:
     weights: Weights
     shapes_vary: bool = False
     """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
+    forward: Any = None
+    """What the task's loss is given in place of the module. None for a plain module."""
 
 
 def build_on_meta(construct: Callable[[], M]) -> M:

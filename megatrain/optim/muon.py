@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain.config.optimizers import OPTIONS
 from megatrain.config.schema import OptimConfig
 from megatrain.distributed.mesh import Mesh
-from megatrain.engines.engine import Piece
+from megatrain.distributed.shards import LocalShard
 from megatrain.engines.precision import has_bf16
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec
@@ -85,10 +85,10 @@ class MuonRule:
         self._momentum, self._nesterov = options["momentum"], options["nesterov"]
         self._orthogonalize = partial(orthogonalize, steps=options["ns_steps"])
         self._sides = sides
-        self._plans: dict[tuple[int, ...], tuple[dict[str, Piece], WholeMatrices]] = {}
+        self._plans: dict[tuple[int, ...], tuple[dict[str, LocalShard], WholeMatrices]] = {}
 
-    def attach(self, pieces: Mapping[str, Piece], mesh: Mesh) -> None:
-        self._pieces, self._mesh = pieces, mesh
+    def attach(self, shards: Mapping[str, LocalShard], mesh: Mesh) -> None:
+        self._shards, self._mesh = shards, mesh
 
     def blank_state(self, holder: Tensor) -> dict[str, Tensor]:
         return {"momentum_buffer": torch.zeros_like(holder)}
@@ -97,26 +97,29 @@ class MuonRule:
         """Collective: an engine steps the same parameters together on every rank."""
         for holder in group["params"]:
             state[holder] = state[holder] or self.blank_state(holder)
-        pieces, matrices = self._plan(group["params"])
-        directions = {name: self._direction(piece, state[piece.holder]) for name, piece in pieces.items()}
-        matrices.transform(self._orthogonalize, directions)
-        for name, piece in pieces.items():
+        shards, matrices = self._plan(group["params"])
+        directions = {name: self._direction(shard, state[shard.holder]) for name, shard in shards.items()}
+        matrices.transform(
+            self._orthogonalize, {name: shards[name].boxed(directions[name]) for name in shards}
+        )
+        for name, shard in shards.items():
             scale = _UPDATE_RMS * math.sqrt(max(self._sides[name]))
-            weights = piece.within(piece.holder).mul_(1 - group["lr"] * group["weight_decay"])
+            weights = shard.within(shard.holder).mul_(1 - group["lr"] * group["weight_decay"])
             weights.add_(directions[name], alpha=-group["lr"] * scale)
 
-    def _direction(self, piece: Piece, state: dict[str, Tensor]) -> Tensor:
-        assert piece.holder.grad is not None
-        gradient = piece.within(piece.holder.grad.contiguous())
-        momentum = piece.within(state["momentum_buffer"]).lerp_(gradient, 1 - self._momentum)
+    def _direction(self, shard: LocalShard, state: dict[str, Tensor]) -> Tensor:
+        assert shard.holder.grad is not None
+        gradient = shard.within(shard.holder.grad.contiguous())
+        momentum = shard.within(state["momentum_buffer"]).lerp_(gradient, 1 - self._momentum)
         direction = gradient.lerp(momentum, self._momentum) if self._nesterov else momentum
         return direction.to(torch.bfloat16, copy=True)
 
-    def _plan(self, holders: list[Tensor]) -> tuple[dict[str, Piece], WholeMatrices]:
+    def _plan(self, holders: list[Tensor]) -> tuple[dict[str, LocalShard], WholeMatrices]:
         key = tuple(map(id, holders))
         if key not in self._plans:
             wanted = set(key)
-            pieces = {name: piece for name, piece in self._pieces.items() if id(piece.holder) in wanted}
-            sides = {name: self._sides[name] for name in pieces}
-            self._plans[key] = pieces, WholeMatrices(pieces, sides, self._mesh)
+            shards = {name: shard for name, shard in self._shards.items() if id(shard.holder) in wanted}
+            sides = {name: self._sides[name] for name in shards}
+            layouts = {name: shard.layout for name, shard in shards.items()}
+            self._plans[key] = shards, WholeMatrices(layouts, sides, self._mesh.shard, self._mesh.device)
         return self._plans[key]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import OptimConfig
-from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine
 from megatrain.optim.muon import MuonRule, Sides
 from megatrain.optim.parameter_groups import is_decayed, rate_factor, require_matches
@@ -55,9 +54,9 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self.matrices = matrices
         self._muon, self._elementwise = MuonRule(config, matrices), ElementwiseRule(config)
 
-    def attach(self, engine: Engine, mesh: Mesh) -> None:
+    def attach(self, engine: Engine) -> None:
         """Before the first step: tell it which parameters the engine's tensors hold."""
-        self._muon.attach(engine.pieces, mesh)
+        self._muon.attach(engine.shards, engine.mesh)
 
     def blank_state(self, name: str, holder: Tensor) -> dict[str, Tensor]:
         """Zeros in place of the state of the tensor that holds this parameter."""
@@ -97,7 +96,7 @@ def optimizer_of(engine: Engine) -> GroupedOptimizer:
 
 def check_patterns(config: OptimConfig, engines: Sequence[Engine]) -> None:
     """Over all of a run's models together, since a pattern may be meant for one of them."""
-    trained = dict.fromkeys(name for engine in engines for name in engine.pieces)
+    trained = dict.fromkeys(name for engine in engines for name in engine.shards)
     matrices = dict.fromkeys(name for engine in engines for name in optimizer_of(engine).matrices)
     require_matches("optim.lr_scales", config.lr_scales, trained, "trained parameter")
     patterns = cast(list[str], config.options.get("parameters", []))

@@ -20,9 +20,9 @@ _ADDS_STATE = ("momentum", "amsgrad", "centered")
 def optimizer_shards(engine: Engine) -> dict[str, Shard]:
     """Keyed `STATE/PARAMETER`, as in `exp_avg/lm_head.weight`."""
     return {
-        f"{key}/{name}": piece.shard_of(value)
-        for name, piece in engine.pieces.items()
-        for key, value in optimizer_of(engine).state.get(piece.holder, {}).items()
+        f"{key}/{name}": shard.shard_of(value)
+        for name, shard in engine.shards.items()
+        for key, value in optimizer_of(engine).state.get(shard.holder, {}).items()
         if key not in SCALAR_STATE
     }
 
@@ -43,7 +43,7 @@ def load_optimizer(engine: Engine, config: OptimConfig, checkpoint: Checkpoint, 
     elif change := _change(saved, config):
         logger.warning("The optimizer has changed %s, so its state starts afresh.", change)
     elif any(key.startswith(prefix) for key in checkpoint.shapes):
-        for holder, name in {piece.holder: name for name, piece in engine.pieces.items()}.items():
+        for holder, name in {shard.holder: name for name, shard in engine.shards.items()}.items():
             state = optimizer.state[holder] = optimizer.blank_state(name, holder)
             for key in state.keys() & set(SCALAR_STATE):
                 state[key].fill_(saved["scalars"][key])

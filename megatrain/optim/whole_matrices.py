@@ -1,16 +1,17 @@
-"""Running a function on whole matrices, of which each rank holds a range. The ranks share the work."""
+"""Running a function on whole matrices, of which each rank holds boxes. The ranks share the work."""
 
 import heapq
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain.distributed.mesh import Mesh
-from megatrain.engines.engine import Piece
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.shards import Shard
 
 ROUND_ELEMENTS = 2**26
 """The most that a rank assembles at a time, unless one matrix is larger."""
@@ -18,22 +19,23 @@ ROUND_ELEMENTS = 2**26
 
 class _Matrix(NamedTuple):
     name: str
-    start: int
-    """Within the flattened parameter, which may be a stack of matrices."""
-    rows: int
-    columns: int
+    place: tuple[int, ...]
+    """Along the leading axes of a parameter that is a stack of matrices."""
+    shape: tuple[int, ...]
+    """The other axes. All but the first make the columns."""
 
     @property
     def size(self) -> int:
-        return self.rows * self.columns
+        return math.prod(self.shape)
 
 
 class _Overlap(NamedTuple):
-    """Where a matrix and a rank's piece meet."""
+    """Where a matrix and one of a rank's boxes meet."""
 
     matrix: _Matrix
-    in_matrix: slice
-    in_piece: slice
+    in_matrix: tuple[slice, ...]
+    box: int
+    in_box: tuple[int, ...]
 
 
 Route = list[list[_Overlap]]
@@ -42,8 +44,8 @@ Route = list[list[_Overlap]]
 
 class _Round(NamedTuple):
     mine: list[_Matrix]
-    pieces_out: Route
-    pieces_in: Route
+    shards_out: Route
+    shards_in: Route
     results_out: Route
     results_in: Route
 
@@ -51,63 +53,73 @@ class _Round(NamedTuple):
 class WholeMatrices:
     """Each matrix goes to one rank, and its result back to every rank that holds a part of it."""
 
-    def __init__(self, pieces: Mapping[str, Piece], sides: Mapping[str, tuple[int, int]], mesh: Mesh) -> None:
+    def __init__(
+        self,
+        layouts: Mapping[str, Shard],
+        sides: Mapping[str, tuple[int, int]],
+        ranks: Ranks,
+        device: torch.device,
+    ) -> None:
         """Collective. `sides` has the rows and columns of each parameter's matrices."""
-        self._mesh, self._rank = mesh, mesh.world.rank
-        names = list(sides)
-        mine = [(pieces[name].start, pieces[name].length, pieces[name].is_replica) for name in names]
-        table = mesh.world.gather_integers([int(value) for place in mine for value in place])
-        self._places = {name: [row[3 * at : 3 * at + 3] for row in table] for at, name in enumerate(names)}
-        matrices = [
-            _Matrix(name, start, rows, columns)
-            for name, (rows, columns) in sides.items()
-            for start in range(0, math.prod(pieces[name].shape), rows * columns)
-        ]
-        self._rounds = [self._plan(hands) for hands in _deal(matrices, mesh.world.size)]
+        self._ranks, self._device = ranks, device
+        self._places = ranks.gather(
+            {
+                name: [shard.is_replica, [[box.offsets, box.values.shape] for box in shard.boxes]]
+                for name, shard in layouts.items()
+            }
+        )
+        matrices = [each for name in sides for each in _matrices(name, layouts[name].shape, sides[name])]
+        self._rounds = [self._plan(hands) for hands in _deal(matrices, ranks.size)]
 
-    def transform(self, function: Callable[[Tensor], Tensor], values: Mapping[str, Tensor]) -> None:
-        """Collective. Replace this rank's flat range of each parameter by that of `function`'s results."""
-        dtype, device = next(iter(values.values())).dtype, self._mesh.device
+    def transform(self, function: Callable[[Tensor], Tensor], values: Mapping[str, Shard]) -> None:
+        """Collective. Replace this rank's bf16 boxes of each parameter by those of `function`'s results."""
+        nothing = torch.empty(0, dtype=torch.bfloat16, device=self._device)
 
-        def of_pieces(route: Route) -> list[list[Tensor]]:
-            return [[values[each.matrix.name][each.in_piece] for each in part] for part in route]
+        def of_shards(route: Route) -> list[list[Tensor]]:
+            return [[values[o.matrix.name].boxes[o.box].values[o.in_box] for o in part] for part in route]
 
         def of_wholes(route: Route, wholes: dict[_Matrix, Tensor]) -> list[list[Tensor]]:
             return [[wholes[each.matrix][each.in_matrix] for each in part] for part in route]
 
         for plan in self._rounds:
-            wholes = {matrix: torch.empty(matrix.size, dtype=dtype, device=device) for matrix in plan.mine}
-            _exchange(of_pieces(plan.pieces_out), of_wholes(plan.pieces_in, wholes), dtype, device)
+            wholes = {matrix: nothing.new_empty(matrix.shape) for matrix in plan.mine}
+            _exchange(of_shards(plan.shards_out), of_wholes(plan.shards_in, wholes), nothing, self._ranks)
             for matrix, whole in wholes.items():
-                wholes[matrix] = function(whole.view(matrix.rows, matrix.columns)).reshape(-1)
-            _exchange(of_wholes(plan.results_out, wholes), of_pieces(plan.results_in), dtype, device)
+                wholes[matrix] = function(whole.flatten(1)).reshape(matrix.shape)
+            _exchange(of_wholes(plan.results_out, wholes), of_shards(plan.results_in), nothing, self._ranks)
 
     def _plan(self, hands: list[list[_Matrix]]) -> _Round:
-        mine, ranks = hands[self._rank], range(len(hands))
+        own, ranks = self._ranks.rank, range(len(hands))
         return _Round(
-            mine,
-            pieces_out=[self._overlaps(hand, self._rank, replicas=False) for hand in hands],
-            pieces_in=[self._overlaps(mine, rank, replicas=False) for rank in ranks],
-            results_out=[self._overlaps(mine, rank, replicas=True) for rank in ranks],
-            results_in=[self._overlaps(hand, self._rank, replicas=True) for hand in hands],
+            hands[own],
+            shards_out=[list(self._overlaps(hand, own, replicas=False)) for hand in hands],
+            shards_in=[list(self._overlaps(hands[own], rank, replicas=False)) for rank in ranks],
+            results_out=[list(self._overlaps(hands[own], rank, replicas=True)) for rank in ranks],
+            results_in=[list(self._overlaps(hand, own, replicas=True)) for hand in hands],
         )
 
-    def _overlaps(self, matrices: list[_Matrix], rank: int, replicas: bool) -> list[_Overlap]:
-        found = []
+    def _overlaps(self, matrices: Sequence[_Matrix], rank: int, replicas: bool) -> Iterator[_Overlap]:
         for matrix in matrices:
-            start, length, is_replica = self._places[matrix.name][rank]
-            low, high = max(start, matrix.start), min(start + length, matrix.start + matrix.size)
-            if low < high and (replicas or not is_replica):
-                in_matrix = slice(low - matrix.start, high - matrix.start)
-                found.append(_Overlap(matrix, in_matrix, slice(low - start, high - start)))
-        return found
+            is_replica, boxes = self._places[rank][matrix.name]
+            for number, (offsets, sizes) in enumerate(boxes if replicas or not is_replica else ()):
+                in_box = tuple(at - offset for at, offset in zip(matrix.place, offsets, strict=False))
+                if all(0 <= at < size for at, size in zip(in_box, sizes, strict=False)):
+                    region = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+                    yield _Overlap(matrix, region[len(in_box) :], number, in_box)
+
+
+def _matrices(name: str, shape: tuple[int, ...], sides: tuple[int, int]) -> Iterator[_Matrix]:
+    stacked = len(shape) - 2 if shape[-2:] == sides else 0
+    return (
+        _Matrix(name, index, shape[stacked:]) for index in itertools.product(*map(range, shape[:stacked]))
+    )
 
 
 def _deal(matrices: list[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]]:
     """Rounds of one hand for each rank: the costliest matrix first, to the rank that has least work."""
 
     def cost(matrix: _Matrix) -> int:
-        return matrix.size * min(matrix.rows, matrix.columns)
+        return matrix.size * min(matrix.shape[0], matrix.size // matrix.shape[0])
 
     waiting = sorted(matrices, key=cost)
     while waiting:
@@ -124,15 +136,16 @@ def _deal(matrices: list[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]]:
 
 
 def _exchange(
-    sources: list[list[Tensor]], targets: list[list[Tensor]], dtype: torch.dtype, device: torch.device
+    sources: list[list[Tensor]], targets: list[list[Tensor]], nothing: Tensor, ranks: Ranks
 ) -> None:
     """Send `sources[rank]` to each rank, and fill `targets[rank]` with what it sends."""
-    sent_sizes, sizes = ([sum(map(len, part)) for part in side] for side in (sources, targets))
-    nothing = torch.empty(0, dtype=dtype, device=device)
-    received = sent = torch.cat([nothing, *(tensor.to(device) for part in sources for tensor in part)])
-    if len(sources) > 1:
+    sent_sizes, sizes = ([sum(map(torch.numel, part)) for part in side] for side in (sources, targets))
+    received = sent = torch.cat(
+        [nothing, *(t.to(nothing.device).flatten() for part in sources for t in part)]
+    )
+    if ranks.size > 1:
         received = sent.new_empty(sum(sizes))
-        dist.all_to_all_single(received, sent, sizes, sent_sizes)
+        dist.all_to_all_single(received, sent, sizes, sent_sizes, group=ranks.device_group)
     flat = [tensor for part in targets for tensor in part]
-    for target, part in zip(flat, received.split([len(tensor) for tensor in flat]), strict=False):
-        target.copy_(part)
+    for target, part in zip(flat, received.split([tensor.numel() for tensor in flat]), strict=False):
+        target.copy_(part.view(target.shape))

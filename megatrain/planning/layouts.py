@@ -12,8 +12,7 @@ from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.precision import Precision
-from megatrain.planning.footprint import Footprint
-from megatrain.planning.fsdp_footprint import FsdpFootprint
+from megatrain.planning.footprint import Footprint, FsdpFootprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.zero_footprint import zero_footprint
@@ -50,7 +49,9 @@ def footprint(model: PlannedModel, config: Config, precision: Precision, hardwar
     """It raises what the engine would, for a layout that can't run."""
     if config.engine == "fsdp":
         return FsdpFootprint(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
-    mesh = Mesh(Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host)
+    mesh = Mesh.data_parallel(
+        Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host
+    )
     settings = EngineSettings(
         mesh, precision, ds_config=load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
     )

@@ -38,13 +38,13 @@ class Learning:
 def step_memory(
     learners: Sequence[Learning],
     frozen: Sequence[Footprint],
-    passes: int,
+    micro_batches: int,
     inference: float | None,
     sampling: Moment | None,
-    infers_between_passes: bool,
+    infers_between_micro_batches: bool,
 ) -> Memory:
     """The policy is the first learner. `inference` is the activations of a pass without gradients."""
-    policy, accumulates = learners[0].footprint, passes > 1
+    policy, accumulates = learners[0].footprint, micro_batches > 1
     resting = [_resting(each, False) for each in learners]
     fixed = {"frozen": sum(footprint.weights for footprint in frozen)}
 
@@ -59,7 +59,7 @@ def step_memory(
         for during, moment in _training(learner, accumulates)
     ]
     if inference is not None:
-        resting[0] = _resting(learners[0], accumulates and infers_between_passes)
+        resting[0] = _resting(learners[0], accumulates and infers_between_micro_batches)
         gathered = max(footprint.in_inference() for footprint in frozen or [policy])
         moments.append(("scoring", _sum(whole(resting[0]), {"activations": inference, "buffers": gathered})))
     if sampling is not None:

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from megatrain.checkpoint.model_source import ModelSource
-from megatrain.checkpoint.starting_model import StartingModel, choose_trained
+from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config, ModelConfig, OptimConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.errors import UserError
@@ -32,10 +32,10 @@ from megatrain.models.language_model import ForwardPath
 from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
+from megatrain.training.language_task import LanguageTask, StepPlan
 
 Head = Literal["next_token", "scores", "values"]
 
-_HEADS: dict[str, Head] = {"pretrain": "next_token", "sft": "next_token", "reward": "values"}
 # None of these decides which forward path a model can take, and at full size the check would need gigabytes.
 _SHRUNK = {
     "num_hidden_layers": 4,
@@ -121,9 +121,10 @@ class PlannedModel:
 class RunModels:
     policy: PlannedModel
     """The model that the run is for."""
-    value: PlannedModel | None = None
+    step: StepPlan
+    also_trained: list[PlannedModel] = field(default_factory=list)
     frozen: list[PlannedModel] = field(default_factory=list)
-    """The reference, if it is a model of its own, and reward models."""
+    """The reference, if it is a model of its own, teachers and reward models."""
     policy_is_reference: bool = False
     """With its adapters off."""
     notes: list[str] = field(default_factory=list)
@@ -131,39 +132,26 @@ class RunModels:
 
     @property
     def learners(self) -> list[PlannedModel]:
-        return [self.policy, self.value] if self.value else [self.policy]
+        return [self.policy, *self.also_trained]
 
 
-def planned_models(stage: str, config: Config) -> RunModels:
-    """It reads configs and the tokenizer, and neither weights nor data."""
-    architecture, has_new_tokens, notes = _starting_point(stage, config)
-    head = _HEADS.get(stage, "scores")
-    if head != "next_token":
-        architecture = without_dropout(architecture)
-    trusted = config.model.trust_remote_code
+def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
+    """It asks the task, for a rank with so many rows. It reads configs and the tokenizer, and no weights."""
+    start, notes = _starting_model(config, task.chat)
+    task, trusted = task.for_planning(config, start), config.model.trust_remote_code
+    step = task.plan_step(rows)
 
-    def learner(described: PreTrainedConfig, head: Head) -> PlannedModel:
-        model = build_model(described, head == "values", trusted)
-        choose_trained(model, config.lora if config.lora.rank else None, has_new_tokens)
-        return PlannedModel(
-            model, config.optim, head, _forward_path(described, head == "values", config.model)
-        )
+    def learner(of: LanguageTask, head: Head) -> PlannedModel:
+        path = _forward_path(of.start.architecture, of.scalar_head, config.model)
+        return PlannedModel(of.model(), config.optim, "values" if of.scalar_head else head, path)
 
-    models = RunModels(learner(architecture, head), notes=notes)
-    if (stage == "dpo" and config.dpo.loss != "simpo") or (stage == "rl" and config.rl.kl):
-        models.policy_is_reference = bool(config.lora.rank) and not has_new_tokens
-        if not models.policy_is_reference:
-            models.frozen.append(PlannedModel(build_model(architecture, False, trusted)))
-    if stage == "rl":
-        paths = [reward.model for reward in config.rl.reward if reward.model]
-        models.frozen += [
-            PlannedModel(build_model(_other_model("rl.reward", path, trusted), True, trusted))
-            for path in paths
-        ]
-        if config.rl.algorithm == "ppo":
-            start = config.rl.ppo.value_model
-            described = _other_model("rl.ppo.value_model", start, trusted) if start else architecture
-            models.value = learner(described, "values")
+    starts = [start] * (task.uses_reference and not task.policy_is_reference) + [
+        *task.frozen_starts().values()
+    ]
+    frozen = [each.meta_model(dropout=False, adapters=False) for each in starts]
+    frozen += [build_model(_reward_model(path, trusted), True, trusted) for path in step.reward_models]
+    policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
+    models = RunModels(policy, step, others, list(map(PlannedModel, frozen)), task.policy_is_reference, notes)
     if config.model.fast_path and models.policy.path != ForwardPath():
         notes.append(
             "This architecture can't take the whole fast path, and is planned on its own slower one."
@@ -171,25 +159,24 @@ def planned_models(stage: str, config: Config) -> RunModels:
     return models
 
 
-def _other_model(key: str, path: str, trust_remote_code: bool) -> PreTrainedConfig:
+def _reward_model(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     settings = ModelConfig(trust_remote_code=trust_remote_code)
     try:
         return without_dropout(load_architecture(ModelSource(path, settings).location, settings))
     except UserError as error:
-        raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
+        raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
 
 
-def _starting_point(stage: str, config: Config) -> tuple[PreTrainedConfig, bool, list[str]]:
+def _starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]]:
     """The tokenizer may grow the embeddings, which then train even under LoRA."""
     settings, source = config.model, ModelSource.for_run(config)
-    architecture = load_architecture(source.location, settings)
     try:
         revision = None if settings.tokenizer else settings.revision
         load_tokenizer(settings.tokenizer or source.location, revision, settings.trust_remote_code)
     except UserError:
-        return architecture, False, ["The tokenizer can't be loaded here, and is taken to add no tokens."]
-    model = StartingModel(config, chat=stage != "pretrain", source=source)
-    return model.architecture, model.has_new_tokens, []
+        note = "The tokenizer can't be loaded here, and is taken to add no tokens."
+        return StartingModel(config, chat, source, tokenizes=False), [note]
+    return StartingModel(config, chat, source), []
 
 
 def _forward_path(architecture: PreTrainedConfig, scalar_head: bool, settings: ModelConfig) -> ForwardPath:

@@ -12,12 +12,13 @@ from megatrain.planning.footprint import Footprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.layouts import every_layout, footprint, layout_name
 from megatrain.planning.memory import Learning, Memory, step_memory
-from megatrain.planning.models import RunModels, planned_models
+from megatrain.planning.models import planned_models
 from megatrain.planning.rollout import SamplingCost
-from megatrain.planning.rows import MOST_TOKENS, Rows
+from megatrain.planning.rows import MOST_TOKENS, Rows, rows_per_rank
 from megatrain.planning.timing import StepClock, step_seconds
 from megatrain.planning.trace import Phase, Tracer
-from megatrain.training.micro_batches import MicroBatchLimits, is_automatic
+from megatrain.training.language_task import LanguageTask
+from megatrain.training.learner import MicroBatchLimits, is_automatic
 
 _CHECKPOINTING = ("none", "selective", "full")
 # The times are too rough to change a user's settings for less.
@@ -36,25 +37,17 @@ class Estimate:
 
 
 class Planner:
-    def __init__(
-        self,
-        stage: str,
-        config: Config,
-        hardware: Hardware,
-        precision: Precision,
-        models: RunModels | None = None,
-    ) -> None:
-        """`models` takes over those of an earlier planner."""
-        self.stage, self.config, self.hardware, self.precision = stage, config, hardware, precision
-        self.models = models = models or planned_models(stage, config)
-        self.rows = Rows.of(stage, config, hardware.ranks, models.policy.path.isolation == "packed")
+    def __init__(self, task: LanguageTask, config: Config, hardware: Hardware, precision: Precision) -> None:
+        self.task, self.config, self.hardware, self.precision = task, config, hardware, precision
+        self.models = models = planned_models(task, config, rows_per_rank(config, hardware.ranks))
+        self.rows = Rows.of(models.step, models.policy.path.isolation == "packed")
         self._tracers = [Tracer(model, precision.working, hardware.device) for model in models.learners]
         self._phases, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._footprints: dict[str, list[Footprint]] = {}
         width = precision.working.itemsize
         self.rollout = (
             SamplingCost.of(config, models.policy, self._tracers[0], hardware.ranks, width)
-            if stage == "rl"
+            if models.step.samples
             else None
         )
 
@@ -108,13 +101,13 @@ class Planner:
         memory = step_memory(
             learners,
             frozen,
-            self.rows.passes(rows),
+            self.rows.micro_batches(rows),
             inference=self._inference(rows) if frozen or models.policy_is_reference else None,
             sampling=rollout.moment(footprints[0], hardware.device) if rollout else None,
-            infers_between_passes=rollout is None,
+            infers_between_micro_batches=rollout is None,
         )
         clock = StepClock(config, hardware, self.rows, rows)
-        step_s = step_seconds(clock, config, models, learners, frozen, rollout)
+        step_s = step_seconds(clock, models, learners, frozen, rollout)
         fits = memory.peak <= hardware.usable_memory
         return Estimate(config, layout_name(config, hardware), rows, memory, step_s, fits)
 

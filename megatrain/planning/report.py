@@ -12,7 +12,6 @@ from megatrain.planning.planner import Estimate, Planner
 
 _LAYOUT_KEYS = ("fsdp.", "model.activation_checkpointing")
 _OPTIONAL_KINDS = ("frozen", "value", "sampler")
-_ROW_NAMES = {"pretrain": "row", "sft": "conversation", "dpo": "pair", "reward": "pair", "rl": "completion"}
 
 
 def plan_report(planner: Planner) -> str:
@@ -52,11 +51,12 @@ def flags_for(planner: Planner, estimate: Estimate) -> str:
 
 def _heading(planner: Planner) -> list[str]:
     policy, hardware, rows = planner.models.policy, planner.hardware, planner.rows
+    name, noun = planner.task.describe_stage().name, planner.models.step.noun
     return [
-        f"{planner.stage}: {policy.size:,} parameters, {policy.trained:,} of them trained, "
+        f"{name}: {policy.size:,} parameters, {policy.trained:,} of them trained, "
         f"in {planner.precision.name}",
         f"{_counted(hardware.ranks, 'rank')} of {shown_size(hardware.memory)}, of which tensors may take "
-        f"{shown_size(hardware.usable_memory)}; each has {_counted(rows.count, _ROW_NAMES[planner.stage])} "
+        f"{shown_size(hardware.usable_memory)}; each has {_counted(rows.count, noun)} "
         f"of {rows.tokens:,} tokens in an update",
     ]
 
@@ -96,7 +96,8 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
         yield f"Use more ranks, or {' or '.join(_ways_to_shrink(planner))}."
         return
     yield (
-        f"Recommended: {recommended.layout}, {_counted(recommended.rows, _ROW_NAMES[planner.stage])} a pass, "
+        f"Recommended: {recommended.layout}, "
+        f"{_counted(recommended.rows, planner.models.step.noun)} a micro-batch, "
         f"activation checkpointing {recommended.config.model.activation_checkpointing}; "
         f"it peaks at {shown_size(recommended.memory.peak)}."
     )
@@ -109,9 +110,9 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
 def _ways_to_shrink(planner: Planner) -> Iterator[str]:
     config = planner.config
     yield "lower data.seq_len"
-    if not config.lora.rank and planner.stage != "pretrain":
+    if not config.lora.rank and planner.task.chat:
         yield "set lora.rank"
-    if planner.stage == "rl":
+    if planner.rollout:
         yield "lower rl.max_sequences"
         if config.rl.sampler == "gathered":
             yield "set rl.sampler: sharded"
@@ -119,7 +120,7 @@ def _ways_to_shrink(planner: Planner) -> Iterator[str]:
 
 def _costs(planner: Planner, estimate: Estimate) -> Iterator[str]:
     config, ranks = planner.config, planner.hardware.ranks
-    tokens = config.train.batch_size * planner.rows.tokens * (config.rl.group_size if planner.rollout else 1)
+    tokens = config.train.batch_size * planner.rows.tokens * planner.models.step.per_prompt
     if estimate.fits:
         line = (
             f"Time: about {_shown_time(estimate.step_s)} a step, or {tokens / estimate.step_s:,.0f} tokens/s"
@@ -149,7 +150,7 @@ def _assumptions(planner: Planner) -> Iterator[str]:
     yield "A column is the most of that kind at any moment, so the columns add up to more than the peak."
     rates = ", ".join(f"{rate / 1e9:g} GB/s {link}" for link, rate in timing.BYTES_PER_S.items())
     tflops = planner.hardware.flops_per_s / 1e12
-    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large passes; transfers do not overlap that."
+    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large matmuls; transfers do not overlap that."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
     if planner.rollout:
         yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."

@@ -7,7 +7,8 @@ import numpy as np
 
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Group
-from megatrain.training.micro_batches import AUTO_TOKENS, MicroBatchLimits
+from megatrain.training.language_task import StepPlan
+from megatrain.training.learner import AUTO_TOKENS, MicroBatchLimits
 
 MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}
 """In an automatic micro-batch. Larger matrix products run no faster."""
@@ -26,12 +27,8 @@ class Rows:
     """Rows that share one computation of their prompt."""
 
     @classmethod
-    def of(cls, stage: str, config: Config, ranks: int, shares_prompts: bool) -> "Rows":
-        count, length, rl = rows_per_rank(config, ranks), config.data.seq_len, config.rl
-        if stage == "rl":
-            completions = math.ceil(count / rl.minibatches) * rl.group_size
-            return cls(completions, length, (rl.max_new_tokens,), rl.group_size if shares_prompts else 1)
-        return cls(count, 1, (max(1, length - 1),) * (2 if stage in ("dpo", "reward") else 1))
+    def of(cls, step: StepPlan, shares_prompts: bool) -> "Rows":
+        return cls(step.rows, step.prompt, step.answers, step.per_prompt if shares_prompts else 1)
 
     @property
     def tokens(self) -> int:
@@ -41,13 +38,13 @@ class Rows:
     def allowed_by(self, limits: MicroBatchLimits) -> int:
         return max(1, int(min(self.count, limits.rows, limits.tokens / self.tokens)))
 
-    def passes(self, rows: int) -> int:
+    def micro_batches(self, rows: int) -> int:
         return math.ceil(self.count / rows)
 
     def sizes_worth_trying(self, device: str) -> list[int]:
-        """Rising, each the smallest micro-batch that gives its number of passes."""
+        """Rising, each the smallest micro-batch that gives its number of micro-batches."""
         most = self.allowed_by(MicroBatchLimits(tokens=MOST_TOKENS[device]))
-        return sorted({math.ceil(self.count / self.passes(rows)) for rows in range(1, most + 1)})
+        return sorted({math.ceil(self.count / self.micro_batches(rows)) for rows in range(1, most + 1)})
 
     def groups(self, rows: int) -> list[Group]:
         """A micro-batch of so many rows. One that cuts through a prompt's completions holds a prompt more."""

@@ -23,7 +23,7 @@ _RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0}
 class StepClock:
     def __init__(self, config: Config, hardware: Hardware, rows: Rows, micro_batch: int) -> None:
         self._config, self._hardware, self._rows = config, hardware, rows
-        self._passes, tokens = rows.passes(micro_batch), micro_batch * rows.tokens
+        self._passes, tokens = rows.micro_batches(micro_batch), micro_batch * rows.tokens
         self._flops_per_s = hardware.flops_per_s * tokens / (tokens + HALF_SPEED_TOKENS)
 
     def update_s(self, learner: Learning) -> float:
@@ -60,21 +60,19 @@ class StepClock:
 
 def step_seconds(
     clock: StepClock,
-    config: Config,
     models: RunModels,
     learners: Sequence[Learning],
     frozen: Sequence[Footprint],
     rollout: SamplingCost | None,
 ) -> float:
-    policy, rl = learners[0], config.rl
+    policy, step = learners[0], models.step
     updating = sum(map(clock.update_s, learners))
     scoring = sum(map(clock.scoring_s, models.frozen, frozen))
     scoring += models.policy_is_reference * clock.scoring_s(policy.model, policy.footprint)
-    if rollout is None:
-        return updating + scoring
-    if rl.epochs * rl.minibatches > 1 or rl.algorithm == "ppo":  # The old log-probabilities and values.
+    if step.scores_first:
         scoring += sum(clock.scoring_s(each.model, each.footprint) for each in learners)
-    return clock.sampling_s(rollout, policy.footprint) + rl.minibatches * (rl.epochs * updating + scoring)
+    sampling = clock.sampling_s(rollout, policy.footprint) if rollout else 0
+    return sampling + step.updates * (step.epochs * updating + scoring)
 
 
 def planned_steps(config: Config, tokens_per_step: int) -> int | None:

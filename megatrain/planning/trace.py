@@ -116,7 +116,7 @@ class Tracer:
 
     def _loss(self, packed: Packed) -> Tensor:
         if self._model.head == "next_token":
-            return self._forward.next_token_loss(packed)[0]
+            return self._forward.next_token_loss(packed)["loss"]
         if self._model.head == "values":
             return self._forward.values(packed, packed.sources_N).sum()
         return self._forward.score(packed).log_probs_N.sum()

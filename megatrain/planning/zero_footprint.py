@@ -96,7 +96,7 @@ class ReplicatedFootprint:
     def in_inference(self) -> float:
         return 0
 
-    def update_traffic(self, passes: int) -> Traffic:
+    def update_traffic(self, micro_batches: int) -> Traffic:
         return _whole_weights_traffic(self._sizes, reductions=1)
 
     def inference_traffic(self) -> Traffic:
@@ -137,8 +137,8 @@ class Zero2Footprint:
     def in_inference(self) -> float:
         return 0
 
-    def update_traffic(self, passes: int) -> Traffic:
-        return _whole_weights_traffic(self._sizes, reductions=passes)
+    def update_traffic(self, micro_batches: int) -> Traffic:
+        return _whole_weights_traffic(self._sizes, reductions=micro_batches)
 
     def inference_traffic(self) -> Traffic:
         return Traffic({})
@@ -197,11 +197,11 @@ class Zero3Footprint:
     def in_inference(self) -> float:
         return max(map(self._gathered, range(EMBEDDING, len(self._model.blocks)))) * self._sizes.working
 
-    def update_traffic(self, passes: int) -> Traffic:
+    def update_traffic(self, micro_batches: int) -> Traffic:
         sizes = self._sizes
-        each_pass = 2 * self._model.size * sizes.working + self._model.trained * sizes.wire
+        each = 2 * self._model.size * sizes.working + self._model.trained * sizes.wire
         to_host = 2 * (self._shards * sizes.offloads_weights + sizes.masters * sizes.offloads_optimizer)
-        return Traffic({sizes.ranks: passes * ring(each_pass, sizes.ranks)}, passes * to_host)
+        return Traffic({sizes.ranks: micro_batches * ring(each, sizes.ranks)}, micro_batches * to_host)
 
     def inference_traffic(self) -> Traffic:
         sizes = self._sizes

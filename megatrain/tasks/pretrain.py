@@ -1,24 +1,33 @@
 """Pretraining: documents packed into rows of `seq_len` tokens, every token a target."""
 
-from megatrain.checkpoint.starting_model import StartingModel
+from dataclasses import replace
+
+from torch import Tensor
+
 from megatrain.config.data import DataConfig
-from megatrain.config.schema import Config
+from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Loader, LoaderPlan, TokenRow
 from megatrain.data.loaders import open_packed_loader
-from megatrain.tasks.next_token import NextToken, TokenRows
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Identity, Stepper
+from megatrain.kernels.packing import Packed
+from megatrain.models.language_model import LanguageModel
+from megatrain.training.language_task import SHORT_ROW, LanguageTask, StepPlan
+from megatrain.training.task import Step
 
 
-class Pretrain(TokenRows):
-    def __init__(self, config: Config) -> None:
-        self.model = StartingModel(config, chat=False)
+class Pretrain(LanguageTask):
+    chat, reports_bits_per_byte = False, True
 
-    def open_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[TokenRow]:
-        return open_packed_loader(data, self.model.tokenizer, plan)
+    def describe_stage(self) -> Stage:
+        return STAGES["pretrain"]
 
-    def identify(self, runtime: Runtime) -> Identity:
-        return self.model.identify(runtime, "pretrain")
+    def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[TokenRow]:
+        return open_packed_loader(data, self.tokenizer, plan)
 
-    def start(self, runtime: Runtime) -> Stepper[TokenRow]:
-        return NextToken(self.model, runtime).learner()
+    def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
+        return model.next_token_loss(batch, self.config.train.z_loss)
+
+    def filler_row(self) -> TokenRow:
+        return SHORT_ROW
+
+    def plan_step(self, rows: int) -> StepPlan:
+        return replace(super().plan_step(rows), noun="row", output="next_token", rows_are_full=True)

@@ -9,7 +9,7 @@ from megatrain.config.stages import STAGES
 from megatrain.distributed.mesh import join_mesh
 from megatrain.errors import UserError
 from megatrain.monitor.console import messages_on_terminal
-from megatrain.tasks.running import make_task
+from megatrain.tasks import load_task
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BadRowBook, Intake
 from megatrain.training.run_state import RunState
@@ -28,8 +28,9 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
     checkpoint = Checkpoint.find(model)
     saved = checkpoint.state if checkpoint else {}
     stage = stage or (saved["stage"] if saved.get("stage") in STAGES else "pretrain")
+    task = load_task(stage)
     lent = {key: value for key, value in saved.get("config", {}).items() if key in _LENT}
-    settings = merge(lent if saved.get("stage") == stage else {}, explicit)
+    settings = merge(lent if saved.get("stage") == task.describe_stage().name else {}, explicit)
     settings = merge(settings, {"model": {"path": model, "from_scratch": False}, "resume": "never"})
     settings.pop("lora", None)  # A LoRA checkpoint is read merged.
     data = settings.setdefault("data", {})
@@ -38,7 +39,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
     if not (data.get("eval") or data.get("held_out")):
         raise UserError("data.eval is not set; give the files to score the model on")
     data["train"] = data.get("train") or "unused"
-    config = resolve_config(stage, settings)
+    config = resolve_config(task.describe_stage(), settings)
     if stage == "dpo" and config.dpo.loss != "simpo":
         raise UserError(
             "DPO's loss needs the run's reference model, so set data.eval in the run itself; "
@@ -47,11 +48,12 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
 
     mesh = join_mesh(config.device, config.distributed.timeout.amount)
     with messages_on_terminal(mesh.world.is_first):
-        task, runtime = make_task(stage, config, mesh), Runtime(config, mesh)
-        stepper = task.start(runtime)
-        bad_rows = BadRowBook(config.data.max_bad_rows, None)
-        RunState(config, mesh, bad_rows).load_models(stepper, None)
-        metrics = Evaluator(task, stepper, Intake(task, stepper, mesh.world, bad_rows), config, mesh).run(
-            step=0
+        with mesh.world.together():
+            task.configure_run(config)
+        learners, bad_rows = (
+            task.build_learners(Runtime(config, mesh)),
+            BadRowBook(config.data.max_bad_rows, None),
         )
+        RunState(config, mesh, bad_rows).load_models(learners, None)
+        metrics = Evaluator(learners[""], Intake(learners[""], mesh, bad_rows), config, mesh).run(step=0)
     return metrics if mesh.world.is_first else None

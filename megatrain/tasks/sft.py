@@ -1,25 +1,28 @@
 """Supervised fine-tuning: a conversation in each row, the assistant's tokens its targets."""
 
-from megatrain.checkpoint.starting_model import StartingModel
-from megatrain.config.data import DataConfig
-from megatrain.config.schema import Config
-from megatrain.data.batch import Loader, LoaderPlan, TokenRow
-from megatrain.data.loaders import open_record_loader
-from megatrain.tasks.next_token import NextToken, TokenRows
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Identity, Stepper
+from dataclasses import replace
+
+from torch import Tensor
+
+from megatrain.config.stages import STAGES, Stage
+from megatrain.data.batch import TokenRow
+from megatrain.kernels.packing import Packed
+from megatrain.models.language_model import LanguageModel
+from megatrain.training.language_task import SHORT_ROW, LanguageTask, StepPlan
+from megatrain.training.task import Step
 
 
-class Sft(TokenRows):
-    def __init__(self, config: Config) -> None:
-        self.model = StartingModel(config, chat=True)
-        self._encoder = self.model.encoder()
+class Sft(LanguageTask):
+    reports_bits_per_byte = True
 
-    def open_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[TokenRow]:
-        return open_record_loader(data, self._encoder.conversation, plan)
+    def describe_stage(self) -> Stage:
+        return STAGES["sft"]
 
-    def identify(self, runtime: Runtime) -> Identity:
-        return self.model.identify(runtime, "sft")
+    def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
+        return model.next_token_loss(batch, self.config.train.z_loss)
 
-    def start(self, runtime: Runtime) -> Stepper[TokenRow]:
-        return NextToken(self.model, runtime).learner()
+    def filler_row(self) -> TokenRow:
+        return SHORT_ROW
+
+    def plan_step(self, rows: int) -> StepPlan:
+        return replace(super().plan_step(rows), output="next_token")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from itertools import count, islice
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
@@ -14,25 +14,16 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.errors import UserError
 from megatrain.training.intake import Intake
-from megatrain.training.task import Stepper, Task, means_of
-from megatrain.training.throughput import bits_per_byte, gauge_of
-
-Row = TypeVar("Row")
+from megatrain.training.learner import Learner
+from megatrain.training.reporting import bits_per_byte
+from megatrain.training.task import means_of
 
 _BYTES = "bytes of the targets"
 
 
-class Evaluator(Generic[Row]):
-    def __init__(
-        self, task: Task[Row], stepper: Stepper[Row], intake: Intake[Row], config: Config, mesh: Mesh
-    ) -> None:
-        self._task, self._stepper, self._intake, self._config, self._mesh = (
-            task,
-            stepper,
-            intake,
-            config,
-            mesh,
-        )
+class Evaluator:
+    def __init__(self, learner: Learner, intake: Intake, config: Config, mesh: Mesh) -> None:
+        self._learner, self._intake, self._config, self._mesh = learner, intake, config, mesh
         self.sets = eval_sets(config.data)
 
     def run(self, step: int, stop_request: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
@@ -42,8 +33,8 @@ class Evaluator(Generic[Row]):
             by_set = {name: self._score(name, data, step, stop_request) for name, data in self.sets.items()}
         finally:
             restore_generators(generators, self._mesh.device)
-        sums = {key: sum(part[key] for part in by_set.values()) for key in next(iter(by_set.values()))}
-        weight, tokens, text_bytes = sums.pop("weight"), sums.pop("tokens"), sums.pop(_BYTES, 0)
+        sums = {key: sum(part[key] for part in by_set.values()) for each in by_set.values() for key in each}
+        weight, tokens, text_bytes = sums.pop("weight"), sums.pop("tokens"), sums.pop(_BYTES)
         metrics = {f"eval_{key}": mean for key, mean in means_of(sums, weight).items()}
         if text_bytes:
             metrics["eval_bits_per_byte"] = bits_per_byte(sums["loss"], text_bytes)
@@ -57,27 +48,31 @@ class Evaluator(Generic[Row]):
     def _score(
         self, name: str, data: DataConfig, step: int, stop_request: Callable[[], str | None]
     ) -> Counter[str]:
-        config, mesh = self._config, self._mesh
+        config, mesh, task = self._config, self._mesh, self._learner.task
         plan = LoaderPlan(
-            config.seed, lambda _: config.train.batch_size, mesh.data_rank, mesh.data_size, epochs=1
+            config.seed,
+            lambda _: config.train.batch_size,
+            mesh.data.rank,
+            mesh.data.size,
+            epochs=1,
+            digest=task.digest_row,
         )
         sums: Counter[str] = Counter()
-        gauge, own_bytes = gauge_of(self._stepper), 0
+        own_bytes = 0
         with mesh.world.together():
-            loader = self._task.open_loader(data, plan)
+            loader = task.open_data_loader(data, plan)
         with closing(loader):
             for _ in islice(count(), config.eval.max_batches):
-                _, share, totals = self._intake.take(loader, step, stop_request)
-                if totals.workload.weight:
-                    sums.update(self._stepper.score(share, totals.workload))
-                    sums.update(weight=totals.workload.weight, tokens=totals.targets)
-                    own_bytes += gauge.target_bytes(share.rows) if gauge else 0
+                _, batch, totals = self._intake.take(loader, step, stop_request)
+                if batch.weight:
+                    sums.update(task.score_global_batch(self._learner, batch))
+                    sums.update(weight=batch.weight, tokens=totals.targets)
+                    own_bytes += task.count_target_bytes(batch.rows)
                 if totals.last:
                     break
         if not sums:
             raise UserError(
                 f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
             )
-        if gauge:
-            sums[_BYTES] = sum(each for (each,) in mesh.world.gather_integers([own_bytes]))
+        sums[_BYTES] = sum(each for (each,) in mesh.data.gather_integers([own_bytes]))
         return sums

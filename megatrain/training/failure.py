@@ -1,14 +1,20 @@
-"""Making the cause of a failure, and not its echoes on other ranks, the last word."""
+"""Making a failure's cause, and not its echoes on other ranks, the last word; and advice on memory."""
 
 import logging
+import math
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
 
+from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloads, zero_stage
+from megatrain.config.schema import Config
 from megatrain.distributed.agreement import PeerFailure, Ranks, describe
+from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
+from megatrain.training.learner import MicroBatchLimits
 
 logger = logging.getLogger(__name__)
 
@@ -63,3 +69,82 @@ def _is_lost_contact(error: Exception) -> bool:
     return is_backend_error or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_CONTACT)
     )
+
+
+_HOST_SIGNS = ("can't allocate memory", "bad_alloc")
+_SIGNS = (*_HOST_SIGNS, "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+
+
+def _is_on_host(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in _HOST_SIGNS)
+
+
+def memory_advice(error: BaseException, config: Config, mesh: Mesh, limits: MicroBatchLimits) -> str:
+    """Changes that the run hasn't made yet, and that bear on what it was doing. Empty for other errors."""
+    if not _is_out_of_memory(error):
+        return ""
+    ranks, on_gpu = mesh.data.size, mesh.device.type == "cuda" and not _is_on_host(error)
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+
+    def was_in(name: str) -> bool:
+        return any(module.startswith(f"megatrain.{name}") for module in modules)
+
+    state = list(_smaller_state(config, ranks, on_gpu))
+    if was_in("training.saving"):
+        doing, changes = "while saving", ["--checkpoint.background false"] * config.checkpoint.background
+    elif was_in("inference"):
+        doing, changes = "while sampling", [*_smaller_rollout(config, ranks), *state]
+    elif was_in("training.loop"):
+        doing, changes = "in a step", [*_smaller_micro_batches(config, limits), *state]
+    else:
+        doing, changes = "while building the models", state
+    lines = [f"Out of memory {doing}. Any of these needs less, and the run resumes with it:"]
+    lines += [f"  {change}" for change in [*changes, "more ranks" if on_gpu else "more hosts"]]
+    if on_gpu:
+        lines.append(f"`megatrain plan STAGE` with this run's flags and --gpus {ranks} compares the layouts.")
+    return "\n".join(lines)
+
+
+def _smaller_micro_batches(config: Config, limits: MicroBatchLimits) -> Iterator[str]:
+    if 1 < limits.rows < math.inf:
+        yield f"--train.micro_batch_size {int(limits.rows) // 2}"
+    elif limits.rows > 1 and limits.tokens > 1:
+        yield f"--train.micro_batch_tokens {int(limits.tokens) // 2}  # a longer row still runs, alone"
+    if config.model.activation_checkpointing != "full":
+        yield "--model.activation_checkpointing full"
+    if not config.model.fast_path:
+        yield "--model.fast_path true"
+
+
+def _smaller_rollout(config: Config, ranks: int) -> Iterator[str]:
+    rl = config.rl
+    sequences = min(rl.max_sequences, math.ceil(config.train.batch_size / ranks) * rl.group_size)
+    if sequences >= 2 * rl.group_size:
+        yield f"--rl.max_sequences {sequences // 2}"
+    if rl.sampler == "gathered" and ranks > 1:
+        yield "--rl.sampler sharded  # under FSDP or ZeRO-3"
+
+
+def _smaller_state(config: Config, ranks: int, on_gpu: bool) -> Iterator[str]:
+    if config.engine == "deepspeed":
+        ds_config = load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)
+        if ranks > 1 and zero_stage(ds_config) < 3:
+            yield "--ds_config zero3.json"
+        if on_gpu and not offloads(ds_config, "param"):
+            yield "--ds_config zero3_offload.json"
+    else:
+        fsdp = config.fsdp
+        if ranks > 1 and fsdp.sharding != "full":
+            yield "--fsdp.sharding full" + " --fsdp.shard_size null" * bool(fsdp.shard_size)
+        if ranks > 1 and not fsdp.reshard_after_forward:
+            yield "--fsdp.reshard_after_forward true"
+        if on_gpu and not fsdp.cpu_offload:
+            yield "--fsdp.cpu_offload true"
+    if on_gpu and config.precision == "fp32":
+        yield "--precision amp_bf16"

@@ -4,16 +4,15 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from megatrain.data.batch import Batch
-from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
+from megatrain.training.learner import Learner
 from megatrain.training.stopping import REASONS, StopAgreed
-from megatrain.training.task import Share, Stepper, Task, Workload
-
-Row = TypeVar("Row")
+from megatrain.training.task import GlobalBatch
 
 _HASH_RANGE = 2**63
 BAD_ROWS = "bad_rows.jsonl"
@@ -25,7 +24,7 @@ class _Report(NamedTuple):
     failed: int = 0
     stop: int = -1
     weight: int = 0
-    passes: int = 0
+    micro_batches: int = 0
     rows: int = 0
     tokens: int = 0
     targets: int = 0
@@ -40,9 +39,8 @@ class _Report(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchTotals:
-    """The global batch, as every rank knows it."""
+    """What the log and the clocks count of a global batch."""
 
-    workload: Workload
     rows: int
     tokens: int
     targets: int
@@ -79,19 +77,19 @@ class BadRowBook:
         self.origins |= fresh.keys()
 
 
-class Intake(Generic[Row]):
-    def __init__(self, task: Task[Row], stepper: Stepper[Row], ranks: Ranks, bad_rows: BadRowBook) -> None:
-        self._task, self._stepper, self._ranks, self._bad_rows = task, stepper, ranks, bad_rows
+class Intake:
+    def __init__(self, learner: Learner, mesh: Mesh, bad_rows: BadRowBook) -> None:
+        self._task, self._limits, self._mesh, self._bad_rows = learner.task, learner.limits, mesh, bad_rows
         self._started = time.monotonic()
 
     def take(
         self,
-        loader: Iterator[Batch[Row]],
+        loader: Iterator[Batch[Any]],
         step: int,
         stop_request: Callable[[], str | None] = lambda: None,
         error: Exception | None = None,
-    ) -> tuple[Batch[Row], Share[Row], BatchTotals]:
-        """Collective. Every rank raises if any wishes to stop, or has an error of its own or its loader's."""
+    ) -> tuple[Batch[Any], GlobalBatch, BatchTotals]:
+        """Collective. Every rank raises if any asks to stop, or has an error of its own or its loader's."""
         report = _Report(failed=1)
         if error is None:
             try:
@@ -102,28 +100,31 @@ class Intake(Generic[Row]):
                 error = caught
         if reason := stop_request():
             report = report._replace(stop=REASONS.index(reason))
-        reports = [_Report(*values) for values in self._ranks.gather_integers(report)]
+        reports = [_Report(*values) for values in self._mesh.world.gather_integers(report)]
         # Before errors, since the signal that stops a run may also have ended its loader's worker processes.
         if (stop := max(report.stop for report in reports)) >= 0:
             raise StopAgreed(REASONS[stop])
         if any(report.failed for report in reports):
-            self._ranks.raise_any(error)
-        totals = _totals(reports)
-        if any(report.bad_rows for report in reports):
-            parts = self._ranks.gather([(row.origin, row.cause) for row in batch.bad_rows])
-            with self._ranks.together():
+            self._mesh.world.raise_any(error)
+        columns = list(zip(*reports, strict=True))
+        total, most = _Report(*map(sum, columns)), _Report(*map(max, columns))
+        if total.bad_rows:
+            parts = self._mesh.data.gather([(row.origin, row.cause) for row in batch.bad_rows])
+            with self._mesh.world.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
-        return batch, Share(batch.rows, batch.indices, step, batch.origins), totals
+        agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
+        return batch, agreed, _totals(reports, total, most)
 
-    def _report(self, batch: Batch[Row], waited_s: float) -> _Report:
-        sizes = [self._task.measure(row) for row in batch.rows]
+    def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
+        sizes = [self._task.measure_row(row) for row in batch.rows]
         # A sum of digests that include each row's place is the same for any split of the batch.
         digests = (
-            hashlib.blake2b(self._task.content(row), digest_size=8, salt=index.to_bytes(8)).digest()
-            for index, row in zip(batch.indices, batch.rows, strict=True)
+            hashlib.blake2b(digest, digest_size=8, salt=index.to_bytes(8)).digest()
+            for index, digest in zip(batch.indices, batch.digests, strict=True)
         )
         return _Report(
-            **self._stepper.workload(batch.rows)._asdict(),
+            weight=sum(size.weight for size in sizes),
+            micro_batches=len(self._limits.split([size.tokens for size in sizes])),
             rows=len(sizes),
             tokens=sum(size.tokens for size in sizes),
             targets=sum(size.targets for size in sizes),
@@ -137,11 +138,8 @@ class Intake(Generic[Row]):
         )
 
 
-def _totals(reports: list[_Report]) -> BatchTotals:
-    total = _Report(*map(sum, zip(*reports, strict=True)))
-    most = _Report(*map(max, zip(*reports, strict=True)))
+def _totals(reports: list[_Report], total: _Report, most: _Report) -> BatchTotals:
     return BatchTotals(
-        workload=Workload(total.weight, most.passes),
         rows=total.rows,
         tokens=total.tokens,
         targets=total.targets,

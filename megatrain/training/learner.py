@@ -1,94 +1,183 @@
 """One model's update from a global batch, the same however ranks and micro-batches divide it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from megatrain.distributed.mesh import Mesh
+from megatrain.config.schema import TrainConfig
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.collate import map_tensors
+from megatrain.data.loaders import eval_sets
 from megatrain.engines.engine import Engine
-from megatrain.models.spec import Weights, evaluating
+from megatrain.errors import UserError
+from megatrain.kernels.packing import to_device
+from megatrain.models.plain import autocast
+from megatrain.models.spec import ModelSpec, Weights, evaluating
 from megatrain.optim.optimizers import set_learning_rate
-from megatrain.training.micro_batches import MicroBatchLimits
-from megatrain.training.task import Objective, Share, SkipCheck, StepResult, Workload
+from megatrain.training.module_checks import ModuleChecks
+from megatrain.training.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
 
-Row = TypeVar("Row")
+if TYPE_CHECKING:
+    from megatrain.training.runtime import Runtime
 
 NOT_FINITE = "the gradient is not finite"
+_TAKEN_NAMES = (
+    *("step", "grad_norm", "lr", "tokens", "tokens_per_s", "skipped", "batch_hash", "epoch", "data_wait"),
+    "weight",
+)
+AUTO_TOKENS = {"cpu": 4096, "cuda": 8192}
+"""In an automatic micro-batch. On a GPU, language tasks plan their own number."""
 
 
-class Learner(Generic[Row]):
-    def __init__(
-        self,
-        engine: Engine,
-        objective: Objective[Row, Any],
-        initial_weights: Weights,
-        limits: MicroBatchLimits,
-        mesh: Mesh,
-    ) -> None:
-        self.engine, self.objective, self.initial_weights = engine, objective, initial_weights
-        self._limits, self._mesh = limits, mesh
-        self.saves_frozen = False
-        """Checkpoints hold the frozen weights too, where there is no source to record for them."""
+def is_automatic(config: TrainConfig) -> bool:
+    return config.micro_batch_size == "auto" and not config.micro_batch_tokens
 
-    @property
-    def learners(self) -> Mapping[str, "Learner[Any]"]:
-        return {"": self}
 
-    def workload(self, rows: Sequence[Row]) -> Workload:
-        sizes = [self.objective.measure(row) for row in rows]
-        return Workload(
-            sum(size.weight for size in sizes), len(self._limits.split([s.tokens for s in sizes]))
-        )
+@dataclass(frozen=True)
+class MicroBatchLimits:
+    rows: float = math.inf
+    tokens: float = math.inf
 
-    def agree(self, rows: Sequence[Row]) -> Workload:
-        """Collective. For rows that a stepper made itself; the loop agrees on a batch's workload for it."""
-        weights, passes = zip(*self._mesh.world.gather_integers(self.workload(rows)), strict=True)
-        return Workload(sum(weights), max(passes))
+    @classmethod
+    def of(cls, config: TrainConfig, auto_tokens: int) -> "MicroBatchLimits":
+        if config.micro_batch_size != "auto":
+            return cls(config.micro_batch_size, config.micro_batch_tokens or math.inf)
+        return cls(tokens=config.micro_batch_tokens or auto_tokens)
 
-    def train(self, share: Share[Row], agreed: Workload, lr: float, skip_reason: SkipCheck) -> StepResult:
+    def split(self, row_tokens: Sequence[int]) -> list[slice]:
+        """Consecutive rows, as many at a time as fit. A row over the token limit runs alone."""
+        slices, start, tokens = [], 0, 0
+        for index, count in enumerate(row_tokens):
+            if index > start and (index - start >= self.rows or tokens + count > self.tokens):
+                slices.append(slice(start, index))
+                start, tokens = index, 0
+            tokens += count
+        return [*slices, slice(start, len(row_tokens))] if row_tokens else []
+
+
+class Learner:
+    """A task's model on an engine. Its public methods are collective."""
+
+    def __init__(self, task: Task, spec: ModelSpec, engine: Engine, runtime: "Runtime") -> None:
+        self.task, self.engine, self.limits = task, engine, runtime.micro_batch_limits()
+        self.initial_weights: Weights | None = spec.weights
+        """Until the shards have been filled."""
+        self.is_plain = spec.forward is None
+        """No source holds a plain module's frozen weights, so checkpoints do."""
+        self.model: Any = spec.module if self.is_plain else spec.forward
+        self._runtime, self._mesh, self._part_names = runtime, runtime.mesh, ["loss"]
+        self._checks = ModuleChecks(spec, self._mesh.shard, runtime.first_step) if self.is_plain else None
+        with self._mesh.world.together():
+            self._filler = filler if (filler := task.filler_row()) is not None else self._first_row()
+
+    def batch_of(self, rows: list[Any], indices: list[int], step: int) -> GlobalBatch:
+        """For rows that a task made itself."""
+        sizes = [self.task.measure_row(row) for row in rows]
+        own = [sum(size.weight for size in sizes), len(self.limits.split([size.tokens for size in sizes]))]
+        weights, counts = zip(*self._mesh.data.gather_integers(own), strict=True)
+        return GlobalBatch(step, rows, indices, sum(weights), max(counts))
+
+    def gather(self, batch: GlobalBatch, values: Sequence[Any]) -> dict[int, Any]:
+        """From a JSON value for each of this rank's rows, all ranks' values by their places, in order."""
+        parts = self._mesh.data.gather(list(zip(batch.indices, values, strict=True)))
+        return dict(sorted((pair for part in parts for pair in part), key=lambda pair: pair[0]))
+
+    def train(self, batch: GlobalBatch, lr: float, skip_reason: SkipCheck) -> StepResult:
         assert self.engine.optimizer is not None
-        sums = self._zero_sums()
-        for index, (rows, is_real) in enumerate(self.passes(share, agreed)):
-            micro_batch = self.objective.collate(rows)
-            compute = partial(self._weighted_loss, micro_batch, is_real / agreed.weight, sums)
-            self.engine.accumulate(compute, last=index + 1 == agreed.passes)
-        loss, _, *parts = (total / agreed.weight for total in self.engine.reduce(sums))
-        metrics = dict(zip(self.objective.parts, parts, strict=True))
+        sums: dict[str, Tensor] = {}
+        with self._checks.same_buffers() if self._checks else nullcontext():
+            for index, (collated, step, is_real) in enumerate(self._micro_batches(batch, training=True)):
+                compute = partial(self._loss, collated, step, is_real / batch.weight, sums)
+                self.engine.accumulate(compute, last=index + 1 == batch.micro_batches)
+        parts = {
+            name: total / batch.weight for name, total in self._reduced(sums, self.engine.reduce).items()
+        }
+        loss = parts.pop("loss")
         if reason := skip_reason(loss):
             self.engine.discard()
-            return StepResult(loss, math.nan, reason, metrics)
+            return StepResult(loss, math.nan, reason, parts)
         set_learning_rate(self.engine.optimizer, lr)
         update = self.engine.apply()
-        return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, metrics)
+        return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, parts)
 
-    def score(self, share: Share[Row], agreed: Workload) -> dict[str, float]:
-        sums = self._zero_sums()
+    def score(self, batch: GlobalBatch) -> dict[str, float]:
+        """The loss and its parts in evaluation mode, summed over all ranks' rows."""
+        sums: dict[str, Tensor] = {}
         with evaluating(self.engine.module):
-            for rows, is_real in self.passes(share, agreed):
-                self.engine.infer(partial(self._weighted_loss, self.objective.collate(rows), is_real, sums))
-        torch.distributed.all_reduce(sums)
-        return dict(zip(["loss", *self.objective.parts], sums.tolist()[1:], strict=True))
+            for collated, step, is_real in self._micro_batches(batch, training=False):
+                self.engine.infer(partial(self._loss, collated, step, is_real, sums))
+        return self._reduced(sums, lambda own: self._mesh.loss.all_reduce(own).tolist())
 
-    def passes(self, share: Share[Row], agreed: Workload) -> Iterator[tuple[Share[Row], bool]]:
-        """The agreed number of micro-batches on every rank, each with whether it is real or a filler."""
-        slices = self._limits.split([self.objective.measure(row).tokens for row in share.rows])
-        for part in slices:
-            yield Share(share.rows[part], share.indices[part], share.step), True
-        for _ in range(agreed.passes - len(slices)):
-            yield Share([self.objective.filler()], [0], share.step), False
+    def map(self, batch: GlobalBatch, compute: Callable[[Any], Tensor]) -> list[Tensor]:
+        """`compute` of each of this rank's micro-batches. Fillers run too, but have no result."""
+        results = [(compute(each), is_real) for each, _, is_real in self._micro_batches(batch, training=True)]
+        return [result for result, is_real in results if is_real]
 
-    def _zero_sums(self) -> Tensor:
-        """For the loss, the loss without auxiliary terms, and each part."""
-        return torch.zeros(2 + len(self.objective.parts), dtype=torch.float64, device=self._mesh.device)
+    def _micro_batches(self, batch: GlobalBatch, training: bool) -> Iterator[tuple[Any, Step, bool]]:
+        """The agreed number on every rank, each with whether it is real or a filler."""
+        task, seed, device = self.task, self._runtime.config.seed, self._mesh.device
+        slices = self.limits.split([task.measure_row(row).tokens for row in batch.rows])
+        for part in slices + [None] * (batch.micro_batches - len(slices)):
+            rows, indices = (batch.rows[part], batch.indices[part]) if part else ([self._filler], [0])
+            keys = [
+                (seed, batch.step if training else task.digest_row(row).hex(), index)
+                for row, index in zip(rows, indices, strict=True)
+            ]
+            step = Step(number=batch.step, training=training, device=device, _row_keys=keys)
+            yield map_tensors(lambda tensor: tensor.to(device), task.collate(rows)), step, part is not None
 
-    def _weighted_loss(self, micro_batch: Any, factor: float, sums: Tensor) -> Tensor:
-        loss = self.objective.loss(micro_batch)
-        if factor:
-            main = loss.total if loss.without_auxiliary is None else loss.without_auxiliary
-            parts = [loss.parts.get(name, sums.new_zeros(())) for name in self.objective.parts]
-            sums += torch.stack([value.detach().double() for value in (loss.total, main, *parts)])
-        return loss.total.float() * factor
+    def _loss(self, collated: Any, step: Step, factor: float, sums: dict[str, Tensor]) -> Tensor:
+        with ExitStack() as stack:
+            if self._checks:
+                stack.enter_context(self._checks.same_block_calls(step.number))
+                stack.enter_context(autocast(self._mesh.device, self._runtime.precision.working))
+            named = _summed(self.task.loss(self.model, collated, step))
+        for name, value in named.items() if factor else ():
+            sums[name] = sums.get(name, 0) + value.detach().double()
+        return named["loss"].float() * factor
+
+    def _reduced(self, sums: dict[str, Tensor], reduce: Callable[[Tensor], list[float]]) -> dict[str, float]:
+        """Each part that any rank has. Only a name that is met for the first time costs another exchange."""
+        known, device = self._part_names, self._mesh.device
+        new = {name: total for name, total in sums.items() if name not in known}
+        zero = torch.zeros((), dtype=torch.float64, device=device)
+        marks = to_device([len(new), 1, *(name in sums for name in known[1:])], device)
+        totals = reduce(torch.cat([torch.stack([sums.get(name, zero) for name in known]), marks]))
+        any_new, *seen = totals[len(known) :]
+        parts = {name: total for name, total, is_seen in zip(known, totals, seen, strict=False) if is_seen}
+        added = self._mesh.loss.add_up({name: float(total) for name, total in new.items()}) if any_new else {}
+        known += added
+        return parts | added
+
+    def _first_row(self) -> Any:
+        """A rank may run a filler before it has been dealt any row, so it reads one for itself."""
+        config = self._runtime.config
+        data = config.data if self._runtime.folder else next(iter(eval_sets(config.data).values()))
+        plan = LoaderPlan(config.seed, lambda _: 1, epochs=1)
+        with closing(self.task.open_data_loader(data.model_copy(update={"queue_size": 1}), plan)) as loader:
+            while not ((batch := next(loader)).rows and weight_of(self.task, batch.rows[0])):
+                if batch.last:
+                    raise UserError(
+                        "data.train gives no row: the task leaves out every record, or weighs it 0"
+                    )
+        return batch.rows[0]
+
+
+def _summed(returned: Any) -> dict[str, Tensor]:
+    named = returned if isinstance(returned, Mapping) else {"loss": returned}
+    if "loss" not in named or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in named.items()):
+        kinds = {name: type(value).__name__ for name, value in named.items()}
+        raise UserError(
+            f'the task\'s loss() must return a tensor, or tensors by name with one called "loss"; got {kinds}'
+        )
+    if taken := [name for name in named if name in _TAKEN_NAMES or name.startswith("eval_")]:
+        raise UserError(
+            f"the task's loss() has a part called {taken[0]!r}, as the run's own log does; rename it"
+        )
+    return {name: value.sum(dtype=torch.float32) if value.ndim else value for name, value in named.items()}

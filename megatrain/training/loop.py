@@ -2,48 +2,46 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any
 
 from megatrain.config.schema import Config
 from megatrain.data.batch import Batch
-from megatrain.distributed.agreement import Ranks, describe
+from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
 from megatrain.monitor.progress import Clock, Progress
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BatchTotals, Intake
-from megatrain.training.learner import NOT_FINITE
+from megatrain.training.learner import NOT_FINITE, Learner
 from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
 from megatrain.training.stopping import StopAgreed, StopWatcher
-from megatrain.training.task import AfterStep, Share, Stepper, StepResult
+from megatrain.training.task import GlobalBatch, StepResult
 
 logger = logging.getLogger(__name__)
 
-Row = TypeVar("Row")
 
 NO_TARGET = "no row has a target"
 LISTED = "it is in train.skip_batches"
 
 
 @dataclass
-class Loop(Generic[Row]):
+class Loop:
     config: Config
     state: RunState
-    ranks: Ranks
-    stepper: Stepper[Row]
-    intake: Intake[Row]
-    evaluator: Evaluator[Row]
+    learner: Learner
+    intake: Intake
+    evaluator: Evaluator
     reporter: Reporter
     saver: Saver
     watcher: StopWatcher
-    after_step: Sequence[AfterStep] = ()
+    after_step: Sequence[Callable[[Progress, Progress, StepResult], None]]
 
-    def run(self, loader: Iterator[Batch[Row]]) -> str | None:
+    def run(self, loader: Iterator[Batch[Any]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
         state, stop_after = self.state, self.config.train.stop_after
         earlier_s = state.progress.seconds
@@ -52,13 +50,13 @@ class Loop(Generic[Row]):
             if stop_after is not None and before.step >= stop_after:
                 return "train.stop_after"
             try:
-                batch, share, totals = self._take(loader, before.step + 1)
+                batch, agreed, totals = self._take(loader, before.step + 1)
             except StopAgreed as reason:
                 return str(reason)
 
             covered = Clock(1, totals.tokens, totals.consumed - before.consumed)
             lr = state.schedule.rate(covered)
-            result = self._update(batch, share, totals, lr)
+            result = self._update(agreed, lr)
             if not result.skipped:
                 state.schedule.advance(covered + Clock(tokens=result.generated_tokens))
             if result.skipped != LISTED:
@@ -78,7 +76,7 @@ class Loop(Generic[Row]):
                     call(before, state.progress, result)
         return None
 
-    def _take(self, loader: Iterator[Batch[Row]], step: int) -> tuple[Batch[Row], Share[Row], BatchTotals]:
+    def _take(self, loader: Iterator[Batch[Any]], step: int) -> tuple[Batch[Any], GlobalBatch, BatchTotals]:
         try:
             return self.intake.take(loader, step, self.watcher.stop_request, self.saver.failure())
         except UserError:
@@ -87,18 +85,17 @@ class Loop(Generic[Row]):
                 self.saver.save_now()
             raise
 
-    def _update(self, batch: Batch[Row], share: Share[Row], totals: BatchTotals, lr: float) -> StepResult:
-        if any(first <= share.step <= last for first, last in self.config.train.skip_batches):
+    def _update(self, batch: GlobalBatch, lr: float) -> StepResult:
+        if any(first <= batch.step <= last for first, last in self.config.train.skip_batches):
             return StepResult(math.nan, math.nan, LISTED)
-        if not totals.workload.weight:
+        if not batch.weight:
             return StepResult(math.nan, math.nan, NO_TARGET)
         try:
-            return self.stepper.train(
-                share, totals.workload, lr, partial(self.state.guard.skip_reason, share.step)
-            )
+            skip_reason = partial(self.state.guard.skip_reason, batch.step)
+            return self.learner.task.train_global_batch(self.learner, batch, lr, skip_reason)
         except Exception as error:
             with suppress(UserError):
-                self.reporter.crash(share.step, batch, describe(error))
+                self.reporter.crash(batch, describe(error))
             raise
 
     def _evaluate_if_due(self, before: Progress) -> float | None:

@@ -1,23 +1,24 @@
 """What a run says about its steps: the bar, the log lines and the metrics."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from megatrain.data.batch import Batch
+from megatrain.distributed.mesh import Mesh
 from megatrain.monitor.console import ProgressBar
-from megatrain.monitor.hardware import peak_tflops
+from megatrain.monitor.hardware import peak_memory_bytes, peak_tflops
 from megatrain.monitor.profiling import StepProfiler
 from megatrain.monitor.progress import Progress
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.intake import BatchTotals
 from megatrain.training.run_state import RunState
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import Stepper, StepResult
-from megatrain.training.throughput import Throughput, gauge_of
+from megatrain.training.task import GlobalBatch, StepResult, Task
 
 logger = logging.getLogger(__name__)
 
@@ -26,16 +27,16 @@ _SOURCE = "source/"
 
 
 class Reporter:
-    def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, stepper: Stepper[Any]) -> None:
+    def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, task: Task) -> None:
         settings, mesh, ranks = runtime.config.log, runtime.mesh, runtime.mesh.world
         self._config, self._ranks, self._metrics = runtime.config, ranks, runtime.metrics
-        self._state, self._folder = state, folder
+        self._state, self._folder, self._data_ranks = state, folder, mesh.data
         self._first_share = state.length.share(state.progress.clock)
         self._bar = ProgressBar(self._first_share, visible=ranks.is_first)
         self._profiler = StepProfiler(settings.profile if ranks.is_first else None, folder.path / "profile")
         self._profiler.before(state.progress.step + 1)
         peak = settings.peak_tflops or peak_tflops(mesh.device, runtime.precision.working)
-        self._throughput = Throughput(gauge_of(stepper), mesh, peak)
+        self._throughput = Throughput(task, mesh, peak)
         self._started = time.monotonic()
 
     def step(
@@ -87,7 +88,7 @@ class Reporter:
         }
         if by_source:
             metrics |= {f"share/{name}": count / sum(by_source.values()) for name, count in by_source.items()}
-            for epochs in self._ranks.gather(batch.source_epochs):
+            for epochs in self._data_ranks.gather(batch.source_epochs):
                 for name, epoch in epochs.items():
                     metrics[f"epoch/{name}"] = min(epoch, metrics.get(f"epoch/{name}", epoch))
         if self._state.bad_rows.origins:
@@ -96,15 +97,15 @@ class Reporter:
 
     def _record_skip(self, batch: Batch[Any], reason: str) -> None:
         step, mine = self._state.progress.step, list(zip(batch.indices, batch.origins, strict=True))
-        rows = [origin for _, origin in sorted(row for part in self._ranks.gather(mine) for row in part)]
+        rows = [origin for _, origin in sorted(row for part in self._data_ranks.gather(mine) for row in part)]
         logger.warning("Step %d made no update: %s. Its rows are in %s.", step, reason, SKIPPED)
         if self._ranks.is_first:
             self._folder.append(SKIPPED, [{"step": step, "reason": reason, "rows": rows}])
 
-    def crash(self, step: int, batch: Batch[Any], reason: str) -> None:
+    def crash(self, batch: GlobalBatch, reason: str) -> None:
         """Each rank records its own rows, since it can no longer count on the others."""
         record = {
-            "step": step,
+            "step": batch.step,
             "reason": f"crashed: {reason}",
             "rank": self._ranks.rank,
             "rows": batch.origins,
@@ -136,3 +137,51 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
         f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}"
         for key, value in metrics.items()
     )
+
+
+def bits_per_byte(summed_cross_entropy: float, target_bytes: float) -> float:
+    return summed_cross_entropy / math.log(2) / target_bytes
+
+
+class Throughput:
+    """How fast a run goes and what it uses, over the steps since it last logged."""
+
+    def __init__(self, task: Task, mesh: Mesh, peak_tflops: float | None) -> None:
+        self._task, self._mesh, self._peak_tflops = task, mesh, peak_tflops
+        self.restart()
+
+    def restart(self) -> None:
+        self._start, self._tokens, self._waited_s, self._own_flops = time.monotonic(), 0, 0.0, 0.0
+
+    def leave_out(self, seconds: float) -> None:
+        self._start += seconds
+
+    def add(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> None:
+        self._tokens += totals.tokens + result.generated_tokens
+        self._waited_s += totals.waited_s
+        if not math.isnan(result.loss):
+            self._own_flops += self._task.count_row_flops(rows) or 0
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self._tokens / (time.monotonic() - self._start)
+
+    def metrics(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> dict[str, float]:
+        """Collective, with the step that was added last."""
+        seconds, mesh = time.monotonic() - self._start, self._mesh
+        own = [round(self._own_flops / 1e3), self._task.count_target_bytes(rows)]
+        kiloflops, text_bytes, memory = zip(
+            *mesh.world.gather_integers([*own, peak_memory_bytes(mesh.device)]), strict=True
+        )
+        metrics = {
+            "tokens_per_s": self._tokens / seconds,
+            "data_wait": min(1.0, self._waited_s / seconds),
+            "peak_memory_gib": max(memory) / 2**30,
+        }
+        if self._task.count_row_flops([]) is not None:
+            metrics["tflops"] = sum(kiloflops) / 1e9 / seconds / mesh.world.size
+            metrics |= {"mfu": metrics["tflops"] / self._peak_tflops} if self._peak_tflops else {}
+        if any(text_bytes):
+            cross_entropy = result.metrics.get("cross_entropy", result.loss)
+            metrics["bits_per_byte"] = bits_per_byte(cross_entropy * totals.targets, sum(text_bytes))
+        return metrics

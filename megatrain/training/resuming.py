@@ -1,6 +1,8 @@
 """Which checkpoint a run starts from, and whether it may."""
 
+import datetime
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,3 +93,32 @@ def _listed(changes: dict[str, str]) -> str:
     lines = list(changes.values())
     more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
     return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)
+
+
+def with_fixed_date(config: Config, ranks: Ranks) -> Config:
+    """Collective. A run keeps the first day that its template printed, so a resume gets the same rows."""
+    if config.chat.date:
+        return config
+    day = ranks.on_rank_zero(lambda: _earlier_day(config) or datetime.date.today().isoformat())
+    chat = config.chat.model_copy(update={"date": datetime.date.fromisoformat(day)})
+    return config.model_copy(update={"chat": chat})
+
+
+def _earlier_day(config: Config) -> str | None:
+    if config.resume == "never":
+        return None
+    if day := _day_in(RunFolder(config.output_dir).config()):
+        return day
+    named = None if config.resume in ("auto", "required") else config.resume
+    for location in filter(None, (config.checkpoint.dir, named)):
+        with suppress(UserError):  # The run itself says what is wrong with a checkpoint.
+            if day := _day_in(Checkpoint.open(location).state.get("config")):
+                return day
+    return None
+
+
+def _day_in(settings: Any) -> str | None:
+    try:
+        return datetime.date.fromisoformat(str(settings["chat"]["date"])).isoformat()
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -3,8 +3,9 @@
 import logging
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets, fingerprint
-from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
@@ -23,22 +24,21 @@ from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
 from megatrain.optim.state import require_same_optimizer
 from megatrain.training.evaluation import Evaluator
-from megatrain.training.failure import record_failure
+from megatrain.training.failure import memory_advice, record_failure
+from megatrain.training.hooks import call_hooks
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
+from megatrain.training.language_task import LanguageTask
+from megatrain.training.learner import MicroBatchLimits
 from megatrain.training.loop import Loop
-from megatrain.training.memory_advice import memory_advice
-from megatrain.training.micro_batches import MicroBatchLimits
 from megatrain.training.reporting import SKIPPED, Reporter
-from megatrain.training.resuming import check_fresh_start, check_resume, find_start
-from megatrain.training.run_state import RunState
+from megatrain.training.resuming import check_fresh_start, check_resume, find_start, with_fixed_date
+from megatrain.training.run_state import Learners, RunState
 from megatrain.training.runtime import MicroBatchFit, Runtime
 from megatrain.training.saving import Saver
 from megatrain.training.stopping import STOP_FILE, StopWatcher
-from megatrain.training.task import Identity, Stepper, Task
+from megatrain.training.task import Identity, Task
 
 logger = logging.getLogger(__name__)
-
-Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,14 @@ class Outcome:
 
 
 def run_task(
-    task: Task[Any],
-    config: Config,
-    mesh: Mesh,
-    resume_command: str | None = None,
-    fit: MicroBatchFit | None = None,
+    task: Task, config: Config, resume_command: str | None = None, fit: MicroBatchFit | None = None
 ) -> Outcome:
     """Collective. Train, or go on training, in `config.output_dir`."""
+    mesh = join_mesh(config.device, config.distributed.timeout.amount)
+    if isinstance(task, LanguageTask) and task.chat:
+        config = with_fixed_date(config, mesh.world)
+    with mesh.world.together():
+        task.configure_run(config)
     return _Run(task, config, mesh, resume_command, fit).execute()
 
 
@@ -72,10 +73,10 @@ def check_data(config: Config) -> dict[str, Any]:
     return fingerprint(config.data) | {"seed": config.seed}
 
 
-class _Run(Generic[Row]):
+class _Run:
     def __init__(
         self,
-        task: Task[Row],
+        task: Task,
         config: Config,
         mesh: Mesh,
         resume_command: str | None,
@@ -126,7 +127,7 @@ class _Run(Generic[Row]):
             keep_freed_memory()
         runtime = Runtime(config, self._mesh, self._folder)
         checkpoint = find_start(config, self._store, self._ranks)
-        identity = self._task.identify(runtime)
+        identity = self._task.identify_run(runtime)
         identity = replace(identity, data=identity.data | sources)
         if checkpoint:
             state.restore(checkpoint.state, check_resume(checkpoint, config, identity.model, identity.data))
@@ -148,12 +149,12 @@ class _Run(Generic[Row]):
         # Opened before the models, so that the queue fills while they load.
         with self._ranks.together():
             loader = self._cleanup.enter_context(
-                closing(self._task.open_loader(config.data, self._loader_plan()))
+                closing(self._task.open_data_loader(config.data, self._loader_plan()))
             )
         runtime.first_step = state.progress.step + 1
-        stepper = self._task.start(runtime)
-        state.load_models(stepper, checkpoint)
-        loop = self._build_loop(runtime, stepper, identity)
+        learners = self._task.build_learners(runtime)
+        state.load_models(learners, checkpoint)
+        loop = self._build_loop(runtime, learners, identity)
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
         if checkpoint and is_own:
@@ -169,11 +170,12 @@ class _Run(Generic[Row]):
         return LoaderPlan(
             seed=self._config.seed,
             batch_size_at=self._config.train.batch_size_at,
-            rank=mesh.data_rank,
-            ranks=mesh.data_size,
+            rank=mesh.data.rank,
+            ranks=mesh.data.size,
             epochs=state.length.whole_epochs,
             first_step=state.progress.step + 1,
             position=state.position,
+            digest=self._task.digest_row,
         )
 
     def _open_records(self, runtime: Runtime) -> None:
@@ -185,30 +187,23 @@ class _Run(Generic[Row]):
         runtime.metrics = MetricsLog(self._folder, step, self._config)
         self._cleanup.callback(runtime.metrics.close)
 
-    def _build_loop(self, runtime: Runtime, stepper: Stepper[Row], identity: Identity) -> Loop[Row]:
+    def _build_loop(self, runtime: Runtime, learners: Learners, identity: Identity) -> Loop:
         config, state, ranks = self._config, self._state, self._ranks
-        engine = stepper.learners[""].engine
+        learner = learners[""]
+        engine = learner.engine
         layout = {"engine": engine.layout, "ranks": ranks.size, "precision": runtime.precision.name}
-        trained = sum(torch.Size(piece.shape).numel() for piece in engine.pieces.values())
+        trained = sum(torch.Size(shard.shape).numel() for shard in engine.shards.values())
         logger.info(
             f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._mesh.device.type} "
             f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}, into {self._folder.path}"
         )
-        intake = Intake(self._task, stepper, ranks, state.bad_rows)
-        evaluator = Evaluator(self._task, stepper, intake, config, self._mesh)
-        reporter = Reporter(runtime, state, self._folder, stepper)
-        saver = Saver(config, self._store, state, stepper, identity, layout)
+        intake = Intake(learner, self._mesh, state.bad_rows)
+        evaluator = Evaluator(learner, intake, config, self._mesh)
+        reporter = Reporter(runtime, state, self._folder, self._task)
+        saver = Saver(config, self._store, state, learners, identity, layout)
+        runtime.after_step.append(partial(call_hooks, learner, runtime))
         return Loop(
-            config,
-            state,
-            ranks,
-            stepper,
-            intake,
-            evaluator,
-            reporter,
-            saver,
-            self._watcher,
-            runtime.after_step,
+            config, state, learner, intake, evaluator, reporter, saver, self._watcher, runtime.after_step
         )
 
     def _stop(self, reason: str) -> Outcome:

@@ -1,6 +1,7 @@
 """Everything that a resume restores, and how it goes into and out of a checkpoint."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -19,7 +20,9 @@ from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_
 from megatrain.training.guard import SpikeGuard
 from megatrain.training.intake import BadRowBook
 from megatrain.training.learner import Learner
-from megatrain.training.task import Stepper
+
+Learners = Mapping[str, Learner]
+"""By their prefix in a checkpoint."""
 
 
 class RunState:
@@ -40,33 +43,33 @@ class RunState:
         return self.length.share(self.progress.clock) >= 1
 
     def gather_counts(self) -> dict[str, int]:
-        return self._mesh.world.add_up(+self.counts)
+        return self._mesh.data.add_up(+self.counts)
 
-    def gather(self, stepper: Stepper[Any]) -> dict[str, Any]:
+    def gather(self, learners: Learners) -> dict[str, Any]:
         """Collective: the whole state but for tensors, as JSON."""
-        positions = self._mesh.world.gather(self.position)
+        positions = self._mesh.data.gather(self.position)
         whole = None if positions[0] is None else {key: part[key] for part in positions for key in part}
         state: dict[str, Any] = {
             "progress": asdict(self.progress),
             "schedule": self.schedule.state(),
             "guard": self.guard.state(),
-            "random": self._mesh.world.gather(capture_generators(self._mesh.device)),
+            "random": self._mesh.activations.gather(capture_generators(self._mesh.device)),
             "data": {
                 "position": whole,
                 "counts": self.gather_counts(),
                 "bad_rows": sorted(self.bad_rows.origins),
             },
         }
-        for prefix, learner in stepper.learners.items():
+        for prefix, learner in learners.items():
             scale = learner.engine.loss_scale()
             state[f"{prefix}optimizer"] = describe_optimizer(learner.engine, self._config.optim)
             state[f"{prefix}scaler"] = scale and scale._asdict()
         return state
 
-    def tensors(self, stepper: Stepper[Any]) -> dict[str, Shard]:
+    def tensors(self, learners: Learners) -> dict[str, Shard]:
         tensors: dict[str, Shard] = {}
-        for prefix, learner in stepper.learners.items():
-            weights = weight_shards(learner.engine, self._mesh.world.rank, learner.saves_frozen)
+        for prefix, learner in learners.items():
+            weights = weight_shards(learner.engine, learner.is_plain)
             tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
         return tensors
@@ -88,30 +91,32 @@ class RunState:
             return
         self.position = saved["data"]["position"]
         self.bad_rows.origins = set(saved["data"]["bad_rows"])
-        if self._mesh.world.is_first:
+        if self._mesh.data.is_first:
             self.counts = Counter(saved["data"]["counts"])
 
-    def load_models(self, stepper: Stepper[Any], checkpoint: Checkpoint | None) -> None:
+    def load_models(self, learners: Learners, checkpoint: Checkpoint | None) -> None:
         """Collective. Last of all start-up, since it also sets the random generators."""
-        ranks = self._mesh.world
-        check_patterns(self._config.optim, [learner.engine for learner in stepper.learners.values()])
-        for prefix, learner in stepper.learners.items():
-            with ranks.together():
-                if checkpoint is None:
-                    load_weights(learner.engine, learner.initial_weights)
-                else:
-                    self._load_learner(learner, checkpoint, prefix)
+        check_patterns(self._config.optim, [learner.engine for learner in learners.values()])
+        for prefix, learner in learners.items():
+            with self._mesh.world.together():
+                self._load_learner(learner, checkpoint, prefix)
             learner.engine.refresh()
+        ranks = self._mesh.activations
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
         saved = checkpoint.state.get("random", []) if checkpoint else []
         if len(saved) == ranks.size:
             restore_generators(saved[ranks.rank], self._mesh.device)
 
-    def _load_learner(self, learner: Learner[Any], checkpoint: Checkpoint, prefix: str) -> None:
-        engine, weights = learner.engine, f"{prefix}model/"
-        if engine.frozen_pieces and not learner.saves_frozen:
-            load_weights(engine, learner.initial_weights, engine.frozen_pieces.keys())
-        checkpoint.load_into(_keyed(weights, weight_shards(engine, 0, learner.saves_frozen)), weights)
+    def _load_learner(self, learner: Learner, checkpoint: Checkpoint | None, prefix: str) -> None:
+        engine, weights, initial = learner.engine, f"{prefix}model/", learner.initial_weights
+        learner.initial_weights = None
+        assert initial is not None
+        if checkpoint is None:
+            load_weights(engine, initial)
+            return
+        if engine.frozen_shards and not learner.is_plain:
+            load_weights(engine, initial, engine.frozen_shards.keys())
+        checkpoint.load_into(_keyed(weights, weight_shards(engine, learner.is_plain)), weights)
         load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
         if scaler := checkpoint.state.get(f"{prefix}scaler"):
             engine.set_loss_scale(LossScale(**scaler))

@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, TypeVar
 
 import torch
 
@@ -15,7 +14,7 @@ from megatrain.data.loaders import stored_bytes
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine, EngineSettings
 from megatrain.engines.loading import create_engine, create_frozen_engine
-from megatrain.engines.precision import Precision, has_bf16, resolve_precision
+from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import use_float8
@@ -25,20 +24,17 @@ from megatrain.monitor.progress import Progress, RunLength
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import build_optimizer, optimizer_of
-from megatrain.training.learner import Learner
-from megatrain.training.micro_batches import AUTO_TOKENS, MicroBatchLimits, is_automatic
-from megatrain.training.task import AfterStep, Objective
+from megatrain.training.learner import AUTO_TOKENS, Learner, MicroBatchLimits, is_automatic
+from megatrain.training.task import StepResult, Task
 
 logger = logging.getLogger(__name__)
-
-Row = TypeVar("Row")
 
 # Some ten minutes of a rank's arithmetic, after which compiling has repaid its minute or so.
 _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
 _BYTES_PER_TOKEN = 4
 
-MicroBatchFit = Callable[[Mesh, Precision, int], int]
-"""Gives the most tokens in a pass on a device with so many bytes."""
+MicroBatchFit = Callable[["Runtime", int], int]
+"""Gives the most tokens in a micro-batch on a device with so many bytes."""
 
 
 class Runtime:
@@ -56,23 +52,31 @@ class Runtime:
         self._settings = EngineSettings(
             mesh, self.precision, config.optim.clip or 0.0, config.fsdp, ds_config
         )
-        if mesh.device.type == "cuda":
-            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
-            torch.backends.cudnn.allow_tf32 = config.tf32
+        allow_tf32(config.tf32, mesh.device)
+        self._specs: dict[int, ModelSpec] = {}
         self._auto_tokens = AUTO_TOKENS[mesh.device.type]
         self.first_step = 1
         """Of this launch."""
         self.metrics: MetricsLog | None = None
-        """On the first rank, from `Task.start` on."""
-        self.after_step: list[AfterStep] = []
-        """What a task wants called, on every rank, when a step has been logged, evaluated and saved."""
+        """On the first rank, from `Task.build_learners` on."""
+        self.after_step: list[Callable[[Progress, Progress, StepResult], None]] = []
+        """Called on every rank, with the progress before and after a step, once that is logged and saved."""
 
     def samples_are_due(self, before: Progress, after: Progress) -> bool:
         length, every = RunLength(self.config.train), self.config.log.sample_every
         return length.is_due(every, before, after) or length.share(after.clock) >= 1
 
-    def learner(self, spec: ModelSpec, objective: Objective[Row, Any], lr_scale: float = 1.0) -> Learner[Row]:
+    def spec_of(self, task: Task) -> ModelSpec:
+        """Collective. Built once, for the task's learner."""
+        if id(task) not in self._specs:
+            with self.mesh.world.together():
+                self._specs[id(task)] = task.build_model_spec(self)
+        return self._specs[id(task)]
+
+    def learner(self, task: Task, lr_scale: float = 1.0) -> Learner:
         """Collective. Its rate is `lr_scale` times the schedule's."""
+        spec = self.spec_of(task)
+        del self._specs[id(task)]
         if not any(parameter.requires_grad for parameter in spec.module.parameters()):
             raise UserError("the model has no parameter to train")
         self._tune(spec, self.config.model.activation_checkpointing)
@@ -82,8 +86,8 @@ class Runtime:
             self._settings,
             partial(build_optimizer, self.config.optim, lr_scale, matrices=matrices),
         )
-        optimizer_of(engine).attach(engine, self.mesh)
-        return Learner(engine, objective, spec.weights, self.micro_batch_limits(), self.mesh)
+        optimizer_of(engine).attach(engine)
+        return Learner(task, spec, engine, self)
 
     def frozen(self, spec: ModelSpec) -> Engine:
         """Collective. A reference or reward model, with its weights loaded."""
@@ -103,7 +107,7 @@ class Runtime:
         if not has_compiler or self.folder is None:
             return False
         parameters = sum(parameter.numel() for parameter in spec.module.parameters())
-        flops = 6 * parameters * self._planned_tokens / self.mesh.data_size
+        flops = 6 * parameters * self._planned_tokens / self.mesh.world.size
         return flops > _FLOPS_WORTH_COMPILING[device]
 
     @cached_property
@@ -123,6 +127,8 @@ class Runtime:
                 raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
             use_float8(spec.blocks, self.mesh.device)
         compiled = self.compiles(spec)
+        if spec.forward is not None:
+            spec.forward.compiled = compiled
         for block in spec.blocks:
             tune_block(block, checkpointing, compiled, spec.shapes_vary)
 
@@ -138,7 +144,7 @@ class Runtime:
 
         def decide() -> int:
             try:
-                return fit(mesh, self.precision, memory)
+                return fit(self, memory)
             except Exception as error:  # An estimate that fails mustn't stop a run that wouldn't.
                 logger.warning(
                     "Micro-batches hold up to %d tokens; planning failed: %s", self._auto_tokens, error

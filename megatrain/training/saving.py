@@ -7,8 +7,8 @@ from typing import Any
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
 from megatrain.monitor.progress import Progress
-from megatrain.training.run_state import RunState
-from megatrain.training.task import Identity, Stepper
+from megatrain.training.run_state import Learners, RunState
+from megatrain.training.task import Identity
 
 logger = logging.getLogger(__name__)
 
@@ -19,11 +19,11 @@ class Saver:
         config: Config,
         store: CheckpointStore,
         state: RunState,
-        stepper: Stepper[Any],
+        learners: Learners,
         identity: Identity,
         layout: dict[str, Any],
     ) -> None:
-        self._config, self._store, self._state, self._stepper = config, store, state, stepper
+        self._config, self._store, self._state, self._learners = config, store, state, learners
         self._identity, self._layout = identity, layout
         self.saved_step: int | None = None
         self.best_eval_loss: float | None = None
@@ -52,7 +52,7 @@ class Saver:
         return self._store.failure()
 
     def _save(self, eval_loss: float | None, permanent: bool) -> None:
-        step, state = self._state.progress.step, self._state.gather(self._stepper)
+        step, state = self._state.progress.step, self._state.gather(self._learners)
         state["data"]["fingerprint"] = self._identity.data
         state |= {
             "stage": self._identity.model["stage"],
@@ -66,5 +66,5 @@ class Saver:
             "permanent": permanent,
         }
         logger.info("Saving %s", self._store.path_of(step))
-        self._store.save(step, self._state.tensors(self._stepper), state, self._identity.files)
+        self._store.save(step, self._state.tensors(self._learners), state, self._identity.files)
         self.saved_step = step

@@ -1,78 +1,64 @@
-"""What a stage supplies to the loop. None of it knows which engine runs it."""
+"""`Task`, which says what is trained, and what it is handed. It knows no engine and no layout."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import Loader, LoaderPlan
+from megatrain.config.schema import Config
+from megatrain.config.stages import CUSTOM, Stage
+from megatrain.data.batch import BadRecord, Encoded, Loader, LoaderPlan, Record
+from megatrain.data.collate import collate, digest
+from megatrain.data.loaders import open_record_loader
+from megatrain.distributed.agreement import describe
+from megatrain.distributed.seeds import derive_seed
+from megatrain.errors import UserError
+from megatrain.models.plain import construct_spec
+from megatrain.models.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from megatrain.monitor.progress import Progress
     from megatrain.training.learner import Learner
     from megatrain.training.runtime import Runtime
 
-Row = TypeVar("Row")
-MicroBatch = TypeVar("MicroBatch")
-
 _COUNT = "count of "
+# Each open loader has a thread, and a user's code needn't be safe for two.
+_ENCODING = threading.Lock()
+
+SkipCheck = Callable[[float], str | None]
+"""Takes a step's loss, and gives the reason to skip its update, if any."""
 
 
 class RowSize(NamedTuple):
     weight: int
-    """The row's part of the number that the summed loss is divided by: its targets, or 1 for a pair."""
     tokens: int
     targets: int
 
 
 @dataclass(frozen=True)
-class Share(Generic[Row]):
-    """Rows of a step's global batch, with their places in it."""
+class GlobalBatch:
+    """This rank's rows of a step, and what all ranks have agreed on about the whole."""
 
-    rows: list[Row]
-    indices: list[int]
     step: int
-    origins: Sequence[str] = ()
-    """Where each row came from, for people to read. A micro-batch has none."""
-
-
-class Workload(NamedTuple):
-    """Of one rank; or, once agreed, the sum of all ranks' weights and the most passes that any needs."""
-
+    rows: list[Any]
+    indices: list[int]
+    """Each row's place among all ranks' rows."""
     weight: int
-    passes: int
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Sums over a micro-batch, not means: the loop divides by the global weight, once."""
-
-    total: Tensor
-    parts: Mapping[str, Tensor] = field(default_factory=dict)
-    without_auxiliary: Tensor | None = None
-    """What evaluation reports, if not `total`."""
-
-
-class Objective(Protocol[Row, MicroBatch]):
-    """A loss over rows."""
-
-    @property
-    def parts(self) -> Sequence[str]:
-        """The names that `Loss.parts` may have."""
-
-    def measure(self, row: Row) -> RowSize: ...
-
-    def filler(self) -> Row:
-        """A small valid row, which a rank that is short of rows runs at weight zero."""
-
-    def collate(self, share: Share[Row]) -> MicroBatch:
-        """Runs before the model's forward pass and on every rank alike, so it may consult frozen models."""
-
-    def loss(self, micro_batch: MicroBatch) -> Loss:
-        """Runs inside the model's forward pass, where its weights can be read."""
+    """Of all ranks' rows."""
+    micro_batches: int
+    """The most that any rank needs."""
+    origins: Sequence[str] = ()
+    """Where each row came from, for people to read."""
 
 
 @dataclass(frozen=True)
@@ -98,28 +84,6 @@ def means_of(sums: Mapping[str, float], weight: float) -> dict[str, float]:
     return {name: sums[name] / count if count else math.nan for name, count in counts.items()}
 
 
-AfterStep = Callable[["Progress", "Progress", StepResult], None]
-"""Takes the progress before and after a step, and its result."""
-
-SkipCheck = Callable[[float], str | None]
-"""Takes a step's loss, and gives the reason to skip its update, if any."""
-
-
-class Stepper(Protocol[Row]):
-    """Turns batches into updates. A `Learner` is the usual one; RL brings its own."""
-
-    @property
-    def learners(self) -> Mapping[str, "Learner[Any]"]:
-        """By their prefix in a checkpoint; the main model's is empty."""
-
-    def workload(self, rows: Sequence[Row]) -> Workload: ...
-
-    def train(self, share: Share[Row], agreed: Workload, lr: float, skip_reason: SkipCheck) -> StepResult: ...
-
-    def score(self, share: Share[Row], agreed: Workload) -> dict[str, float]:
-        """Sums over all ranks' rows of `loss` and other figures. Evaluation reports `means_of` them."""
-
-
 @dataclass(frozen=True)
 class Identity:
     """What a checkpoint records about a task, and a resume compares."""
@@ -134,16 +98,165 @@ class Identity:
     """Where the frozen weights are, if the checkpoint leaves some out."""
 
 
-class Task(Protocol[Row]):
-    def open_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Row]: ...
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """When a loss is computed, and random numbers for its rows that are the same on every layout."""
 
-    def measure(self, row: Row) -> RowSize: ...
+    number: int
+    """From 1. In an evaluation, the step after which it runs."""
+    training: bool
+    device: torch.device
+    _row_keys: Sequence[tuple[int | str, ...]] = field(repr=False)
 
-    def content(self, row: Row) -> bytes:
-        """What `batch_hash` digests."""
+    def uniform(self, name: str, shape: Sequence[int] = ()) -> Tensor:
+        """`[rows, *shape]`, from 0 to below 1. Each name gives other numbers."""
+        return self._draw(name, lambda generator: generator.random(tuple(shape), np.float32))
 
-    def identify(self, runtime: "Runtime") -> Identity:
-        """Collective, and before `start`, so that a resume can be refused before any model is built."""
+    def normal(self, name: str, shape: Sequence[int] = ()) -> Tensor:
+        """`[rows, *shape]`, from the standard normal distribution."""
+        return self._draw(name, lambda generator: generator.standard_normal(tuple(shape), np.float32))
 
-    def start(self, runtime: "Runtime") -> Stepper[Row]:
-        """Collective. Build the models through `runtime`; the loop loads the learners' weights."""
+    def _draw(self, name: str, draw: Callable[[np.random.Generator], Any]) -> Tensor:
+        # Unlike PyTorch's, NumPy's first numbers don't depend on how many follow, and so not on padding.
+        rows = [draw(np.random.default_rng(derive_seed(*key, name))) for key in self._row_keys]
+        return torch.from_numpy(np.stack(rows)).to(self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What a hook is told. Hooks run on every rank."""
+
+    step: int
+    epoch: int
+    """Whole passes over the data so far."""
+    metrics: Mapping[str, float]
+    """This step's `loss`, `grad_norm` and named parts, over the global batch."""
+    skipped: bool
+    rank: int
+    device: torch.device
+    output_dir: Path
+    tensorboard: Any
+    """The run's `SummaryWriter` on rank 0; None on the others, or if `log.tensorboard` is off."""
+    _weights: Callable[[], Iterator[tuple[str, Tensor]]] = field(repr=False)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the whole parameters on the CPU, in the working precision. Every rank must call it."""
+        return {name: whole.detach().to("cpu", copy=True) for name, whole in self._weights()}
+
+
+class Task(ABC):
+    """A model and its loss. Only `model` and `loss` have to be written."""
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """Build the module on the CPU, with its starting weights. The random generators are seeded."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any, step: Step) -> Tensor | Mapping[str, Tensor]:
+        """The loss, or a mapping of `"loss"` and parts to log. Each is summed here: never take a mean."""
+
+    def encode(self, record: dict[str, Any]) -> Any:
+        """A record's row, or None to leave it out. An exception makes it a bad row."""
+        return record
+
+    def weight(self, row: Any) -> int:
+        """The row's part of the number that the summed loss is divided by, such as its count of targets."""
+        return 1
+
+    def collate(self, rows: list[Any]) -> Any:
+        """A micro-batch, whose tensors are then moved to the device."""
+        return collate(rows)
+
+    def blocks(self, model: Any) -> Sequence[nn.Module]:
+        """The modules to gather one at a time. In a step, every batch must call them in the same way."""
+        lists = (getattr(model, name, None) for name in ("blocks", "layers"))
+        return next((list(each) for each in lists if isinstance(each, nn.ModuleList | nn.Sequential)), [])
+
+    def on_step_end(self, event: Event) -> None:
+        """After each step, and after its evaluation and checkpoint."""
+        return
+
+    def on_epoch_end(self, event: Event) -> None:
+        """After the step that completes a pass over the data."""
+        return
+
+    def sample(self, model: Any, event: Event) -> None:
+        """Every `log.sample_every`, on every rank alike: in evaluation mode, without gradients, seeded."""
+        return
+
+    # What follows has long names, and `Task` no attributes, so as not to meet a subclass's own.
+
+    def describe_stage(self) -> Stage:
+        """The settings' defaults, and the keys that are refused."""
+        return CUSTOM
+
+    def configure_run(self, config: Config) -> None:
+        """Given the resolved settings, before anything is built. It needs no other rank."""
+        return
+
+    def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
+        return open_record_loader(data, partial(_encoded, self), plan)
+
+    def measure_row(self, row: Any) -> RowSize:
+        weight = weight_of(self, row)
+        return RowSize(weight, tokens=max(1, weight), targets=weight)
+
+    def digest_row(self, row: Any) -> bytes:
+        """What `batch_hash` is made from."""
+        return digest(row)
+
+    def filler_row(self) -> Any:
+        """What a rank that is short of rows runs at weight zero. None takes the data's first row."""
+        return None
+
+    def count_row_flops(self, rows: Sequence[Any]) -> float | None:
+        """Of training on them; None if it isn't known."""
+        return None
+
+    def count_target_bytes(self, rows: Sequence[Any]) -> int:
+        """The length of the targets' text; 0 where the loss is no cross-entropy per target."""
+        return 0
+
+    def build_model_spec(self, runtime: "Runtime") -> ModelSpec:
+        return construct_spec(self.model, self.blocks, runtime.config.seed, runtime.precision.working)
+
+    def identify_run(self, runtime: "Runtime") -> Identity:
+        """Collective, and before any engine is made, so that a resume can be refused early."""
+        parameters = {
+            name: f"{list(parameter.shape)}{'' if parameter.requires_grad else ' frozen'}"
+            for name, parameter in runtime.spec_of(self).module.named_parameters()
+        }
+        return Identity({"stage": CUSTOM.name, "parameters": parameters}, {})
+
+    def build_learners(self, runtime: "Runtime") -> dict[str, "Learner"]:
+        """Collective. The trained models by their prefix in a checkpoint; the main one's is empty."""
+        return {"": runtime.learner(self)}
+
+    def train_global_batch(
+        self, learner: "Learner", batch: GlobalBatch, lr: float, skip_reason: SkipCheck
+    ) -> StepResult:
+        """Collective. A step."""
+        return learner.train(batch, lr, skip_reason)
+
+    def score_global_batch(self, learner: "Learner", batch: GlobalBatch) -> dict[str, float]:
+        """Collective. Sums over all ranks' rows of `loss` and other figures, reported as means."""
+        return learner.score(batch)
+
+
+def weight_of(task: Task, row: Any) -> int:
+    weight = task.weight(row)
+    with suppress(TypeError):
+        if operator.index(weight) >= 0:
+            return operator.index(weight)
+    raise UserError(f"the task's weight() must return a whole number from 0 up, not {weight!r}")
+
+
+def _encoded(task: Task, record: Record) -> Encoded[Any]:
+    try:
+        with _ENCODING:
+            row = task.encode(record)
+    except (UserError, BadRecord, MemoryError, SystemError):  # The last two aren't the record's fault.
+        raise
+    except Exception as error:
+        raise BadRecord(f"the task's encode() raised {describe(error)}") from error
+    return row if isinstance(row, Encoded) else Encoded(row, {"left_out": 1} if row is None else {})

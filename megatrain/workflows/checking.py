@@ -16,18 +16,18 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.architecture import is_classifier
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.data import DataConfig
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
-from megatrain.config.stages import stage_named
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets
 from megatrain.data.tokenizer.corpus import read_texts
 from megatrain.data.tokenizer.loading import tokenizer_files
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.errors import UserError
+from megatrain.models.hf.architecture import is_classifier
+from megatrain.tasks import load_task
 from megatrain.training.intake import BadRowBook
 from megatrain.training.run import check_data
 from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, TokenizerSettings, about
@@ -92,8 +92,9 @@ def _check_tokenizer(stage: PipelineStage, stand_in: Path) -> None:
 
 def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_bytewise: bool) -> None:
     check_data(config)
-    task = stage_named(stage.kind).make_task(config)
-    if is_classifier(task.model.architecture) and stage.kind != "reward":
+    task = load_task(stage.kind)
+    task.configure_run(config)
+    if is_classifier(task.start.architecture) and not task.scalar_head:
         raise UserError("model.path names a reward model, which writes no text; name the stage before it")
     bad_rows = BadRowBook(config.data.max_bad_rows, None)
     sets = {"data.train": (config.data, config.train.max_steps)}
@@ -105,7 +106,7 @@ def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_byt
         if has_ended and not weight and not is_bytewise:
             raise UserError(f"{key}: no row has a target; check the data and data.seq_len")
         rows += read
-    _write_stand_in(task.model, stand_in, is_reward_model=stage.kind == "reward")
+    _write_stand_in(task.start, stand_in, is_reward_model=task.scalar_head)
     logger.info("Checked %s, with %s rows of its data", stage.name, f"{rows:,}")
 
 
@@ -125,13 +126,13 @@ def _read(
     """The rows read, their weight, and whether they are all that the stage will meet."""
     deadline, rows, weight = time.monotonic() + _READING_S, 0, 0
     with closing(
-        task.open_loader(data, LoaderPlan(config.seed, config.train.batch_size_at, epochs=1))
+        task.open_data_loader(data, LoaderPlan(config.seed, config.train.batch_size_at, epochs=1))
     ) as loader:
         for step in islice(count(1), batches):
             batch = next(loader)
             bad_rows.enter(step, [(row.origin, row.cause) for row in batch.bad_rows])
             rows += len(batch.rows)
-            weight += sum(task.measure(row).weight for row in batch.rows)
+            weight += sum(task.measure_row(row).weight for row in batch.rows)
             if batch.last or time.monotonic() > deadline:
                 return rows, weight, batch.last
     return rows, weight, True

@@ -2,7 +2,7 @@ import pytest
 
 from megatrain.config.durations import Span, parse_span
 from megatrain.config.loading import build_config, read_settings
-from megatrain.config.resolve import read_request
+from megatrain.config.resolve import read_command
 from megatrain.errors import UserError
 
 
@@ -99,7 +99,7 @@ def test_durations_have_units_and_survive_being_written(text, span):
 
 
 def test_the_demo_runs_only_without_a_config_model_or_data(file):
-    demo = read_request("pretrain", ["--ds_config", "zero3.json", "--train.epochs", "1"])
+    demo = read_command("pretrain", ["--ds_config", "zero3.json", "--train.epochs", "1"])
     assert (
         demo.is_demo
         and demo.config.output_dir == "runs/pretrain-deepspeed"
@@ -107,4 +107,4 @@ def test_the_demo_runs_only_without_a_config_model_or_data(file):
     )
     for arguments in (["--config", str(file("seed: 1"))], ["--model.path", "gpt2"]):
         with pytest.raises(UserError, match="data.train is not set"):
-            read_request("pretrain", arguments)
+            read_command("pretrain", arguments)

@@ -9,12 +9,10 @@ from transformers import AutoModelForCausalLM
 from megatrain.distributed.mesh import join_mesh
 from megatrain.kernels.packing import pack_rows
 from megatrain.models.hf.architecture import build_model, initial_weights
-from megatrain.tasks.next_token import NextToken
-from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.runtime import Runtime
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
-from tests.runs import FSDP, ZERO, assert_identical, config_for, settings_for, tensors, train
+from tests.runs import FSDP, ZERO, assert_identical, config_for, settings_for, task_for, tensors, train
 
 CPU = torch.device("cpu")
 
@@ -22,11 +20,11 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mixtral", "mamba"])
 def test_initial_weights_and_buffers_are_those_of_a_plain_build(name):
     torch.manual_seed(0)
-    plain, skeleton = AutoModelForCausalLM.from_config(tiny_config(name)), build_model(tiny_config(name))
+    plain, meta_model = AutoModelForCausalLM.from_config(tiny_config(name)), build_model(tiny_config(name))
     expected = dict(plain.named_parameters())
-    assert all(parameter.is_meta for parameter in skeleton.parameters())
-    assert_identical(dict(skeleton.named_buffers()), dict(plain.named_buffers()))
-    drawn = dict(initial_weights(skeleton, expected, 0, CPU))
+    assert all(parameter.is_meta for parameter in meta_model.parameters())
+    assert_identical(dict(meta_model.named_buffers()), dict(plain.named_buffers()))
+    drawn = dict(initial_weights(meta_model, expected, 0, CPU))
     assert drawn.keys() == expected.keys(), "ties are as in the plain build"
     for key, value in drawn.items():
         spread, error = expected[key].std().item(), 5 / value.numel() ** 0.5
@@ -61,8 +59,8 @@ def test_every_layout_starts_from_the_same_fp32_weights(assets, tmp_path):
 def weights_held_after_forward(settings):
     """The share of the blocks' weights that is whole between forward and backward, and the rotary buffer."""
     config = config_for("pretrain", settings)
-    objective = NextToken(Pretrain(config).model, Runtime(config, join_mesh("cpu")))
-    engine, gathered = objective.learner().engine, []
+    task = task_for("pretrain", config)
+    engine, gathered = Runtime(config, join_mesh("cpu")).learner(task).engine, []
 
     def note(layer, _):
         gathered.append(torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage()))
@@ -71,7 +69,7 @@ def weights_held_after_forward(settings):
         block.mlp.up_proj.register_forward_pre_hook(note)
 
     def loss():
-        total = objective.loss(pack_rows([objective.filler()], CPU)).total
+        total = task.forward.next_token_loss(pack_rows([task.filler_row()], CPU))["loss"]
         gc.collect()
         storages = [torch.UntypedStorage._new_with_weak_ptr(reference.cdata) for reference in gathered]
         gathered[:] = [storage is not None and storage.nbytes() > 0 for storage in storages]

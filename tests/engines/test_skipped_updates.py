@@ -10,10 +10,9 @@ from megatrain.config.loading import build_config, nest
 from megatrain.config.schema import OptimConfig
 from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.loading import load_weights, weight_shards
-from megatrain.models.spec import ModelSpec, build_on_meta
 from megatrain.optim.state import describe_optimizer, optimizer_shards
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import Loss, RowSize, Share
+from megatrain.training.task import Task
 from tests.ranks import run_on_ranks
 from tests.reference import train_plainly
 from tests.runs import FSDP, ZERO, assert_identical, relative_error
@@ -55,23 +54,19 @@ def plain_network():
     return Network()
 
 
-class Objective:
-    parts = ()
+class Squares(Task):
+    def model(self):
+        return plain_network()
 
-    def __init__(self, network):
-        self.network = network
-
-    def measure(self, row):
-        return RowSize(1, 1, 1)
-
-    def filler(self):
+    def filler_row(self):
         return 0
 
-    def collate(self, share):
-        return share.rows
+    def collate(self, rows):
+        return rows
 
-    def loss(self, rows):
-        return Loss(sum(self.network(row) for row in rows))
+    def loss(self, model, batch, step):
+        with torch.autocast("cpu", enabled=False):
+            return sum(model(row) for row in batch)
 
 
 def whole(shards, ranks):
@@ -84,20 +79,18 @@ def whole(shards, ranks):
 
 
 def follow_script(settings, script):
-    """Each entry is a batch and the reason to skip_reason it, if any."""
-    mesh, network = join_mesh("cpu"), build_on_meta(Network)
-    values = plain_network().state_dict()
-    spec = ModelSpec(network, list(network.blocks), lambda names: ((name, values[name]) for name in names))
-    learner = Runtime(build_config(nest(OPTIM | settings)), mesh).learner(spec, Objective(network))
+    """Each entry is a batch and the reason to skip it, if any."""
+    mesh = join_mesh("cpu")
+    learner = Runtime(build_config(nest(OPTIM | settings)), mesh).learner(Squares())
     engine = learner.engine
-    load_weights(engine, spec.weights)
+    load_weights(engine, learner.initial_weights)
     engine.refresh()
     results, scales = [], []
     for batch, reason in script:
-        rows = batch[mesh.data_rank :: mesh.data_size]
-        results.append(learner.train(Share(rows, rows, 1), learner.agree(rows), 0.01, lambda _, r=reason: r))
+        rows = batch[mesh.data.rank :: mesh.data.size]
+        results.append(learner.train(learner.batch_of(rows, rows, 1), 0.01, lambda _, r=reason: r))
         scales.append(engine.loss_scale())
-    state = whole(weight_shards(engine, mesh.data_rank), mesh), whole(optimizer_shards(engine), mesh)
+    state = whole(weight_shards(engine), mesh), whole(optimizer_shards(engine), mesh)
     return results, scales, *state, describe_optimizer(engine, OptimConfig())["scalars"]["step"]
 
 

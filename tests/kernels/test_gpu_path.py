@@ -64,10 +64,8 @@ def trace_a_step(name, folder):
             for key, tensor in module.named_buffers(recurse=False):
                 setattr(module, key, torch.empty(tensor.shape, device=CUDA))
         with CountOperators() as operators:
-            total, _ = LanguageModel(model, ForwardPath()).next_token_loss(
-                pack_rows([row_of(9, 1, 14)], CUDA)
-            )
-    return operators.counts, total.device
+            parts = LanguageModel(model, ForwardPath()).next_token_loss(pack_rows([row_of(9, 1, 14)], CUDA))
+    return operators.counts, parts["loss"].device
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])

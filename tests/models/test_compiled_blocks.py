@@ -18,7 +18,7 @@ from tests.runs import relative_error
 
 def gradients(model, lengths):
     model.zero_grad()
-    LanguageModel(model, ForwardPath()).next_token_loss(pack_rows([row_of(*lengths)], CPU))[0].backward()
+    LanguageModel(model, ForwardPath()).next_token_loss(pack_rows([row_of(*lengths)], CPU))["loss"].backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 

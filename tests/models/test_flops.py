@@ -39,10 +39,10 @@ def test_the_count_is_pytorchs_but_for_masked_scores(name):
 
 def test_frozen_weights_cost_no_gradient_of_their_own():
     config, lora = tiny_config("qwen3"), LoraConfig(rank=2)
-    model, skeleton = plain(config), build_model(config)
+    model, meta_model = plain(config), build_model(config)
     add_adapters(model, lora)
-    add_adapters(skeleton, lora)
-    counter = FlopCounter.of(skeleton)
+    add_adapters(meta_model, lora)
+    counter = FlopCounter.of(meta_model)
     assert (counter.per_token + counter.per_target) * LENGTH == counted_by_pytorch(
         model.to_empty(device="cpu")
     )[0]

@@ -52,7 +52,7 @@ def test_the_chosen_path_gives_each_document_the_gradient_that_it_gets_alone(nam
     model.router_aux_loss_coef = 0
     rows, parameters = [row_of(9, 1, 14), row_of(3, 8)], dict(model.named_parameters())
     expected = next_token_loss(model, rows)
-    actual = LanguageModel(model, path).next_token_loss(pack_rows(rows, CPU))[0] / sum(
+    actual = LanguageModel(model, path).next_token_loss(pack_rows(rows, CPU))["loss"] / sum(
         r.loss_mask.sum() for r in rows
     )
     found, wanted = (

@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatrain.config.stages import stage_named
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets
 from megatrain.distributed.agreement import Ranks
 from megatrain.models.hf.flops import training_flops
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
-from tests.runs import ZERO, column, config_for, metrics, settings_for, train, train_here
+from tests.runs import ZERO, column, config_for, metrics, settings_for, task_for, train, train_here
 
 PEAK = 0.5
 
@@ -46,11 +45,11 @@ def run(assets, tmp_path_factory):
 def rows_of(settings, stage="pretrain", evaluation=False):
     config = config_for(stage, settings)
     task, data = (
-        stage_named(stage).make_task(config),
+        task_for(stage, config),
         eval_sets(config.data)[""] if evaluation else config.data,
     )
-    with closing(task.open_loader(data, LoaderPlan(0, lambda _: 5, epochs=1))) as loader:
-        return task.model.tokenizer, [next(loader).rows for _ in range(6)]
+    with closing(task.open_data_loader(data, LoaderPlan(0, lambda _: 5, epochs=1))) as loader:
+        return task.tokenizer, [next(loader).rows for _ in range(6)]
 
 
 def text_bytes(tokenizer, rows):

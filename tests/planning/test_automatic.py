@@ -14,10 +14,9 @@ from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.planning.automatic import fit_micro_batch
 from megatrain.planning.hardware import GIB
-from megatrain.tasks.next_token import NextToken
-from megatrain.training.failure import RunFailed
-from megatrain.training.memory_advice import memory_advice
-from megatrain.training.micro_batches import MicroBatchLimits
+from megatrain.tasks.pretrain import Pretrain
+from megatrain.training.failure import RunFailed, memory_advice
+from megatrain.training.learner import MicroBatchLimits
 from megatrain.training.runtime import Runtime
 from tests.ranks import run_on_ranks
 from tests.runs import config_for, settings_for, status, train_here
@@ -26,18 +25,20 @@ DEEP = {
     "model.overrides": {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 25},
     "data.seq_len": 1024,
 }
-GPUS = Mesh(Ranks(0, 8), torch.device("cuda"), 8)
+GPUS = Mesh.data_parallel(Ranks(0, 8), torch.device("cuda"), 8)
 
 
 def fitted(planner):
-    mesh = Mesh(Ranks(), torch.device("cuda"), 1)
-    return fit_micro_batch(planner.stage, planner.config, mesh, planner.precision, planner.hardware.memory)
+    runtime = SimpleNamespace(
+        config=planner.config, precision=planner.precision, mesh=Mesh(torch.device("cuda"))
+    )
+    return fit_micro_batch(planner.task, runtime, planner.hardware.memory)
 
 
 def test_it_takes_the_largest_micro_batch_that_fits_up_to_the_cap(make_planner):
     planner = make_planner(changes=DEEP | {"train.batch_size": 12}, memory=8 * GIB)
     rows = fitted(planner) // 1024
-    with_fewer_passes = -(-12 // (planner.rows.passes(rows) - 1))
+    with_fewer_passes = -(-12 // (planner.rows.micro_batches(rows) - 1))
     assert rows > 1 and planner.estimate(planner.config, rows).fits
     assert not planner.estimate(planner.config, with_fewer_passes).fits
     assert fitted(make_planner(changes={"train.batch_size": 4096})) == 32768
@@ -56,14 +57,14 @@ def limits_with_unequal_gpus(settings):
 
     def limits(changes, fit, device="cuda"):
         config, mesh = config_for("pretrain", settings | changes), join_mesh("cpu")
-        runtime, memory = Runtime(config, mesh), SimpleNamespace(total_memory=9000 - mesh.data_rank)
+        runtime, memory = Runtime(config, mesh), SimpleNamespace(total_memory=9000 - mesh.data.rank)
         runtime.mesh = replace(mesh, device=torch.device(device))
         with patch("torch.cuda.get_device_properties", lambda _: memory):
             runtime.plan_micro_batch(fit)
         return runtime.micro_batch_limits()
 
-    def by_rank(mesh, precision, memory):
-        return memory + 100 * mesh.data_rank
+    def by_rank(runtime, memory):
+        return memory + 100 * runtime.mesh.data.rank
 
     return [
         limits({}, by_rank),
@@ -88,7 +89,7 @@ def test_all_ranks_take_the_answer_for_the_smallest_gpu_and_only_where_it_is_ask
 
 def train_into_a_refused_allocation(settings):
     with (
-        patch.object(NextToken, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8)),
+        patch.object(Pretrain, "loss", lambda *_: torch.empty(2**60, dtype=torch.uint8)),
         pytest.raises(RunFailed) as caught,
     ):
         train_here("pretrain", settings)

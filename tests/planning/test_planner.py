@@ -10,6 +10,7 @@ from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware, parse_memory
 from megatrain.planning.planner import Planner
 from megatrain.planning.report import checkpoint_size, flags_for, plan_report
+from megatrain.tasks import load_task
 from tests.architectures import tiny_config
 from tests.runs import settings_for, tensors, train
 
@@ -62,7 +63,7 @@ def test_the_checkpoint_size_is_that_of_a_real_ones_tensors(assets, tmp_path):
     )
     train(1, "sft", settings)
     config = resolve_config("sft", read_settings(["--config", str(tmp_path / "config.yaml")]))
-    planner = Planner("sft", config, Hardware(1, GIB, 1), PRECISIONS["fp32"])
+    planner = Planner(load_task("sft"), config, Hardware(1, GIB, 1), PRECISIONS["fp32"])
     assert checkpoint_size(planner) == sum(tensor.nbytes for tensor in tensors(tmp_path, "").values())
 
 
@@ -75,7 +76,7 @@ def test_pasting_the_recommended_flags_gives_the_recommended_run(make_planner):
 
     flags = read_settings(shlex.split(flags_for(planner, recommended)))
     config = resolve_config("pretrain", merge(planner.config.model_dump(mode="json"), flags), ranks=16)
-    pasted = Planner("pretrain", config, planner.hardware, planner.precision).configured()
+    pasted = Planner(load_task("pretrain"), config, planner.hardware, planner.precision).configured()
     assert (pasted.layout, pasted.rows, pasted.memory) == (
         recommended.layout,
         recommended.rows,

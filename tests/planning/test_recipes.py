@@ -9,6 +9,7 @@ from megatrain.config.resolve import resolve_config
 from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware
 from megatrain.planning.planner import Planner
+from megatrain.tasks import load_task
 
 ROOT = Path(__file__).parents[2]
 # name: stage, GPUs, the architecture that stands in for a hub model, billions of parameters
@@ -43,7 +44,9 @@ def test_a_recipe_fits_its_80gb_gpus_in_its_own_layout(name):
     ]  # So the hub isn't asked.
     flags += ["--model.path", f"configs/recipes/architectures/{stand_in}"] if stand_in else []
     config = resolve_config(stage, read_settings(flags), ranks=gpus)
-    planner = Planner(stage, config, Hardware(gpus, 80 * GIB, min(8, gpus)), PRECISIONS["amp_bf16"])
+    planner = Planner(
+        load_task(stage), config, Hardware(gpus, 80 * GIB, min(8, gpus)), PRECISIONS["amp_bf16"]
+    )
     assert planner.models.policy.size == pytest.approx(billions * 1e9, rel=0.005)
     assert planner.configured().fits and planner.is_traced
 

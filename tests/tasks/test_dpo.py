@@ -34,8 +34,8 @@ def softplus(x):
 def test_losses_follow_their_formulas(settings, expected):
     config = DpoConfig(**settings)
     loss = preference_loss(POLICY, None if config.loss == "simpo" else REFERENCE, LENGTHS, config)
-    assert loss.total.item() == pytest.approx(expected, rel=1e-6)
-    assert loss.parts["accuracy"] == 1
+    assert loss["loss"].item() == pytest.approx(expected, rel=1e-6)
+    assert loss["accuracy"] == 1
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo"])

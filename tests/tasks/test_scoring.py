@@ -8,17 +8,18 @@ from megatrain.config.loading import nest
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets
 from megatrain.errors import UserError
-from megatrain.tasks.pretrain import Pretrain
 from megatrain.tasks.scoring import score_model
 from tests.architectures import load_plainly
 from tests.ranks import run_on_ranks
 from tests.reference import next_token_loss
-from tests.runs import ZERO, config_for, metrics, settings_for, train
+from tests.runs import ZERO, config_for, metrics, settings_for, task_for, train
 
 
 def plain_score(settings, model, name="", batches=99):
     config = config_for("pretrain", settings)
-    loader = Pretrain(config).open_loader(eval_sets(config.data)[name], LoaderPlan(0, lambda _: 5, epochs=1))
+    loader = task_for("pretrain", config).open_data_loader(
+        eval_sets(config.data)[name], LoaderPlan(0, lambda _: 5, epochs=1)
+    )
     rows = [row for _ in range(batches) for row in next(loader).rows]
     loader.close()
     return next_token_loss(load_plainly(model), rows).item(), sum(row.loss_mask.sum() for row in rows)

@@ -10,10 +10,10 @@ import torch
 
 import megatrain
 from megatrain.config.loading import merge, read_layer
+from megatrain.config.resolve import resolve_config
 from megatrain.data.batch import Encoded, LoaderPlan
 from megatrain.data.loaders import open_record_loader
 from megatrain.distributed.seeds import seed_generators
-from megatrain.tasks.custom.running import custom_config
 from tests.ranks import run_on_ranks
 from tests.runs import metrics, relative_error, tensors
 
@@ -53,7 +53,7 @@ class Plain:
 
 def train_plainly(task, *layers):
     """One row at a time, with no engine. The stream and the random draws are the only code shared."""
-    config = custom_config(merge(*map(read_layer, layers)))
+    config = resolve_config(task.describe_stage(), merge(*map(read_layer, layers)))
     seed_generators(config.seed, "model")
     model, optim = task.model(), config.optim
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}

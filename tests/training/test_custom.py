@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import megatrain
+from megatrain.data.collate import collate, digest
 from megatrain.distributed.seeds import seed_generators
-from megatrain.tasks.custom import building
-from megatrain.tasks.custom.rows import collate, digest
+from megatrain.models import plain as building
 from tests.ranks import run_on_ranks
 from tests.runs import FSDP, ZERO, assert_identical, column, settings_for, tensors, train
 from tests.training.custom_runs import EXACT, train_here, train_task

@@ -1,6 +1,5 @@
 import math
 import os
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -22,13 +21,13 @@ def multiply_loss(factors):
     is_last = int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"])
 
     def train(learner, share, *arguments):
-        factor, plain = factors.get(share.step, 1) if is_last else 1, learner.objective.loss
+        factor, plain = factors.get(share.step, 1) if is_last else 1, learner.task.loss
 
-        def loss(micro_batch):
-            result = plain(micro_batch)
-            return replace(result, total=result.total * factor)
+        def loss(*given):
+            result = plain(*given)
+            return result | {"loss": result["loss"] * factor}
 
-        with patch.object(learner.objective, "loss", loss):
+        with patch.object(learner.task, "loss", loss):
             return _TRAIN(learner, share, *arguments)
 
     Learner.train = train

@@ -129,7 +129,7 @@ def travel_to(day):
         def today(cls):
             return datetime.date(2031, 1, day)
 
-    for module in ("megatrain.tasks.chat_date", "megatrain.data.chat.template"):
+    for module in ("megatrain.training.resuming", "megatrain.data.chat.template"):
         patch(f"{module}.datetime", date=Date).start()
         patch(f"{module}.datetime.date.fromisoformat", datetime.date.fromisoformat).start()
 

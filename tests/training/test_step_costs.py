@@ -48,7 +48,7 @@ def costs_of_the_third_step(settings):
 
 def test_a_step_makes_two_agreements_and_waits_for_the_device_once(assets, tmp_path):
     changes = {"log.every": 100, "train.batch_size": 4, "train.micro_batch_size": 1}
-    passes, blocks = 2, 2
+    micro_batches, blocks = 2, 2
     for collectives, reads in run_on_ranks(
         2, costs_of_the_third_step, settings_for(assets, "pretrain", tmp_path, changes)
     ):
@@ -56,6 +56,6 @@ def test_a_step_makes_two_agreements_and_waits_for_the_device_once(assets, tmp_p
         assert collectives == {
             "c10d::allgather_": 1,
             "c10d::allreduce_": 1,
-            "c10d::_allgather_base_": passes * (2 * blocks + 1),
-            "c10d::_reduce_scatter_base_": passes * (blocks + 1),
+            "c10d::_allgather_base_": micro_batches * (2 * blocks + 1),
+            "c10d::_reduce_scatter_base_": micro_batches * (blocks + 1),
         }

@@ -17,8 +17,8 @@ from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.kernels.packing import pack_rows
 from megatrain.models.blocks import tune_block
 from megatrain.models.spec import set_storage
+from megatrain.tasks import load_task
 from megatrain.tasks.pretrain import Pretrain
-from megatrain.tasks.running import make_task
 from megatrain.training.reporting import Reporter
 from megatrain.training.run import run_task
 from megatrain.training.runtime import Runtime
@@ -60,33 +60,32 @@ def train(trial: Trial, recorder: Recorder) -> None:
         result = next(argument for argument in arguments if isinstance(argument, StepResult))
         recorder.step(result.metrics.get("reward", result.loss), result.generated_tokens)
 
-    mesh = join_mesh()
     with patch.object(Reporter, "step", report_and_record):
-        run_task(make_task(trial.stage, config, mesh), config, mesh)
+        run_task(load_task(trial.stage), config)
 
 
 def train_without_engine(trial: Trial, recorder: Recorder) -> None:
     """Pretraining's forward pass, loss and optimizer in a bare loop."""
     config = config_of(trial)
-    runtime, task = Runtime(config, join_mesh()), Pretrain(config)
-    device, built = runtime.mesh.device, task.model.build(runtime)
+    runtime, task = Runtime(config, join_mesh()), Pretrain()
+    task.configure_run(config)
+    device, spec = runtime.mesh.device, task.build_model_spec(runtime)
+    spec.forward.compiled = runtime.compiles(spec)
     keep_freed_memory()
-    working = dict(built.spec.module.named_parameters())
-    masters = {
-        name: value.to(device, torch.float32, copy=True) for name, value in built.spec.weights(working)
-    }
+    working = dict(spec.module.named_parameters())
+    masters = {name: value.to(device, torch.float32, copy=True) for name, value in spec.weights(working)}
     for name, parameter in working.items():
         set_storage(parameter, masters[name].to(runtime.precision.working))
-    built.spec.module.to(device)
-    for block in built.spec.blocks:
-        tune_block(block, "none", built.forward.compiled)
+    spec.module.to(device)
+    for block in spec.blocks:
+        tune_block(block, "none", spec.forward.compiled)
     optimizer = torch.optim.AdamW(masters.values(), trial.lr, weight_decay=0, fused=True)
     with closing(
-        task.open_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
+        task.open_data_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
     ) as loader:
         for batch in loader:
             packed = pack_rows(batch.rows, device)
-            loss = built.forward.next_token_loss(packed)[0] / len(packed.targets_N)
+            loss = spec.forward.next_token_loss(packed)["loss"] / len(packed.targets_N)
             loss.backward()
             gradients = []
             for name, parameter in working.items():

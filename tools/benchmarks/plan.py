@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -26,14 +27,14 @@ from megatrain.data.batch import TokenRow
 from megatrain.data.chat.rows import PairRow, PromptRow
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.distributed.mesh import Mesh, join_mesh
-from megatrain.engines.loading import load_weights
 from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.live_memory import LiveMemory
 from megatrain.planning.planner import Estimate, Planner
-from megatrain.tasks.running import make_task
+from megatrain.tasks import load_task
+from megatrain.training.intake import BadRowBook
+from megatrain.training.run_state import RunState
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import Share, Workload
 
 _VOCABULARY = 300
 _MIB = 2**20
@@ -138,25 +139,24 @@ def config_of(case: Case, folder: Path, seq_len: int) -> Config:
 
 def planned(case: Case, config: Config) -> tuple[Planner, Estimate]:
     hardware = Hardware(case.ranks, 2**40, case.ranks, "cpu")
-    planner = Planner(case.stage, config, hardware, PRECISIONS[config.precision])
+    planner = Planner(load_task(case.stage), config, hardware, PRECISIONS[config.precision])
     return planner, planner.configured()
 
 
 def measured_peak(stage: str, config: Config) -> int:
     """On each rank: the most bytes in live tensors during the second step, the first with optimizer state."""
     mesh = join_mesh("cpu")
-    task, runtime = make_task(stage, config, mesh), Runtime(config, mesh)
+    task, runtime = load_task(stage), Runtime(config, mesh)
+    task.configure_run(config)
     with _counting() as memory:
-        stepper = task.start(runtime)
-        for learner in stepper.learners.values():
-            load_weights(learner.engine, learner.initial_weights)
-            learner.engine.refresh()
+        learners = task.build_learners(runtime)
+        RunState(config, mesh, BadRowBook(0, None)).load_models(learners, None)
         for step in (1, 2):
             gc.collect(1)
             memory.peak = memory.now
-            share = _longest_rows(stage, config, mesh, step)
-            weight, passes = stepper.workload(share.rows)
-            result = stepper.train(share, Workload(weight * mesh.data_size, passes), 1e-5, lambda loss: None)
+            rows, indices = _longest_rows(stage, config, mesh, step)
+            batch = replace(learners[""].batch_of(rows, indices, step), origins=[""] * len(rows))
+            result = task.train_global_batch(learners[""], batch, 1e-5, lambda loss: None)
             assert not result.skipped
     return memory.peak
 
@@ -174,8 +174,8 @@ def _counting() -> Iterator[LiveMemory]:
         yield memory
 
 
-def _longest_rows(stage: str, config: Config, mesh: Mesh, step: int) -> Share[Any]:
-    generator, length = np.random.default_rng([step, mesh.data_rank]), config.data.seq_len
+def _longest_rows(stage: str, config: Config, mesh: Mesh, step: int) -> tuple[list[Any], list[int]]:
+    generator, length = np.random.default_rng([step, mesh.data.rank]), config.data.seq_len
 
     def row() -> Any:
         ids, other = generator.integers(_VOCABULARY, size=(2, length))
@@ -186,15 +186,15 @@ def _longest_rows(stage: str, config: Config, mesh: Mesh, step: int) -> Share[An
             return PairRow(ids[:1], ids[1:], other[1:], scored, scored)
         return TokenRow(ids, np.arange(length), np.arange(length) > 0)
 
-    indices = list(range(mesh.data_rank, config.train.batch_size, mesh.data_size))
-    return Share([row() for _ in indices], indices, step, [""] * len(indices))
+    indices = list(range(mesh.data.rank, config.train.batch_size, mesh.data.size))
+    return [row() for _ in indices], indices
 
 
 def _on_ranks(case: Case, config: Config) -> Sequence[int]:
     os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.tasks.running"]
+        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.training.run"]
     )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -223,7 +223,7 @@ def _line(case: Case, planner: Planner, estimate: Estimate, measured: int) -> st
         "Muon": config.optim.name == "muon",
         config.rl.algorithm.upper(): case.stage == "rl",
         f"{checkpointing} checkpointing": checkpointing != "none",
-        "one pass": planner.rows.passes(estimate.rows) == 1,
+        "one pass": planner.rows.micro_batches(estimate.rows) == 1,
     }
     cells = [
         case.stage,

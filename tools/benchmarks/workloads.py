@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from megatrain.config.stages import STAGES
 from megatrain.data.batch import LoaderPlan, TokenRow
 from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.tasks import load_task
 from megatrain.workflows.demo import make_assets
 from tools.benchmarks.ours import config_of
 from tools.benchmarks.trial import DEVICE, Trial
@@ -124,9 +124,10 @@ def training_batches(trial: Trial) -> list[list[TokenRow]]:
     if trial.stage == "rl":
         return []
     config = config_of(replace(trial, settings={}))
-    task = STAGES[trial.stage].make_task(config)
+    task = load_task(trial.stage)
+    task.configure_run(config)
     with closing(
-        task.open_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
+        task.open_data_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
     ) as loader:
         return [
             [part for row in batch.rows for part in task.token_rows(row)]

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
-from megatrain.checkpoint.architecture import empty_model, tensor_shapes
 from megatrain.checkpoint.importing.foreign import ForeignCheckpoint, Readers
 from megatrain.checkpoint.importing.fsdp import read_fsdp
 from megatrain.checkpoint.importing.zero import find_zero_folder, read_zero
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.checkpoint.writer import refuse_occupied, write_checkpoint
 from megatrain.errors import UserError, listed
-from megatrain.models.hf.weight_files import under_model_names
+from megatrain.models.hf.architecture import empty_model
+from megatrain.models.hf.weight_files import tensor_shapes, under_model_names
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,14 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Generic, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Generic, Protocol
 
 from megatrain.data.batch import Batch, Row
 
 _CLOSE_TIMEOUT_S = 5
+Digest = Callable[[Any], bytes] | None
 
 
 class Batches(Protocol[Row]):
@@ -21,12 +23,12 @@ class Batches(Protocol[Row]):
 class BackgroundLoader(Generic[Row]):
     """An error takes its batch's place in the queue, so it is raised at that batch."""
 
-    def __init__(self, batches: Batches[Row], queue_size: int) -> None:
+    def __init__(self, batches: Batches[Row], queue_size: int, digest: Digest = None) -> None:
         self._queue: queue.Queue[Batch[Row] | BaseException] = queue.Queue(queue_size)
         self._failure: BaseException | None = None
         stop = threading.Event()
         thread = threading.Thread(
-            target=_produce, args=(batches, self._queue, stop), name="megatrain-batches", daemon=True
+            target=_produce, args=(batches, digest, self._queue, stop), name="megatrain-batches", daemon=True
         )
         thread.start()
         # Also at exit: a thread that is inside a native library when Python shuts down aborts the process.
@@ -48,12 +50,12 @@ class BackgroundLoader(Generic[Row]):
         self._shut_down()
 
 
-def _produce(batches: Batches[Row], out: queue.Queue, stop: threading.Event) -> None:
+def _produce(batches: Batches[Row], digest: Digest, out: queue.Queue, stop: threading.Event) -> None:
     try:
         for batch in batches:
             if stop.is_set():
                 return
-            out.put(batch)
+            out.put(replace(batch, digests=list(map(digest, batch.rows))) if digest else batch)
     except BaseException as error:
         if not stop.is_set():
             out.put(error)

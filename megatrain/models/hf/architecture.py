@@ -1,7 +1,8 @@
-"""`transformers` architectures: their configs, skeletons, blocks and initial weights."""
+"""`transformers` architectures: their configs, meta models, blocks and initial weights."""
 
 import copy
 import difflib
+import os
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -69,12 +70,14 @@ def is_dropout_key(key: str) -> bool:
     return any(word in key for word in _DROPOUT_KEYS)
 
 
-def build_model(config: PreTrainedConfig, scalar_head: bool = False, trust_remote_code: bool = False) -> Any:
+def build_model(
+    config: PreTrainedConfig, scalar_head: bool = False, trust_remote_code: bool = False, labels: int = 1
+) -> Any:
     """The causal LM on the meta device, or its twin that gives one score per token."""
     config = copy.deepcopy(config)
     factory = AutoModelForCausalLM
     if scalar_head:
-        factory, config.num_labels = AutoModelForSequenceClassification, 1
+        factory, config.num_labels = AutoModelForSequenceClassification, labels
     try:
         model = build_on_meta(
             lambda: factory.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
@@ -83,6 +86,20 @@ def build_model(config: PreTrainedConfig, scalar_head: bool = False, trust_remot
         raise UserError(f"model.path: can't build this {config.model_type} model: {error}"[:400]) from None
     model.config.architectures = [type(model).__name__]
     return model
+
+
+def empty_model(
+    source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Any:
+    """The model that a folder's config describes, on the meta device."""
+    config = load_architecture(
+        os.fspath(source), ModelConfig(revision=revision, trust_remote_code=trust_remote_code)
+    )
+    return build_model(config, is_classifier(config), trust_remote_code, config.num_labels)
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def text_backbone(model: PreTrainedModel) -> nn.Module:

@@ -83,6 +83,12 @@ def owner_names(model: torch.nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
 
+def tensor_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    """The shapes that a checkpoint holds: parameters and persistent buffers, tied ones once."""
+    tensors = model.state_dict()
+    return {name: tuple(tensors[name].shape) for name in owner_names(model).values()}
+
+
 class _LocalModel:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

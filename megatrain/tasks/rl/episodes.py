@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megatrain.config.rl import RlConfig
 from megatrain.kernels.packing import Group, Ids, Packed, to_device
-from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rollout import Rollout
+from megatrain.training.language_task import LanguageTask
 from megatrain.training.learner import Learner
-from megatrain.training.task import RowSize, Share, SkipCheck, StepResult, Workload
+from megatrain.training.task import GlobalBatch, RowSize, SkipCheck, StepResult
 
 
 def _not_computed() -> Floats:
@@ -66,40 +66,31 @@ def mask(episode: Episode, config: RlConfig) -> None:
         episode.weight = 0
 
 
-class EpisodeRows:
-    """What the policy's and the value model's objectives share."""
+class EpisodeTask(LanguageTask):
+    """What the policy and the value model share."""
 
-    def __init__(self, model: LanguageModel, device: torch.device) -> None:
-        self.model, self._device = model, device
+    dropout = False
+    learner: Learner
 
-    def measure(self, row: Episode) -> RowSize:
+    def measure_row(self, row: Episode) -> RowSize:
         return RowSize(row.weight, row.prompt_cost + len(row.ids), len(row.ids))
 
-    def filler(self) -> Episode:
+    def filler_row(self) -> Episode:
         ids, zero = np.zeros(1, np.int64), np.zeros(1)
         return Episode(ids, -1, ids, zero, 0, 0.0, zero, zero, zero, zero, zero)
 
-    def collate(self, share: Share[Episode]) -> tuple[Packed, list[Episode]]:
-        groups = [Group(group[0].prompt, [each.ids for each in group]) for group in _by_prompt(share.rows)]
-        return self.model.pack_groups(groups, self._device), share.rows
+    def collate(self, rows: list[Episode]) -> Packed:
+        groups = [Group(group[0].prompt, [each.ids for each in group]) for group in _by_prompt(rows)]
+        return replace(self.forward.pack_groups(groups, self.runtime.mesh.device), rows=rows)
 
-    def joined(self, episodes: list[Episode], name: str) -> Tensor:
-        """The named field's value at every target, on the device."""
-        parts = [np.broadcast_to(getattr(episode, name), len(episode.ids)) for episode in episodes]
-        return to_device(np.concatenate(parts).astype(np.float32), self._device)
+    def joined(self, batch: Packed, name: str) -> Tensor:
+        """The episodes' named field at every target, on the device."""
+        parts = [np.broadcast_to(getattr(episode, name), len(episode.ids)) for episode in batch.rows]
+        return to_device(np.concatenate(parts).astype(np.float32), self.runtime.mesh.device)
 
-    def annotate(
-        self,
-        learner: Learner[Episode],
-        episodes: list[Episode],
-        name: str,
-        compute: Callable[[Packed], Tensor],
-    ) -> None:
+    def annotate(self, episodes: list[Episode], name: str, compute: Callable[[Packed], Tensor]) -> None:
         """Collective. Set each episode's named field to its part of `compute`'s result for a micro-batch."""
-        share, results = self._share(episodes), []
-        for part, is_real in learner.passes(share, learner.agree(share.rows)):
-            values_N = compute(self.collate(part)[0])
-            results += [values_N] * is_real
+        results = self.learner.map(self._batch_of(episodes), compute)
         if episodes:
             ends = np.cumsum([len(episode.ids) for episode in episodes])
             for episode, values in zip(
@@ -108,26 +99,21 @@ class EpisodeRows:
                 setattr(episode, name, values)
 
     def update(
-        self,
-        learner: Learner[Episode],
-        episodes: list[Episode],
-        active: list[Episode],
-        lr: float,
-        skip_reason: SkipCheck,
+        self, episodes: list[Episode], active: list[Episode], lr: float, skip_reason: SkipCheck
     ) -> StepResult:
         """Collective. Only `active` episodes run; the others have no gradient, but count in the average."""
-        share = self._share(active)
-        agreed = Workload(max(1, learner.agree(episodes).weight), max(1, learner.agree(share.rows).passes))
-        return learner.train(share, agreed, lr, skip_reason)
+        batch, weight = self._batch_of(active), self._batch_of(episodes).weight
+        batch = replace(batch, weight=max(1, weight), micro_batches=max(1, batch.micro_batches))
+        return self.learner.train(batch, lr, skip_reason)
 
-    def _share(self, episodes: list[Episode]) -> Share[Episode]:
-        shares_prompts = self.model.path.isolation == "packed"
+    def _batch_of(self, episodes: list[Episode]) -> GlobalBatch:
+        shares_prompts = self.forward.path.isolation == "packed"
         rows = [
             replace(episode, prompt_cost=-(-len(episode.prompt) // (len(group) if shares_prompts else 1)))
             for group in _by_prompt(episodes)
             for episode in group
         ]
-        return Share(rows, [row.prompt_index for row in rows], step=0)
+        return self.learner.batch_of(rows, [row.prompt_index for row in rows], step=0)
 
 
 def _by_prompt(episodes: Sequence[Episode]) -> list[list[Episode]]:

@@ -1,7 +1,5 @@
 """GRPO, Dr. GRPO, DAPO and RLOO: a completion's baseline is the other completions of its prompt."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from megatrain.config.rl import RlConfig
@@ -9,14 +7,12 @@ from megatrain.tasks.rl.advantages import Floats, group_advantages, leave_one_ou
 from megatrain.tasks.rl.episodes import Episode, episodes_of
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.learner import Learner
 from megatrain.training.task import SkipCheck, StepResult
 
 
 class Grpo:
     def __init__(self, policy: Policy, config: RlConfig) -> None:
         self._policy, self._config = policy, config
-        self.learners: Mapping[str, Learner[Episode]] = {"": policy.learner}
 
     def prepare(self, rollout: Rollout) -> list[Episode]:
         policy, episodes, rewards = self._policy, episodes_of(rollout, self._config), rollout.scores.total

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,57 +10,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatrain.checkpoint.architecture import is_classifier
 from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.config.schema import Config
 from megatrain.kernels.packing import Packed
-from megatrain.models.spec import Weights
+from megatrain.models.hf.architecture import is_classifier
+from megatrain.models.language_model import LanguageModel
+from megatrain.models.spec import ModelSpec, Weights
 from megatrain.tasks.rl.advantages import generalized_advantages, whiten
-from megatrain.tasks.rl.episodes import Episode, EpisodeRows, episodes_of, mask
+from megatrain.tasks.rl.episodes import Episode, EpisodeTask, episodes_of, mask
 from megatrain.tasks.rl.losses import clipped_value_loss
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import Loss, SkipCheck, StepResult
+from megatrain.training.task import SkipCheck, Step, StepResult
 
 logger = logging.getLogger(__name__)
 
 
-class ValueModel(EpisodeRows):
-    parts = ()
+class ValueModel(EpisodeTask):
+    scalar_head = True
 
-    def __init__(self, model: StartingModel, runtime: Runtime) -> None:
-        built, config = model.build(runtime, scalar_head=True, dropout=False), runtime.config
-        super().__init__(built.forward, runtime.mesh.device)
-        spec, self._clip = built.spec, config.rl.ppo.value_clip
-        if not is_classifier(model.architecture):
-            spec = replace(spec, weights=partial(_with_zero_head, spec.weights))
-        value_lr = config.rl.ppo.value_lr
-        self.learner = runtime.learner(spec, self, lr_scale=value_lr / config.optim.lr if value_lr else 1.0)
+    def __init__(self, config: Config, start: StartingModel) -> None:
+        self.config, self.start = config, start
+
+    def build_model_spec(self, runtime: Runtime) -> ModelSpec:
+        spec = super().build_model_spec(runtime)
+        if is_classifier(self.start.architecture):
+            return spec
+        return replace(spec, weights=partial(_with_zero_head, spec.weights))
 
     def record_values(self, episodes: list[Episode]) -> None:
         infer = self.learner.engine.infer
-        self.annotate(
-            self.learner, episodes, "old_values", lambda packed: infer(lambda: self._values(packed))
-        )
+        self.annotate(episodes, "old_values", lambda packed: infer(lambda: self._values(packed)))
 
-    def loss(self, micro_batch: tuple[Packed, list[Episode]]) -> Loss:
-        packed, episodes = micro_batch
+    def loss(self, model: LanguageModel, batch: Packed, step: Step) -> Tensor:
         old, returns, weights = (
-            self.joined(episodes, field) for field in ("old_values", "returns", "token_weight")
+            self.joined(batch, name) for name in ("old_values", "returns", "token_weight")
         )
-        return Loss((clipped_value_loss(self._values(packed), old, returns, self._clip) * weights).sum())
+        clip = self.config.rl.ppo.value_clip
+        return (clipped_value_loss(self._values(batch), old, returns, clip) * weights).sum()
 
     def _values(self, packed: Packed) -> Tensor:
         """Of the state in which each token was drawn."""
-        return self.model.values(packed, packed.sources_N)
+        return self.forward.values(packed, packed.sources_N)
 
 
 class Ppo:
     def __init__(self, policy: Policy, value: ValueModel, runtime: Runtime) -> None:
         self._policy, self._value = policy, value
-        self._config, self._ranks = runtime.config.rl, runtime.mesh.world
-        self.learners: Mapping[str, Learner[Episode]] = {"": policy.learner, "value/": value.learner}
+        self._config, self._ranks = runtime.config.rl, runtime.mesh.data
 
     def prepare(self, rollout: Rollout) -> list[Episode]:
         episodes, scored = episodes_of(rollout, self._config), []
@@ -83,7 +81,7 @@ class Ppo:
         if result.skipped:
             return result
         active = [episode for episode in episodes if episode.token_weight]
-        value = self._value.update(self._value.learner, episodes, active, lr, skip_reason)
+        value = self._value.update(episodes, active, lr, skip_reason)
         if value.skipped:
             logger.warning("The value model skipped an update: %s.", value.skipped)
         return replace(

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.schema import Config
-from megatrain.data.chat.rows import PromptRow
 from megatrain.distributed.seeds import derive_seed
 from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
-from megatrain.training.task import Share
+from megatrain.training.task import GlobalBatch
 
 
 @dataclass(frozen=True)
@@ -43,31 +42,31 @@ class Rollouts:
             config.rl.max_new_tokens, tuple(stop_ids), config.rl.temperature, config.rl.top_k, config.rl.top_p
         )
 
-    def for_training(self, share: Share[PromptRow]) -> Rollout:
+    def for_training(self, batch: GlobalBatch) -> Rollout:
         """Collective. A sample's randomness comes from the seed, the step, its prompt's place and its own."""
         members = range(self._rl.group_size)
         seeds = [
-            [derive_seed(self._seed, "sample", share.step, index, j) for j in members]
-            for index in share.indices
+            [derive_seed(self._seed, "sample", batch.step, index, j) for j in members]
+            for index in batch.indices
         ]
-        return self._collect(share, seeds, self._rules, steps_done=share.step - 1)
+        return self._collect(batch, seeds, self._rules, steps_done=batch.step - 1)
 
-    def for_evaluation(self, share: Share[PromptRow]) -> Rollout:
+    def for_evaluation(self, batch: GlobalBatch) -> Rollout:
         """Collective. One completion each, with the same randomness at every step."""
-        seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in share.rows]
+        seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in batch.rows]
         rules = replace(self._rules, temperature=self._rl.eval_temperature)
-        return self._collect(share, seeds, rules, steps_done=share.step)
+        return self._collect(batch, seeds, rules, steps_done=batch.step)
 
     def _collect(
-        self, share: Share[PromptRow], seeds: list[list[int]], rules: SamplingRules, steps_done: int
+        self, batch: GlobalBatch, seeds: list[list[int]], rules: SamplingRules, steps_done: int
     ) -> Rollout:
-        requests = [Request(row.input_ids, own) for row, own in zip(share.rows, seeds, strict=True)]
-        groups = zip(share.rows, share.origins, self._sampler.sample(requests, rules), strict=True)
+        requests = [Request(row.input_ids, own) for row, own in zip(batch.rows, seeds, strict=True)]
+        groups = zip(batch.rows, batch.origins, self._sampler.sample(requests, rules), strict=True)
         samples = [
             Sample(row, origin, each, self._text(each)) for row, origin, group in groups for each in group
         ]
         return Rollout(
-            samples, self._rewards.score(samples, steps_done), share.indices, len(seeds[0]) if seeds else 1
+            samples, self._rewards.score(samples, steps_done), batch.indices, len(seeds[0]) if seeds else 1
         )
 
     def _text(self, completion: Completion) -> str:

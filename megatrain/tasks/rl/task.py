@@ -1,119 +1,206 @@
-"""The RL stage: a prompt in each row. It puts together the models, the sampler and the rewards."""
+"""The RL stage: a prompt in each row, and in each step one rollout and the updates on it."""
 
 import logging
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.starting_model import StartingModel
-from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
-from megatrain.data.batch import Loader, LoaderPlan, TokenRow
+from megatrain.config.stages import STAGES, Stage
+from megatrain.data.batch import Encoded, Record, TokenRow
 from megatrain.data.chat.rows import PromptRow, single_document
-from megatrain.data.loaders import open_record_loader
+from megatrain.distributed.seeds import derive_seed
 from megatrain.errors import UserError
 from megatrain.inference.interface import Sampler
 from megatrain.inference.samplers import GatheredSampler, LockstepSampler
+from megatrain.tasks.rl.episodes import Episode
 from megatrain.tasks.rl.grpo import Grpo
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.ppo import Ppo, ValueModel
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards
 from megatrain.tasks.rl.rollout import Rollouts
-from megatrain.tasks.rl.stepper import Algorithm, RlStepper
-from megatrain.tasks.watching import answer_prompts
+from megatrain.tasks.rl.summary import example_completions, rollout_sums
+from megatrain.training.language_task import StepPlan
+from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import Identity, RowSize, Stepper
+from megatrain.training.task import GlobalBatch, Identity, RowSize, SkipCheck, StepResult, count_of, means_of
 
 logger = logging.getLogger(__name__)
 
 
-class Rl:
-    def __init__(self, config: Config) -> None:
+class Rl(Policy):
+    def describe_stage(self) -> Stage:
+        return STAGES["rl"]
+
+    def configure_run(self, config: Config) -> None:
         _check(config)
-        self._config, self._rewards = config, Rewards(config)
-        self.model = StartingModel(config, chat=True)
-        self._encoder = self.model.encoder(self._longest_prompt())
-        self._value_start = self._find_value_start()
+        self._rewards, self._warnings = Rewards(config), set[str]()
+        super().configure_run(config)
+        self.encoder, self._value = self.start.encoder(self._longest_prompt()), self._value_model()
 
-    def open_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[PromptRow]:
-        return open_record_loader(data, self._encoder.prompt, plan)
-
-    def measure(self, row: PromptRow) -> RowSize:
-        return RowSize(weight=1, tokens=len(row.input_ids), targets=0)
-
-    def content(self, row: PromptRow) -> bytes:
-        return row.input_ids.tobytes()
+    def encode(self, record: Record) -> Encoded[PromptRow]:
+        return self.encoder.prompt(record)
 
     def token_rows(self, row: PromptRow) -> list[TokenRow]:
         return [single_document(row.input_ids, np.zeros(len(row.input_ids), np.bool_))]
 
-    def identify(self, runtime: Runtime) -> Identity:
-        config, value = self._config, self._value_start
-        identity = self.model.identify(runtime, "rl", reference=bool(config.rl.kl))
-        if config.rl.algorithm != "ppo":
+    def measure_row(self, row: PromptRow | Episode) -> RowSize:
+        return super().measure_row(row) if isinstance(row, Episode) else RowSize(1, len(row.input_ids), 0)
+
+    def count_row_flops(self, rows: Sequence[Any]) -> None:
+        return None
+
+    def train_global_batch(
+        self, learner: Learner, batch: GlobalBatch, lr: float, skip_reason: SkipCheck
+    ) -> StepResult:
+        rollout, ranks = self._rollouts.for_training(batch), self.runtime.mesh.data
+        episodes = self._algorithm.prepare(rollout)
+        updates = _merged(
+            [self._algorithm.learn(part, lr, skip_reason) for part in self._minibatches(episodes, batch)]
+        )
+        sums = rollout_sums(rollout, ranks)
+        metrics = means_of(sums, batch.weight)
+        self._warn_if_idle(metrics)
+        return replace(
+            updates,
+            metrics=metrics | dict(updates.metrics),
+            generated_tokens=round(sums["length"]),
+            samples=example_completions(rollout, self.config.rl.log_completions, ranks),
+        )
+
+    def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
+        """The loss is minus the reward, so that the best checkpoint is the one with the highest."""
+        sums = rollout_sums(self._rollouts.for_evaluation(batch), self.runtime.mesh.data)
+        # The estimate needs samples, not the likeliest tokens.
+        del sums["entropy"], sums[count_of("entropy")]
+        loss = {"loss": -sums["reward"], count_of("loss"): sums[count_of("reward")]}
+        return loss | sums | {"tokens": sums["length"]}
+
+    def identify_run(self, runtime: Runtime) -> Identity:
+        identity = super().identify_run(runtime)
+        if self._value is None:
             return identity
-        described = "from the policy"
-        if value is not self.model:
+        value, described = self._value.start, "from the policy"
+        if value is not self.start:
             described = f"a {value.architecture.model_type} model"
-            if config.lora.rank and runtime.folder:
+            if self.config.lora.rank and runtime.folder:
                 value.source = value.source.kept_in(runtime.folder.path / "value_base", runtime.mesh.world)
                 described += f" with frozen weights {value.source.record()['fingerprint']}"
         return replace(identity, model=identity.model | {"value model": described})
 
-    def start(self, runtime: Runtime) -> Stepper[PromptRow]:
-        config, policy = self._config, Policy(self.model, runtime)
-        algorithm: Algorithm = Grpo(policy, config.rl)
-        if config.rl.algorithm == "ppo":
-            algorithm = Ppo(policy, ValueModel(self._value_start, runtime), runtime)
+    def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
+        config, chat, learners = self.config, self.start.chat, super().build_learners(runtime)
+        self.learner = learners[""]
+        self._algorithm: Grpo | Ppo = Grpo(self, config.rl)
+        if value := self._value:
+            value_lr = config.rl.ppo.value_lr
+            learners["value/"] = value.learner = runtime.learner(
+                value, value_lr / config.optim.lr if value_lr else 1.0
+            )
+            self._algorithm = Ppo(self, value, runtime)
         self._rewards.start(runtime)
-        answer_prompts(self.model, policy.model, policy.learner.engine, runtime)
-        assert self.model.chat is not None
-        if self.model.chat.new_token_ids:
+        assert chat is not None
+        if chat.new_token_ids:
             logger.warning(
                 "The model has never been trained on this chat template's tokens, so it may not stop. "
                 "Run sft first, or set chat.plain_text."
             )
-        sampler, stop_ids = self._sampler(policy, runtime), self.model.chat.stop_token_ids
-        return RlStepper(
-            algorithm, Rollouts(config, sampler, self._rewards, self.model.tokenizer, stop_ids), runtime
+        self._rollouts = Rollouts(config, self._sampler(), self._rewards, self.tokenizer, chat.stop_token_ids)
+        return learners
+
+    def plan_step(self, rows: int) -> StepPlan:
+        rl, value = self.config.rl, self._value_model()
+        return StepPlan(
+            "completion",
+            math.ceil(rows / rl.minibatches) * rl.group_size,
+            self.config.data.seq_len,
+            (rl.max_new_tokens,),
+            per_prompt=rl.group_size,
+            samples=True,
+            updates=rl.minibatches,
+            epochs=rl.epochs,
+            scores_first=self._keeps_old or value is not None,
+            also_trained=[value] if value else [],
+            reward_models=[reward.model for reward in rl.reward if reward.model],
         )
 
-    def _sampler(self, policy: Policy, runtime: Runtime) -> Sampler:
-        rl, engine = self._config.rl, policy.learner.engine
+    def _value_model(self) -> ValueModel | None:
+        if self.config.rl.algorithm != "ppo":
+            return None
+        path = self.config.rl.ppo.value_model
+        return ValueModel(
+            self.config, StartingModel.beside(self.start, path, "rl.ppo.value_model") if path else self.start
+        )
+
+    def _sampler(self) -> Sampler:
+        rl, engine, mesh = self.config.rl, self.learner.engine, self.runtime.mesh
         if rl.sampler == "sharded":
-            return LockstepSampler(policy.model, engine, runtime.mesh, rl.max_sequences)
-        twin = self.model.build(runtime, dropout=False).forward
-        return GatheredSampler(twin, engine, runtime.mesh, rl.max_sequences)
+            return LockstepSampler(self.forward, engine, mesh, rl.max_sequences)
+        return GatheredSampler(
+            self.start.spec(self.model(), mesh.device).forward, engine, mesh, rl.max_sequences
+        )
 
     def _longest_prompt(self) -> int:
-        positions, new_tokens = self.model.position_limit, self._config.rl.max_new_tokens
+        positions, new_tokens = self.start.position_limit, self.config.rl.max_new_tokens
         if positions is None:
-            return self._config.data.seq_len
+            return self.config.data.seq_len
         if new_tokens >= positions:
             raise UserError(
                 f"rl.max_new_tokens: {new_tokens} leaves a prompt none of the model's {positions} positions"
             )
-        return min(self._config.data.seq_len, positions - new_tokens)
+        return min(self.config.data.seq_len, positions - new_tokens)
 
-    def _find_value_start(self) -> StartingModel:
-        config, path = self._config, self._config.rl.ppo.value_model
-        if path is None:
-            return self.model
-        changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None}
-        settings = config.model.model_copy(update=changes)
-        try:
-            value = StartingModel(
-                config.model_copy(update={"model": settings}), True, ModelSource(path, settings)
-            )
-        except UserError as error:
-            raise UserError(f"rl.ppo.value_model: {str(error).removeprefix('model.path: ')}") from None
-        if value.tokenizer.get_vocab() != self.model.tokenizer.get_vocab():
-            raise UserError(
-                f"rl.ppo.value_model: {path} has another vocabulary than the policy; "
-                "name a model with the same tokenizer, or remove the key"
-            )
-        return value
+    def _minibatches(self, episodes: list[Episode], batch: GlobalBatch) -> Iterator[list[Episode]]:
+        """Each epoch deals the global batch's prompts anew, whichever ranks hold them."""
+        prompts = sorted(
+            index for indices in self.runtime.mesh.data.gather(batch.indices) for index in indices
+        )
+        generator = np.random.default_rng(derive_seed(self.config.seed, "minibatches", batch.step))
+        for _ in range(self.config.rl.epochs):
+            for part in np.array_split(
+                generator.permutation(prompts), min(self.config.rl.minibatches, len(prompts))
+            ):
+                chosen = set(part.tolist())
+                yield [episode for episode in episodes if episode.prompt_index in chosen]
+
+    def _warn_if_idle(self, metrics: dict[str, float]) -> None:
+        if metrics["reward_missing"] == 1:
+            warning = "No completion of this step got a reward; check that rl.reward fits the data."
+        elif metrics["truncated"] == 1 and self.config.rl.mask_truncated:
+            warning = "Every completion of this step was cut off and so is masked; raise rl.max_new_tokens."
+        else:
+            return
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning(warning)
+
+
+def _merged(results: list[StepResult]) -> StepResult:
+    """The mean over the updates that were applied. The step counts as skipped if none was."""
+    applied = [result for result in results if not result.skipped]
+    if not applied:
+        return results[-1]
+    names = dict.fromkeys(name for result in applied for name in result.metrics)
+    metrics = {
+        name: statistics.fmean(r.metrics[name] for r in applied if name in r.metrics) for name in names
+    }
+    if len(applied) < len(results):
+        metrics["updates_skipped"] = len(results) - len(applied)
+        logger.warning(
+            "%d of this step's %d updates weren't finite, and were skipped.",
+            len(results) - len(applied),
+            len(results),
+        )
+    loss, grad_norm = (
+        statistics.fmean(r.loss for r in applied),
+        statistics.fmean(r.grad_norm for r in applied),
+    )
+    return StepResult(loss, grad_norm, metrics=metrics)
 
 
 def _check(config: Config) -> None:

@@ -141,7 +141,7 @@ def test_a_failing_reward_ends_every_rank_and_the_run_resumes_once_it_is_mended(
 def test_mistakes_are_refused_before_any_model_loads(toy, assets, tmp_path, changes, message):
     changes = json.loads(json.dumps(changes).replace("{toy}", str(toy)).replace("{assets}", str(assets)))
     with pytest.raises(UserError, match=message):
-        Rl(config_for("rl", toy_settings(toy, tmp_path / "run", changes)))
+        Rl().configure_run(config_for("rl", toy_settings(toy, tmp_path / "run", changes)))
 
 
 def curves(folder):

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from megatrain.checkpoint.architecture import is_classifier
 from megatrain.checkpoint.model_source import ModelSource
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config, ModelConfig
@@ -17,7 +16,7 @@ from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.errors import UserError, listed
 from megatrain.kernels.packing import to_device
-from megatrain.models.hf.architecture import build_model, find_blocks, load_architecture
+from megatrain.models.hf.architecture import build_model, find_blocks, is_classifier, load_architecture
 from megatrain.models.spec import ModelSpec
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.training.runtime import Runtime
@@ -57,7 +56,7 @@ class RewardModel:
 
     def start(self, runtime: Runtime) -> None:
         """Collective. The model is sharded like the policy."""
-        self._model, self._mesh, self._limits = self._skeleton(), runtime.mesh, runtime.micro_batch_limits()
+        self._model, self._mesh, self._limits = self._meta_model(), runtime.mesh, runtime.micro_batch_limits()
         self._engine = runtime.frozen(
             ModelSpec(self._model, find_blocks(self._model.base_model), self._weights)
         )
@@ -71,13 +70,13 @@ class RewardModel:
         batches = (
             [[index] for index in order] if self._padding_id is None else [order[part] for part in parts]
         )
-        (passes,) = max(self._mesh.world.gather_integers([len(batches)]))
+        (most,) = max(self._mesh.data.gather_integers([len(batches)]))
         rewards = np.full(len(samples), math.nan)
         for batch in batches:
             rewards[batch] = self._engine.infer(
                 partial(self._forward, [encoded[index] for index in batch])
             ).tolist()
-        for _ in range(passes - len(batches)):
+        for _ in range(most - len(batches)):
             self._engine.infer(partial(self._forward, [_FILLER]))
         return np.where(np.isfinite(rewards), rewards, math.nan).tolist()
 
@@ -105,7 +104,7 @@ class RewardModel:
 
         return self._model(**{key: padded(key) for key in rows[0]}).logits[:, 0]
 
-    def _skeleton(self) -> PreTrainedModel:
+    def _meta_model(self) -> PreTrainedModel:
         model = build_model(self._architecture, True, self._settings.trust_remote_code)
         model.config.get_text_config().use_cache = False
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -113,9 +112,9 @@ class RewardModel:
         return model
 
     def _weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        skeleton = self._skeleton()
-        missing = {name for name, _ in skeleton.named_parameters()}
-        for name, tensor in self._source.read(skeleton):
+        model = self._meta_model()
+        missing = {name for name, _ in model.named_parameters()}
+        for name, tensor in self._source.read(model):
             missing.discard(name)
             if name in names:
                 yield name, tensor

@@ -43,16 +43,18 @@ class Rewards:
         self._max_steps = config.train.max_steps or 0
 
     def start(self, runtime: Runtime) -> None:
-        self._ranks = runtime.mesh.world
+        self._mesh = runtime.mesh
         for model in self._models.values():
             model.start(runtime)
 
     def score(self, samples: Sequence[Sample], steps_done: int) -> RewardScores:
         """Collective. Each rank scores its own samples."""
-        columns = self._ranks.gather(list({column for sample in samples for column in sample.row.columns}))
+        columns = self._mesh.data.gather(
+            list({column for sample in samples for column in sample.row.columns})
+        )
         state = TrainerState(global_step=steps_done, max_steps=self._max_steps)
         context = Context(sorted(set().union(*columns)), state)
-        with self._ranks.together():
+        with self._mesh.world.together():
             found = self._functions.score(samples, context)
         found |= {name: model.score(samples) for name, model in self._models.items()}
         by_name = {name: np.array(found.get(name, []), dtype=np.float64) for name in self._weights}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatrain.errors import UserError
+from megatrain.kernels.packing import Packed
 
 
 def collate(values: Sequence[Any], path: str = "row") -> Any:
@@ -34,6 +35,8 @@ def collate(values: Sequence[Any], path: str = "row") -> Any:
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
+    if isinstance(value, Packed):  # It is made on its device.
+        return value
     if isinstance(value, list):
         return [map_tensors(function, each) for each in value]
     if (inner := _fields_of(value)) is None:

@@ -1,22 +1,28 @@
-"""What the model in training writes after `log.prompts`."""
+"""What follows a step: the task's hooks, and a language model's answers to `log.prompts`."""
 
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
 
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.chat import ChatConfig
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
-from megatrain.distributed.seeds import derive_seed
-from megatrain.engines.engine import Engine
+from megatrain.distributed.seeds import capture_generators, derive_seed, restore_generators, seed_generators
 from megatrain.errors import UserError
 from megatrain.inference.interface import Request, SamplingRules
 from megatrain.inference.samplers import LockstepSampler
 from megatrain.kernels.packing import Ids
-from megatrain.models.language_model import LanguageModel
+from megatrain.models.plain import autocast
 from megatrain.models.spec import evaluating
 from megatrain.monitor.progress import Progress
+from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
-from megatrain.training.task import StepResult
+from megatrain.training.task import Event, StepResult, Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,22 +30,50 @@ logger = logging.getLogger(__name__)
 _BASE_TEMPERATURE = 0.7
 
 
-def answer_prompts(model: StartingModel, forward: LanguageModel, engine: Engine, runtime: Runtime) -> None:
-    """From now on, whenever samples are due."""
-    if runtime.config.log.prompts:
-        runtime.after_step.append(_Answers(model, forward, engine, runtime).after_step)
+def call_hooks(
+    learner: Learner, runtime: Runtime, before: Progress, after: Progress, result: StepResult
+) -> None:
+    task, engine = learner.task, learner.engine
+    event = Event(
+        step=after.step,
+        epoch=after.epoch,
+        metrics={"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics},
+        skipped=result.skipped is not None,
+        rank=runtime.mesh.world.rank,
+        device=runtime.mesh.device,
+        output_dir=Path(runtime.config.output_dir),
+        tensorboard=runtime.metrics and runtime.metrics.tensorboard,
+        _weights=engine.whole_weights,
+    )
+    task.on_step_end(event)
+    if after.epoch > before.epoch:
+        task.on_epoch_end(event)
+    if type(task).sample is not Task.sample and runtime.samples_are_due(before, after):
+        engine.infer(partial(_sample, learner, runtime, replace(event, _weights=_no_weights)))
 
 
-class _Answers:
+def _sample(learner: Learner, runtime: Runtime, event: Event) -> None:
+    generators = capture_generators(event.device)
+    seed_generators(runtime.config.seed, "sample")
+    with evaluating(learner.engine.module), autocast(event.device, runtime.precision.working):
+        learner.task.sample(learner.model, event)
+    restore_generators(generators, event.device)
+
+
+def _no_weights() -> Iterator[tuple[str, Tensor]]:
+    raise UserError(
+        "event.weights() can't be used in sample(), where the model is running; use on_step_end()"
+    )
+
+
+class PromptAnswers:
     """It decodes on the shards, which is slow but needs no memory for a whole model."""
 
-    def __init__(
-        self, model: StartingModel, forward: LanguageModel, engine: Engine, runtime: Runtime
-    ) -> None:
+    def __init__(self, model: StartingModel, learner: Learner, runtime: Runtime) -> None:
         settings, seed = runtime.config.log, runtime.config.seed
-        self._runtime, self._module, self._tokenizer = runtime, engine.module, model.tokenizer
+        self._runtime, self._module, self._tokenizer = runtime, learner.engine.module, model.tokenizer
         self._continues_text = model.chat is None
-        self._sampler = LockstepSampler(forward, engine, runtime.mesh, len(settings.prompts))
+        self._sampler = LockstepSampler(learner.model, learner.engine, runtime.mesh, len(settings.prompts))
         room = (model.position_limit or NO_LIMIT) - settings.sample_tokens
         chat = ChatConfig(plain_text=True) if model.chat is None else runtime.config.chat
         encoder = ConversationEncoder(model.tokenizer, chat, NO_LIMIT)
@@ -56,7 +90,7 @@ class _Answers:
         runtime = self._runtime
         if not runtime.samples_are_due(before, after):
             return
-        requests = self._requests if runtime.mesh.world.is_first else []
+        requests = self._requests if runtime.mesh.data.is_first else []
         with evaluating(self._module):
             answers = self._sampler.sample(requests, self._rules)
         if runtime.metrics:

@@ -1,10 +1,11 @@
-"""A user's module as a spec, with the weights that its own constructor gave it."""
+"""Any PyTorch module as a model spec, with the weights that its own constructor gave it."""
 
 import mmap
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,37 +14,57 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from megatrain.distributed.seeds import seed_generators
 from megatrain.errors import UserError, listed
 from megatrain.models.spec import ModelSpec, persistent_buffers
-from megatrain.tasks.custom.autocast import BATCH_NORMS
-from megatrain.tasks.custom.task import Task
 
 MOST_BYTES_IN_MEMORY = 2**30
 """A model's further parameters are built in temporary files, which the system pages out as it needs."""
 LEAST_BYTES_IN_A_FILE = 2**20
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, *_BATCH_NORMS)
 
 
-class StartingWeights:
-    """The constructed values, until the shards have been filled."""
-
-    def __init__(self, values: dict[str, Tensor]) -> None:
-        self._values = values
-
-    def __call__(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self._values.pop(name)) for name in names)
-
-    def release(self) -> None:
-        self._values.clear()
-
-
-def build_spec(task: Task, seed: int) -> tuple[ModelSpec, StartingWeights]:
+def construct_spec(
+    construct: Callable[[], nn.Module],
+    blocks_of: Callable[[Any], Sequence[nn.Module]],
+    seed: int,
+    dtype: torch.dtype,
+) -> ModelSpec:
     """Every rank runs the whole constructor from one seed, so any way of initializing gives one result."""
     seed_generators(seed, "model")
     with register_module_parameter_registration_hook(_spilling_hook()):
-        module = task.model()
+        module = construct()
     _check(module)
-    values = {name: parameter.detach() for name, parameter in module.named_parameters()}
-    weights = StartingWeights(values | persistent_buffers(module))
-    _hollow_out(module)
-    return ModelSpec(module, _separable(module, task.blocks(module)), weights), weights
+    values = {name: p.detach() for name, p in module.named_parameters()} | persistent_buffers(module)
+
+    def weights(names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        return ((name, values.pop(name)) for name in names)
+
+    _move_to_meta(module)
+    _fit_norms(module, dtype)
+    return ModelSpec(module, _separable(module, blocks_of(module)), weights)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # A cast that was cached under no_grad would cut the gradient of a later call.
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def _fit_norms(module: nn.Module, dtype: torch.dtype) -> None:
+    """On the CPU autocast leaves norms alone, and with 16-bit weights they refuse anything in fp32."""
+    if dtype == torch.float32:
+        return
+
+    def cast(norm: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+        return tuple(each.to(dtype) for each in inputs)
+
+    for inner in module.modules():
+        if isinstance(inner, _NORMS):
+            inner.register_forward_pre_hook(cast)
+        if (
+            isinstance(inner, _BATCH_NORMS)
+            and inner.running_mean is not None
+            and inner.running_var is not None
+        ):
+            inner.running_mean, inner.running_var = inner.running_mean.to(dtype), inner.running_var.to(dtype)
 
 
 def _spilling_hook() -> Callable[[nn.Module, str, nn.Parameter], None]:
@@ -81,7 +102,7 @@ def _check(module: object) -> None:
     norms = [
         name
         for name, inner in module.named_modules()
-        if isinstance(inner, BATCH_NORMS) and (inner.training or not inner.track_running_stats)
+        if isinstance(inner, _BATCH_NORMS) and (inner.training or not inner.track_running_stats)
     ]
     if norms:
         raise UserError(
@@ -90,14 +111,14 @@ def _check(module: object) -> None:
         )
 
 
-def _hollow_out(module: nn.Module) -> None:
-    hollow = {
+def _move_to_meta(module: nn.Module) -> None:
+    meta = {
         parameter: nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
         for parameter in module.parameters()
     }
     for owner in module.modules():
         for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(owner, name, hollow[parameter])
+            setattr(owner, name, meta[parameter])
 
 
 def _separable(module: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

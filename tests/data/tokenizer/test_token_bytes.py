@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import TokenizersBackend
 
 from megatrain.data.tokenizer.loading import load_tokenizer
-from megatrain.tasks.gauges import TokenBytes
+from megatrain.data.tokenizer.token_bytes import TokenBytes
 
 TEXT = "the  naïve cat sees 猫 🙂\n\tunder Ġ a stone"
 

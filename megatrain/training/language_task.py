@@ -1,0 +1,224 @@
+"""`LanguageTask`: what every stage that trains a Hugging Face language model shares."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from torch import Tensor
+
+from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.config.schema import Config
+from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
+from megatrain.data.batch import Encoded, Record, TokenRow
+from megatrain.data.collate import digest
+from megatrain.data.tokenizer.loading import tokenizer_fingerprint
+from megatrain.data.tokenizer.token_bytes import TokenBytes
+from megatrain.engines.engine import Engine
+from megatrain.errors import UserError
+from megatrain.kernels.packing import Packed, pack_rows
+from megatrain.models.hf.flops import FlopCounter
+from megatrain.models.language_model import LanguageModel
+from megatrain.models.lora import adapters_off
+from megatrain.models.spec import ModelSpec
+from megatrain.training.hooks import PromptAnswers
+from megatrain.training.learner import Learner
+from megatrain.training.runtime import Runtime
+from megatrain.training.task import Identity, RowSize, Task, weight_of
+
+SHORT_ROW = TokenRow(np.zeros(3, np.int64), np.arange(3), np.arange(3) > 0)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """The most that a rank runs in one update, for the planner."""
+
+    noun: str
+    rows: int
+    prompt: int
+    answers: tuple[int, ...]
+    """The lengths of one row's answers, all of whose tokens are targets."""
+    output: Literal["next_token", "scores", "values"] = "scores"
+    per_prompt: int = 1
+    """Rows that share a prompt."""
+    rows_are_full: bool = False
+    samples: bool = False
+    """A step begins with the sampler that `rl` describes."""
+    updates: int = 1
+    """Among which a step's rows are divided."""
+    epochs: int = 1
+    scores_first: bool = False
+    """Each trained model also runs once without gradients."""
+    also_trained: Sequence["LanguageTask"] = ()
+    reward_models: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    """Its methods are collective, and run outside the trained model's forward pass: in `collate`."""
+
+    model: LanguageModel
+    engine: Engine
+    is_policy: bool = False
+    """With its adapters off."""
+
+    def log_probs(self, batch: Packed, temperature: float = 1.0) -> Tensor:
+        with adapters_off(self.engine.module) if self.is_policy else nullcontext():
+            return self.engine.infer(lambda: self.model.log_probs(batch, temperature))
+
+    def logits(self, batch: Packed) -> Tensor:
+        with adapters_off(self.engine.module) if self.is_policy else nullcontext():
+            return self.engine.infer(lambda: self.model.logits(batch))
+
+
+class LanguageTask(Task):
+    """A loss on the model that `model.path` names. Only `loss` has to be written."""
+
+    chat = True
+    """Rows go through the chat template."""
+    dropout = True
+    """As the model's config has it; otherwise there is none."""
+    scalar_head = False
+    uses_reference = False
+    """`self.reference` is then the frozen starting model."""
+    reports_bits_per_byte = False
+    default_settings: Mapping[str, Any] = {}
+    """By dotted key, on top of SFT's."""
+    refused_settings: Mapping[str, str] = NO_Z_LOSS
+    """Keys that the loss doesn't read, each with the reason."""
+
+    config: Config
+    runtime: Runtime
+    reference: FrozenModel
+    frozen: dict[str, FrozenModel]
+
+    def frozen_models(self) -> Mapping[str, str]:
+        """Other models with the same tokenizer, as a teacher is: a path for each name in `self.frozen`."""
+        return {}
+
+    def encode(self, record: Record) -> Any:
+        return self.encode_conversation(record)
+
+    def encode_conversation(self, record: Record, **extras: Any) -> Encoded[TokenRow]:
+        """As SFT would. Its `row` is None if no target is left, and otherwise has the `extras`."""
+        encoded = self.encoder.conversation(record)
+        return (
+            replace(encoded, row=replace(encoded.row, extras=extras)) if extras and encoded.row else encoded
+        )
+
+    def token_rows(self, row: Any) -> list[TokenRow]:
+        """The whole sequences that a row stands for."""
+        return [row]
+
+    def weight(self, row: Any) -> int:
+        """Its number of targets, unless a subclass says otherwise."""
+        return sum(int(np.count_nonzero(part.loss_mask)) for part in self.token_rows(row))
+
+    def collate(self, rows: list[Any]) -> Any:
+        """The rows' sequences, laid end to end."""
+        packed = pack_rows([part for row in rows for part in self.token_rows(row)], self.runtime.mesh.device)
+        return replace(packed, rows=rows)
+
+    def model(self) -> Any:
+        """The `transformers` model on the meta device, with its adapters."""
+        return self.start.meta_model(self.scalar_head, self.dropout)
+
+    def plan_step(self, rows: int) -> StepPlan:
+        """`rows` is a rank's share of the global batch."""
+        return StepPlan("conversation", rows, 1, (max(1, self.config.data.seq_len - 1),))
+
+    def describe_stage(self) -> Stage:
+        defaults = STAGES["sft"].defaults | {"guard.spikes": False} | dict(self.default_settings)
+        return Stage(type(self).__name__.lower(), defaults, dict(self.refused_settings))
+
+    def configure_run(self, config: Config) -> None:
+        self.config, self.start = config, StartingModel(config, self.chat)
+        self.tokenizer = self.start.tokenizer
+        self._frozen_starts = self.frozen_starts()
+        if self.chat:
+            self.encoder = self.start.encoder()
+
+    def for_planning(self, config: Config, start: StartingModel) -> Self:
+        """A copy that can give its `model` and `plan_step`, with no data, tokenizer or rewards."""
+        task = copy.copy(self)
+        task.config, task.start = config, start
+        return task
+
+    def frozen_starts(self) -> dict[str, StartingModel]:
+        return {
+            name: StartingModel.beside(self.start, path, name) for name, path in self.frozen_models().items()
+        }
+
+    @property
+    def policy_is_reference(self) -> bool:
+        """With its adapters off, where nothing else trains."""
+        return self.uses_reference and bool(self.config.lora.rank) and not self.start.has_new_tokens
+
+    def measure_row(self, row: Any) -> RowSize:
+        tokens = sum(len(part.input_ids) for part in self.token_rows(row))
+        return RowSize(weight_of(self, row), tokens, LanguageTask.weight(self, row))
+
+    def digest_row(self, row: Any) -> bytes:
+        parts = self.token_rows(row)
+        return b"".join(
+            part.input_ids.tobytes() + (digest(part.extras) if part.extras else b"") for part in parts
+        )
+
+    def count_row_flops(self, rows: Sequence[Any]) -> float | None:
+        parts = [part for row in rows for part in self.token_rows(row)]
+        positions = np.concatenate([np.zeros(0), *(part.position_ids for part in parts)])
+        lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
+        return self.flops.count(lengths, sum(int(np.count_nonzero(part.loss_mask)) for part in parts))
+
+    def count_target_bytes(self, rows: Sequence[Any]) -> int:
+        if not (rows and self.reports_bits_per_byte):
+            return 0
+        return self._token_bytes.total(np.concatenate([row.input_ids[row.loss_mask] for row in rows]))
+
+    def identify_run(self, runtime: Runtime) -> Identity:
+        config, start, world = self.config, self.start, runtime.mesh.world
+        architecture, files = start.describe(self.scalar_head)
+        model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
+        base = None
+        if config.lora.rank or self.uses_reference:
+            if runtime.folder:
+                start.source = start.source.kept_in(runtime.folder.path / "base", world)
+            with world.together():
+                base = start.source.record()
+            model["frozen weights"] = (
+                base["fingerprint"] if start.source.has_weights else f"seed {config.seed}"
+            )
+        if config.lora.rank:
+            if not start.source.has_weights:
+                raise UserError(
+                    "lora.rank: adapters need trained weights to adapt, and model.path gives none"
+                )
+            model["lora"] = config.lora.model_dump(mode="json", exclude={"dropout"})
+        data = {
+            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            **(start.chat.fingerprint if start.chat else {}),
+        }
+        return Identity(model, data, files, base if config.lora.rank else None)
+
+    def build_model_spec(self, runtime: Runtime) -> ModelSpec:
+        spec = self.start.spec(self.model(), runtime.mesh.device)
+        self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
+        self._token_bytes = TokenBytes(self.start.tokenizer)
+        return spec
+
+    def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
+        learner = runtime.learner(self)
+        if self.config.log.prompts:
+            runtime.after_step.append(PromptAnswers(self.start, learner, runtime).after_step)
+        if self.policy_is_reference:
+            self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)
+        elif self.uses_reference:
+            self.reference = self._freeze(self.start)
+        self.frozen = {name: self._freeze(start) for name, start in self._frozen_starts.items()}
+        return {"": learner}
+
+    def _freeze(self, start: StartingModel) -> FrozenModel:
+        spec = start.spec(start.meta_model(dropout=False, adapters=False), self.runtime.mesh.device)
+        return FrozenModel(spec.forward, self.runtime.frozen(spec))
