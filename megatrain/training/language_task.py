@@ -1,8 +1,7 @@
 """`LanguageTask`: what every stage that trains a Hugging Face language model shares."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -22,7 +21,7 @@ from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
-from megatrain.models.spec import ModelSpec
+from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.training.hooks import PromptAnswers
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
@@ -62,15 +61,19 @@ class FrozenModel:
     model: LanguageModel
     engine: Engine
     is_policy: bool = False
-    """With its adapters off."""
+    """With its adapters and its dropout off."""
 
     def log_probs(self, batch: Packed, temperature: float = 1.0) -> Tensor:
-        with adapters_off(self.engine.module) if self.is_policy else nullcontext():
-            return self.engine.infer(lambda: self.model.log_probs(batch, temperature))
+        return self._infer(lambda: self.model.log_probs(batch, temperature))
 
     def logits(self, batch: Packed) -> Tensor:
-        with adapters_off(self.engine.module) if self.is_policy else nullcontext():
-            return self.engine.infer(lambda: self.model.logits(batch))
+        return self._infer(lambda: self.model.logits(batch))
+
+    def _infer(self, compute: Callable[[], Tensor]) -> Tensor:
+        if not self.is_policy:
+            return self.engine.infer(compute)
+        with adapters_off(self.engine.module), evaluating(self.engine.module):
+            return self.engine.infer(compute)
 
 
 class LanguageTask(Task):
