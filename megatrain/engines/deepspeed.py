@@ -32,6 +32,7 @@ class DeepSpeedEngine:
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
         config = runtime_config(settings, spec, trains=make_optimizer is not None)
+        internals.check_config(self._deepspeed, config)
         self._allocate(config)
         self._root = self._build_root(spec)
 
@@ -83,8 +84,9 @@ class DeepSpeedEngine:
                 engine, *_ = self._deepspeed.initialize(
                     model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
                 )
-        except (AssertionError, ValueError) as error:
+        except (AssertionError, NotImplementedError, ValueError) as error:
             raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
+        internals.locate_masters(engine)
         if self.optimizer and self._settings.precision.scales_loss:
             internals.loss_scaler(engine).raise_error_at_min_scale = False  # The loop counts the skips.
         return engine

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from megatrain.distributed.mesh import Mesh
@@ -39,6 +40,19 @@ def import_deepspeed(mesh: Mesh) -> Any:
     return deepspeed
 
 
+def check_config(deepspeed: Any, config: dict[str, Any]) -> None:
+    try:
+        deepspeed.DeepSpeedConfig(config)
+    except Exception as error:  # A wrong value raises whatever its first use does.
+        reason = str(error)
+        if isinstance(error, ValidationError):
+            reason = "; ".join(
+                f"{'.'.join(map(str, problem['loc'])) or error.title}: {problem['msg']}"
+                for problem in error.errors()
+            ).replace("Extra inputs are not permitted", "it has no such key")
+        raise UserError(f"ds_config: DeepSpeed refuses it: {reason}") from None
+
+
 def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any]) -> None:
     """Turn one parameter into a ZeRO-3 shard."""
     holder = torch.nn.ParameterList([parameter])
@@ -52,6 +66,14 @@ def reducing_by_parameter() -> AbstractContextManager[Any]:
     called twice, or by keywords.
     """
     return patch("deepspeed.runtime.zero.stage3.z3_leaf_parameter", lambda parameter: False)
+
+
+def locate_masters(engine: Any) -> None:
+    """`round_robin_gradients` reorders the flat buffers, but DeepSpeed maps them in their first order."""
+    wrapper = engine.optimizer
+    if getattr(wrapper, "round_robin_gradients", False):
+        with patch.object(wrapper, "bit16_groups", wrapper.round_robin_bit16_groups):
+            wrapper._link_all_hp_params()
 
 
 def true_shape(parameter: Any) -> tuple[int, ...]:
