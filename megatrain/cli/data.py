@@ -81,7 +81,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _batches(preview: _Preview) -> Iterator["Batch[Any]"]:
+    from megatrain.data.events import EventWarnings
+
+    warnings = EventWarnings()
     for batch in preview.loader:
+        warnings.warn(batch.counts)
         yield batch
         if batch.last:
             return

@@ -61,6 +61,7 @@ class Reward(PairTask):
         """The answer up to the token that gets the score, which is its one target."""
         if answer[-1:].tolist() == self._ending[:1].tolist():
             answer = np.r_[answer, self._ending[1:]][:room]
+        answer = self.encoder.as_served(answer)
         last = max(np.flatnonzero(answer != self.start.padding_id), default=0)
         return answer[: last + 1], np.arange(last + 1) == last
 

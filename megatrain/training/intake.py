@@ -3,10 +3,12 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from megatrain.data.batch import Batch
+from megatrain.data.events import EventWarnings, without_notes
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
@@ -33,6 +35,7 @@ class _Report(NamedTuple):
     consumed: int = 0
     last: int = 1
     bad_rows: int = 0
+    warnings: int = 0
     waited_us: int = 0
     elapsed_ms: int = 0
 
@@ -80,6 +83,7 @@ class BadRowBook:
 class Intake:
     def __init__(self, learner: Learner, mesh: Mesh, bad_rows: BadRowBook) -> None:
         self._task, self._limits, self._mesh, self._bad_rows = learner.task, learner.limits, mesh, bad_rows
+        self._warnings = EventWarnings()
         self._started = time.monotonic()
 
     def take(
@@ -112,8 +116,10 @@ class Intake:
             parts = self._mesh.data.gather([(row.origin, row.cause) for row in batch.bad_rows])
             with self._mesh.world.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
+        if total.warnings:
+            self._warnings.warn(chain(*self._mesh.world.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
-        return batch, agreed, _totals(reports, total, most)
+        return replace(batch, counts=without_notes(batch.counts)), agreed, _totals(reports, total, most)
 
     def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
         sizes = [self._task.measure_row(row) for row in batch.rows]
@@ -133,6 +139,7 @@ class Intake:
             consumed=batch.consumed,
             last=int(batch.last),
             bad_rows=len(batch.bad_rows),
+            warnings=len(self._warnings.due(batch.counts)),
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),
         )

@@ -12,7 +12,9 @@ from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config
 from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
 from megatrain.data.batch import Encoded, Record, TokenRow
+from megatrain.data.chat.records import VERDICT_FIELDS
 from megatrain.data.collate import digest
+from megatrain.data.events import without_unused_fields
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
 from megatrain.engines.engine import Engine
@@ -106,10 +108,12 @@ class LanguageTask(Task):
 
     def encode_conversation(self, record: Record, **extras: Any) -> Encoded[TokenRow]:
         """As SFT would. Its `row` is None if no target is left, and otherwise has the `extras`."""
-        encoded = self.encoder.conversation(record)
-        return (
-            replace(encoded, row=replace(encoded.row, extras=extras)) if extras and encoded.row else encoded
-        )
+        if not extras:
+            return self.encoder.conversation(record)
+        # Such a task reads fields of its own, and a false `label` may be what it trains on.
+        encoded = self.encoder.conversation({key: record[key] for key in record if key not in VERDICT_FIELDS})
+        row = encoded.row and replace(encoded.row, extras=extras)
+        return Encoded(row, without_unused_fields(encoded.counts))
 
     def token_rows(self, row: Any) -> list[TokenRow]:
         """The whole sequences that a row stands for."""

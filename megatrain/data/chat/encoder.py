@@ -1,26 +1,35 @@
 """The one encoder of conversations, preference pairs and prompts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.config.chat import ChatConfig
-from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow
-from megatrain.data.chat.formatter import ChatFormatter
+from megatrain.data.batch import BadRecord, Encoded, Record, Row, TokenRow
+from megatrain.data.chat.formatter import ChatFormatter, Formatted
 from megatrain.data.chat.layout import common_prefix
+from megatrain.data.chat.messages import MARK_KEYS, MESSAGE_KEYS, Message, Span, without
 from megatrain.data.chat.preparation import ChatSetup, prepare_chat_tokenizer
 from megatrain.data.chat.records import (
+    SETTING_FIELDS,
     Conversation,
+    adds_to_prompt,
+    has_conversation,
     is_pair_of_texts,
+    is_undesirable,
     read_conversation,
     read_pair,
     read_prompt,
+    with_messages_parsed,
 )
-from megatrain.data.chat.rows import PairRow, PromptRow, single_document
-from megatrain.data.chat.tokens import Masked, SpanTokenizer, start_token
-from megatrain.data.chat.turns import Extent
+from megatrain.data.chat.rows import Masked, PairRow, PromptRow, SpanTokenizer, single_document, start_token
+from megatrain.data.chat.turns import place_of
+from megatrain.data.events import CORRECTED, NewlyBadRecord, unused_fields
+from megatrain.data.records.token_ids import TOKEN_FIELDS, read_token_ids
 
 __all__ = ["NO_LIMIT", "ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
 
@@ -31,7 +40,8 @@ NO_LIMIT = 2**30
 @dataclass(frozen=True)
 class _Text:
     text: str
-    targets: list[Extent]
+    targets: list[Span]
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 class ConversationEncoder:
@@ -42,23 +52,51 @@ class ConversationEncoder:
         self._seq_len = seq_len
         self._tokens = SpanTokenizer(tokenizer)
         self._formatter = None if chat.plain_text else ChatFormatter(tokenizer, chat)
+        template = self._formatter.template if self._formatter else None
+        added = (template.after_reply, template.after_call) if template else ()
+        self._added_ends = [self._tokens.encode(end)[0] for end in added if end]
         self._start = start_token(tokenizer)
+        self._vocabulary = len(tokenizer)
         self._end = tokenizer.eos_token
         self._boundary_id = tokenizer.eos_token_id if tokenizer.bos_token is None else tokenizer.bos_token_id
 
     def conversation(self, record: Record) -> Encoded[TokenRow]:
         """The first `seq_len` tokens of the conversation, or no row if they hold no target."""
-        conversation = read_conversation(record)
-        counts = {}
-        if self._is_plain(record, "completion"):
-            written = self._join(record["prompt"], record["completion"])
-            if self._chat.train_on == "all":
-                written = _Text(written.text, [(0, len(written.text))])
+        return _encode(self._conversation, record)
+
+    def pair(self, record: Record) -> Encoded[PairRow]:
+        """Each answer is cut to fit `seq_len` with the prompt; no row if nothing is left of one."""
+        return _encode(self._pair, record)
+
+    def prompt(self, record: Record) -> Encoded[PromptRow]:
+        """No row if the prompt is longer than `seq_len`: a cut one would ask another question."""
+        return _encode(self._prompt, record)
+
+    def sampled(self, row: PromptRow, completion: str) -> NDArray[np.int64]:
+        """A prompt and a model's completion of it, as a reward model is served them."""
+        names = SETTING_FIELDS if isinstance(row.prompt, str) else ("tools",)
+        record = {name: row.columns.get(name) for name in (*names, "chat_template_kwargs")}
+        text = self._write_for_sft(record | {"prompt": row.prompt, "completion": completion}).text
+        return self.as_served(self._tokens.encode(text)[0])
+
+    def as_served(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Without the token that ends the last reply in training, if the template itself writes none."""
+        for end in self._added_ends:
+            if len(ids) > len(end) and np.array_equal(ids[-len(end) :], end):
+                return ids[: -len(end)]
+        return ids
+
+    def _conversation(self, record: Record) -> Encoded[TokenRow]:
+        if is_undesirable(record):
+            return Encoded(None, {"undesirable": 1, CORRECTED: 1})
+        if record.get("input_ids") is not None and not has_conversation(record):
+            given, mask, _ = read_token_ids(record, self._vocabulary)
+            ids = given.astype(np.int64)
+            counts = unused_fields(record, (*TOKEN_FIELDS, "text"), ()) | {CORRECTED: 1}
         else:
-            written = self._write_for_sft(conversation)
-            if _loses_last_reasoning(conversation, written.text):
-                counts["reasoning_dropped"] = 1
-        ids, mask = self._tokens.encode(written.text, written.targets)
+            written = self._write_for_sft(record)
+            ids, mask = self._tokens.encode(written.text, written.targets)
+            counts = written.counts
         mask[:1] = False
         if len(ids) > self._seq_len:
             counts["truncated"] = 1
@@ -67,12 +105,11 @@ class ConversationEncoder:
             return Encoded(None, counts | {"no_target": 1})
         return Encoded(single_document(ids, mask), counts)
 
-    def pair(self, record: Record) -> Encoded[PairRow]:
-        """Each answer is cut to fit `seq_len` with the prompt; no row if nothing is left of one."""
-        texts = self._write_pair(record)
+    def _pair(self, record: Record) -> Encoded[PairRow]:
+        texts, counts = self._write_pair(record)
         sides = [self._tokenize_answer(text) for text in texts]
         if not all(mask.any() for _, mask in sides):
-            return Encoded(None, {"no_target": 1})
+            return Encoded(None, counts | {"no_target": 1})
         shared = _shared_tokens(*sides)
         prompt = sides[0][0][:shared] if shared else self._stand_in_prompt()
         if _have_one_prompt(*texts):
@@ -80,7 +117,8 @@ class ConversationEncoder:
             for _, mask in sides:
                 mask[shared : mask.argmax()] = True
         end = shared + max(0, self._seq_len - len(prompt))
-        counts = {"truncated": 1} if any(len(ids) > end for ids, _ in sides) else {}
+        if any(len(ids) > end for ids, _ in sides):
+            counts["truncated"] = 1
         (chosen, chosen_mask), (rejected, rejected_mask) = ((i[shared:end], m[shared:end]) for i, m in sides)
         if not (chosen_mask.any() and rejected_mask.any()):
             return Encoded(None, counts | {"no_target": 1})
@@ -88,20 +126,26 @@ class ConversationEncoder:
             counts["identical_answers"] = 1
         return Encoded(PairRow(prompt, chosen, rejected, chosen_mask, rejected_mask), counts)
 
-    def prompt(self, record: Record) -> Encoded[PromptRow]:
-        """No row if the prompt is longer than `seq_len`: a cut one would ask another question."""
-        conversation, columns = read_prompt(record)
+    def _prompt(self, record: Record) -> Encoded[PromptRow]:
+        conversation, columns, drops_reply = read_prompt(record)
+        counts = {"reply_dropped": 1} if drops_reply else {}
+        read: Collection[str] = ()
         if self._is_plain(record):
             text = self._with_start(record["prompt"])
         else:
-            text = self._need_formatter().template.render(conversation, generation_prompt=True)
+            formatted = self._need_formatter().format_prompt(conversation)
+            text, read = formatted.text, conversation.fields
+            counts |= _events(conversation, formatted)
+        # Rewards get the other columns, so only what was meant for the prompt can be missed.
+        counts |= unused_fields({name: record.get(name) for name in SETTING_FIELDS}, read, [text])
         ids, _ = self._tokens.encode(text)
         if not len(ids):
             raise BadRecord("the prompt is empty")
         if len(ids) > self._seq_len:
-            return Encoded(None, {"prompt_too_long": 1})
+            return Encoded(None, counts | {"prompt_too_long": 1})
         given = record.get("prompt")
-        return Encoded(PromptRow(ids, given if isinstance(given, str) else conversation.messages, columns))
+        messages = [{key: m[key] for key in m if key not in MARK_KEYS} for m in conversation.messages]
+        return Encoded(PromptRow(ids, given if isinstance(given, str) else messages, columns), counts)
 
     def _is_plain(self, record: Record, *answers: str) -> bool:
         if not all(isinstance(record.get(name), str) for name in ("prompt", *answers)):
@@ -133,33 +177,52 @@ class ConversationEncoder:
         text = prompt + (answer.rstrip() if answer.rstrip().endswith(tuple(ends)) else answer + ends[0])
         return _Text(text, [(len(prompt), len(text))])
 
-    def _write_for_sft(self, conversation: Conversation) -> _Text:
-        text, turns = self._need_formatter().format(conversation)
-        messages = conversation.messages
-        excluded = [index for index in turns if not messages[index].get("train", True)]
-        if self._chat.train_on == "all":
-            edges = [0, *(edge for index in excluded for edge in turns[index]), len(text)]
-            return _Text(text, list(zip(edges[::2], edges[1::2], strict=True)))
-        if any(message.get("train") and message["role"] != "assistant" for message in messages):
+    def _write_for_sft(self, record: Record) -> _Text:
+        conversation, train_on = read_conversation(record), self._chat.train_on
+        if self._is_plain(record, "completion"):
+            joined = self._join(record["prompt"], record["completion"])
+            targets = [(0, len(joined.text))] if train_on == "all" else joined.targets
+            return _Text(joined.text, targets, unused_fields(record, ("prompt", "completion"), [joined.text]))
+        formatted, messages = self._need_formatter().format(conversation), conversation.messages
+        text, turns = formatted.text, formatted.turns
+        if train_on == "all":
+            flagged = [span for index, span in turns.items() if not messages[index].get("train", True)]
+            spans = without([(0, len(text))], flagged)
+        elif any(message.get("train") and message["role"] != "assistant" for message in messages):
             raise BadRecord(
                 "only the assistant's messages can be flagged for training; or set chat.train_on: all"
             )
-        wanted = [index for index in turns if index >= conversation.prompt_length]
-        wanted = wanted[-1:] if self._chat.train_on == "last" else wanted
-        return _Text(text, [turns[index] for index in wanted if index not in excluded])
+        else:
+            wanted = [index for index in turns if index >= conversation.prompt_length]
+            wanted = wanted[-1:] if train_on == "last" else wanted
+            spans = [turns[index] for index in wanted if messages[index].get("train", True)]
+        targets = without(spans, _untrained(messages, formatted, trains_on_prompt=train_on == "all"))
+        counts = _events(conversation, formatted) | _unused(record, [conversation], [text])
+        return _Text(text, targets, counts | _corrected(targets != spans))
 
-    def _write_pair(self, record: Record) -> list[_Text]:
+    def _write_pair(self, record: Record) -> tuple[list[_Text], dict[str, int]]:
         answers = [record.get("chosen"), record.get("rejected")]
         if self._is_plain(record, "chosen", "rejected"):
-            return [self._join(record["prompt"], str(answer)) for answer in answers]
-        if is_pair_of_texts(record):
+            texts = [self._join(record["prompt"], str(answer)) for answer in answers]
+        elif is_pair_of_texts(record):
             prompt = common_prefix(record["chosen"], record["rejected"])
-            return [self._join(prompt, str(answer)[len(prompt) :]) for answer in answers]
-        texts = []
-        for side in read_pair(record):
-            text, turns = self._need_formatter().format(side)
-            texts.append(_Text(text, [span for index, span in turns.items() if index >= side.prompt_length]))
-        return texts
+            texts = [self._join(prompt, str(answer)[len(prompt) :]) for answer in answers]
+        else:
+            sides = read_pair(record)
+            texts = [self._write_answer(side) for side in sides]
+            return texts, texts[0].counts | texts[1].counts | _unused(record, sides, [t.text for t in texts])
+        return texts, unused_fields(record, ("prompt", "chosen", "rejected"), [each.text for each in texts])
+
+    def _write_answer(self, side: Conversation) -> _Text:
+        formatted, messages = self._need_formatter().format(side), side.messages
+        spans = [span for index, span in formatted.turns.items() if index >= side.prompt_length]
+        # The last reply is what the pair is about. A flag on it only says that SFT shouldn't imitate it.
+        last = max(formatted.turns)
+        messages = [
+            m | {"excluded": False, "train": True} if i == last else m for i, m in enumerate(messages)
+        ]
+        targets = without(spans, _untrained(messages, formatted, trains_on_prompt=False))
+        return _Text(formatted.text, targets, _events(side, formatted) | _corrected(targets != spans))
 
     def _tokenize_answer(self, written: _Text) -> Masked:
         """Up to the last end-of-turn token."""
@@ -170,6 +233,17 @@ class ConversationEncoder:
     def _stand_in_prompt(self) -> NDArray[np.int64]:
         """A first token can't be scored, so answers that share none follow the start or end token."""
         return np.array([self._boundary_id], dtype=np.int64)
+
+
+def _encode(encode: Callable[[Record], Encoded[Row]], record: Record) -> Encoded[Row]:
+    parsed = with_messages_parsed(record)
+    try:
+        encoded = encode(parsed)
+    except BadRecord as error:
+        if parsed is not record or adds_to_prompt(record):
+            raise NewlyBadRecord(str(error)) from None
+        raise
+    return encoded if parsed is record else replace(encoded, counts={**encoded.counts, CORRECTED: 1})
 
 
 def _shared_tokens(chosen: Masked, rejected: Masked) -> int:
@@ -183,5 +257,41 @@ def _have_one_prompt(chosen: _Text, rejected: _Text) -> bool:
     return chosen.text[: chosen.targets[0][0]] == rejected.text[: rejected.targets[0][0]]
 
 
-def _loses_last_reasoning(conversation: Conversation, text: str) -> bool:
-    return conversation.messages[-1].get("reasoning_content", "").strip() not in text
+def _untrained(messages: list[Message], formatted: Formatted, trains_on_prompt: bool) -> list[Span]:
+    """What the record's marks take from the targets."""
+    holes: list[Span] = []
+    for index, message in enumerate(messages):
+        turn = formatted.turns.get(index)
+        is_excluded = message.get("excluded") or not message.get("train", True)
+        if is_excluded and turn:
+            holes.append(turn)
+            continue
+        content, started = message["content"], None if trains_on_prompt else message.get("started")
+        spans = [(0, len(content))] if is_excluded else message.get("untrained", [])
+        if not spans and started is None:
+            continue
+        start, end = turn or (0, 0)
+        within = (start, min(formatted.ends.get(index, start), end or len(formatted.text)))
+        place = partial(place_of, content, text=formatted.text, within=within)
+        holes += [(place(first), place(after)) for first, after in spans]
+        if started is not None:
+            holes.append((start, place(started)))
+    return holes
+
+
+def _events(conversation: Conversation, formatted: Formatted) -> dict[str, int]:
+    lost = {event: 1 for _, event in formatted.lost}
+    return lost | _corrected(conversation.corrected or formatted.corrected)
+
+
+def _unused(record: Record, sides: Collection[Conversation], texts: list[str]) -> dict[str, int]:
+    """The fields of the record, and of its messages, that went nowhere."""
+    notes = unused_fields(record, {name for side in sides for name in side.fields}, texts)
+    for message in (message for side in sides for message in side.messages):
+        if not MESSAGE_KEYS.issuperset(message):
+            notes |= unused_fields(message, MESSAGE_KEYS, texts)
+    return notes
+
+
+def _corrected(is_so: bool) -> dict[str, int]:
+    return {CORRECTED: 1} if is_so else {}

@@ -1,19 +1,38 @@
-"""Writes a conversation as text and says where the assistant's turns are."""
+"""Writes a conversation as text and says where the assistant's turns are, and what it lost."""
 
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.chat import ChatConfig
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.layout import TurnLayout, learn_layout
+from megatrain.data.chat.layout import TurnLayout, learn_layout, learn_open_ends
+from megatrain.data.chat.marks import Loss, locate
+from megatrain.data.chat.messages import Span
+from megatrain.data.chat.reasoning import ReasoningStyle, learn_reasoning, tags_of
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
-from megatrain.data.chat.turns import Extent, find_turns
+from megatrain.data.chat.turns import find_turns
+from megatrain.data.events import NewlyBadRecord
 from megatrain.errors import UserError
 
 _MAX_LAYOUTS = 64
+_CONTINUE_HERE = "~@5075@~"
 _CHECK = Conversation(
     [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "A reply"}]
 )
+
+
+@dataclass(frozen=True)
+class Formatted:
+    text: str
+    turns: dict[int, Span]
+    """The assistant's, by the message's index; none in a prompt."""
+    ends: dict[int, int]
+    """Where each message's content ends."""
+    lost: frozenset[Loss]
+    corrected: bool = False
+    """The template alone writes another text."""
 
 
 class ChatFormatter:
@@ -22,10 +41,13 @@ class ChatFormatter:
     def __init__(self, tokenizer: Any, chat: ChatConfig) -> None:
         self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values()]
         self._end_token = tokenizer.eos_token
-        self._layouts: dict[str, TurnLayout] = {}
+        self._layouts: dict[str, tuple[TurnLayout, ReasoningStyle]] = {}
         try:
             self.template = ChatTemplate(tokenizer, chat)
-            self.layout = self._layout_for({})
+            self._tags = tags_of(self.template)
+            open_ends = learn_open_ends(self.template, self._control_tokens)
+            self.template.after_reply, self.template.after_call = open_ends
+            self.layout, _ = self._layout_for({})
             self.format(_CHECK)
         except (BadRecord, ValueError) as error:
             raise UserError(
@@ -33,9 +55,26 @@ class ChatFormatter:
                 "or to chatml for the shipped template"
             ) from None
 
-    def format(self, conversation: Conversation) -> tuple[str, dict[int, Extent]]:
-        text = self.template.render(conversation)
-        return text, find_turns(self.template, self._layout_for(conversation.variables), conversation, text)
+    def format(self, conversation: Conversation) -> Formatted:
+        whole = self._write(conversation, generation_prompt=False, finds_turns=True)
+        if any(event == "system_dropped" for _, event in whole.lost):
+            with suppress(BadRecord):
+                return self._with_prompt_as_served(conversation, whole)
+        return whole
+
+    def format_prompt(self, conversation: Conversation) -> Formatted:
+        """Up to the generation prompt, or to the end of a last reply's text, for the model to continue."""
+        *earlier, last = conversation.messages
+        if last["role"] != "assistant":
+            return self._write(conversation, generation_prompt=True, finds_turns=False)
+        started = replace(
+            conversation, messages=[*earlier, last | {"content": last["content"] + _CONTINUE_HERE}]
+        )
+        whole = self._write(started, generation_prompt=False, finds_turns=False)
+        text, found, _ = whole.text.rpartition(_CONTINUE_HERE)
+        if not found:
+            raise NewlyBadRecord("the chat template leaves out the reply that the prompt starts")
+        return replace(whole, text=text, corrected=True)
 
     def is_formatted(self, prompt: str) -> bool:
         """Whether a string has been through the template already, and ends in its generation prompt."""
@@ -45,11 +84,54 @@ class ChatFormatter:
             token in endings[0] for token in self._control_tokens if token.strip()
         )
 
-    def _layout_for(self, variables: dict[str, Any]) -> TurnLayout:
+    def _write(self, conversation: Conversation, generation_prompt: bool, finds_turns: bool) -> Formatted:
+        layout, style = self._layout_for(conversation.variables)
+        if not layout.writes_tool_calls and any("tool_calls" in message for message in conversation.messages):
+            error = BadRecord if finds_turns and not generation_prompt else NewlyBadRecord
+            raise error("the chat template doesn't write tool calls; set chat.template to one that does")
+
+        def render(each: Conversation) -> str:
+            return style.restore(self.template.render(each, generation_prompt))
+
+        def write(each: Conversation) -> Formatted:
+            text = render(each)
+            places = locate(render, self._tags, each, text)
+            turns = find_turns(layout, each.messages, text, places) if finds_turns else {}
+            return Formatted(text, turns, places.ends or {}, places.lost)
+
+        if (adapted := style.adapt(conversation)) is not conversation:
+            # A template may refuse reasoning beside a call. The row then lacks it, which is counted.
+            with suppress(BadRecord):
+                formatted = write(adapted)
+                return replace(formatted, corrected=formatted.text != render(conversation))
+        return write(conversation)
+
+    def _with_prompt_as_served(self, conversation: Conversation, whole: Formatted) -> Formatted:
+        """Some templates write the system text only while a question ends the conversation."""
+        question = conversation.last_question
+        if question not in whole.ends:
+            return whole
+        prompt = replace(conversation, messages=conversation.messages[: question + 1])
+        served = self._write(prompt, generation_prompt=True, finds_turns=True)
+        regained = [index for index, event in whole.lost - served.lost if event == "system_dropped"]
+        cut = served.ends[question]
+        if not regained or any(served.ends.get(index, cut) >= cut for index in regained):
+            return whole
+        shift = cut - whole.ends[question]
+        return Formatted(
+            served.text[:cut] + whole.text[cut - shift :],
+            served.turns | {i: (a + shift, b + shift) for i, (a, b) in whole.turns.items() if i > question},
+            served.ends | {index: end + shift for index, end in whole.ends.items() if index > question},
+            served.lost | {(index, event) for index, event in whole.lost if index > question},
+            corrected=True,
+        )
+
+    def _layout_for(self, variables: dict[str, Any]) -> tuple[TurnLayout, ReasoningStyle]:
         key = repr(variables)
-        layout = self._layouts.get(key)
-        if layout is None:
+        learned = self._layouts.get(key)
+        if learned is None:
             layout = learn_layout(self.template, variables, self._control_tokens, self._end_token)
+            learned = layout, learn_reasoning(self.template, variables)
             if len(self._layouts) < _MAX_LAYOUTS:
-                self._layouts[key] = layout
-        return layout
+                self._layouts[key] = learned
+        return learned

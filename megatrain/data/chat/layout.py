@@ -85,6 +85,19 @@ def learn_layout(
     return TurnLayout(openings, tuple(dict.fromkeys(stops)), turn_end, writes_tool_calls)
 
 
+def learn_open_ends(template: ChatTemplate, control_tokens: Collection[str]) -> tuple[str, str]:
+    """What must follow a last reply, and a last call, if only the next turn's header ends one, as in GLM."""
+    probe = _Probe(template, Conversation([]), _token_finder(control_tokens), None)
+    exchange = template.render(Conversation([_QUESTION, _REPLY]))
+    if not exchange.rstrip().endswith(_REPLY["content"]):
+        return "", ""
+    after_reply = after_call = probe.next_header([_QUESTION, _REPLY], _FOLLOW_UP)
+    with suppress(BadRecord):
+        with_tools = replace(probe, blank=Conversation([], _TOOLS))
+        after_call = with_tools.next_header([_QUESTION, _CALL], _RESULT) or after_reply
+    return after_reply, after_call
+
+
 def _token_finder(tokens: Collection[str]) -> Callable[[str], list[str]]:
     longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)").findall
@@ -102,6 +115,18 @@ class _Probe:
         if text.count(content) != 1:
             raise BadRecord("the chat template doesn't write each message's text once and unchanged")
         return text.partition(content)[2]
+
+    def next_header(self, messages: list[Message], following: Message) -> str:
+        """The control token that the template writes first for a further message."""
+        before, after = (
+            self.template.render(replace(self.blank, messages=each))
+            for each in (messages, [*messages, following])
+        )
+        added = after[len(shared_start(before, after)) :].partition(following["content"])[0]
+        if not after.startswith(before):  # It writes a turn differently once that is history.
+            added = added.rpartition(_REPLY["content"])[2]
+        tokens = self.find_tokens(added)
+        return added[: added.index(tokens[0])] + tokens[0] if tokens else ""
 
     def _reply_variants(self, prompt: list[Message]) -> list[list[Message]]:
         """Continuations whose first turn a template may open differently; the first is the plainest."""

@@ -1,12 +1,29 @@
 """Brings a message, in any of the usual spellings, into the form that chat templates read."""
 
+import ast
 import json
+import mimetypes
+import re
 from typing import Any
 
 from megatrain.data.batch import BadRecord
+from megatrain.data.events import NewlyBadRecord, has_items, no_media
 
 Message = dict[str, Any]
-"""Has a `role` and a string `content`, and `train` if the record flagged it."""
+"""Has a `role` and a string `content`. The record's marks on what to train on become these keys:
+
+- `train`: its own `train` or `weight`
+- `excluded`: another tool's flag leaves it out
+- `untrained`: the spans of the content that are no targets
+- `started`: so many characters of the content came with the prompt
+"""
+Span = tuple[int, int]
+"""From a first character to the one after the last."""
+
+MARK_KEYS = ("excluded", "untrained", "started")
+MESSAGE_KEYS = frozenset(
+    ["role", "content", "reasoning_content", "tool_calls", "tool_call_id", "id", "name", "train", *MARK_KEYS]
+)
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -16,11 +33,20 @@ _ROLES = {
 }
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_FLAGS = (
+    *["training", "trainable", "label"],
+    *["loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"],
+)
+_SPELLED_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_MEDIA = ("image", "video", "audio")
+_OPENS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_NAMES_SPEAKER = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join(_ROLES)})["']""", re.IGNORECASE)
+_OPENS_AS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
     if isinstance(value, str):
-        value = parse_json(value, field)
+        value = spelled_messages(value, field) or parse_json(value, field)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
@@ -28,6 +54,51 @@ def read_messages(value: Any, field: str) -> list[Message]:
     if not value:
         raise BadRecord(f"`{field}` has no messages")
     return [_read_message(item, f"{field}[{index}]") for index, item in enumerate(value)]
+
+
+def spelled_messages(text: str, field: str) -> list[dict[str, Any]] | None:
+    """The messages that a string spells in JSON, or in Python as pandas writes them; None for other text."""
+    if not (_OPENS_MESSAGES.match(text) and _NAMES_SPEAKER.search(text)):
+        return None
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        try:
+            value = ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if _OPENS_AS_CHAT.match(text) and text.rstrip().endswith("]"):
+                raise NewlyBadRecord(f"`{field}` spells messages, but is not valid JSON: {error}") from None
+            return None
+    items = value if isinstance(value, list) else [value]
+    return items if all(map(is_message, items)) else None
+
+
+def is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and speaker_of(value) is not None
+        and not value.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
+    )
+
+
+def speaker_of(given: dict[str, Any]) -> str | None:
+    return _ROLES.get(str(given.get("role") or given.get("from")).lower())
+
+
+def read_flag(value: Any) -> bool | None:
+    """None for what is neither true nor false."""
+    return _SPELLED_FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def refuse_media(given: dict[str, Any], prefix: str = "") -> None:
+    for kind in _MEDIA:
+        several, one = given.get(kind + "s"), given.get(kind)
+        # A string that names no such file, as of a container's image, is a field like any other.
+        is_file = (
+            str(mimetypes.guess_type(one)[0]).startswith(kind) if isinstance(one, str) else one is not None
+        )
+        if has_items(several) or (is_file and not isinstance(one, int | float)):
+            raise no_media(prefix + (kind + "s" if has_items(several) else kind))
 
 
 def read_text(value: Any, field: str) -> str:
@@ -43,6 +114,15 @@ def parse_json(text: str, field: str) -> Any:
         raise BadRecord(f"`{field}` is a string that is not valid JSON: {error}") from None
 
 
+def without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    for first, after in holes:
+        parts = (
+            part for start, end in spans for part in ((start, min(end, first)), (max(start, after), end))
+        )
+        spans = [(start, end) for start, end in parts if start < end] if first < after else spans
+    return spans
+
+
 def without_nulls(value: Any) -> Any:
     """Parquet and Arrow give every object the keys of all the others in its column, as nulls."""
     if isinstance(value, dict):
@@ -53,25 +133,31 @@ def without_nulls(value: Any) -> Any:
 
 
 def _read_message(given: Any, field: str) -> Message:
+    if isinstance(given, str) and (spelled := spelled_messages(given, field)) and len(spelled) == 1:
+        (given,) = spelled
     if not isinstance(given, dict):
         raise BadRecord(f"`{field}` must be a message with `role` and `content`, not {type(given).__name__}")
-    extras = without_nulls(given)
+    extras = {key: value for key, value in without_nulls(given).items() if key not in MARK_KEYS}
     speaker = extras.pop("role", None) or extras.pop("from", None)
     if not isinstance(speaker, str):
         raise BadRecord(f"`{field}` has no `role`; its fields are {list(given)}")
     if speaker.lower() not in _ROLES:
         raise BadRecord(f"`{field}` has the role {speaker[:40]!r}; use system, user, assistant or tool")
     content = extras.pop("content") if "content" in extras else extras.pop("value", None)
+    if extras:
+        refuse_media(extras, f"{field}.")
     message = {"role": _ROLES[speaker.lower()], "content": "", **extras}
     if speaker.lower() == "function_call":
         message["tool_calls"], content = content, None
     _read_tool_calls(message, field)
     _read_reasoning(message, field)
-    _read_flag(message, field)
     if content is not None:
         _read_content(message, content, f"{field}.content")
     elif not message.keys() & {"tool_calls", "reasoning_content"}:
         raise BadRecord(f"`{field}` has no `content`; its fields are {list(given)}")
+    if extras:
+        _read_flags(message, field)
+        _read_train_detail(message, field)
     return message
 
 
@@ -84,7 +170,14 @@ def _read_content(message: Message, content: Any, field: str) -> None:
     else:
         for index, part in enumerate(content):
             key, text = _read_part(part, f"{field}[{index}]")
-            message[key] = message.get(key, "") + text
+            before = message.get(key, "")
+            message[key] = before + text
+            if (
+                key == "content"
+                and isinstance(part, dict)
+                and _is_excluded(part, ("train", "weight", *_FLAGS))
+            ):
+                message["untrained"] = [*message.get("untrained", []), (len(before), len(message[key]))]
 
 
 def _read_part(part: Any, field: str) -> tuple[str, str]:
@@ -105,14 +198,42 @@ def _read_reasoning(message: Message, field: str) -> None:
         message["reasoning_content"] = next(filter(None, given))
 
 
-def _read_flag(message: Message, field: str) -> None:
+def _is_excluded(given: dict[str, Any], flags: tuple[str, ...]) -> bool:
+    return read_flag(given.get("masked")) is True or any(read_flag(given.get(n)) is False for n in flags)
+
+
+def _read_flags(message: Message, field: str) -> None:
+    """A flag that can't be obeyed, such as half a weight, stays to be named as unused."""
+    if _is_excluded(message, _FLAGS):
+        message["excluded"] = True
+    for name in _FLAGS:
+        if read_flag(message.get(name)) is not None:
+            del message[name]
     for name in ("train", "weight"):
         if name in message:
-            flag = message.pop(name)
-            if flag not in (0, 1):
+            flag = read_flag(message.pop(name))
+            if flag is None:
                 raise BadRecord(f"`{field}.{name}` must be 0, 1, true or false")
-            message["train"] = bool(flag)
+            message["train"] = flag
             return
+
+
+def _read_train_detail(message: Message, field: str) -> None:
+    """Axolotl's spans. They include their last character, and what none of them covers is no target."""
+    details = message.pop("train_detail", None) or message.pop("training_detail", None)
+    if not details:
+        return
+    details = parse_json(details, f"{field}.train_detail") if isinstance(details, str) else details
+    try:
+        wanted = [each for each in details if read_flag(each["train"])]
+        trained = sorted((int(each["begin_offset"]), int(each["end_offset"]) + 1) for each in wanted)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise NewlyBadRecord(
+            f"`{field}.train_detail` must be a list of objects with `begin_offset`, `end_offset` and `train`"
+        ) from None
+    if not trained:
+        message["excluded"] = True
+    message["untrained"] = without([(0, len(message["content"]))], trained)
 
 
 def _read_tool_calls(message: Message, field: str) -> None:

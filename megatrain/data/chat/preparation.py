@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from megatrain.config.chat import ChatConfig
 from megatrain.data.chat.formatter import ChatFormatter
-from megatrain.data.chat.tokens import backend_of, start_token
+from megatrain.data.chat.rows import backend_of, start_token
 from megatrain.data.tokenizer.chatml import TURN_END, TURN_START, shipped_template
 from megatrain.errors import UserError
 

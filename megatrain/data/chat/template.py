@@ -31,8 +31,17 @@ class ChatTemplate:
         self._without_tools, self._with_tools = (_on_day(source, day) for source in sources)
         self.date = day if any(_TODAY.search(source) for source in sources) else None
         """The day printed, if the template prints one."""
+        self.source = "\n".join(dict.fromkeys(sources))
+        self.after_reply = self.after_call = ""
+        """What ends a conversation's last turn, if the template leaves that to the next turn's header."""
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
+        text, last = self._apply(conversation, generation_prompt), conversation.messages[-1]
+        if generation_prompt or last["role"] != "assistant":
+            return text
+        return text + (self.after_call if "tool_calls" in last else self.after_reply)
+
+    def _apply(self, conversation: Conversation, generation_prompt: bool) -> str:
         variables = self._variables | conversation.variables
         if reserved := sorted(variables.keys() & self._reserved):
             raise BadRecord(f"{reserved} can't be set as template variables")

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.data.batch import BadRecord, Record
+from megatrain.data.events import CORRECTED, has_items, no_media, unused_fields
 from megatrain.data.formats.decoding import without_surrogates
 from megatrain.data.formats.part import Item
 from megatrain.data.records.shaping import find_key, missing_field
+from megatrain.data.records.token_ids import TOKEN_FIELDS, read_token_ids
 from megatrain.errors import UserError
 
 Ids = NDArray[np.int32]
-Content = str | Ids
 
 _SHORT_TEXT = 256
 
@@ -27,6 +28,11 @@ class Document(NamedTuple):
     ids: Ids
     holds_several: bool = False
     """It is a piece of a flat array, in which each end token closes a document."""
+    targets: NDArray[np.bool_] | None = None
+    """Which tokens are, if not all."""
+
+
+Content = str | Document
 
 
 def text_of(record: Record) -> str:
@@ -58,22 +64,19 @@ class DocumentEncoder:
         added.pop(tokenizer.unk_token_id if tokenizer.unk_token_id != self.end_id else None, None)
         self._special_spellings = added
 
-    def content(self, record: Record) -> Content | None:
-        """The record's text or ids, checked; None if it has neither in it."""
+    def content(self, record: Record) -> tuple[Content | None, tuple[str, ...]]:
+        """The record's text or ids, or None if it has nothing to train on; and the events to count."""
+        if has_items(record.get("images")):
+            raise no_media("images")
         if "input_ids" not in record or isinstance(record.get("text"), str):
-            return text_of(record) or None
-        try:
-            ids = np.asarray(record["input_ids"])
-        except ValueError:
-            ids = np.asarray(None)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise BadRecord("the field 'input_ids' is not a list of integers")
-        if ids.size and (ids.min() < 0 or ids.max() >= self._vocabulary):
-            raise BadRecord(
-                f"the token id {ids.min() if ids.min() < 0 else ids.max()} is outside the tokenizer's "
-                f"{self._vocabulary} ids; use the tokenizer that made the data"
-            )
-        return ids.astype(np.int32) if ids.size else None
+            if not (text := text_of(record)):
+                return None, ("empty",)
+            return text, tuple(unused_fields(record, ("text",), [text])) if len(record) > 1 else ()
+        ids, targets, is_masked = read_token_ids(record, self._vocabulary)
+        events = (*unused_fields(record, TOKEN_FIELDS, ()), *([CORRECTED] if is_masked else []))
+        if not targets.any():
+            return None, (*events, "no_target" if ids.size else "empty")
+        return Document(ids.astype(np.int32), targets=None if targets.all() else targets), events
 
     def documents(self, contents: list[Content], items: list[Item]) -> list[Document | None]:
         # A later piece of a text follows a line end, so that it gets no leading space of its own.
@@ -116,11 +119,14 @@ class DocumentEncoder:
         encoded = zip(spelling, self._encode(["\n" + letter for letter in spelling]), strict=True)
         return [each for letter, ids in encoded for each in self._without_line_end(letter, ids)]
 
-    def _from_ids(self, ids: Ids, item: Item) -> Document:
+    def _from_ids(self, given: Document, item: Item) -> Document:
+        ids, targets = given.ids, given.targets
         start = self._start if item.opens and ids[:1].tolist() != self._start else []
         end = [self.end_id] if item.closes and ids[-1] != self.end_id else []
         whole = np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)])
-        return Document(whole, holds_several=not item.opens)
+        if targets is not None:  # An added token is a target if its neighbour is.
+            targets = np.pad(targets, (len(start), len(end)), mode="edge")
+        return Document(whole, holds_several=not item.opens, targets=targets)
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import BadRecord, Record
+from megatrain.data.events import NewlyBadRecord
 from megatrain.data.formats.part import Extent, Item
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.shaping import Shaper
@@ -25,8 +26,9 @@ class Prepared:
 
     value: Any = None
     fault: str | None = None
-    event: str | None = None
-    """Something to count."""
+    events: tuple[str, ...] = ()
+    """What to count."""
+    is_newly_bad: bool = False
 
 
 class Preparer:
@@ -110,22 +112,22 @@ class Preparer:
             results = self._processes.apply(self.source.config.transform, records)
         for outcome, result in zip(outcomes, results, strict=True):
             if not isinstance(result, BadRecord):
-                outcome.value, outcome.event = result, "dropped_by_transform" if result is None else None
+                outcome.value, outcome.events = result, ("dropped_by_transform",) if result is None else ()
             elif self._data.strict_transform:
                 outcome.value, outcome.fault = None, str(result)
             else:
-                outcome.event = "transform_failed"
+                outcome.events = ("transform_failed",)
 
 
 def _keep_content(encoder: DocumentEncoder, outcome: Prepared) -> None:
     if outcome.value is None:
         return
     try:
-        outcome.value = encoder.content(outcome.value)
+        outcome.value, events = encoder.content(outcome.value)
+        outcome.events += events
     except BadRecord as error:
         outcome.value, outcome.fault = None, str(error)
-    else:
-        outcome.event = "empty" if outcome.value is None else outcome.event
+        outcome.is_newly_bad = isinstance(error, NewlyBadRecord)
 
 
 def _content_hash(record: Record) -> float:

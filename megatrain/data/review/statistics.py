@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.config.durations import EPOCH
 from megatrain.data.batch import BadRow, Batch, TokenRow
+from megatrain.data.events import named_fields, without_notes
 from megatrain.errors import printable
 
 _MOST_LISTED_BAD_ROWS = 20
@@ -49,7 +50,8 @@ class Statistics:
             "share_truncated": self._counts["truncated"] / max(1, self.rows + self._counts["no_target"]),
             "lengths": self._length_quantiles(),
             "source_shares": {name: count / sum(sources.values()) for name, count in sources.items()},
-            "events": {key: count for key, count in self._counts.items() if not key.startswith("source/")},
+            "events": {k: n for k, n in without_notes(self._counts).items() if not k.startswith("source/")},
+            "unused_fields": named_fields(self._counts),
             "bad_rows": self._bad_count,
             "first_bad_rows": [f"{bad.origin}: {bad.cause}" for bad in self._bad_rows],
         }
@@ -66,7 +68,9 @@ class Statistics:
 def as_table(summary: dict[str, Any]) -> str:
     lines = []
     for key, value in summary.items():
-        if isinstance(value, list):
+        if key == "unused_fields":
+            lines += [f"{'unused fields':<21}{', '.join(value)}"] if value else []
+        elif isinstance(value, list):
             lines += [f"  {each}" for each in value]
         elif value != {}:
             lines.append(f"{key.replace('_', ' '):<21}{_shown(value)}")

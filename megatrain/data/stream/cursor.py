@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megatrain.data.batch import BadRow
+from megatrain.data.events import NEWLY_BAD
 from megatrain.data.formats.part import Item
 from megatrain.data.records.preparation import Prepared, Preparer
 from megatrain.data.stream.windows import Address, TeamShare
@@ -65,6 +66,7 @@ class Workers:
     job_items: int
     jobs_ahead: int
     skip_bad_rows: bool
+    skip_newly_bad_rows: bool
 
 
 class _Job(NamedTuple):
@@ -144,7 +146,9 @@ class Cursor:
                 outcome = self._outcomes[0]
                 if outcome.value is not None:
                     return
-                if outcome.fault is not None:
+                if outcome.is_newly_bad and self._workers.skip_newly_bad_rows:
+                    events.counts[NEWLY_BAD] += 1
+                elif outcome.fault is not None:
                     self._skip(outcome.fault, events)
                 self._step(events)
         except UserError as error:
@@ -163,8 +167,8 @@ class Cursor:
 
     def _step(self, events: Events) -> None:
         outcome = self._outcomes.popleft()
-        if outcome.event is not None:
-            events.counts[outcome.event] += 1
+        for event in outcome.events:
+            events.counts[event] += 1
         if outcome.fault is None:
             self._bad_in_a_row = 0
         self._consumed += self._gain()

@@ -9,6 +9,7 @@ from typing import Any
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import EPOCH
 from megatrain.data.batch import LoaderPlan
+from megatrain.data.events import CORRECTED, ROW_RULES
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import TransformProcesses
@@ -28,6 +29,9 @@ class Mix:
         self.sources = open_sources(data, packed=encoder is not None)
         self.cursors: dict[int, list[Cursor]] = {lane: [] for lane in own}
         self._data, self._plan, self._lanes = data, plan, lanes
+        self._row_rules: int = plan.position.get("row_rules", 1) if plan.position else ROW_RULES
+        self.has_older_rules = self._row_rules < ROW_RULES
+        """The run began when some records gave other rows."""
         self._weighted = any(source.config.weight is not None for source in self.sources)
         self._starts = {lane: self._stored_states(lane) for lane in own}
         if data.processes and not any(source.config.transform for source in self.sources):
@@ -65,7 +69,11 @@ class Mix:
         return next(drawn, live[weights.index(max(weights))])
 
     def position(self, lane: int) -> dict[str, Any]:
-        return {f"lane {lane}": [cursor.state().as_json() for cursor in self.cursors[lane]]}
+        states = [cursor.state().as_json() for cursor in self.cursors[lane]]
+        return {f"lane {lane}": states, "row_rules": self._row_rules}
+
+    def reported(self, events: Events) -> dict[str, int]:
+        return {key: n for key, n in events.counts.items() if key != CORRECTED or self.has_older_rules}
 
     def consumed(self) -> int:
         return sum(cursor.consumed() for cursors in self.cursors.values() for cursor in cursors)
@@ -135,4 +143,5 @@ class Mix:
             job_items=32 if has_transform else 512,
             jobs_ahead=math.ceil(2 * data.workers / lanes),
             skip_bad_rows=data.max_bad_rows > 0,
+            skip_newly_bad_rows=self.has_older_rules,
         )

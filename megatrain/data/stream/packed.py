@@ -58,7 +58,7 @@ class PackedBatches:
             epoch=mix.epoch(),
             consumed=mix.consumed() if reports else 0,
             last=mix.ended(),
-            counts=dict(events.counts) if reports else {},
+            counts=mix.reported(events) if reports else {},
             source_epochs=mix.source_epochs(),
             bad_rows=events.bad_rows if reports else [],
         )
@@ -66,6 +66,7 @@ class PackedBatches:
     def _pack(self, lane: int, row: int, step: int, events: Events) -> tuple[TokenRow, str] | None:
         length = self._data.seq_len
         ids, starts = np.empty(length, np.int64), np.zeros(length + 1, np.bool_)
+        targets = np.ones(length, np.bool_)
         filled, previous, origin = 0, None, ""
         while filled < length and (source := self._mix.choose(lane, row, step)) is not None:
             cursor = self._mix.cursors[lane][source]
@@ -73,6 +74,8 @@ class PackedBatches:
             origin = origin or cursor.item.part.locate(cursor.item, exact=False)
             taken = document.ids[cursor.tokens : cursor.tokens + length - filled]
             ids[filled : filled + len(taken)] = taken
+            if document.targets is not None:
+                targets[filled : filled + len(taken)] = document.targets[cursor.tokens :][: len(taken)]
             starts[filled] |= source != previous or not self._goes_on(cursor)
             if document.holds_several:
                 starts[filled + 1 : filled + len(taken) + 1] = taken == self._end_id
@@ -81,7 +84,7 @@ class PackedBatches:
             cursor.tokens += len(taken)
             if cursor.tokens >= len(document.ids):
                 cursor.advance(events)
-        return (self._row_of(ids[:filled], starts[:filled]), origin) if filled else None
+        return (self._row_of(ids[:filled], starts[:filled], targets[:filled]), origin) if filled else None
 
     def _goes_on(self, cursor: Cursor) -> bool:
         """Whether this is a later piece of a file, and the lane has just had the one before it."""
@@ -89,8 +92,8 @@ class PackedBatches:
         in_order = not (self._data.shuffle or self._data.held_out)
         return in_order and not item.opens and item.at > 0 and (self._lanes == 1 or not cursor.starts_share)
 
-    def _row_of(self, ids: np.ndarray, starts: np.ndarray) -> TokenRow:
+    def _row_of(self, ids: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> TokenRow:
         positions = np.arange(len(ids), dtype=np.int64)
         if self._data.isolate_documents:
             positions -= np.maximum.accumulate(positions * starts)
-        return TokenRow(ids, positions, positions > 0)
+        return TokenRow(ids, positions, targets & (positions > 0))

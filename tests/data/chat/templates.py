@@ -1,7 +1,11 @@
 """Small templates with the traits of the families in use, and a tokenizer for them."""
 
+import re
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import TokenizersBackend
 
@@ -43,9 +47,48 @@ REASONING = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}"
     "{{ '</think>' if enable_thinking is false }}{% endif %}"
 )
+
+
+def chatml_with(body, prefill=""):
+    """`body` writes what is inside the turn of the message `m`."""
+    return (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}" + body + "{{ '<|im_end|>\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n" + prefill + "' }}{% endif %}"
+    )
+
+
+_CALLS = "{% for c in m.tool_calls or [] %}CALL {{ c.function | tojson }}{% endfor %}"
+_SCHEMAS = "{% if tools %}{{ '<|im_start|>system\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}"
+STRIPS_THOUGHTS = chatml_with("{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}")
+OWN_THOUGHT_BLOCK = chatml_with(
+    "{{ '<think>\n' + m.reasoning_content | default('') + '\n</think>\n' if m.role == 'assistant' }}"
+    "{{ m.content }}",
+    prefill="<think>\n",
+)
+THINKING_FIELD = chatml_with("{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content }}")
+SYSTEM_WHEN_LAST = (
+    "{% for m in messages if m.role != 'system' %}{{ '<|im_start|>' + m.role + '\n' }}"
+    "{{ messages[0].content + ' / ' if messages[0].role == 'system' and m.role == 'user' and loop.last }}"
+    "{{ m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+NO_SYSTEM = CHATML.replace("in messages", "in messages if m.role != 'system'")
+NO_SCHEMAS = chatml_with("{{ m.content }}" + _CALLS)
+NO_PARAMETERS = "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }}{% endfor %}"
+NO_PARAMETERS += NO_SCHEMAS
+FIRST_CALL_ONLY = _SCHEMAS + chatml_with(
+    "{{ m.content }}{{ 'CALL ' + m.tool_calls[0].function | tojson if m.tool_calls }}"
+)
+NO_TEXT_BESIDE_CALLS = _SCHEMAS + chatml_with("{{ m.content if not m.tool_calls }}" + _CALLS)
+# As in GLM, only the next turn's header ends a reply.
+OPEN_ENDED = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content }}" + _CALLS + "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
+)
 CONTROL_TOKENS = [
     *["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
     *["<start_of_turn>", "<end_of_turn>", "<think>", "</think>"],
+    *["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"],
 ]
 
 
@@ -98,3 +141,14 @@ def user(content, **more):
 
 def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
+
+
+def installed_tokenizer(name):
+    """With one of the published templates that TRL installs, and its tags as tokens."""
+    trl = find_spec("trl")
+    path = trl and Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
+    if not path or not path.exists():
+        pytest.skip(f"TRL's {name} template is not installed")
+    text = path.read_text()
+    tags = set(re.findall(r"<[|｜]?/?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]", text))
+    return make_tokenizer(text, control_tokens=sorted(tags))

@@ -1,15 +1,13 @@
 """Against SmolLM2's tokenizers, and the templates that TRL installs."""
 
 import json
-import re
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
-from tests.data.chat.templates import Viewer, assistant, make_tokenizer, user
+from tests.data.chat.templates import Viewer, assistant, installed_tokenizer, user
 
 PAIRS = Path(__file__).parents[4] / "shared" / "data" / "gsm8k_pairs.jsonl"
 CHAT = [user("Ask1"), assistant("Say1"), user("Ask2"), assistant("Say2")]
@@ -33,13 +31,7 @@ def hub_tokenizer(name):
 
 
 def installed_template(name):
-    trl = find_spec("trl")
-    path = trl and Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
-    if not path or not path.exists():
-        pytest.skip(f"TRL's {name} template is not installed")
-    text = path.read_text()
-    tags = set(re.findall(r"<[|｜]?/?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]", text))
-    return Viewer(make_tokenizer(text, control_tokens=sorted(tags)))
+    return Viewer(installed_tokenizer(name))
 
 
 @pytest.mark.parametrize(

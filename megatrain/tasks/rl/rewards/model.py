@@ -23,7 +23,6 @@ from megatrain.training.runtime import Runtime
 
 Inputs = dict[str, list[int]]
 
-_TEMPLATE_COLUMNS = ("system", "tools", "chat_template_kwargs")
 _FILLER: Inputs = {"input_ids": [0]}
 
 
@@ -84,14 +83,11 @@ class RewardModel:
         if self._encoder is None:
             pair = self._tokenizer(sample.prompt_text, sample.text, truncation=True, max_length=self._limit)
             return {key: pair[key] for key in ("input_ids", "token_type_ids") if key in pair}
-        record = {key: sample.row.columns.get(key) for key in _TEMPLATE_COLUMNS}
         try:
-            row = self._encoder.conversation(
-                record | {"prompt": sample.row.prompt, "completion": sample.text}
-            ).row
+            ids = self._encoder.sampled(sample.row, sample.text)
         except BadRecord:
             return None
-        return None if row is None else {"input_ids": row.input_ids[-self._limit :].tolist()}
+        return {"input_ids": ids[-self._limit :].tolist()}
 
     def _forward(self, rows: list[Inputs]) -> Tensor:
         longest = max(len(row["input_ids"]) for row in rows)

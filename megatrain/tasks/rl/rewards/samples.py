@@ -27,7 +27,9 @@ class Sample:
     @property
     def prompt_text(self) -> str:
         prompt = self.row.prompt
-        return prompt if isinstance(prompt, str) else str(prompt[-1].get("content", ""))
+        if isinstance(prompt, str):
+            return prompt
+        return next((str(m["content"]) for m in reversed(prompt) if m["role"] != "assistant"), "")
 
     def describe_prompt(self) -> str:
         shortened = self.prompt_text if len(self.prompt_text) <= 200 else self.prompt_text[:200] + "..."

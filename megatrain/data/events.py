@@ -1,0 +1,150 @@
+"""What became of records on their way to rows: the counts that are logged, and the warning for each."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from megatrain.data.batch import BadRecord, Record
+from megatrain.errors import one_line
+
+logger = logging.getLogger(__name__)
+
+ROW_RULES = 2
+"""Part of a position in the data. A run whose position lacks it began under the first rules."""
+CORRECTED = "note/corrected"
+"""Counts the records that gave another row under the first rules."""
+NEWLY_BAD = "left_out_since_resume"
+_NOTE = "note/"
+"""These events lead to a warning, and are not logged."""
+_UNUSED = "note/unused/"
+_MOST_NAMED_FIELDS = 40
+# These hold no text, but other trainers take from them what to train on.
+_TRAINING_MARKS = {
+    *["input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", "completion_mask"],
+    *["assistant_masks", "loss_mask", "step_loss_mask", "label", "weight", "loss", "loss_weight"],
+    *["loss_scale", "train", "training", "trainable", "train_detail"],
+}
+_OTHER_TEMPLATE = "set chat.template to a Jinja file that writes it, or to chatml"
+_WARNINGS = {
+    "system_dropped": "The system text of some records is not in their rows, as the chat template leaves it "
+    f"out. Put it in the user's message, or {_OTHER_TEMPLATE}",
+    "tools_dropped": "The schema of some records' tools is not in their rows, as the chat template leaves it "
+    f"out. Describe the tools in the system text, or {_OTHER_TEMPLATE}",
+    "reasoning_dropped": "The chat template leaves out the reasoning of some replies, so it isn't trained "
+    "on. If it has a thinking mode, turn that on in chat.template_kwargs; or put the reasoning in the "
+    f"reply's text, or {_OTHER_TEMPLATE}",
+    "earlier_reasoning_dropped": "The chat template leaves out reasoning from before the last question, as "
+    "it does when serving. To train on it, end a record at each reply and set chat.train_on: last; or "
+    f"{_OTHER_TEMPLATE}",
+    "call_text_dropped": "The chat template leaves out the text beside some tool calls. Give it as the "
+    f"turn's reasoning, or {_OTHER_TEMPLATE}",
+    "text_dropped": f"The chat template leaves out a part of some messages' text; {_OTHER_TEMPLATE}",
+    "reply_dropped": "Some conversations end in a reply, which is left out of the prompt. To have the model "
+    "continue it, give the messages as `prompt`; to show it to rewards, copy it to a column with data.fields",
+    "undesirable": "Records whose `label` is false are left out, as answers not to imitate. If it means "
+    "something else, rename it with data.fields, as in {class: label}",
+    NEWLY_BAD: "Some records that an earlier version of megatrain trained on in part are bad rows now, and "
+    "this run leaves them out; `megatrain data stats` lists them with the cause",
+    "truncated": "Some rows are cut at data.seq_len tokens; raise it to keep them whole",
+    "no_target": "Some records are left out, as nothing in them is a target. They have no reply, it is "
+    "marked as not for training, or it starts after data.seq_len tokens; `megatrain data show` marks targets",
+    "prompt_too_long": "Some prompts are left out, as they are too long; raise data.seq_len, or lower "
+    "rl.max_new_tokens if the model's positions are the limit",
+}
+
+
+class NewlyBadRecord(BadRecord):
+    """The first rules made a row of it, so it doesn't stop a run that began under them."""
+
+
+def has_items(value: Any) -> bool:
+    """Whether a field that lists things, perhaps in a CSV file's cell, lists any."""
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "null")
+    return (
+        any(item is not None for item in value)
+        if isinstance(value, list)
+        else isinstance(value, dict | bytes)
+    )
+
+
+def no_media(field: str) -> BadRecord:
+    return NewlyBadRecord(
+        f"it has `{field}`, and only text can be trained on; to do without, remove that with data.transform"
+    )
+
+
+def without_notes(counts: Mapping[str, int]) -> dict[str, int]:
+    return {key: count for key, count in counts.items() if not key.startswith(_NOTE)}
+
+
+def without_unused_fields(counts: Mapping[str, int]) -> dict[str, int]:
+    return {key: count for key, count in counts.items() if not key.startswith(_UNUSED)}
+
+
+def unused_fields(record: Record, read: Collection[str], texts: Collection[str]) -> dict[str, int]:
+    """A note for each other field with text that isn't in `texts`, where a template may have put it."""
+    return {
+        f"{_UNUSED}{name}": 1
+        for name, value in record.items()
+        if name not in read and _is_left_out(name, value, texts)
+    }
+
+
+def named_fields(events: Iterable[str]) -> list[str]:
+    names = [key.removeprefix(_UNUSED) for key in events if key.startswith(_UNUSED)]
+    return [one_line(name[:60]) for name in sorted(names)[:_MOST_NAMED_FIELDS]]
+
+
+def _is_left_out(name: str, value: Any, texts: Collection[str]) -> bool:
+    if name in _TRAINING_MARKS and isinstance(value, int | float | list):
+        return value not in (1, [])
+    return any(piece and not any(piece in text for text in texts) for piece in _texts_in(value))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from () if key in ("role", "from") else _texts_in(item)
+    elif isinstance(value, list) and value and not isinstance(value[0], int | float):
+        for item in value:
+            yield from _texts_in(item)
+
+
+class EventWarnings:
+    """Warns of each kind of loss once, with the way out."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._named = 0
+
+    def due(self, events: Iterable[str]) -> list[str]:
+        """Those of the events that `warn` would speak of."""
+        names_more = self._named < _MOST_NAMED_FIELDS
+        return [
+            key
+            for key in events
+            if key not in self._warned
+            and (key in _WARNINGS or key == CORRECTED or (names_more and key.startswith(_UNUSED)))
+        ]
+
+    def warn(self, events: Iterable[str]) -> None:
+        due = set(self.due(events))
+        self._warned |= due
+        for key in sorted(due & _WARNINGS.keys()):
+            logger.warning("%s. They are counted as %s.", _WARNINGS[key], key)
+        if fields := named_fields(due):
+            self._named += len(fields)
+            logger.warning(
+                "These fields of the records are not used: %s. If one belongs in the rows, put it there with "
+                "data.fields or data.template.",
+                ", ".join(f"`{name}`" for name in fields),
+            )
+        if CORRECTED in due:
+            logger.warning(
+                "This run began with an earlier version of megatrain, which left out or misread a part of "
+                "some records. It goes on with the same records, but their rows are now corrected, so they "
+                "differ from those trained on so far; `megatrain data show` prints them."
+            )
