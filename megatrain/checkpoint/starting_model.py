@@ -16,6 +16,7 @@ from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.errors import UserError, listed
 from megatrain.models import lora
 from megatrain.models.hf.architecture import (
+    adopt_special_tokens,
     build_model,
     find_blocks,
     initial_weights,
@@ -71,8 +72,7 @@ class StartingModel:
         )
         text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         if settings.tokenizer:
-            text.bos_token_id, text.eos_token_id = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-            text.pad_token_id = None
+            adopt_special_tokens(self.architecture, self.tokenizer, settings.trust_remote_code)
 
     def _check_fit(self) -> None:
         config, text = self.config, self.architecture.get_text_config()

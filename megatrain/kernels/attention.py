@@ -87,6 +87,8 @@ def packed_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if attention_mask is not None:  # `transformers` makes none for us, so this is the layer's own.
+        raise NotImplementedError("packed attention takes no mask")
     layout, window, head_size = attention_layout, sliding_window or 0, query_BHTD.shape[-1]
     scale = head_size**-0.5 if scaling is None else scaling
     fits_kernels = not dropout and head_size % 16 == 0 and head_size == value_BKTD.shape[-1] <= 256

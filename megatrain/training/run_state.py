@@ -69,7 +69,8 @@ class RunState:
     def tensors(self, learners: Learners) -> dict[str, Shard]:
         tensors: dict[str, Shard] = {}
         for prefix, learner in learners.items():
-            weights = weight_shards(learner.engine, learner.is_plain)
+            # Adapters have a base to name. Any other model is stored whole, or it couldn't be exported.
+            weights = weight_shards(learner.engine, learner.is_plain or not self._config.lora.rank)
             tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
         return tensors
@@ -114,9 +115,12 @@ class RunState:
         if checkpoint is None:
             load_weights(engine, initial)
             return
-        if engine.frozen_shards and not learner.is_plain:
+        has_frozen = learner.is_plain or all(
+            weights + name in checkpoint.shapes for name in engine.frozen_shards
+        )
+        if not has_frozen:
             load_weights(engine, initial, engine.frozen_shards.keys())
-        checkpoint.load_into(_keyed(weights, weight_shards(engine, learner.is_plain)), weights)
+        checkpoint.load_into(_keyed(weights, weight_shards(engine, has_frozen)), weights)
         load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
         if scaler := checkpoint.state.get(f"{prefix}scaler"):
             engine.set_loss_scale(LossScale(**scaler))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -55,6 +56,22 @@ def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTr
         return type(config).from_dict(merge(values, changes))
     except Exception as error:
         raise UserError(f"model.overrides: {error}") from None
+
+
+def adopt_special_tokens(config: PreTrainedConfig, tokenizer: Any, trust_remote_code: bool = False) -> None:
+    """Those of another tokenizer. The old padding id goes, or the token that now has it would never train."""
+    text = config.get_text_config()
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    modules = build_model(config, trust_remote_code=trust_remote_code).modules()
+    # RoBERTa and its kin count positions from the padding id.
+    if not any(hasattr(module, "create_position_ids_from_input_ids") for module in modules):
+        ids["pad_token_id"] = None
+    for key, value in ids.items():
+        try:
+            setattr(text, key, value)
+        except StrictDataclassFieldValidationError:  # This config must have one.
+            own = getattr(tokenizer, key)
+            setattr(text, key, tokenizer.eos_token_id if own is None else own)
 
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:

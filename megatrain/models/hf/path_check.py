@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from megatrain.errors import UserError
 from megatrain.kernels.packing import Group
 from megatrain.models.language_model import ForwardPath, Isolation, LanguageModel
 from megatrain.models.spec import set_storage
@@ -22,6 +23,7 @@ _TOLERANCE = 2e-3
 _TIGHTENED = {
     "sliding_window": 4,
     "attention_chunk_size": 4,
+    "index_topk": 4,
     "attn_logit_softcapping": 1.0,
     "final_logit_softcapping": 2.0,
 }
@@ -50,6 +52,8 @@ def choose_path(
             return ForwardPath()
         agreeing = (kind for kind in candidates if probe.agrees(ForwardPath(kind, False)))
         isolation: Isolation = next(agreeing, "padded")
+        if isolation != "packed":
+            probe.require_causal()
         path = ForwardPath(isolation, fused_head=fast and probe.agrees(ForwardPath(isolation, True)))
     if fast:
         slower = [
@@ -90,7 +94,7 @@ class _PathProbe:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
         self._config = model.config.get_text_config()
-        ids = np.random.default_rng(0).integers(len(model.get_input_embeddings().weight), size=21)
+        ids = np.random.default_rng(0).integers(self._config.vocab_size, size=21)
         self._groups = [Group(ids[:3], [ids[3:8], ids[8:12]]), Group(ids[12:13], [ids[13:]])]
         LanguageModel(model, ForwardPath("padded"))  # Selects the attention that the model itself needs.
         self._own_attention = self._config._attn_implementation
@@ -107,6 +111,21 @@ class _PathProbe:
             return self._model.score(hidden)[0, sources, 0]
         logits = self._model(input_ids=ids[None], use_cache=False).logits[0, sources]
         return logits.log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
+
+    def require_causal(self) -> None:
+        """A model that reads ahead would see its targets, and the padding that other rows bring about."""
+        self._config._attn_implementation = self._own_attention
+        prompt, (answer,) = self._groups[-1].prompt, self._groups[-1].answers
+        one, other = (
+            self._alone(prompt, np.r_[answer[:3], rest])[:3] for rest in (answer, answer[::-1] // 2)
+        )
+        if (one - other).abs().max() > _TOLERANCE:
+            keys = [key for key in ("is_decoder", "causal") if vars(self._config).get(key) is False]
+            advice = f"; set model.overrides.{keys[0]} to true" if keys else ""
+            raise UserError(
+                f"model.path: this {type(self._model).__name__} is not causal: its output at a token depends "
+                f"on the tokens after it, so it would read what it is to predict{advice}"
+            )
 
     def agrees(self, path: ForwardPath) -> bool:
         self._config._attn_implementation = self._own_attention

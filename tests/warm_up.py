@@ -1,0 +1,11 @@
+"""Imported by the server that ranks are forked from: work that each would otherwise repeat on first use."""
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+import megatrain.cli.train
+import megatrain.planning.automatic
+import megatrain.tasks.sft  # noqa: F401
+from megatrain.config.loading import build_config
+
+get_checkpoint_conversion_mapping("llama")
+build_config()

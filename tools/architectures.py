@@ -1,0 +1,229 @@
+"""Train a tiny copy of each causal LM of `transformers` for a step, and compare it with plain PyTorch.
+
+    python -m tools.architectures [NAME ...] [--ranks N] [--results FILE] [--section.key VALUE ...]
+
+Results are added to a file. Without names, only the architectures that it lacks for these settings are run.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import resource
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
+
+from megatrain.cli.main import main as command
+from tests.ranks import started_ranks
+from tools.shrinking import POSITIONS, VOCABULARY, shrunken_config
+
+FAST, SLOWER, REFUSED, NOT_PLAINLY, FAILED = "fast", "slower", "refused", "plain PyTorch fails", "FAILED"
+_FALLBACKS = {"with a mask": "masked", "padded batch": "padded", "full logits": "full logits"}
+_WORDS_IN_REPLIES = (3, 40, 11, 27, 18)
+_TOLERANCE = 1e-3
+_MOST_BYTES, _MOST_SECONDS = 4 * 2**30, 300
+# After this one step, each weight has moved by exactly its gradient.
+_ONE_STEP = (
+    f"--device cpu --precision fp32 --data.seq_len {POSITIONS} --train.batch_size {len(_WORDS_IN_REPLIES)} "
+    "--train.max_steps 1 --optim.name sgd --optim.lr 1 --optim.warmup 0 --optim.schedule constant "
+    "--optim.clip null --optim.weight_decay 0 --log.tensorboard false"
+)
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    detail: str = ""
+
+
+class Launch(NamedTuple):
+    status: int | None
+    """None if the time ran out."""
+    output: str
+
+    @property
+    def last_line(self) -> str:
+        return self.output.strip().rpartition("\n")[2][:400] or f"exit status {self.status}"
+
+
+def prepare(folder: Path) -> None:
+    """What all architectures share: conversations, a tokenizer, and the rows that they make."""
+    generator = random.Random(0)
+    words = ["".join(generator.choices("etaoinshr", k=4)) for _ in range(20)]
+    replies = [" ".join(generator.choices(words, k=count)) for count in _WORDS_IN_REPLIES]
+    chats = [
+        [{"role": "user", "content": text[:9]}, {"role": "assistant", "content": text}] for text in replies
+    ]
+    data, tokenizer = folder / "chats.jsonl", folder / "tokenizer"
+    data.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        command(
+            ["tokenizer", "train", str(data), "--vocab_size", str(VOCABULARY - 60), "--out", str(tokenizer)]
+        )
+    shrunken_config("llama").save_pretrained(folder / "any")
+    model = ["--model.path", str(folder / "any"), "--model.tokenizer", str(tokenizer)]
+    with (folder / "rows.jsonl").open("w") as rows, redirect_stdout(rows):
+        command(["data", "show", "sft", "--json", *model, "--data.train", str(data), *_ONE_STEP.split()])
+
+
+def check(name: str, shared: Path, ranks: int = 1, flags: Sequence[str] = ()) -> Verdict:
+    """`shared` has been prepared. The work and `output.txt` stay in its folder `name`."""
+    folder = shared / name
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(shared / "tokenizer", folder / "start")
+    plain = _launch(1, folder, _step_plainly, name, folder)
+    if plain.status != 0:
+        return Verdict(NOT_PLAINLY, plain.last_line)
+    ours = _launch(ranks, folder, _step_and_compare, folder, flags)
+    if ours.status == 2:
+        return Verdict(REFUSED, re.findall(r"(?m)^error: (.*)", ours.output)[0])
+    if ours.status != 0:
+        return Verdict(FAILED, ours.last_line)
+    slower = [way for words, way in _FALLBACKS.items() if words in ours.output]
+    return Verdict(SLOWER if slower else FAST, ", ".join(slower))
+
+
+def _launch(ranks: int, folder: Path, function: Callable[..., None], *arguments: Any) -> Launch:
+    with started_ranks(ranks, _limited, function, *arguments) as (processes, logs):
+        deadline = time.monotonic() + _MOST_SECONDS
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        status = next((process.exitcode for process in processes if process.exitcode != 0), 0)
+        output = "".join(path.read_text() for path in (logs / "0.output", *sorted(logs.glob("*.error"))[:1]))
+    (folder / "output.txt").write_text(output)
+    return Launch(status, output)
+
+
+def _limited(function: Callable[..., None], *arguments: Any) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    transformers.logging.disable_progress_bar()
+    function(*arguments)
+
+
+def _step_plainly(name: str, folder: Path) -> None:
+    """Save the starting model as its makers would, and its gradient on one document at a time."""
+    has_images = name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    torch.manual_seed(0)
+    built = (AutoModelForImageTextToText if has_images else AutoModelForCausalLM).from_config(
+        shrunken_config(name), dtype=torch.float32
+    )
+    for parameter in built.parameters():
+        if parameter.is_floating_point():  # Some start at zero, which would hide what lies behind them.
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    built.save_pretrained(folder / "start")
+
+    model, documents = _load(folder / "start").train(), _documents(folder)
+    balancing = getattr(model, "router_aux_loss_coef", 0)
+    for ids, mask in documents:
+        outputs = model(
+            input_ids=ids[None], use_cache=False, **({"output_router_logits": True} if balancing else {})
+        )
+        loss = F.cross_entropy(outputs.logits[0, :-1][mask[1:]], ids[1:][mask[1:]])
+        loss += balancing * outputs.aux_loss if balancing else 0
+        (loss * mask.sum() / sum(each.sum() for _, each in documents)).backward()
+    gradients = {
+        name: each.grad.contiguous() for name, each in model.named_parameters() if each.grad is not None
+    }
+    assert gradients and all(each.isfinite().all() for each in gradients.values()), "no finite gradient"
+    save_file(gradients, folder / "gradients.safetensors")
+
+
+def _step_and_compare(folder: Path, flags: Sequence[str]) -> None:
+    paths = ["--model.path", folder / "start", "--data.train", folder.parent / "chats.jsonl"]
+    paths += ["--model.tokenizer", folder.parent / "tokenizer"]
+    command(["sft", *map(str, paths), "--output_dir", str(folder / "run"), *_ONE_STEP.split(), *flags])
+    if os.environ["RANK"] != "0":
+        return
+    plain, exported = _load(folder / "start"), _load(folder / "run" / "final")
+    before, after, gradients = (
+        plain.state_dict(),
+        exported.state_dict(),
+        load_file(folder / "gradients.safetensors"),
+    )
+    assert before.keys() == after.keys(), (
+        f"the export's weights differ: {sorted(before.keys() ^ after.keys())}"
+    )
+    whole = torch.stack([each.norm() for each in gradients.values()]).norm()
+    for name, start in [
+        *plain.named_parameters(),
+        *((n, b) for n, b in plain.named_buffers() if n in before),
+    ]:
+        expected = gradients.get(name, torch.zeros(()))
+        error = (start.detach().double() - after[name].double() - expected).norm()
+        rounding = 1e-6 * (whole + start.detach().double().norm())
+        assert error <= _TOLERANCE * expected.norm() + rounding, (
+            f"the update of {name} is off by {error:.2g}, where the gradient's norm is {expected.norm():.2g}"
+        )
+    plain.load_state_dict(after)
+    with torch.no_grad():
+        ids = max((ids for ids, _ in _documents(folder)), key=len)[None]
+        logits = [model(input_ids=ids, use_cache=False).logits for model in (plain, exported)]
+    assert torch.allclose(*logits, atol=1e-4), "with the same weights, the export's config gives other logits"
+
+
+def _load(folder: Path) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"], f"{folder.name} lacks {sorted(report['missing_keys'])[:3]}"
+    return model
+
+
+def _documents(folder: Path) -> list[tuple[Tensor, Tensor]]:
+    rows = map(json.loads, (folder.parent / "rows.jsonl").read_text().splitlines())
+    return [(torch.tensor(row["input_ids"]), torch.tensor(row["loss_mask"]).bool()) for row in rows]
+
+
+def _read_results(path: Path, settings: str) -> dict[str, Verdict]:
+    lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {each["name"]: Verdict(*each["verdict"]) for each in lines if each["settings"] == settings}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a `model_type`; give these first")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--results", type=Path, default=Path("runs/architectures/results.jsonl"))
+    options, flags = parser.parse_known_args()
+    every = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    if unknown := [name for name in options.names if name not in every]:
+        parser.error(f"transformers has no causal LM called {unknown[0]}")
+    os.nice(10)
+    settings = " ".join([f"transformers {transformers.__version__} --ranks {options.ranks}", *flags])
+    results = _read_results(options.results, settings)
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        prepare(shared := Path(temporary))
+        for name in options.names or [name for name in every if name not in results]:
+            verdict = results[name] = check(name, shared, options.ranks, flags)
+            with options.results.open("a") as file:
+                print(json.dumps({"name": name, "settings": settings, "verdict": verdict}), file=file)
+            print(f"{name:<28}{verdict.outcome:<21}{verdict.detail}", flush=True)
+            if verdict.outcome not in (FAST, SLOWER):
+                shutil.copy(shared / name / "output.txt", options.results.with_name(f"{name}.txt"))
+            shutil.rmtree(shared / name)
+    groups: dict[str, list[str]] = {}
+    for name, verdict in sorted(results.items()):
+        groups.setdefault(
+            f"{SLOWER} ({verdict.detail})" if verdict.outcome == SLOWER else verdict.outcome, []
+        ).append(name)
+    for outcome, names in sorted(groups.items()):
+        print(f"\n{outcome}, {len(names)}: {', '.join(names)}")
+    raise SystemExit(FAILED in groups)
+
+
+if __name__ == "__main__":
+    main()
