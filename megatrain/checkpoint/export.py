@@ -12,6 +12,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import in_batches, written_aside
+from megatrain.data.tokenizer.portable import with_portable_model
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder
 from megatrain.models.hf.internals import to_file_layout
@@ -77,7 +78,7 @@ def _write_model(
         cast = _cast(weights.tensors, dtype or weights.dtype, buffers)
         tensors = to_file_layout(weights.model, weights.names, cast)
     _write_shards(folder, tensors, shard_bytes)
-    return weights.files
+    return with_portable_model(weights.files)
 
 
 def _cast(

@@ -16,6 +16,7 @@ import pytest
 import yaml
 
 import megatrain
+from megatrain.data.tokenizer.loading import load_tokenizer
 from tests.ranks import ENVIRONMENT, free_port
 from tests.released.archive import STORED, unpack, unpack_runs
 from tests.released.runs import close_to, read_lines
@@ -78,12 +79,17 @@ def test_a_copy_of_the_slurm_script_stops_the_run_when_time_is_up_and_requeues(f
     assert "STOP" in json.loads((out / "status.json").read_text())["reason"]
 
 
+def new_pieces(trained, released):
+    """Those under an id that had another piece. One made room for U+2581, for llama.cpp's sake."""
+    new, old = (load_tokenizer(str(each / "tokenizer.model")).get_vocab() for each in (trained, released))
+    assert len(new) == len(old)
+    return [piece for piece, index in new.items() if old.get(piece) != index]
+
+
 def test_the_tools_that_the_manual_names_run_their_commands(folder, tmp_path):
     assert "files match" in run(f"{ROOT}/tools/convert_checkpoint.py inspect {folder}/runs/mix --verify")
     run(f"{ROOT}/tools/train_tokenizer.py {folder}/data/text.jsonl --vocab_size 300 --out {tmp_path}")
-    assert (tmp_path / "tokenizer.model").read_bytes() == (
-        folder / "models/llama/tokenizer.model"
-    ).read_bytes()
+    assert new_pieces(tmp_path, folder / "models/llama") == ["\u2581"]
 
 
 def test_the_tokenizer_functions_stay_where_the_manual_put_them(folder, tmp_path, monkeypatch):
@@ -98,7 +104,7 @@ def test_the_tokenizer_functions_stay_where_the_manual_put_them(folder, tmp_path
     )
     assert texts == [record["text"] for record in read_lines("data/text.jsonl")]
     train_tokenizer(texts=iter(texts), out=tmp_path, vocab_size=300)
-    assert (tmp_path / "tokenizer.model").read_bytes() == Path("models/llama/tokenizer.model").read_bytes()
+    assert new_pieces(tmp_path, Path("models/llama")) == ["\u2581"]
     assert_takes(train_tokenizer, "texts out vocab_size model_type='bpe' sample_chars=50000000 seed=0")
 
 

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from megatrain.data.tokenizer.conversion import convert_sentencepiece
 from megatrain.data.tokenizer.pinning import pin_tokenizer
+from megatrain.data.tokenizer.portable import exact_model, with_portable_model
 from megatrain.errors import UserError
 
 _ADVICE = "set model.tokenizer to a tokenizer's folder, a hub id or a SentencePiece .model file"
@@ -51,7 +52,7 @@ def _from_sentencepiece(path: Path) -> Any:
         processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError, ValueError):
         raise ValueError("the file is not a SentencePiece model") from None
-    return convert_sentencepiece(ModelProto.FromString(processor.serialized_model_proto()))
+    return convert_sentencepiece(exact_model(ModelProto.FromString(processor.serialized_model_proto())))
 
 
 def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
@@ -80,6 +81,7 @@ def tokenizer_files(tokenizer: Any, model_type: str | None = None) -> dict[str, 
         tokenizer.save_pretrained(folder)
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = with_portable_model(files, model_type)
     return pin_tokenizer(files, model_type) if model_type else files
 
 

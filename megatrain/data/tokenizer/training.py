@@ -1,6 +1,7 @@
 """Trains a SentencePiece tokenizer and writes it as a folder that `AutoTokenizer` loads."""
 
 import io
+import logging
 import re
 import tempfile
 from collections.abc import Iterable
@@ -10,15 +11,15 @@ from typing import Literal
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from megatrain.data.tokenizer.chatml import TURN_END, TURN_START
 from megatrain.data.tokenizer.conversion import convert_sentencepiece
+from megatrain.data.tokenizer.loading import tokenizer_files
+from megatrain.data.tokenizer.portable import END_OF_TEXT, PADDING, SPACE_MARK, SPECIAL_TOKENS
 from megatrain.data.tokenizer.sampling import PASSAGE_CHARS, SAMPLE_CHARS, sample_passages
 from megatrain.errors import UserError
 
-_END_OF_TEXT = "<|endoftext|>"
-_PADDING = "<|pad|>"
-_SPECIAL_TOKENS = [_END_OF_TEXT, _PADDING, TURN_START, TURN_END]
-_RESERVED_PIECES = 1 + len(_SPECIAL_TOKENS) + 256
+logger = logging.getLogger(__name__)
+
+_RESERVED_PIECES = 1 + len(SPECIAL_TOKENS) + 256
 # Unigram scores depend on how the sums are divided, so this must not follow the machine.
 _THREADS = 8
 _SCORE_STEP = 1 / 64
@@ -50,6 +51,10 @@ def train_tokenizer(
     with aside:
         model = _learn(sample_passages(texts, sample_chars, seed), vocab_size, model_type)
         _make_exact(model)
+        if model_type == "bpe":
+            _add_space_mark(model)
+        else:
+            logger.warning("llama.cpp can't run a unigram tokenizer. For a model in GGUF, train a bpe one.")
         _write(model, Path(aside.name) / "tokenizer", out)
 
 
@@ -70,7 +75,7 @@ def _learn(passages: list[str], vocab_size: int, model_type: str) -> ModelProto:
             allow_whitespace_only_pieces=True,
             split_digits=True,
             # Unlike control symbols, these are matched in text, as `transformers` matches them.
-            user_defined_symbols=_SPECIAL_TOKENS,
+            user_defined_symbols=SPECIAL_TOKENS,
             bos_id=-1,
             eos_id=-1,
             max_sentence_length=4 * PASSAGE_CHARS,
@@ -92,22 +97,34 @@ def _explain(failure: str, vocab_size: int) -> str:
 
 def _make_exact(model: ModelProto) -> None:
     # SentencePiece writes a space as U+2581 and so can't tell the two apart. With real spaces in the
-    # pieces, U+2581 is spelt in bytes like any other unknown character.
+    # pieces, U+2581 is a character like any other.
     model.normalizer_spec.escape_whitespaces = False
     for piece in model.pieces:
-        piece.piece = piece.piece.replace("\u2581", " ")
+        piece.piece = piece.piece.replace(SPACE_MARK, " ")
         # Sums of these are exact in 32 and in 64 bits, so both libraries break ties the same way.
         piece.score = round(piece.score / _SCORE_STEP) * _SCORE_STEP
     pieces = [piece.piece for piece in model.pieces]
     spec = model.trainer_spec
-    spec.eos_id, spec.eos_piece = pieces.index(_END_OF_TEXT), _END_OF_TEXT
-    spec.pad_id, spec.pad_piece = pieces.index(_PADDING), _PADDING
+    spec.eos_id, spec.eos_piece = pieces.index(END_OF_TEXT), END_OF_TEXT
+    spec.pad_id, spec.pad_piece = pieces.index(PADDING), PADDING
+
+
+def _add_space_mark(model: ModelProto) -> None:
+    """`sentencepiece` can't spell U+2581 in bytes where it stands for a space, so it needs a piece.
+
+    It takes the place of the last merge or, without any, of the rarest character.
+    """
+    learnt = [piece for piece in reversed(model.pieces) if piece.type == piece.NORMAL]
+    max(learnt, key=lambda piece: (len(piece.piece) > 1, piece.piece != " ")).piece = SPACE_MARK
 
 
 def _write(model: ModelProto, aside: Path, out: Path) -> None:
     try:
-        convert_sentencepiece(model).save_pretrained(aside)
-        (aside / "tokenizer.model").write_bytes(model.SerializeToString(deterministic=True))
+        aside.mkdir()
+        # A BPE tokenizer brings its own `tokenizer.model`, in the spelling that llama.cpp reads.
+        files = {"tokenizer.model": model.SerializeToString(deterministic=True)}
+        for name, content in (files | tokenizer_files(convert_sentencepiece(model))).items():
+            (aside / name).write_bytes(content)
         aside.rename(out)
     except OSError as error:
         raise UserError(f"can't write the tokenizer to {out}: {error}") from None
