@@ -29,7 +29,7 @@ UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
 class RewardConfig(Section):
     function: str | None = None
-    """`FILE.py:NAME`, `MODULE:NAME`, or a built-in one: `numeric_answer` or `format`."""
+    """`FILE.py:NAME`, `MODULE:NAME`, or a built-in one: `numeric_answer`, `math` or `format`."""
     model: str | None = None
     """A reward model: a hub id, Hugging Face folder, run folder or checkpoint."""
     weight: float = 1.0

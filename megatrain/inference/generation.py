@@ -18,6 +18,7 @@ from megatrain.distributed.mesh import pick_device
 from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.reply_text import opened_block
 from megatrain.inference.samplers import sample_plain
 from megatrain.kernels.packing import Ids
 from megatrain.models.hf.architecture import is_classifier
@@ -65,9 +66,11 @@ class Writer:
                 f"the prompt has {len(prompt)} tokens, which fill the model's positions; shorten it"
             )
         rules = replace(rules, stop_ids=self._stop_ids, max_new_tokens=min(rules.max_new_tokens, room))
-        stream = _Stream(
-            self._text.tokenizer, self._stop_ids, show, [] if self.converses else prompt[-1:].tolist()
-        )
+        tokenizer = self._text.tokenizer
+        opened = opened_block(tokenizer, prompt, record["prompt"][-1]["content"]) if self.converses else ""
+        lead = prompt[-1:].tolist() if opened or not self.converses else []
+        stream = _Stream(tokenizer, self._stop_ids, show, lead)
+        stream.on_finalized_text(opened)
         ((completion,),) = sample_plain(
             self._model, [Request(prompt, [seed])], rules, self._device, 1, stream.add
         )
@@ -95,15 +98,15 @@ class _Stream(TextStreamer):
     def __init__(
         self, tokenizer: object, stop_ids: tuple[int, ...], show: Callable[[str], None], lead: list[int]
     ) -> None:
-        super().__init__(tokenizer, skip_special_tokens=True)
+        super().__init__(tokenizer)
         self._stop_ids, self._show, self._has_stopped, self.text = stop_ids, show, False, ""
         # Decoded after the prompt's last token, a first word keeps the space before it.
-        self.token_cache, self.print_len = lead, len(self.tokenizer.decode(lead, skip_special_tokens=True))
+        self.token_cache, self.print_len = lead, len(self.tokenizer.decode(lead))
 
     def add(self, tokens: torch.Tensor) -> None:
         for token in tokens[0].cpu():
             self._has_stopped |= int(token) in self._stop_ids
-            if not self._has_stopped:
+            if not self._has_stopped and int(token) != self.tokenizer.pad_token_id:
                 self.put(token[None])
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:

@@ -14,7 +14,8 @@ from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.distributed.seeds import capture_generators, derive_seed, restore_generators, seed_generators
 from megatrain.errors import UserError
-from megatrain.inference.interface import Request, SamplingRules
+from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.reply_text import opened_block, reply_text
 from megatrain.inference.samplers import LockstepSampler
 from megatrain.kernels.packing import Ids
 from megatrain.models.plain import autocast
@@ -95,7 +96,7 @@ class PromptAnswers:
             answers = self._sampler.sample(requests, self._rules)
         if runtime.metrics:
             samples = [
-                {"prompt": prompt, "completion": self._text(request.prompt, each.ids, each.truncated)}
+                {"prompt": prompt, "completion": self._text(prompt, request.prompt, each)}
                 for prompt, request, (each,) in zip(
                     runtime.config.log.prompts, self._requests, answers, strict=True
                 )
@@ -104,14 +105,11 @@ class PromptAnswers:
             for sample in samples:
                 logger.info("step %d  %r -> %r", after.step, sample["prompt"], sample["completion"])
 
-    def _text(self, prompt: Ids, ids: Ids, truncated: bool) -> str:
-        # Decoded after the prompt's last token, a first word keeps the space before it.
-        lead = prompt[-1:].tolist() if self._continues_text else []
-        written = (ids if truncated else ids[:-1]).tolist()
-        before, whole = (
-            self._tokenizer.decode(each, skip_special_tokens=True) for each in (lead, lead + written)
+    def _text(self, written: str, prompt: Ids, answer: Completion) -> str:
+        opened = opened_block(self._tokenizer, prompt, written)
+        return opened + reply_text(
+            self._tokenizer, answer, prompt if opened or self._continues_text else None
         )
-        return str(whole.removeprefix(before))
 
 
 def _encode(encoder: ConversationEncoder, prompt: str, room: int) -> Ids:

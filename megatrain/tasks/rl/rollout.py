@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.schema import Config
+from megatrain.data.chat.rows import PromptRow
 from megatrain.distributed.seeds import derive_seed
 from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
+from megatrain.inference.reply_text import opened_block, reply_text
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
@@ -62,13 +64,14 @@ class Rollouts:
     ) -> Rollout:
         requests = [Request(row.input_ids, own) for row, own in zip(batch.rows, seeds, strict=True)]
         groups = zip(batch.rows, batch.origins, self._sampler.sample(requests, rules), strict=True)
-        samples = [
-            Sample(row, origin, each, self._text(each)) for row, origin, group in groups for each in group
-        ]
+        samples = [sample for row, origin, group in groups for sample in self._samples(row, origin, group)]
         return Rollout(
             samples, self._rewards.score(samples, steps_done), batch.indices, len(seeds[0]) if seeds else 1
         )
 
-    def _text(self, completion: Completion) -> str:
-        ids = completion.ids if completion.truncated else completion.ids[:-1]
-        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=True)
+    def _samples(self, row: PromptRow, origin: str, group: list[Completion]) -> Iterator[Sample]:
+        written = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1].get("content", ""))
+        opened = opened_block(self._tokenizer, row.input_ids, written)
+        for completion in group:
+            text = reply_text(self._tokenizer, completion, row.input_ids if opened else None)
+            yield Sample(row, origin, completion, opened + text)

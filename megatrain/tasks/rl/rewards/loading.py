@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from megatrain.config.rl import RewardConfig
@@ -10,7 +11,7 @@ from megatrain.errors import UserError
 from megatrain.io.user_code import import_function
 from megatrain.tasks.rl.rewards.builtin import BUILT_IN
 
-FORMS = f"write FILE.py:NAME, MODULE:NAME, {' or '.join(BUILT_IN)}; a reward model is {{model: PATH}}"
+FORMS = f"write FILE.py:NAME, MODULE:NAME, {', '.join(BUILT_IN)}; a reward model is {{model: PATH}}"
 
 
 def load_functions(rewards: list[RewardConfig]) -> list[Callable[..., Any] | None]:
@@ -21,6 +22,8 @@ def load_functions(rewards: list[RewardConfig]) -> list[Callable[..., Any] | Non
 def _find(reference: str) -> Callable[..., Any]:
     if ":" not in reference and reference not in BUILT_IN:
         raise UserError(f"rl.reward: {reference!r} names no function; {FORMS}")
+    if reference == "math" and not find_spec("math_verify"):
+        raise UserError("rl.reward: math needs math-verify; run `pip install 'megatrain[math]'`")
     return BUILT_IN.get(reference) or import_function(reference, "rl.reward")
 
 
