@@ -1,8 +1,11 @@
-"""A LoRA checkpoint as a merged model, or as a folder that peft loads."""
+"""LoRA adapters, in a checkpoint or in a folder of peft's, and the model that they make with their base."""
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +13,8 @@ import torch
 from transformers import PreTrainedModel
 
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
+from megatrain.models.hf.internals import LazyTensors, to_module_layout
 from megatrain.models.hf.weight_files import (
     FINGERPRINT_KIND,
     find_weight_files,
@@ -19,22 +23,48 @@ from megatrain.models.hf.weight_files import (
     read_pretrained,
     tensor_shapes,
 )
-from megatrain.models.lora import name_in_base
+from megatrain.models.lora import is_adapter, name_in_base
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
+TRAINED_CONFIG = "trained_config.json"
+"""In an exported adapter, the model's `config.json`, which may differ from the base's."""
+
+_PEFT_PREFIX = "base_model.model."
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_MERGE_IT = "merge it with peft's merge_and_unload, and name the result"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: str
+    settings: dict[str, Any]
+    """Its `adapter_config.json`."""
+    tensors: LazyTensors
+    has_peft_keys: bool
+    """Otherwise the tensors are named as in the adapted module."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Adapter":
+        if (text := checkpoint.model_files().get(ADAPTER_CONFIG)) is None:
+            raise UserError(f"{checkpoint.path} names a base model but has no {ADAPTER_CONFIG}")
+        tensors = {name: partial(checkpoint.read, f"model/{name}") for name in checkpoint.weight_shapes()}
+        return cls(checkpoint.path, json.loads(text), tensors, has_peft_keys=False)
 
 
 def peft_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     """The trained tensors under the keys of peft's own files."""
     for name in checkpoint.weight_shapes():
-        key = name.replace(".default.", ".").removesuffix(".default") if ".lora_" in name else name
-        yield f"base_model.model.{key}", checkpoint.read(f"model/{name}")
+        key = name.replace(".default.", ".").removesuffix(".default") if is_adapter(name) else name
+        yield _PEFT_PREFIX + key, checkpoint.read(f"model/{name}")
 
 
 def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
     files, base = checkpoint.model_files(), checkpoint.state["base"]
     architectures = json.loads(files.get("config.json", b"{}")).get("architectures") or []
-    config = {**_adapter_settings(checkpoint), "inference_mode": True}
+    config = {**Adapter.of(checkpoint).settings, "inference_mode": True}
     config.update(base_model_name_or_path=base["source"], revision=base.get("revision"))
     if architectures:
         is_classifier = architectures[0].endswith("ForSequenceClassification")
@@ -42,62 +72,7 @@ def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return config
 
 
-class MergedWeights:
-    """The base's weights with the adapters added, one tensor at a time."""
-
-    def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel, allow_pickle: bool = False) -> None:
-        self._checkpoint, self._model = checkpoint, model
-        self._base_files = _base_files(checkpoint, allow_pickle)
-        self._layers = _adapted_layers(checkpoint, model)
-        self._owners = owner_names(model)
-        trained = [name for name in checkpoint.weight_shapes() if ".lora_" not in name]
-        self._trained = {name_in_base(name): name for name in trained}
-        # An adapter on one side of a tie leaves two different matrices.
-        tied = {owner for name, owner in self._owners.items() if name != owner}
-        self.is_untied = any(self._owners[name] in tied for name in self._layers)
-        self.names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
-
-    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        expected, found = tensor_shapes(self._model), {}
-        for owner, weight in self._unmerged():
-            found[owner] = tuple(weight.shape)
-            if found[owner] == expected.get(owner):
-                yield from (
-                    (name, self._merged(name, weight)) for name in self.names if self._owners[name] == owner
-                )
-        if differences := describe_differences(found, "the weights", expected, "the architecture"):
-            raise UserError(f"{self._checkpoint.path} and its base don't make a whole model:\n{differences}")
-
-    def _unmerged(self) -> Iterator[tuple[str, torch.Tensor]]:
-        base = read_pretrained(self._model, self._base_files)
-        yield from ((name, weight) for name, weight in base if name not in self._trained)
-        yield from ((name, self._checkpoint.read(f"model/{key}")) for name, key in self._trained.items())
-
-    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        for path, layer in self._layers.get(name, ()):
-            own = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
-            factors = {key: self._checkpoint.read(f"model/{path}.{key}").float() for key in own}
-            weight = weight.float() + _delta(layer, factors, weight)
-        return weight
-
-
-def _delta(layer: Any, factors: dict[str, torch.Tensor], weight: torch.Tensor) -> torch.Tensor:
-    layer = deepcopy(layer).float()
-    layer.load_state_dict(factors, strict=False, assign=True)
-    if name := getattr(layer, "parameter_name", None):
-        # peft puts the delta of a fused parameter on that parameter's device.
-        setattr(layer.get_base_layer(), name, torch.nn.Parameter(weight.float()))
-    with torch.no_grad():
-        return layer.get_delta_weight("default")
-
-
-def _adapter_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    if (text := checkpoint.model_files().get(ADAPTER_CONFIG)) is None:
-        raise UserError(f"{checkpoint.path} names a base model but has no {ADAPTER_CONFIG}")
-    return json.loads(text)
-
-
-def _base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
+def base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
     base = checkpoint.state["base"]
     try:
         files = find_weight_files(base["source"], base.get("revision"), allow_pickle)
@@ -112,23 +87,144 @@ def _base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
     return files
 
 
-def _adapted_layers(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, list[tuple[str, Any]]]:
-    """For each adapted weight, peft's empty layers and their paths. They know each weight's layout."""
-    import peft
-    from peft.tuners.lora import LoraLayer
+class Merge:
+    """An adapter fitted to a meta model. Making one reads nothing of the base."""
 
-    config = peft.LoraConfig.from_peft_type(**{**_adapter_settings(checkpoint), "modules_to_save": None})
-    with torch.device("meta"):
-        adapted = peft.inject_adapter_in_model(config, deepcopy(model), low_cpu_mem_usage=True)
-    expected = {name: shape for name, shape in tensor_shapes(adapted).items() if ".lora_" in name}
-    stored = {name: shape for name, shape in checkpoint.weight_shapes().items() if ".lora_" in name}
-    if differences := describe_differences(stored, "the checkpoint", expected, ADAPTER_CONFIG):
-        raise UserError(f"the adapters in {checkpoint.path} don't fit their config:\n{differences}")
-    layers: dict[str, list[tuple[str, Any]]] = {}
-    for path, layer in adapted.named_modules():
-        if isinstance(layer, LoraLayer):
-            if layer.lora_variant or any(layer.lora_bias.values()):
-                raise UserError(f"only plain LoRA can be merged; export {checkpoint.path} with --adapter")
-            weight = f"{name_in_base(path)}.{getattr(layer, 'parameter_name', 'weight')}"
-            layers.setdefault(weight, []).append((path, layer))
-    return layers
+    def __init__(self, adapter: Adapter, model: PreTrainedModel) -> None:
+        self._adapter, self.model, self._owners = adapter, model, owner_names(model)
+        adapted, config = _adapted(adapter, model)
+        self._factors, self._whole, self._rows = _sorted_tensors(adapter, model, adapted, config)
+        self._layers = self._adapted_layers(adapted)
+        # A change to one side of a tie leaves two different matrices. peft trains a copy of a saved module.
+        is_tied_by_peft = adapter.settings.get("ensure_weight_tying")
+        self._copies = set() if is_tied_by_peft else set(filter(self._is_saved_whole, self._whole))
+        tied = {owner for name, owner in self._owners.items() if name != owner}
+        self.is_untied = any(self._owners[name] in tied for name in {*self._layers, *self._copies})
+        self.names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
+
+    def tensors(self, base: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The base's weights with the adapter in them, one at a time."""
+        shapes, found = tensor_shapes(self.model), {}
+        expected = {name: shapes[self._owners[name]] for name in self.names}
+        for name, weight in self._unmerged(base):
+            found[name] = tuple(weight.shape)
+            if found[name] == expected[name]:
+                yield name, self._merged(name, weight)
+        if differences := describe_differences(found, "the weights", expected, "the architecture"):
+            raise UserError(f"{self._adapter.path} and its base don't make a whole model:\n{differences}")
+
+    def _unmerged(self, base: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+        shared = {self._owners[name]: read for name, read in self._whole.items() if name not in self._copies}
+        trained = {name: self._whole.get(name) or shared.get(self._owners[name]) for name in self.names}
+        from_base: dict[str, list[str]] = {}
+        for name, read in trained.items():
+            if read:
+                yield name, read()
+            else:
+                from_base.setdefault(self._owners[name], []).append(name)
+        for owner, weight in read_pretrained(self.model, base):
+            yield from ((name, weight) for name in from_base.get(owner, ()))
+
+    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        for path, empty in self._layers.get(name, ()):
+            layer = deepcopy(empty).float()
+            own = [key for key, _ in layer.named_parameters() if key.startswith("lora_")]
+            factors = {key: self._factors[f"{path}.{key}"]().float() for key in own}
+            layer.load_state_dict(factors, strict=False, assign=True)
+            base, attribute = layer.get_base_layer(), name.rpartition(".")[2]
+            setattr(base, attribute, torch.nn.Parameter(weight.to(torch.float32, copy=True)))
+            with torch.no_grad():
+                layer.merge()
+            weight = getattr(base, attribute).detach()
+        if rows := self._rows.get(name) or self._rows.get(self._owners[name]):
+            weight = weight.float().index_copy(0, torch.tensor(rows[0]), rows[1].float())
+        return weight
+
+    def _is_saved_whole(self, name: str) -> bool:
+        modules = self._adapter.settings.get("modules_to_save") or ()
+        return any(f".{module}." in f".{name}" for module in modules)
+
+    def _adapted_layers(self, adapted: torch.nn.Module) -> dict[str, list[tuple[str, Any]]]:
+        """For each adapted weight, peft's empty layers and their paths. They know each weight's layout."""
+        from peft.tuners.lora import LoraLayer
+
+        expected = {
+            name: shape
+            for name, shape in tensor_shapes(adapted).items()
+            if is_adapter(name) and not self._is_saved_whole(name)
+        }
+        owners = owner_names(adapted)
+        stored = {owners.get(name, name): read for name, read in self._factors.items()}
+        shapes = {name: tuple(read().shape) for name, read in stored.items()}
+        if differences := describe_differences(shapes, "the adapter", expected, ADAPTER_CONFIG):
+            raise UserError(f"the adapters in {self._adapter.path} don't fit their config:\n{differences}")
+        self._factors = {name: stored[owner] for name, owner in owners.items() if owner in stored}
+        layers: dict[str, list[tuple[str, Any]]] = {}
+        for path, layer in adapted.named_modules():
+            if isinstance(layer, LoraLayer) and not self._is_saved_whole(f"{path}."):
+                if any(layer.lora_bias.values()) or (layer.lora_variant and not layer.use_dora["default"]):
+                    raise UserError(f"{self._adapter.path} is neither plain LoRA nor DoRA; {_MERGE_IT}")
+                weight = f"{name_in_base(path)}.{getattr(layer, 'parameter_name', 'weight')}"
+                layers.setdefault(weight, []).append((path, layer))
+        return layers
+
+
+def _adapted(adapter: Adapter, model: PreTrainedModel) -> tuple[torch.nn.Module, Any]:
+    """A copy of the meta model with the adapter's empty layers, and peft's config of them."""
+    import peft
+
+    settings = adapter.settings
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise UserError(f"the adapter in {adapter.path} is of the type {kind}, not LoRA; {_MERGE_IT}")
+    if settings.get("layer_replication") or str(settings.get("init_lora_weights")).startswith(
+        _CHANGES_THE_BASE
+    ):
+        raise UserError(f"the adapter in {adapter.path} also changes its base; {_MERGE_IT}")
+    plain = {"modules_to_save": None, "trainable_token_indices": None, "init_lora_weights": True}
+    try:
+        config = peft.LoraConfig.from_peft_type(**settings | plain)
+        with torch.device("meta"):
+            return peft.inject_adapter_in_model(config, deepcopy(model), low_cpu_mem_usage=True), config
+    except (ValueError, TypeError) as error:
+        raise UserError(f"the adapter in {adapter.path} doesn't fit its base: {error}") from None
+
+
+def _sorted_tensors(
+    adapter: Adapter, model: PreTrainedModel, adapted: Any, config: Any
+) -> tuple[LazyTensors, LazyTensors, dict[str, tuple[list[int], torch.Tensor]]]:
+    """The factors by their names in `adapted`; whole weights and single rows by theirs in `model`."""
+    stored = {key.removeprefix(_PEFT_PREFIX): read for key, read in adapter.tensors.items()}
+    factors = {key: read for key, read in stored.items() if is_adapter(key)}
+    token_keys = [key for key in stored if key.endswith(_TOKEN_ROWS)]
+    whole = {
+        name_in_base(key).replace(".token_adapter.", "."): read
+        for key, read in stored.items()
+        if key not in factors and key not in token_keys
+    }
+    if not adapter.has_peft_keys:
+        return factors, whole, {}
+    unread = {*factors, *whole}
+
+    def converted(to: Any, tensors: Iterable[tuple[str, str]], source: LazyTensors, lora: Any) -> LazyTensors:
+        def read(key: str) -> torch.Tensor:
+            unread.discard(key)
+            return source[key]()
+
+        lazy = {spelling: partial(read, key) for spelling, key in tensors}
+        return {name: tensor.detach for name, tensor in to_module_layout(to, lazy, lora)}
+
+    spellings = ((f"{key}.weight" if key.endswith("magnitude_vector") else key, key) for key in factors)
+    factors = dict(converted(adapted, spellings, factors, config))
+    whole = dict(converted(model, zip(whole, whole, strict=True), whole, None))
+    if unread:
+        logger.warning("Left out of %s, as no part of this model: %s", adapter.path, listed(sorted(unread)))
+    rows, indices = {}, adapter.settings.get("trainable_token_indices") or []
+    for key in token_keys:
+        path, ids = key.removesuffix(_TOKEN_ROWS), indices
+        if isinstance(indices, dict):
+            ids = next((each for module, each in indices.items() if path.endswith(module)), [])
+        values = stored[key]()
+        if f"{path}.weight" not in model.state_dict() or len(ids) != len(values):
+            raise UserError(f"{key} in {adapter.path} doesn't fit its config; {_MERGE_IT}")
+        rows[f"{path}.weight"] = ids, values
+    return factors, whole, rows

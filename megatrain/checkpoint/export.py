@@ -2,20 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from megatrain.checkpoint.adapters import ADAPTER_CONFIG, peft_config, peft_tensors
+from megatrain.checkpoint.adapters import ADAPTER_CONFIG, TRAINED_CONFIG, peft_config, peft_tensors
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
-from megatrain.checkpoint.weights import ModelWeights
+from megatrain.checkpoint.weights import ModelWeights, cast_floats
 from megatrain.checkpoint.writer import in_batches, written_aside
 from megatrain.data.tokenizer.portable import with_portable_model
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder
 from megatrain.models.hf.internals import to_file_layout
+from megatrain.models.hf.weight_files import ADAPTER_FILE
 
 SHARD_BYTES = 2 * 10**9
 EXPORT_DTYPES = {
@@ -53,16 +54,23 @@ def export_checkpoint(
             folder.write(name, [data])
 
 
+def export_weights(weights: ModelWeights, out: Path) -> None:
+    """In their own type, replacing what is there."""
+    with written_aside(out, replace=True) as aside:
+        folder = Folder.at(aside)
+        for name, data in _write_model(weights, folder, None, SHARD_BYTES).items():
+            folder.write(name, [data])
+
+
 def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | None) -> dict[str, bytes]:
     files = {
         **checkpoint.model_files(),
         ADAPTER_CONFIG: json.dumps(peft_config(checkpoint), indent=2).encode(),
     }
     # With a config.json beside it, transformers would take the folder for a whole model.
-    files.pop("config.json", None)
-    write_safetensors(
-        folder, "adapter_model.safetensors", dict(_cast(peft_tensors(checkpoint), dtype, set()))
-    )
+    if config := files.pop("config.json", None):
+        files[TRAINED_CONFIG] = config
+    write_safetensors(folder, ADAPTER_FILE, dict(cast_floats(peft_tensors(checkpoint), dtype, set())))
     return files
 
 
@@ -70,28 +78,11 @@ def _write_model(
     weights: ModelWeights, folder: Folder, dtype: torch.dtype | None, shard_bytes: int
 ) -> dict[str, bytes]:
     weights.change_config(dtype=str(dtype or weights.dtype).removeprefix("torch."))
-    if weights.model is None:
-        tensors = _cast(weights.tensors, dtype, set())
-    else:
-        # Buffers, such as a router's bias, keep their precision in a 16-bit model.
-        buffers = {name for name, _ in weights.model.named_buffers()}
-        cast = _cast(weights.tensors, dtype or weights.dtype, buffers)
-        tensors = to_file_layout(weights.model, weights.names, cast)
+    tensors = weights.in_dtype(dtype)
+    if weights.model is not None:
+        tensors = to_file_layout(weights.model, weights.names, tensors)
     _write_shards(folder, tensors, shard_bytes)
     return with_portable_model(weights.files)
-
-
-def _cast(
-    tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype | None, exempt: set[str]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in tensors:
-        if dtype is None or name in exempt or not tensor.is_floating_point():
-            yield name, tensor
-            continue
-        cast = tensor.to(dtype)
-        if dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
-            raise UserError(f"{name} has values too large for fp16; export with --dtype bf16")
-        yield name, cast
 
 
 def _write_shards(folder: Folder, tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> None:

@@ -1,28 +1,51 @@
-"""What `model.path` names: a hub model, a Hugging Face folder, a run folder or a checkpoint."""
+"""What `model.path` names: a hub model, a Hugging Face folder, an adapter, a run folder or a checkpoint."""
 
+import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import find_adapter_config_file
 
-from megatrain.checkpoint.export import export_checkpoint
+from megatrain.checkpoint.adapters import ADAPTER_CONFIG, TRAINED_CONFIG, Adapter, Merge
+from megatrain.checkpoint.export import export_weights
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
+from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
-from megatrain.models.hf.weight_files import find_weight_files, fingerprint_weights, read_pretrained
+from megatrain.models.hf.architecture import (
+    is_tied,
+    meta_model_of,
+    read_architecture,
+    set_tied,
+    with_overrides,
+)
+from megatrain.models.hf.weight_files import (
+    fetch_file,
+    find_weight_files,
+    fingerprint_weights,
+    has_weight_files,
+    read_adapter_file,
+    read_pretrained,
+    tied_once,
+)
 
 _ORIGIN = "copied_from.txt"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class ModelSource:
-    def __init__(self, path: str, settings: ModelConfig) -> None:
-        self._settings, path = settings, os.path.expanduser(path)
+    def __init__(self, path: str, settings: ModelConfig, with_adapter: bool = True) -> None:
+        """Without `with_adapter`, one that lies beside the weights is passed over."""
+        self._settings, self._path = settings, os.path.expanduser(path)
+        path = self._path
         if os.path.isfile(path):
             raise UserError(
                 f"model.path: {path} is a file; give the folder that holds the model's config.json"
@@ -30,8 +53,17 @@ class ModelSource:
         self.checkpoint = Checkpoint.find(path)
         if self.checkpoint is None and _is_missing_folder(path):
             raise UserError(f"model.path: there is no folder {path}")
-        self.location = str(self.checkpoint.model_folder()) if self.checkpoint else path
-        """A folder or hub id with the config and the tokenizer."""
+        self._own = self._base = (
+            str(self.checkpoint.model_folder()) if self.checkpoint else path,
+            settings.revision,
+        )
+        self._adapter_settings = (
+            _adapter_settings(*self._own) if with_adapter and not self.checkpoint else None
+        )
+        if self._adapter_settings and not (os.path.isdir(path) and has_weight_files(Path(path))):
+            self._base = self._base_of(self._adapter_settings)
+        self.location, self.revision = self._place_of(*_TOKENIZER_FILES)
+        """A folder or hub id with the tokenizer."""
 
     @classmethod
     def for_run(cls, config: Config) -> "ModelSource":
@@ -47,59 +79,173 @@ class ModelSource:
                 return cls(str(folder), config.model)
         return cls(path, config.model)
 
+    @classmethod
+    def frozen_in(cls, checkpoint: Checkpoint, settings: ModelConfig) -> "ModelSource":
+        """The weights that a run kept frozen, as LoRA's base or as its reference."""
+        state = checkpoint.state
+        config, record = state["config"], state.get("base") or state.get("reference") or {}
+        runs = (Path(checkpoint.path).parent.parent, Path(config["output_dir"]))
+        paths = [record.get("source"), *(str(run / "base") for run in runs), config["model"]["path"]]
+        own = {
+            "revision": record.get("revision") or config["model"]["revision"],
+            "from_scratch": config["model"]["from_scratch"],
+        }
+        settings, wanted, problem = settings.model_copy(update=own), state["model"]["frozen weights"], ""
+        for path in filter(None, paths):
+            try:
+                source = cls(path, settings, with_adapter=False)
+                if wanted == (
+                    fingerprint_weights(source.files) if source.files else f"seed {config['seed']}"
+                ):
+                    return source
+                problem = "its weights have changed"
+            except UserError as error:
+                problem = str(error).removeprefix("model.path: ")
+        raise UserError(
+            f"{checkpoint.path} needs the model that its run started from, {paths[0] or paths[-1]}, "
+            f"but {problem}; put it back"
+        )
+
+    def _base_of(self, adapter: dict[str, Any]) -> tuple[str, str | None]:
+        base = os.path.expanduser(adapter.get("base_model_name_or_path") or "")
+        if not base or _is_missing_folder(base):
+            raise UserError(
+                f"model.path: {self._path} holds an adapter alone, and its base model {base!r} isn't there; "
+                f"correct base_model_name_or_path in its {ADAPTER_CONFIG}"
+            )
+        return base, adapter.get("revision")
+
+    def _place_of(self, *names: str) -> tuple[str, str | None]:
+        """An adapter takes from its base the files that it lacks."""
+        is_own = self._own == self._base or any(fetch_file(*self._own, name) for name in names)
+        return self._own if is_own else self._base
+
+    @property
+    def has_adapter_files(self) -> bool:
+        return self._adapter_settings is not None
+
+    def without_adapter(self) -> "ModelSource":
+        path, revision = self._base
+        return ModelSource(path, self._settings.model_copy(update={"revision": revision}), with_adapter=False)
+
+    def architecture(self) -> PreTrainedConfig:
+        """Of the model that `read` gives, with `model.overrides`."""
+        config = self._stored_architecture()
+        if self._adapter and is_tied(config) and self._merge.is_untied:
+            set_tied(config, False)
+        return with_overrides(config, self._settings.overrides)
+
+    def _stored_architecture(self) -> PreTrainedConfig:
+        trusted = self._settings.trust_remote_code
+        if self._own != self._base and (trained := fetch_file(*self._own, TRAINED_CONFIG)):
+            return read_architecture(str(trained), None, trusted)
+        config = read_architecture(*self._place_of("config.json"), trusted)
+        if self.has_adapter_files and self._adapter:
+            _fit_to_adapter(config, self._adapter)
+        return config
+
+    @cached_property
+    def _adapter(self) -> Adapter | None:
+        if self.checkpoint:
+            return Adapter.of(self.checkpoint) if self.checkpoint.state.get("base") else None
+        if self._adapter_settings is None or self._settings.from_scratch:
+            return None
+        tensors = read_adapter_file(*self._own, self._settings.allow_pickle)
+        return Adapter(self._path, self._adapter_settings, tensors, has_peft_keys=True)
+
+    @cached_property
+    def _merge(self) -> Merge:
+        assert self._adapter is not None
+        return Merge(
+            self._adapter, meta_model_of(self._stored_architecture(), self._settings.trust_remote_code)
+        )
+
     @cached_property
     def files(self) -> list[Path]:
-        """The weight files, fetched on first use. A checkpoint has none."""
+        """The weight files, fetched on first use: an adapter's are its base's. A checkpoint has none."""
         if self.checkpoint or self._settings.from_scratch:
             return []
-        return find_weight_files(self.location, self._settings.revision, self._settings.allow_pickle)
+        return find_weight_files(*self._base, self._settings.allow_pickle)
 
     @property
     def has_weights(self) -> bool:
-        return not self._settings.from_scratch and bool(self.checkpoint or self.files)
+        return not self._settings.from_scratch and bool(self.checkpoint or self._adapter or self.files)
 
     def read(self, meta_model: PreTrainedModel) -> Iterable[tuple[str, torch.Tensor]]:
-        if self.checkpoint is None:
+        """The tensors that an export of it would hold."""
+        if self.checkpoint is None and self._adapter is None:
             return read_pretrained(meta_model, self.files)
-        return ModelWeights.of(
-            self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
-        ).tensors
+        return tied_once(meta_model, self._whole_model().in_dtype())
+
+    def _whole_model(self) -> ModelWeights:
+        if self.checkpoint:
+            return ModelWeights.of(
+                self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
+            )
+        files = {"config.json": self._merge.model.config.to_json_string().encode()}
+        return ModelWeights.merged(self._merge, self.files, files, torch.float32)
 
     def generation_config(self) -> GenerationConfig:
+        location, revision = self._place_of("generation_config.json")
         try:
-            return GenerationConfig.from_pretrained(self.location, revision=self._settings.revision)
+            return GenerationConfig.from_pretrained(location, revision=revision)
         except OSError:
             return GenerationConfig()
 
     def kept_in(self, folder: Path, ranks: Ranks) -> "ModelSource":
-        """Collective. The same weights, copied if they are in a checkpoint, which pruning could remove."""
-        checkpoint, settings = self.checkpoint, self._settings
-        if checkpoint is None or not self.has_weights:
+        """Collective. The same model in plain weight files: pruning can remove a checkpoint's weights."""
+        if not ((self.checkpoint or self._adapter) and self.has_weights):
             return self
 
         def copy() -> None:
-            export_checkpoint(
-                checkpoint,
-                folder,
-                replace=True,
-                trust_remote_code=settings.trust_remote_code,
-                allow_pickle=settings.allow_pickle,
-            )
-            (folder / _ORIGIN).write_text(str(settings.path))
+            weights = self._whole_model()
+            if self.checkpoint is None:
+                weights.files["generation_config.json"] = self.generation_config().to_json_string().encode()
+                with suppress(UserError):  # Then the run has a `model.tokenizer`.
+                    weights.files |= tokenizer_files(self.tokenizer(), self._merge.model.config.model_type)
+            weights.files[_ORIGIN] = str(self._settings.path).encode()
+            export_weights(weights, folder)
 
         ranks.on_rank_zero(copy)
-        return ModelSource(str(folder), settings)
+        return ModelSource(str(folder), self._settings)
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.location, self.revision, self._settings.trust_remote_code)
 
     def record(self) -> dict[str, Any]:
         """Where the weight files are, and their fingerprint."""
-        is_local = os.path.isdir(self.location)
+        location = self._base[0]
+        is_local = os.path.isdir(location)
+        commit = None if is_local or not self.files else self.files[0].parent.name
         return {
-            "source": os.path.abspath(self.location) if is_local else self.location,
-            "revision": None
-            if is_local or not self.files
-            else self.files[0].parent.name,  # The hub's commit.
+            "source": os.path.abspath(location) if is_local else location,
+            "revision": commit,
             "fingerprint": fingerprint_weights(self.files),
         }
+
+
+def _adapter_settings(location: str, revision: str | None) -> dict[str, Any] | None:
+    try:
+        found = find_adapter_config_file(location, revision=revision)
+    except (OSError, ValueError):  # Reading the model's config will say what is wrong with the name.
+        return None
+    try:
+        return dict(json.loads(Path(found).read_bytes())) if found else None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"model.path: can't read {found} ({error})") from None
+
+
+def _fit_to_adapter(config: PreTrainedConfig, adapter: Adapter) -> None:
+    """An adapter may bring embeddings with more rows, or a classifier's head."""
+    text = config.get_text_config()
+    for key, read in adapter.tensors.items():
+        module = key.removesuffix(".weight").removesuffix(".base_layer").removesuffix(".token_adapter")
+        name = module.rpartition(".")[2]
+        if name in ("score", "classifier") and adapter.settings.get("task_type") == "SEQ_CLS":
+            config.num_labels = len(read())
+            config.architectures = [f"{config.model_type}ForSequenceClassification"]
+        elif name in ("embed_tokens", "wte", "embed_in", "word_embeddings", "embeddings", "lm_head"):
+            text.vocab_size = max(text.vocab_size, len(read()))
 
 
 def _is_missing_folder(path: str) -> bool:

@@ -1,15 +1,19 @@
 """A run's tokenizer, architecture and starting weights, from which each stage builds its models."""
 
 import json
+import logging
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.model_source import ModelSource
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
@@ -21,13 +25,17 @@ from megatrain.models.hf.architecture import (
     find_blocks,
     initial_weights,
     is_dropout_key,
-    load_architecture,
+    is_tied,
+    set_tied,
     text_backbone,
     without_dropout,
 )
 from megatrain.models.hf.path_check import choose_path
+from megatrain.models.hf.rotary import raise_position_count
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
 
 # Keys of a model config that a resume may change, since the weights mean the same without them.
 _INCIDENTAL = (
@@ -47,9 +55,10 @@ class StartingModel:
         self, config: Config, chat: bool, source: ModelSource | None = None, tokenizes: bool = True
     ) -> None:
         """Without `tokenizes` it has the architecture alone, which is enough for a plan."""
-        self.config, settings = config, config.model
+        self.config = config
         self.source = source or ModelSource.for_run(config)
-        self.architecture = load_architecture(self.source.location, settings)
+        self.architecture = self.source.architecture()
+        self._config_stops = getattr(self.architecture.get_text_config(), "eos_token_id", None)
         self.tokenizer: Any = None
         self.chat: ChatSetup | None = None
         self.has_new_tokens = False
@@ -59,10 +68,10 @@ class StartingModel:
 
     def _load_tokenizer(self, chat: bool) -> None:
         config, settings = self.config, self.config.model
-        self.tokenizer = load_tokenizer(
-            settings.tokenizer or self.source.location,
-            None if settings.tokenizer else settings.revision,
-            settings.trust_remote_code,
+        self.tokenizer = (
+            load_tokenizer(settings.tokenizer, None, settings.trust_remote_code)
+            if settings.tokenizer
+            else self.source.tokenizer()
         )
         self._check_fit()
         self.chat = prepare_chat_tokenizer(self.tokenizer, config.chat) if chat else None
@@ -93,6 +102,28 @@ class StartingModel:
         positions = getattr(text, "max_position_embeddings", None) or 0
         return positions if positions > 0 and not getattr(text, "rope_parameters", None) else None
 
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """The end of a turn, the ids at which the folder says to stop, and the tokenizer's end token."""
+        ours = self.chat.stop_token_ids if self.chat else []
+        ids = [*ours[:1], *self._listed_stops(), *ours, self.tokenizer.eos_token_id]
+        return [each for each in dict.fromkeys(ids) if each is not None]
+
+    def _listed_stops(self) -> list[int]:
+        listed_ids = self.source.generation_config().eos_token_id
+        ids = np.ravel(self._config_stops if listed_ids is None else listed_ids).tolist()
+        if listed_ids is None:
+            # A config that was written for pretraining has its architecture's default there.
+            ids = [each for each in ids if each in self.tokenizer.added_tokens_decoder]
+        if not self.config.model.tokenizer:
+            return [each for each in ids if each is not None]
+        try:
+            tokens = self.source.tokenizer().added_tokens_decoder
+        except UserError:
+            return []
+        added = self.tokenizer.get_added_vocab()
+        return [added[str(tokens[each])] for each in ids if each in tokens and str(tokens[each]) in added]
+
     def encoder(self, seq_len: int | None = None) -> ConversationEncoder:
         return ConversationEncoder(self.tokenizer, self.config.chat, seq_len or self.config.data.seq_len)
 
@@ -115,6 +146,89 @@ class StartingModel:
             )
         return other
 
+    def prepare_run(self, resumed: Checkpoint | None, length: int, scalar_head: bool) -> None:
+        """Settle and announce what only training needs. `length` is that of its longest sequence."""
+        if resumed and "config" not in resumed.state:  # Imported or averaged.
+            resumed = None
+        if resumed:
+            self.follow(resumed)
+        self._warn_of_lost_towers(scalar_head)
+        self._fit_positions(length, resumed)
+        if not self.config.lora.rank or scalar_head or self.has_new_tokens:
+            return
+        if tokens := self._untrained_tokens():
+            self.has_new_tokens = resumed is None
+            logger.warning(
+                "The model has never been trained to write %s, which adapters alone can't teach it. %s",
+                listed(tokens),
+                "This run began with its output layer frozen and goes on so; a new run would train it."
+                if resumed
+                else "So the embeddings and the output layer train too.",
+            )
+
+    def follow(self, checkpoint: Checkpoint) -> None:
+        """Take over what that checkpoint's run settled at its start."""
+        saved, overrides = checkpoint.state["model"], self.config.model.overrides
+        was_tied = saved.get("architecture", {}).get("tie_word_embeddings")
+        if was_tied and not is_tied(self.architecture) and "tie_word_embeddings" not in overrides:
+            set_tied(self.architecture, True)  # Merging the run's adapters may have untied them.
+        if (
+            self.source.has_adapter_files
+            and saved.get("frozen weights") == self.source.record()["fingerprint"]
+        ):
+            logger.warning(
+                "This run began without the adapter in %s, and goes on so.", self.config.model.path
+            )
+            self.source = self.source.without_adapter()
+        if "lora" in saved:
+            model = self._plain(scalar_head="score.weight" in checkpoint.weight_shapes())
+            embeddings = _name_of(model, model.get_input_embeddings())
+            self.has_new_tokens |= embeddings in map(lora.name_in_base, checkpoint.weight_shapes())
+
+    def _warn_of_lost_towers(self, scalar_head: bool) -> None:
+        whole = self.architecture
+        if whole.get_text_config() is whole and not whole.is_encoder_decoder:
+            return
+        model = self._plain(scalar_head)
+        if model.config.get_text_config() is model.config and not model.config.is_encoder_decoder:
+            logger.warning(
+                "Only the text decoder of this %s model is trained and saved. The result will be a %s, "
+                "without the parts that encode images, sound or other input.",
+                *(whole.model_type, type(model).__name__),
+            )
+
+    def _fit_positions(self, length: int, resumed: Checkpoint | None) -> None:
+        text, key = self.architecture.get_text_config(), "max_position_embeddings"
+        stated = getattr(text, key, None)
+        if not stated or not getattr(text, "rope_parameters", None):
+            return
+        if resumed and not any(name.endswith(key) for name in flatten(self.config.model.overrides)):
+            saved = resumed.state["model"].get("architecture", {})
+            length = max(length, (saved.get("text_config") or saved).get(key) or 0)
+        if length <= stated:
+            return
+        if raise_position_count(text, length):
+            self.tokenizer.model_max_length = max(self.tokenizer.model_max_length, length)
+            outcome = f"The saved model will state {length}."
+        else:
+            outcome = "It stays, as dynamic rotary scaling starts from it."
+        logger.warning(
+            "Sequences may have %d tokens, past the model's %s of %d. %s", length, key, stated, outcome
+        )
+
+    def _untrained_tokens(self) -> list[str]:
+        """Of those that end a turn or that `chat.special_tokens` names."""
+        if not (self.chat and self.source.has_weights):
+            return []
+        ends = self.chat.stop_token_ids
+        ids = [each for each in ends if each != self.tokenizer.eos_token_id or each == ends[0]]
+        ids += self.tokenizer.convert_tokens_to_ids(list(self.config.chat.special_tokens))
+        model = self._plain(scalar_head=False)
+        head = _name_of(model, model.get_output_embeddings())
+        weight = next((tensor for name, tensor in self.source.read(model) if name == head), None)
+        untrained = [] if weight is None else lora.untrained_rows(weight, sorted(set(ids)))
+        return list(self.tokenizer.convert_ids_to_tokens(untrained))
+
     def describe(self, scalar_head: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
         """What a resume compares of the architecture, and the files of a Hugging Face folder."""
         model = self._plain(scalar_head)
@@ -134,9 +248,8 @@ class StartingModel:
             generation = self.source.generation_config()
             if self.chat or self.config.model.tokenizer or generation.eos_token_id is None:
                 generation.bos_token_id = self.tokenizer.bos_token_id
-                generation.eos_token_id = (
-                    self.chat.stop_token_ids if self.chat else self.tokenizer.eos_token_id
-                )
+                stops = self.stop_token_ids
+                generation.eos_token_id = stops[0] if len(stops) == 1 and not self.chat else stops or None
                 generation.pad_token_id = self.padding_id
             # Or transformers would take the model config's ids instead.
             generation._from_model_config = False
@@ -221,3 +334,9 @@ class StartingModel:
         # New tokens start at the mean, which leaves the other tokens' probabilities almost as they were.
         mean = tensor.float().mean(0, keepdim=True).to(tensor.dtype)
         return torch.cat([tensor, mean.expand(vocabulary - len(tensor), *shape[1:])])
+
+
+def _name_of(model: PreTrainedModel, layer: Any) -> str | None:
+    """Of the layer's weight; of a tied one, its first."""
+    weight = getattr(layer, "weight", None)
+    return next((name for name, parameter in model.named_parameters() if parameter is weight), None)

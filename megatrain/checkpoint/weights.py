@@ -2,14 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from megatrain.checkpoint.adapters import ADAPTER_CONFIG, MergedWeights
+from megatrain.checkpoint.adapters import ADAPTER_CONFIG, Adapter, Merge, base_files
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import empty_model
@@ -38,17 +39,45 @@ class ModelWeights:
             tensors = ((name, checkpoint.read(f"model/{name}")) for name in shapes)
             return cls(_matching_model(checkpoint, files), list(shapes), tensors, files, dtype)
         model = empty_model(checkpoint.model_folder(), trust_remote_code=trust_remote_code)
-        merged = MergedWeights(checkpoint, model, allow_pickle)
+        merge = Merge(Adapter.of(checkpoint), model)
         del files[ADAPTER_CONFIG]
-        weights = cls(model, merged.names, merged, files, dtype)
-        if merged.is_untied:
-            weights.change_config(tie_word_embeddings=False)
+        return cls.merged(merge, base_files(checkpoint, allow_pickle), files, dtype)
+
+    @classmethod
+    def merged(
+        cls, merge: Merge, base: list[Path], files: dict[str, bytes], dtype: torch.dtype
+    ) -> "ModelWeights":
+        weights = cls(merge.model, merge.names, merge.tensors(base), files, dtype)
+        if merge.is_untied:
+            text = json.loads(files["config.json"]).get("text_config") or {}
+            untied = {"tie_word_embeddings": False}
+            weights.change_config(**untied, **({"text_config": text | untied} if text else {}))
         return weights
+
+    def in_dtype(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+        if self.model is None:
+            return cast_floats(self.tensors, dtype, set())
+        # Buffers, such as a router's bias, keep their precision in a 16-bit model.
+        buffers = {name for name, _ in self.model.named_buffers()}
+        return cast_floats(self.tensors, dtype or self.dtype, buffers)
 
     def change_config(self, **changes: Any) -> None:
         if "config.json" in self.files:
             config = {**json.loads(self.files["config.json"]), **changes}
             self.files["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
+
+
+def cast_floats(
+    tensors: Iterable[tuple[str, torch.Tensor]], dtype: torch.dtype | None, exempt: set[str]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors:
+        if dtype is None or name in exempt or not tensor.is_floating_point():
+            yield name, tensor
+            continue
+        cast = tensor.to(dtype)
+        if dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
+            raise UserError(f"{name} has values too large for fp16; export with --dtype bf16")
+        yield name, cast
 
 
 def _commonest_float(checkpoint: Checkpoint) -> torch.dtype:

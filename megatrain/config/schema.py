@@ -54,7 +54,7 @@ PrecisionName = Literal["auto", "fp32", "amp_bf16", "amp_fp16", "pure_bf16"]
 
 class ModelConfig(Section):
     path: str | None = None
-    """A hub id, Hugging Face folder, run folder or checkpoint."""
+    """A hub id, Hugging Face folder, `peft` adapter, run folder or checkpoint."""
     from_scratch: bool = False
     """Take only the architecture. Implied for a folder without weights."""
     overrides: dict[str, JsonValue] = Field(default_factory=dict)

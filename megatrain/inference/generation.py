@@ -36,9 +36,9 @@ class Writer:
             raise UserError(f"{path} has no weights; name a trained model, a run folder or a checkpoint")
         self.converses = bool(self._text.tokenizer.chat_template) and not plain
         chat, tokenizer = ChatConfig(plain_text=not self.converses), self._text.tokenizer
-        own_stops = self._text.source.generation_config().eos_token_id
-        stops = [*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *np.ravel(own_stops).tolist()]
-        self._stop_ids = tuple({stop for stop in stops if stop is not None})
+        self._stop_ids = tuple(
+            {*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *self._text.stop_token_ids}
+        )
         self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT)
 
     def load(self) -> None:

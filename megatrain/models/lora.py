@@ -14,6 +14,11 @@ from megatrain.config.schema import LoraConfig
 from megatrain.distributed.seeds import seeded
 from megatrain.errors import UserError
 
+# As a share of a row's median distance from the others. The end of a turn has 0.016 in SmolLM2-135M and 0.15
+# in its Instruct model; GPT-2's unseen tokens have 0.06, and ordinary ones over 0.3.
+_INDISTINCT = 0.08
+_ROWS_AT_ONCE = 4096
+
 
 def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
     """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
@@ -51,6 +56,21 @@ def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         if ".lora_A." in name:
             return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
         return torch.randn(shape) if ".lora_embedding_B." in name else torch.zeros(shape)
+
+
+def untrained_rows(head_VD: torch.Tensor, ids: list[int]) -> list[int]:
+    """The tokens that a frozen output layer can't single out.
+
+    Tokens that never were a target all got the same gradients, so their rows are nearly equal. Rows that were
+    added afterwards are zero or the mean.
+    """
+    rows_ND, parts = head_VD[ids].float(), head_VD.split(_ROWS_AT_ONCE)
+    mean_D = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(head_VD)
+    others = (*parts, torch.stack([mean_D, torch.zeros_like(mean_D)]))
+    distances_NV = torch.cat([torch.cdist(rows_ND, part.float()) for part in others], 1)
+    distances_NV[range(len(ids)), ids] = torch.inf
+    is_untrained_N = distances_NV.amin(1) < _INDISTINCT * distances_NV.median(1).values
+    return [each for each, is_untrained in zip(ids, is_untrained_N.tolist(), strict=True) if is_untrained]
 
 
 @contextmanager

@@ -22,7 +22,6 @@ from megatrain.errors import UserError
 from megatrain.models.hf.architecture import (
     build_model,
     find_blocks,
-    load_architecture,
     text_backbone,
     without_dropout,
 )
@@ -138,6 +137,8 @@ class RunModels:
 def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     """It asks the task, for a rank with so many rows. It reads configs and the tokenizer, and no weights."""
     start, notes = _starting_model(config, task.chat)
+    if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
+        start.has_new_tokens |= running.has_new_tokens
     task, trusted = task.for_planning(config, start), config.model.trust_remote_code
     step = task.plan_step(rows)
 
@@ -162,7 +163,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
 def _reward_model(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     settings = ModelConfig(trust_remote_code=trust_remote_code)
     try:
-        return without_dropout(load_architecture(ModelSource(path, settings).location, settings))
+        return without_dropout(ModelSource(path, settings).architecture())
     except UserError as error:
         raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
 
@@ -171,7 +172,7 @@ def _starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str
     """The tokenizer may grow the embeddings, which then train even under LoRA."""
     settings, source = config.model, ModelSource.for_run(config)
     try:
-        revision = None if settings.tokenizer else settings.revision
+        revision = None if settings.tokenizer else source.revision
         load_tokenizer(settings.tokenizer or source.location, revision, settings.trust_remote_code)
     except UserError:
         note = "The tokenizer can't be loaded here, and is taken to add no tokens."

@@ -82,9 +82,8 @@ class PromptAnswers:
             Request(_encode(encoder, prompt, room), [derive_seed(seed, "prompt", index)])
             for index, prompt in enumerate(settings.prompts)
         ]
-        stops = model.chat.stop_token_ids if model.chat else [model.tokenizer.eos_token_id]
         self._rules = SamplingRules(
-            settings.sample_tokens, tuple(stops), 0 if model.chat else _BASE_TEMPERATURE
+            settings.sample_tokens, tuple(model.stop_token_ids), 0 if model.chat else _BASE_TEMPERATURE
         )
 
     def after_step(self, before: Progress, after: Progress, result: StepResult) -> None:

@@ -163,6 +163,10 @@ class LanguageTask(Task):
         """With its adapters off, where nothing else trains."""
         return self.uses_reference and bool(self.config.lora.rank) and not self.start.has_new_tokens
 
+    @property
+    def longest_sequence(self) -> int:
+        return self.config.data.seq_len
+
     def measure_row(self, row: Any) -> RowSize:
         tokens = sum(len(part.input_ids) for part in self.token_rows(row))
         return RowSize(weight_of(self, row), tokens, LanguageTask.weight(self, row))
@@ -186,6 +190,8 @@ class LanguageTask(Task):
 
     def identify_run(self, runtime: Runtime) -> Identity:
         config, start, world = self.config, self.start, runtime.mesh.world
+        with world.together():
+            start.prepare_run(runtime.resumed, self.longest_sequence, self.scalar_head)
         architecture, files = start.describe(self.scalar_head)
         model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
         base = None
@@ -207,7 +213,9 @@ class LanguageTask(Task):
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             **(start.chat.fingerprint if start.chat else {}),
         }
-        return Identity(model, data, files, base if config.lora.rank else None)
+        return Identity(
+            model, data, files, base if config.lora.rank else None, None if config.lora.rank else base
+        )
 
     def build_model_spec(self, runtime: Runtime) -> ModelSpec:
         spec = self.start.spec(self.model(), runtime.mesh.device)

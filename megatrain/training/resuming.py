@@ -8,10 +8,11 @@ from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
-from megatrain.config.loading import differences
+from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
+from megatrain.models.hf.rotary import is_rotary_key
 from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -68,10 +69,18 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
     saved = checkpoint.state
     if "config" not in saved:  # Imported or averaged: the tensors' shapes are the check.
         return True
-    if changed := differences(saved["model"], model):
+    rotary, changed = rotary_changes(checkpoint, model), differences(saved["model"], model)
+    if any("rope_parameters" in key for key in flatten(model)):
+        changed = {key: line for key, line in changed.items() if not key.endswith("max_position_embeddings")}
+    if changed := {key: line for key, line in changed.items() if key not in rotary}:
         raise UserError(
             f"can't resume from {checkpoint.path}, made with another model or method:{_listed(changed)}\n"
             "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
+        )
+    if rotary and not _asks_for_rotary_change(saved["config"], config):
+        raise UserError(
+            f"can't resume from {checkpoint.path}, made with other rotary positions:{_listed(rotary)}\n"
+            "Restore them, or name the new ones in model.overrides."
         )
     changed = differences(saved["data"]["fingerprint"], data)
     if changed and not config.new_data:
@@ -80,6 +89,8 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
             "Restore it, pass --new_data true to keep the weights and optimizer and read the new data "
             "from its start, or pass --resume never to start afresh."
         )
+    if rotary:
+        logger.warning("The weights and optimizer go on under other rotary positions:%s", _listed(rotary))
     if changed:
         logger.warning("The data has changed, and is read from its start:%s", _listed(changed))
     if settings := differences(saved["config"], config.model_dump(mode="json")):
@@ -87,6 +98,20 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
             "Settings changed since the checkpoint:%s", "".join(f"\n  {line}" for line in settings.values())
         )
     return bool(changed)
+
+
+def rotary_changes(checkpoint: Checkpoint, model: dict[str, Any]) -> dict[str, str]:
+    changed = differences(checkpoint.state.get("model", model), model)
+    return {key: line for key, line in changed.items() if "rope_parameters" in key}
+
+
+def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
+    """As opposed to a resume that has only lost the run's overrides."""
+    before, now = (
+        any(map(is_rotary_key, flatten(overrides)))
+        for overrides in (saved["model"]["overrides"], config.model.overrides)
+    )
+    return now or (config.new_data and not before)
 
 
 def _listed(changes: dict[str, str]) -> str:

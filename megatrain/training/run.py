@@ -31,7 +31,13 @@ from megatrain.training.language_task import LanguageTask
 from megatrain.training.learner import MicroBatchLimits
 from megatrain.training.loop import Loop
 from megatrain.training.reporting import SKIPPED, Reporter
-from megatrain.training.resuming import check_fresh_start, check_resume, find_start, with_fixed_date
+from megatrain.training.resuming import (
+    check_fresh_start,
+    check_resume,
+    find_start,
+    rotary_changes,
+    with_fixed_date,
+)
 from megatrain.training.run_state import Learners, RunState
 from megatrain.training.runtime import MicroBatchFit, Runtime
 from megatrain.training.saving import Saver
@@ -126,11 +132,13 @@ class _Run:
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
         runtime = Runtime(config, self._mesh, self._folder)
-        checkpoint = find_start(config, self._store, self._ranks)
+        checkpoint = runtime.resumed = find_start(config, self._store, self._ranks)
         identity = self._task.identify_run(runtime)
         identity = replace(identity, data=identity.data | sources)
         if checkpoint:
             state.restore(checkpoint.state, check_resume(checkpoint, config, identity.model, identity.data))
+            if rotary_changes(checkpoint, identity.model):
+                state.guard.restart(state.progress.step)
         is_own = checkpoint is not None and checkpoint.path == self._store.path_of(state.progress.step)
         if checkpoint and is_own:
             require_same_optimizer(checkpoint, config.optim)

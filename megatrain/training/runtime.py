@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 import torch
 
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config
 from megatrain.config.schema import Config
 from megatrain.data.loaders import stored_bytes
@@ -55,6 +56,8 @@ class Runtime:
         allow_tf32(config.tf32, mesh.device)
         self._specs: dict[int, ModelSpec] = {}
         self._auto_tokens = AUTO_TOKENS[mesh.device.type]
+        self.resumed: Checkpoint | None = None
+        """The checkpoint that this launch goes on from."""
         self.first_step = 1
         """Of this launch."""
         self.metrics: MetricsLog | None = None

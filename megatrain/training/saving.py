@@ -58,6 +58,7 @@ class Saver:
             "stage": self._identity.model["stage"],
             "model": self._identity.model,
             "base": self._identity.base,
+            "reference": self._identity.reference,
             "layout": self._layout,
             "config": self._config.model_dump(mode="json"),
             "metadata": self._config.checkpoint.metadata,

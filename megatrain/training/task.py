@@ -96,6 +96,8 @@ class Identity:
     """The config and tokenizer of a Hugging Face folder."""
     base: dict[str, Any] | None = None
     """Where the frozen weights are, if the checkpoint leaves some out."""
+    reference: dict[str, Any] | None = None
+    """Where the reference model's weights are, if it has its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from megatrain.tasks.scoring import score_model
 from tests.architectures import load_plainly
 from tests.ranks import run_on_ranks
 from tests.reference import next_token_loss
-from tests.runs import ZERO, config_for, metrics, settings_for, task_for, train
+from tests.runs import ZERO, config_for, metrics, settings_for, task_for, train, train_here
 
 
 def plain_score(settings, model, name="", batches=99):
@@ -61,3 +61,25 @@ def test_scoring_without_data_or_a_reference_is_refused(assets):
         score_model(None, str(assets / "llama"), {})
     with pytest.raises(UserError, match="reference model"):
         score_model("dpo", str(assets / "llama"), {"data": {"eval": str(assets / "pairs.jsonl")}})
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes"),
+    [
+        ("sft", {"lora.rank": 2, "lora.targets": ["q_proj", "embed_tokens"], "precision": "amp_bf16"}),
+        ("dpo", {}),
+        ("dpo", {"lora.rank": 2, "chat.plain_text": True}),
+    ],
+)
+def test_a_run_folder_scores_as_its_run_logged(assets, tmp_path, stage, changes):
+    run = settings_for(assets, stage, tmp_path, changes | {"eval.max_batches": 2, "train.max_steps": 2})
+    scored = run_on_ranks(
+        1, _train_and_score, stage, run | {"data.eval": run["data.train"], "optim.lr": 0.02}
+    )
+    logged = metrics(tmp_path, "eval_loss")[-1]
+    assert scored[0] == {key: logged[key] for key in logged if key.startswith("eval_")}
+
+
+def _train_and_score(stage, run):
+    train_here(stage, run)
+    return score_model(None, run["output_dir"], {})

@@ -19,32 +19,41 @@ from transformers import (
 )
 
 from megatrain.config.loading import merge
-from megatrain.config.schema import ModelConfig
 from megatrain.errors import UserError
+from megatrain.models.hf.rotary import is_rotary_key, with_rotary_changes
 from megatrain.models.spec import build_on_meta, draw_initial_value
 
 _DROPOUT_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
-def load_architecture(source: str, settings: ModelConfig) -> PreTrainedConfig:
+def read_architecture(source: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
     try:
-        config = AutoConfig.from_pretrained(
-            source, revision=settings.revision, trust_remote_code=settings.trust_remote_code
-        )
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(f"model.path: can't load a model config from {source}: {error}") from None
-    return with_overrides(config, settings.overrides)
 
 
 def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
     """Rebuilt rather than patched, so that what the constructor derives follows the new values."""
     if not overrides:
         return config
+    values = _changed_values(config, overrides)
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise UserError(f"model.overrides: {error}") from None
+
+
+def _changed_values(config: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, Any]:
     values = config.to_dict()
     changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-    if "rope_theta" in changes and "rope_theta" in (values.get("rope_parameters") or {}):
-        changes = merge(changes, {"rope_parameters": {"rope_theta": changes["rope_theta"]}})
-        del changes["rope_theta"]
+    text = config.get_text_config()
+    if part := next((key for key in config.sub_configs if getattr(config, key, None) is text), None):
+        positional = [key for key in changes if is_rotary_key(key) or key == "max_position_embeddings"]
+        inner = {key: changes.pop(key) for key in positional if key not in values}
+        values[part] = _changed_values(text, inner | (changes.pop(part, None) or {}))
+    if values.get("rope_parameters"):
+        values["rope_parameters"] = with_rotary_changes(config, changes)
     for key in changes.keys() - values.keys():
         nearest = difflib.get_close_matches(key, values, n=1)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
@@ -52,10 +61,17 @@ def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTr
     if values.get("layer_types") and "num_hidden_layers" in changes:
         kinds = values["layer_types"]
         values["layer_types"] = [kinds[index % len(kinds)] for index in range(changes["num_hidden_layers"])]
-    try:
-        return type(config).from_dict(merge(values, changes))
-    except Exception as error:
-        raise UserError(f"model.overrides: {error}") from None
+    return merge(values, changes)
+
+
+def is_tied(config: PreTrainedConfig) -> bool:
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))
+
+
+def set_tied(config: PreTrainedConfig, tied: bool) -> None:
+    for each in (config, config.get_text_config()):
+        if hasattr(each, "tie_word_embeddings"):
+            each.tie_word_embeddings = tied
 
 
 def adopt_special_tokens(config: PreTrainedConfig, tokenizer: Any, trust_remote_code: bool = False) -> None:
@@ -109,9 +125,10 @@ def empty_model(
     source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
 ) -> Any:
     """The model that a folder's config describes, on the meta device."""
-    config = load_architecture(
-        os.fspath(source), ModelConfig(revision=revision, trust_remote_code=trust_remote_code)
-    )
+    return meta_model_of(read_architecture(os.fspath(source), revision, trust_remote_code), trust_remote_code)
+
+
+def meta_model_of(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     return build_model(config, is_classifier(config), trust_remote_code, config.num_labels)
 
 

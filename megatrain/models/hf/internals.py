@@ -21,9 +21,19 @@ from transformers.core_model_loading import (
 LazyTensors = Mapping[str, Callable[[], torch.Tensor]]
 
 
-def to_module_layout(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
-    """Convert a file's tensors as `from_pretrained` does, one at a time. Unknown keys are left unread."""
-    renamings, converters = _split(get_model_conversion_mapping(model))
+def to_module_layout(
+    model: PreTrainedModel, stored: LazyTensors, peft_config: Any = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Convert a file's tensors as `from_pretrained` does, one at a time. Unknown keys are left unread.
+
+    With a `peft_config`, they are the factors of the model's adapter.
+    """
+    steps = get_model_conversion_mapping(model)
+    if peft_config:
+        from peft.utils.transformers_weight_conversion import build_peft_weight_mapping
+
+        steps = build_peft_weight_mapping(steps, "default", peft_config)
+    renamings, converters = _split(steps)
     known, prefix = model.state_dict(), model.base_model_prefix
     pending: dict[str, Any] = {}
     for key in sorted(stored, key=dot_natural_key):

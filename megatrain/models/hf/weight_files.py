@@ -4,7 +4,7 @@ import hashlib
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from megatrain.models.hf.internals import LazyTensors, to_module_layout
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_FILE, ADAPTER_PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 FINGERPRINT_KIND = "sampled-sha256:"
 FINGERPRINT_SAMPLES = 256
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".h5", ".msgpack")
@@ -26,7 +27,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".h5", ".msgpack")
 
 def find_weight_files(source: str, revision: str | None, allow_pickle: bool = False) -> list[Path]:
     """The weight files of a folder or hub model, downloaded if need be; none if it has no weights."""
-    place = _LocalModel(Path(source)) if Path(source).is_dir() else _HubModel(source, revision)
+    place = _place(source, revision)
     for name in SAFETENSORS + PICKLES if allow_pickle else SAFETENSORS:
         if path := place.fetch(name):
             return _files_of_index(path, place.fetch) if name.endswith(".json") else [path]
@@ -37,6 +38,27 @@ def find_weight_files(source: str, revision: str | None, allow_pickle: bool = Fa
         )
     place.confirm_no_weights()
     return []
+
+
+def has_weight_files(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in SAFETENSORS + PICKLES)
+
+
+def fetch_file(source: str, revision: str | None, name: str) -> Path | None:
+    return _place(source, revision).fetch(name)
+
+
+def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> LazyTensors:
+    if path := fetch_file(source, revision, ADAPTER_FILE):
+        return _tensors_of(path)
+    if not (path := fetch_file(source, revision, ADAPTER_PICKLE)):
+        raise UserError(f"{source} has an adapter's config but no {ADAPTER_FILE}; restore or remove it")
+    if not allow_pickle:
+        raise UserError(
+            f"{source} has its adapter only in PyTorch's pickle format; "
+            "set model.allow_pickle to true if you trust it"
+        )
+    return _tensors_of(path)
 
 
 def read_pretrained(model: PreTrainedModel, files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -59,10 +81,16 @@ def fingerprint_weights(files: list[Path]) -> str:
 
 def under_model_names(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
     """Rename and convert tensors that are keyed as in any version of the model's files."""
+    return tied_once(model, to_module_layout(model, stored))
+
+
+def tied_once(
+    model: PreTrainedModel, tensors: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[tuple[str, torch.Tensor]]:
     owners = owner_names(model)
     tied = {owner for name, owner in owners.items() if name != owner}
     seen: dict[str, torch.Tensor] = {}
-    for name, tensor in to_module_layout(model, stored):
+    for name, tensor in tensors:
         owner = owners.get(name, name)
         if owner in seen:
             if not torch.equal(seen[owner], tensor):
@@ -139,6 +167,10 @@ class _HubModel:
             f"{self.name} has no {' or '.join(SAFETENSORS)} on the hub; "
             "set model.from_scratch to true to take only its architecture"
         )
+
+
+def _place(source: str, revision: str | None) -> _LocalModel | _HubModel:
+    return _LocalModel(Path(source)) if Path(source).is_dir() else _HubModel(source, revision)
 
 
 def _files_of_index(index: Path, fetch: Callable[[str], Path | None]) -> list[Path]:

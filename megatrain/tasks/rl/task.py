@@ -43,6 +43,10 @@ class Rl(Policy):
         super().configure_run(config)
         self.encoder, self._value = self.start.encoder(self._longest_prompt()), self._value_model()
 
+    @property
+    def longest_sequence(self) -> int:
+        return self.config.data.seq_len + self.config.rl.max_new_tokens
+
     def encode(self, record: Record) -> Encoded[PromptRow]:
         return self.encoder.prompt(record)
 
@@ -110,7 +114,9 @@ class Rl(Policy):
                 "The model has never been trained on this chat template's tokens, so it may not stop. "
                 "Run sft first, or set chat.plain_text."
             )
-        self._rollouts = Rollouts(config, self._sampler(), self._rewards, self.tokenizer, chat.stop_token_ids)
+        self._rollouts = Rollouts(
+            config, self._sampler(), self._rewards, self.tokenizer, self.start.stop_token_ids
+        )
         return learners
 
     def plan_step(self, rows: int) -> StepPlan:

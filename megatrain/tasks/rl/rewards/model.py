@@ -13,10 +13,9 @@ from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
-from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.errors import UserError, listed
 from megatrain.kernels.packing import to_device
-from megatrain.models.hf.architecture import build_model, find_blocks, is_classifier, load_architecture
+from megatrain.models.hf.architecture import build_model, find_blocks, is_classifier
 from megatrain.models.spec import ModelSpec
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.training.runtime import Runtime
@@ -35,8 +34,8 @@ class RewardModel:
         self._settings = ModelConfig(**config.model.model_dump(include={"trust_remote_code", "allow_pickle"}))
         try:
             self._source = ModelSource(path, self._settings)
-            self._architecture = load_architecture(self._source.location, self._settings)
-            self._tokenizer = load_tokenizer(self._source.location, None, self._settings.trust_remote_code)
+            self._architecture = self._source.architecture()
+            self._tokenizer = self._source.tokenizer()
         except UserError as error:
             raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
         if not is_classifier(self._architecture) or self._architecture.num_labels != 1:
