@@ -16,6 +16,14 @@ _SIZES = {
     "pad_token_id": None,
 }
 _GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+_DELTA_RULE = {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
 _ARCHITECTURES = {
     "llama": _SIZES | {"tie_word_embeddings": True},
     "qwen3": _SIZES | {"head_dim": 16},
@@ -27,6 +35,13 @@ _ARCHITECTURES = {
     "granite": _SIZES | {"logits_scaling": 4.0},
     "gpt_oss": _SIZES
     | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "llama4_text": _SIZES
+    | _EXPERTS
+    | {"head_dim": 8, "intermediate_size_mlp": 40, "no_rope_layers": [1, 0]}
+    | {"attention_chunk_size": 4, "floor_scale": 3, "attn_scale": 1.0},
+    "qwen3_5_text": _SIZES | _DELTA_RULE,
+    "bamba": _SIZES | _MAMBA | {"attn_layer_indices": [1]},
+    "jamba": _SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 4},
     "bloom": {"vocab_size": VOCABULARY, "hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "falcon_h1": _SIZES

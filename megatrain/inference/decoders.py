@@ -4,7 +4,8 @@ Shapes: P prompts, B live sequences, L tokens so far, V vocabulary.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from transformers import PreTrainedModel
 from megatrain.inference.shared_cache import SHARED_ATTENTION, SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, pack_groups, to_device
-from megatrain.models.language_model import LanguageModel
+from megatrain.models.language_model import LanguageModel, own_attention
 
 
 class Decoder(Protocol):
@@ -33,7 +34,8 @@ class Decoder(Protocol):
 def choose_decoder(language_model: LanguageModel, device: torch.device) -> Decoder:
     model = language_model.model
     # The start-up check has shown that such a model's tokens meet only in the attention function.
-    if language_model.path.isolation == "packed":
+    has_chunks = getattr(model.config.get_text_config(), "attention_chunk_size", None)
+    if language_model.path.isolation == "packed" and not has_chunks:
         return SharedPromptDecoder(model, device)
     if _takes(model, "cache") and _takes(model, "attention_mask"):
         return OwnCacheDecoder(model, device)
@@ -43,7 +45,6 @@ def choose_decoder(language_model: LanguageModel, device: torch.device) -> Decod
 class SharedPromptDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
-        self._config = model.config.get_text_config()
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
         lengths = [len(prompt) for prompt in prompts]
@@ -69,12 +70,9 @@ class SharedPromptDecoder:
         self._positions_B = self._positions_B[to_device(rows, self._device)]
 
     def _forward(self, ids: Tensor, positions: Tensor, **options: Any) -> Tensor:
-        before, self._config._attn_implementation = self._config._attn_implementation, SHARED_ATTENTION
-        try:
+        with _attending_by(self._model, SHARED_ATTENTION):
             options |= {"use_cache": False, "shared_cache": self._cache}
             return self._model(input_ids=ids, position_ids=positions, **options).logits
-        finally:
-            self._config._attn_implementation = before
 
 
 class OwnCacheDecoder:
@@ -110,7 +108,8 @@ class OwnCacheDecoder:
         inputs = self._model.prepare_inputs_for_generation(
             ids, cache=self._cache, is_first_iteration=self._cache is None, **options
         )
-        outputs = self._model(**inputs)
+        with _attending_by(self._model, own_attention(self._model)):
+            outputs = self._model(**inputs)
         self._cache = outputs.cache
         return outputs.logits[:, -1]
 
@@ -138,8 +137,19 @@ class RecomputingDecoder:
         self._ids_BL, self._last_B = self._ids_BL[index], self._last_B[index]
 
     def _forward(self) -> Tensor:
-        logits = self._model(input_ids=self._ids_BL[:, : self._width], use_cache=False).logits
+        with _attending_by(self._model, own_attention(self._model)):
+            logits = self._model(input_ids=self._ids_BL[:, : self._width], use_cache=False).logits
         return logits.take_along_dim(self._last_B[:, None, None], dim=1)[:, 0]
+
+
+@contextmanager
+def _attending_by(model: PreTrainedModel, name: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
 
 
 def _takes(model: PreTrainedModel, argument: str) -> bool:

@@ -83,6 +83,7 @@ class SharedCache:
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks_H: Tensor | None,
     ) -> Tensor:
         """One new token for each sequence, as (B, heads, 1, D). The result is (B, 1, H, D)."""
         layer, length = self._layers[self._next_layer], self._length
@@ -106,7 +107,9 @@ class SharedCache:
         if softcap:
             scores = [torch.tanh(part / softcap) * softcap for part in scores]
         scores[0] += seating.padding_bias[..., first:]
-        prompt_weights, weights = (
+        if sinks_H is not None:
+            scores.append(sinks_H.to(query.dtype).view(key_heads, -1, 1).repeat(rows, 1, 1))
+        prompt_weights, weights, *_ = (
             torch.cat(scores, -1).softmax(-1).split([part.shape[-1] for part in scores], -1)
         )
         output = torch.baddbmm(_by_prompt(prompt_weights, prompt_values, seating), weights, values)
@@ -167,9 +170,8 @@ def shared_attention(
         shared_cache.store_prompts(key, value)
         return packed_attention(module, query, key, value, attention_mask, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return shared_cache.attend(
-        query, key, value, scale, options.get("sliding_window"), options.get("softcap")
-    ), None
+    traits = map(options.get, ("sliding_window", "softcap", "s_aux"))
+    return shared_cache.attend(query, key, value, scale, *traits), None
 
 
 AttentionInterface.register(SHARED_ATTENTION, shared_attention)

@@ -1,19 +1,20 @@
 """Attention within each document of a packed micro-batch, as a `transformers` attention function."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn import functional as F
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 
 from megatrain.kernels.blocked_attention import blocked_attention
 from megatrain.kernels.cpu.native_attention import native_attention, native_library
-from megatrain.kernels.packing import Packed, to_device
+from megatrain.kernels.packing import Packed, Segment, to_device
 
 PACKED_ATTENTION = "megatrain_packed"
 
@@ -38,17 +39,21 @@ class AttentionLayout:
     """Empty, with the longest segment's length as its size: a compiled graph would specialise on an int."""
     block_masks: dict[int, BlockMask] | None = None
     """For FlexAttention, by sliding window (0 for none)."""
+    chunked: "AttentionLayout | None" = None
+    """For layers that attend only within chunks of a document."""
 
 
-def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: bool) -> AttentionLayout:
+def attention_layout(packed: Packed, dtype: torch.dtype, window: int, needs_flex: bool) -> AttentionLayout:
+    """Flash attention has neither soft caps nor sinks, so they need FlexAttention."""
     device = packed.input_ids_T.device
+    by_prefix = sorted(packed.segments, key=lambda each: each.prefix_start if each.prefix_end else each.start)
     # The empty segment keeps the count above 1, a size that the compiler would specialise on.
-    segments = _varying(torch.tensor([*packed.segments, (0, 0, 0, 0)]))
+    segments = _varying(torch.tensor([*by_prefix, (0, 0, 0, 0)]))
     if device.type == "cpu":
         return AttentionLayout(segments, native=dtype == torch.bfloat16 and native_library() is not None)
     if dtype == torch.float32 or not has_flash_attention(device):
         return AttentionLayout(segments)
-    if softcap or any(segment.prefix_end for segment in packed.segments):
+    if needs_flex or any(segment.prefix_end for segment in packed.segments):
         return AttentionLayout(
             segments, block_masks={size: _block_mask(packed, size) for size in {0, window}}
         )
@@ -61,12 +66,32 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, softcap: b
 
 def layout_for_model(model: PreTrainedModel, packed: Packed) -> AttentionLayout:
     config = model.config.get_text_config()
-    return attention_layout(
-        packed,
+    options = (
         model.get_input_embeddings().weight.dtype,
-        window=getattr(config, "sliding_window", None) or 0,
-        softcap=bool(getattr(config, "attn_logit_softcapping", None)),
+        getattr(config, "sliding_window", None) or 0,
+        bool(getattr(config, "attn_logit_softcapping", None)) or _has_sinks(model),
     )
+    layout = attention_layout(packed, *options)
+    if chunk := getattr(config, "attention_chunk_size", None):
+        return replace(layout, chunked=attention_layout(in_chunks(packed, chunk), *options))
+    return layout
+
+
+def _has_sinks(model: nn.Module) -> bool:
+    if "has_sinks" not in vars(model):
+        vars(model)["has_sinks"] = any("sink" in name for name, _ in model.named_parameters())
+    return vars(model)["has_sinks"]
+
+
+def in_chunks(packed: Packed, size: int) -> Packed:
+    """With its segments cut at every multiple of `size` in a document."""
+    pieces = []
+    for start, end, prefix_start, prefix_end in packed.segments:
+        shared = (prefix_end - prefix_start) % size
+        cuts = [*range(start + size - shared, end, size), end]
+        pieces.append(Segment(start, cuts[0], *((prefix_end - shared, prefix_end) if shared else ())))
+        pieces += map(Segment, cuts, cuts[1:])
+    return replace(packed, segments=pieces)
 
 
 def has_flash_attention(device: torch.device) -> bool:
@@ -85,33 +110,51 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_chunked: bool = False,
+    query_scales_T: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """`s_aux` is what `transformers` calls the heads' sinks."""
     if attention_mask is not None:  # `transformers` makes none for us, so this is the layer's own.
         raise NotImplementedError("packed attention takes no mask")
-    layout, window, head_size = attention_layout, sliding_window or 0, query_BHTD.shape[-1]
-    scale = head_size**-0.5 if scaling is None else scaling
+    if query_scales_T is not None:
+        query_BHTD = (query_BHTD * query_scales_T[:, None]).to(query_BHTD.dtype)
+    layout = attention_layout.chunked if is_chunked and attention_layout.chunked else attention_layout
+    scale = query_BHTD.shape[-1] ** -0.5 if scaling is None else scaling
+    value_size, missing = value_BKTD.shape[-1], query_BHTD.shape[-1] - value_BKTD.shape[-1]
+    if missing > 0 and (layout.native or layout.boundaries is not None or layout.block_masks):
+        value_BKTD = F.pad(value_BKTD, (0, missing))  # Latent attention's are shorter than the kernels take.
+    options = (scale, sliding_window or 0, softcap, dropout, s_aux)
+    return _attend(query_BHTD, key_BKTD, value_BKTD, layout, *options)[..., :value_size], None
+
+
+def _attend(
+    query_BHTD: Tensor,
+    key_BKTD: Tensor,
+    value_BKTD: Tensor,
+    layout: AttentionLayout,
+    scale: float,
+    window: int,
+    softcap: float | None,
+    dropout: float,
+    sinks_H: Tensor | None,
+) -> Tensor:
+    """By the fastest kernel that can. The result is (B, T, H, D)."""
+    head_size = query_BHTD.shape[-1]
     fits_kernels = not dropout and head_size % 16 == 0 and head_size == value_BKTD.shape[-1] <= 256
     if fits_kernels and layout.block_masks is not None and window in layout.block_masks:
-        output = _flex(query_BHTD, key_BKTD, value_BKTD, layout.block_masks[window], scale, softcap)
-        return output.transpose(1, 2), None
+        mask = layout.block_masks[window]
+        return _flex(query_BHTD, key_BKTD, value_BKTD, mask, scale, softcap, sinks_H).transpose(1, 2)
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
-    if fits_kernels and layout.boundaries is not None and layout.longest is not None and not softcap:
-        return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[
-            None
-        ], None
-    if (
-        fits_kernels
-        and layout.native
-        and not softcap
-        and query.dtype == key.dtype == value.dtype == torch.bfloat16
-    ):
-        return native_attention(query, key, value, layout.segments, scale, window)[0][None], None
+    if fits_kernels and not softcap and sinks_H is None:
+        if layout.boundaries is not None and layout.longest is not None:
+            return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[None]
+        if layout.native and query.dtype == key.dtype == value.dtype == torch.bfloat16:
+            return native_attention(query, key, value, layout.segments, scale, window)[0][None]
     seed = torch.randint(2**62, ()) if dropout else None
-    output = blocked_attention(
-        query, key, value, layout.segments, scale, window, softcap or 0.0, dropout, seed
-    )
-    return output[None], None
+    options = (scale, window, softcap or 0.0, dropout, seed, sinks_H)
+    return blocked_attention(query, key, value, layout.segments, *options)[None]
 
 
 def _flash(
@@ -124,15 +167,23 @@ def _flash(
 
 
 def _flex(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: BlockMask,
+    scale: float,
+    softcap: float | None,
+    sinks_H: Tensor | None,
 ) -> Tensor:
     def cap(score: Tensor, *_: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap) if softcap else score
 
     attend = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention
-    output = attend(query, key, value, score_mod=cap, block_mask=mask, scale=scale, enable_gqa=True)
-    assert isinstance(output, Tensor)
-    return output
+    options: dict[str, Any] = {"score_mod": cap, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    if sinks_H is None:
+        return attend(query, key, value, **options)
+    output, extras = attend(query, key, value, return_aux=AuxRequest(lse=True), **options)
+    return (output * (extras.lse - sinks_H[:, None]).sigmoid()[..., None]).to(output.dtype)
 
 
 def visibility(packed: Packed, window: int) -> Any:

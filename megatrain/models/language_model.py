@@ -20,15 +20,34 @@ from megatrain.kernels.fused_loss import (
     summed_loss,
 )
 from megatrain.kernels.packing import Group, Packed, pack_groups, to_device
+from megatrain.models.hf.architecture import base_model
+from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
 
-Isolation = Literal["packed", "masked", "padded"]
+Isolation = Literal["packed", "hybrid", "masked", "padded"]
 
 
 @dataclass(frozen=True)
 class ForwardPath:
     isolation: Isolation = "packed"
-    """How documents are kept apart: by our attention, by the model's own mask, or in a padded batch."""
+    """How documents are kept apart: by our attention; by that, with recurrent layers run on each document;
+    by the model's own mask; or in a padded batch."""
     fused_head: bool = True
+
+    @property
+    def uses_our_attention(self) -> bool:
+        return self.isolation in ("packed", "hybrid")
+
+    @property
+    def is_fast(self) -> bool:
+        return self.uses_our_attention and self.fused_head
+
+
+def own_attention(model: PreTrainedModel) -> str:
+    """The one that takes the model's masks and cache."""
+    config = model.config.get_text_config()
+    if config._attn_implementation != PACKED_ATTENTION:
+        return config._attn_implementation
+    return "sdpa" if model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None) else "eager"
 
 
 class LanguageModel:
@@ -38,8 +57,10 @@ class LanguageModel:
         self.model, self.path = model, path
         self.compiled = False
         self._config = model.config.get_text_config()
-        if path.isolation == "packed":
+        self._backbone = base_model(model)
+        if path.uses_our_attention:
             self._config._attn_implementation = PACKED_ATTENTION
+            prepare_for_packing(self._backbone)
         elif getattr(self._config, "attn_logit_softcapping", None):
             self._config._attn_implementation = "eager"  # PyTorch's kernel would leave the cap out.
         self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
@@ -93,7 +114,7 @@ class LanguageModel:
         inputs, real_tokens = self._inputs(packed)
         if routers:
             inputs["output_router_logits"] = True
-        outputs = (self.model.base_model if backbone else self.model)(**inputs, use_cache=False)
+        outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)
         parts = [outputs.last_hidden_state if backbone else outputs.logits]
         parts += outputs.router_logits if routers else []
         first, *rest = (part.flatten(0, -2) for part in parts if part is not None)
@@ -113,8 +134,10 @@ class LanguageModel:
             "input_ids": packed.input_ids_T[None],
             "position_ids": packed.position_ids_T[None],
         }
-        if self.path.isolation == "packed":
+        if self.path.uses_our_attention:
             inputs["attention_layout"] = layout_for_model(self.model, packed)
+        if self.path.isolation == "hybrid":
+            inputs["documents"] = Documents.of(packed)
         return inputs, None
 
     def _head(self, temperature: float = 1.0) -> Head:
@@ -122,6 +145,7 @@ class LanguageModel:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (
             getattr(config, "logits_scaling", None) or 1.0
         )
+        scale *= getattr(config, "lm_head_multiplier", 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
         return Head(layer.weight, layer.bias, scale, softcap, temperature, self.compiled)
 

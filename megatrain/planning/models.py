@@ -153,7 +153,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     frozen += [build_model(_reward_model(path, trusted), True, trusted) for path in step.reward_models]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
     models = RunModels(policy, step, others, list(map(PlannedModel, frozen)), task.policy_is_reference, notes)
-    if config.model.fast_path and models.policy.path != ForwardPath():
+    if config.model.fast_path and not models.policy.path.is_fast:
         notes.append(
             "This architecture can't take the whole fast path, and is planned on its own slower one."
         )

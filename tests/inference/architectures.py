@@ -31,6 +31,9 @@ CONFIGS = {
     "gpt2": lambda: tf.GPT2Config(**SIZES),
     "experts": lambda: tf.MixtralConfig(**GROUPED, **EXPERTS),
     "attention_sinks": lambda: tf.GptOssConfig(**GROUPED, **EXPERTS, head_dim=8, sliding_window=4),
+    "chunks": lambda: tf.Llama4TextConfig(
+        **GROUPED, **EXPERTS, head_dim=8, intermediate_size_mlp=24, attention_chunk_size=4
+    ),
     "alibi": lambda: tf.BloomConfig(**SIZES),
     "convolutions": lambda: tf.Lfm2Config(**GROUPED, layer_types=["conv", "full_attention"]),
     "state_space": lambda: tf.MambaConfig(**COMMON, hidden_size=16, num_hidden_layers=2, state_size=4),

@@ -60,8 +60,8 @@ def test_log_probs_in_a_ragged_batch_are_those_of_each_sequence_alone(kind):
 @pytest.mark.parametrize(
     ("kinds", "decoder"),
     [
-        (["llama", "sliding", "soft_capped", "gpt2", "experts"], SharedPromptDecoder),
-        (["attention_sinks", "alibi", "convolutions", "state_space"], OwnCacheDecoder),
+        (["llama", "sliding", "soft_capped", "gpt2", "experts", "attention_sinks"], SharedPromptDecoder),
+        (["chunks", "alibi", "convolutions", "state_space"], OwnCacheDecoder),
         (["no_cache"], RecomputingDecoder),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from megatrain.kernels.attention import attention_layout, packed_attention, visibility
+from megatrain.kernels.attention import attention_layout, in_chunks, packed_attention, visibility
 from megatrain.kernels.blocked_attention import blocked_attention
 from megatrain.kernels.cpu.native_attention import native_library
 from megatrain.kernels.packing import Group, pack_groups
@@ -100,7 +100,21 @@ def test_backward_drops_the_same_weights_as_forward():
     segments = torch.tensor([[0, 3, 0, 0], [3, 7, 0, 3]])
 
     def attend(*parts, dropout=0.5):
-        return blocked_attention(*parts, segments, 0.5, 0, 0.0, dropout, torch.tensor(1))
+        return blocked_attention(*parts, segments, 0.5, 0, 0.0, dropout, torch.tensor(1), None)
 
     assert not torch.allclose(attend(*inputs), attend(*inputs, dropout=0.0))
     assert torch.autograd.gradcheck(attend, [part.double() for part in inputs], atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("size", [1, 17, 64])
+def test_chunks_hide_all_keys_before_the_querys_own_chunk(seed, size):
+    packed = random_packing(seed)
+    chunks = packed.position_ids_T // size
+    expected = dense_mask(packed, 0) & (chunks[:, None] == chunks)
+    assert torch.equal(dense_mask(in_chunks(packed, size), 0), expected)
+    # The native kernel reads a prefix as the last segment before it that has none.
+    head = None
+    for start, end, *prefix in attention_layout(in_chunks(packed, size), torch.float32, 0, False).segments:
+        assert not prefix[1] or prefix == head
+        head = head if prefix[1] else [start, end]

@@ -125,17 +125,17 @@ def test_our_call_to_flash_attention_gives_the_formulas_output_and_gradients(win
     assert kernels.calls == ["torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"]
 
 
-def test_flex_attention_with_a_shared_prompt_a_window_and_a_cap_equals_blocked_attention(monkeypatch):
-    """The CPU runs FlexAttention's forward pass only."""
+def test_flex_attention_with_a_shared_prompt_a_window_a_cap_and_sinks_equals_blocked_attention(monkeypatch):
+    """The CPU runs FlexAttention's forward pass only, and gives the softmax's sums only uncompiled."""
     monkeypatch.setattr(attention, "_compiled_block_mask", attention.create_block_mask)
+    monkeypatch.setattr(attention, "_compiled_flex_attention", attention.flex_attention)
     packed = pack_groups([Group(np.zeros(9), [np.zeros(140), np.zeros(3)])], CPU, share_prompts=True)
     inputs = [torch.randn(1, heads, 152, 16) for heads in (4, 2, 2)]
-    blocked = attention.attention_layout(packed, torch.float32, 20, softcap=True)
+    blocked = attention.attention_layout(packed, torch.float32, 20, needs_flex=True)
     flex = attention.AttentionLayout(blocked.segments, block_masks={20: attention._block_mask(packed, 20)})
+    options = {"sliding_window": 20, "softcap": 2.0, "s_aux": torch.randn(4)}
     expected, actual = (
-        attention.packed_attention(
-            None, *inputs, None, attention_layout=layout, sliding_window=20, softcap=2.0
-        )[0]
+        attention.packed_attention(None, *inputs, None, attention_layout=layout, **options)[0]
         for layout in (blocked, flex)
     )
     assert torch.allclose(actual, expected, atol=1e-5)

@@ -23,11 +23,10 @@ from tests.runs import relative_error
 
 CPU = torch.device("cpu")
 PATHS = {
-    **dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "granite"], ForwardPath()),
-    "gpt_oss": ForwardPath("masked"),
+    **dict.fromkeys(["llama", "qwen3", "gpt2", "gemma2", "granite", "gpt_oss", "llama4_text"], ForwardPath()),
+    **dict.fromkeys(["falcon_h1", "qwen3_5_text", "jamba"], ForwardPath("hybrid")),
     "bloom": ForwardPath("padded"),
     "mamba": ForwardPath("padded"),
-    "falcon_h1": ForwardPath("padded", fused_head=False),
 }
 
 
@@ -45,12 +44,12 @@ def test_the_chosen_path_gives_each_document_the_gradient_that_it_gets_alone(nam
     with caplog.at_level(logging.WARNING, "megatrain"):
         path = choose_path(tiny_config(name), build_model, CPU)
     assert path == PATHS[name]
-    assert ("falls back" in caplog.text) == (path != ForwardPath())
+    assert ("falls back" in caplog.text) == (not path.is_fast)
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(name), attn_implementation="eager")
     model.router_aux_loss_coef = 0
-    rows, parameters = [row_of(9, 1, 14), row_of(3, 8)], dict(model.named_parameters())
+    rows, parameters = [row_of(9, 1, 14), row_of(3, 70, 8)], dict(model.named_parameters())
     expected = next_token_loss(model, rows)
     actual = LanguageModel(model, path).next_token_loss(pack_rows(rows, CPU))["loss"] / sum(
         r.loss_mask.sum() for r in rows

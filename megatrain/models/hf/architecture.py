@@ -136,9 +136,14 @@ def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
+def base_model(model: PreTrainedModel) -> nn.Module:
+    """All but the output layer. Llama 4's `base_model_prefix` names an attribute that it doesn't have."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
 def text_backbone(model: PreTrainedModel) -> nn.Module:
     """The decoder alone, where the model also has towers for images or sound."""
-    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+    return base_model(model) if model.config.get_text_config() is model.config else model.get_decoder()
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:

@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.errors import UserError
 from megatrain.kernels.packing import Group
+from megatrain.models.hf.architecture import text_backbone
+from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import ForwardPath, Isolation, LanguageModel
 from megatrain.models.spec import set_storage
 
@@ -23,6 +25,7 @@ _TOLERANCE = 2e-3
 _TIGHTENED = {
     "sliding_window": 4,
     "attention_chunk_size": 4,
+    "floor_scale": 4,
     "index_topk": 4,
     "attn_logit_softcapping": 1.0,
     "final_logit_softcapping": 2.0,
@@ -47,9 +50,10 @@ def choose_path(
     model = _with_cheap_weights(build(config), device)
     with torch.no_grad(), _exact_matmuls():
         probe = _PathProbe(model, device)
-        candidates: list[Isolation] = ["packed", "masked"] if fast else ["masked"]
-        if fast and probe.agrees(ForwardPath()):
-            return ForwardPath()
+        fastest: Isolation = "hybrid" if recurrent_layers(text_backbone(model)) else "packed"
+        candidates: list[Isolation] = [fastest, "masked"] if fast else ["masked"]
+        if fast and probe.agrees(ForwardPath(fastest)):
+            return ForwardPath(fastest)
         agreeing = (kind for kind in candidates if probe.agrees(ForwardPath(kind, False)))
         isolation: Isolation = next(agreeing, "padded")
         if isolation != "packed":
