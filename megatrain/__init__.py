@@ -4,6 +4,7 @@
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,6 +23,13 @@ _MODULES = {
     "Outcome": "training.run",
     **dict.fromkeys(["Event", "Step", "Task"], "training.task"),
 }
+
+# transformers imports torchao wherever that is installed, which then lists the GPU libraries that it can't
+# load, and PyTorch remarks on its enums. Neither bears on a run.
+logging.getLogger("torchao").addFilter(lambda record: not str(record.msg).startswith("Failed to load"))
+logging.getLogger("torch.utils._pytree").addFilter(
+    lambda record: "is an Enum subclass" not in str(record.msg)
+)
 
 
 def __dir__() -> list[str]:

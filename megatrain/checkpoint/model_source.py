@@ -17,6 +17,7 @@ from megatrain.checkpoint.export import export_weights
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
+from megatrain.config.stages import CUSTOM
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
@@ -51,6 +52,11 @@ class ModelSource:
                 f"model.path: {path} is a file; give the folder that holds the model's config.json"
             )
         self.checkpoint = Checkpoint.find(path)
+        if self.checkpoint and self.checkpoint.state.get("stage") == CUSTOM.name:
+            raise UserError(
+                f"{path} holds the module of a task of your own, not a Hugging Face model; build it with the "
+                "task's model() and load the weights that `megatrain export` writes"
+            )
         if self.checkpoint is None and _is_missing_folder(path):
             raise UserError(f"model.path: there is no folder {path}")
         self._own = self._base = (

@@ -1,6 +1,7 @@
 """`megatrain eval`."""
 
 import json
+import math
 
 from megatrain.cli.train import leaving_the_world
 from megatrain.config.loading import read_settings
@@ -30,4 +31,4 @@ def evaluate(arguments: list[str]) -> None:
         if len(words) > 1:
             raise UserError(f"unexpected argument {words[1]!r}; give the data as --data.eval")
         if (metrics := score_model(stage, words[0] if words else None, settings)) is not None:
-            print(json.dumps(metrics))
+            print(json.dumps({key: each if math.isfinite(each) else None for key, each in metrics.items()}))

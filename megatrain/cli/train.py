@@ -6,10 +6,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.main import COMMANDS, report_error
+from megatrain.cli.settings_help import settings_help
 from megatrain.config.loading import Settings, merge, read_layer
 from megatrain.config.resolve import read_command, resolve_config
 from megatrain.config.schema import Config
@@ -33,10 +35,12 @@ _HELP = """usage: megatrain {stage} [--config FILE] [--ds_config FILE] [--sectio
 
   --config FILE        settings in YAML or JSON
   --ds_config FILE     run on DeepSpeed, with your own JSON file or a shipped one such as zero3.json
-  --section.key VALUE  any setting, such as --model.path, --data.train, --output_dir or --optim.lr
+  --section.key VALUE  any setting, such as these main ones, each shown with its default:
+
+{settings}
 
 With no config, model or data, it runs a demo. Run the same command again to resume.
-docs/configuration.md lists the settings."""
+`--help all` lists every setting, and `--help SECTION` those of a section, such as optim."""
 
 
 def train(task: "Task | str", config: Layer, *overrides: Layer) -> "Outcome":
@@ -66,7 +70,10 @@ def train(task: "Task | str", config: Layer, *overrides: Layer) -> "Outcome":
 
 def command(stage: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        print(_HELP.format(stage=stage, summary=COMMANDS[stage][1].capitalize()))
+        topic = next((b for a, b in pairwise(arguments) if a in ("-h", "--help") and b[:1] != "-"), None)
+        settings, summary = settings_help(STAGES[stage], topic), COMMANDS[stage][1]
+        summary = summary[0].upper() + summary[1:]
+        print(settings if topic else _HELP.format(stage=stage, summary=summary, settings=settings))
         return
     launcher_chain()  # Now, since the launcher could end during the slow imports.
     config, explicit, is_demo = read_command(stage, arguments)

@@ -1,6 +1,5 @@
 """From files and flags to a checked configuration."""
 
-import difflib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatrain.config.schema import Config
+from megatrain.config.suggestions import suggestion
 from megatrain.errors import UserError
 
 Settings = dict[str, Any]
@@ -179,7 +179,7 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
 
 def _explain_key(key: str, problems: list[ErrorDetails], schema: type[BaseModel]) -> str:
     if problems[0]["type"] == "extra_forbidden":
-        return f"unknown key {key}{_suggestion(key, list(_known_keys(schema)))}"
+        return f"unknown key {key}{suggestion(key, list(_known_keys(schema)))}"
     causes = dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in problems)
     value = problems[0]["input"]
     return f"{key}: {'; or '.join(causes)}" + ("" if isinstance(value, dict) else f" (got {value!r})")
@@ -192,13 +192,6 @@ def _key_of(problem: ErrorDetails, schema: type[BaseModel]) -> str:
     unknown = location[-1:] if problem["type"] == "extra_forbidden" else ()
     known = [part for part in location[: len(location) - len(unknown)] if part in names]
     return ".".join(str(part) for part in [*known, *unknown])
-
-
-def _suggestion(key: str, known: list[str]) -> str:
-    leaf = key.rpartition(".")[2]
-    nearest = [name for name in known if name.rpartition(".")[2] == leaf]
-    nearest = difflib.get_close_matches(key, nearest or known, n=1, cutoff=0 if nearest else 0.4)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def _known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:

@@ -228,6 +228,8 @@ class LogConfig(Section):
     """Also log to Weights & Biases, Aim or both."""
     project: str = "megatrain"
     """The Weights & Biases project, and the Aim experiment."""
+    entity: str | None = None
+    """The Weights & Biases team or user; your default one otherwise."""
     run_name: str | None = None
     """The run's name in the trackers; its folder's by default."""
     upload: Literal["final", "checkpoints"] | None = None
@@ -241,6 +243,8 @@ class LogConfig(Section):
     def _every_key_has_an_effect(self) -> Self:
         if self.profile and self.profile[0] > self.profile[1]:
             raise ValueError("profile is [first, last], with first <= last")
+        if self.entity and "wandb" not in self.trackers:
+            raise ValueError("entity is for Weights & Biases; set log.trackers: wandb")
         if self.upload and not self.trackers:
             raise ValueError("upload needs somewhere to go; set log.trackers")
         if self.upload and "aim" in self.trackers and not self.aim_artifacts:

@@ -13,7 +13,14 @@ from megatrain.data.stream.dealt import DealtBatches
 from megatrain.data.stream.packed import PackedBatches
 from megatrain.errors import UserError
 
-__all__ = ["eval_sets", "fingerprint", "open_packed_loader", "open_record_loader", "stored_bytes"]
+__all__ = [
+    "eval_sets",
+    "fingerprint",
+    "held_out_by_source",
+    "open_packed_loader",
+    "open_record_loader",
+    "stored_bytes",
+]
 
 _HELD_OUT_NAME = "held_out"
 
@@ -54,6 +61,19 @@ def eval_sets(data: DataConfig) -> dict[str, DataConfig]:
         once = [source.model_copy(update={"weight": None, "repeat": 1}) for source in used]
         sets[_HELD_OUT_NAME if sets else ""] = _eval_set(data, list(once), data.held_out, data.shuffle)
     return sets
+
+
+def held_out_by_source(data: DataConfig) -> dict[str, DataConfig]:
+    """The held-out set of a mix, as a set for each of its sources."""
+    sets = eval_sets(data)
+    whole = sets.get(_HELD_OUT_NAME, sets.get("")) if data.held_out else None
+    if whole is None or len(listed(whole.train)) < 2:
+        return {}
+    sources = open_sources(whole, packed=False)
+    parts = {
+        f"{_HELD_OUT_NAME}/{each.name}": whole.model_copy(update={"train": each.config}) for each in sources
+    }
+    return parts if len(parts) > 1 else {}
 
 
 def _unmixed(name: str, sources: Sources) -> Sources:

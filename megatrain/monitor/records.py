@@ -28,5 +28,17 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
         raise UserError(f"can't read {path}: {error.strerror}") from None
 
 
+def last_figures(path: Path) -> dict[str, Any]:
+    """Those of the last training step that was logged, with the latest of every other figure."""
+    training: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for record in read_records(path):
+        if "loss" in record:
+            training = record
+        else:
+            others |= record
+    return others | training
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST

@@ -9,7 +9,7 @@ from typing import Any
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
-from megatrain.data.loaders import eval_sets
+from megatrain.data.loaders import eval_sets, held_out_by_source
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.errors import UserError
@@ -25,29 +25,35 @@ class Evaluator:
     def __init__(self, learner: Learner, intake: Intake, config: Config, mesh: Mesh) -> None:
         self._learner, self._intake, self._config, self._mesh = learner, intake, config, mesh
         self.sets = eval_sets(config.data)
+        with mesh.world.together():
+            self._sources = held_out_by_source(config.data)
 
     def run(self, step: int, stop_request: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
         """Collective. Training's random generators are left as they were."""
         generators = capture_generators(self._mesh.device)
         try:
-            by_set = {name: self._score(name, data, step, stop_request) for name, data in self.sets.items()}
+            by_set = {name: self._score(data, step, stop_request) for name, data in self.sets.items()}
+            by_source = {name: self._score(data, step, stop_request) for name, data in self._sources.items()}
         finally:
             restore_generators(generators, self._mesh.device)
+        for name in (name for name, part in by_set.items() if not part["weight"]):
+            raise UserError(
+                f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
+            )
         sums = {key: sum(part[key] for part in by_set.values()) for each in by_set.values() for key in each}
         weight, tokens, text_bytes = sums.pop("weight"), sums.pop("tokens"), sums.pop(_BYTES)
         metrics = {f"eval_{key}": mean for key, mean in means_of(sums, weight).items()}
         if text_bytes:
             metrics["eval_bits_per_byte"] = bits_per_byte(sums["loss"], text_bytes)
-        losses = {name: means_of(part, part["weight"])["loss"] for name, part in by_set.items() if name}
+        parts = {name: part for name, part in (by_set | by_source).items() if name and part["weight"]}
+        losses = {name: means_of(part, part["weight"])["loss"] for name, part in parts.items()}
         return (
             metrics
             | {"eval_tokens": int(tokens)}
             | {f"eval_loss/{name}": each for name, each in losses.items()}
         )
 
-    def _score(
-        self, name: str, data: DataConfig, step: int, stop_request: Callable[[], str | None]
-    ) -> Counter[str]:
+    def _score(self, data: DataConfig, step: int, stop_request: Callable[[], str | None]) -> Counter[str]:
         config, mesh, task = self._config, self._mesh, self._learner.task
         plan = LoaderPlan(
             config.seed,
@@ -70,9 +76,5 @@ class Evaluator:
                     own_bytes += task.count_target_bytes(batch.rows)
                 if totals.last:
                     break
-        if not sums:
-            raise UserError(
-                f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"
-            )
         sums[_BYTES] = sum(each for (each,) in mesh.data.gather_integers([own_bytes]))
         return sums

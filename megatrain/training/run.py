@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from megatrain.errors import UserError
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
 from megatrain.monitor.metrics import MetricsLog
+from megatrain.monitor.records import METRICS, last_figures
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
 from megatrain.optim.state import require_same_optimizer
@@ -54,6 +55,8 @@ class Outcome:
     step: int
     final: Path | None
     """The exported model of a finished run."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last training figures and the last evaluation's, as in `metrics.jsonl`."""
 
 
 def run_task(
@@ -222,11 +225,12 @@ class _Run:
             self._folder.write_status("stopped", step, reason)
         hint = f"To resume: {self._resume_command}" if self._resume_command else "Run it again to resume."
         logger.info("Stopped at step %d by %s, and saved. %s", step, reason, hint)
-        return Outcome(False, step, None)
+        return Outcome(False, step, None, self._last_metrics())
 
     def _finish(self, was_finished: bool) -> Outcome:
         """The first rank exports. The others don't wait, as a large model could outlast their timeout."""
         step, folder, model = self._state.progress.step, self._folder, self._config.model
+        metrics = self._last_metrics()
         status = folder.status()
         if (
             was_finished
@@ -250,4 +254,8 @@ class _Run:
             folder.clear_stop_request()
             folder.write_status("finished", step, "reached the run's length")
             logger.info("Finished at step %d. The model is in %s", step, folder.final)
-        return Outcome(True, step, folder.final)
+        return Outcome(True, step, folder.final, metrics)
+
+    def _last_metrics(self) -> dict[str, Any]:
+        """Collective. From the folder, since an earlier launch may have logged them."""
+        return self._ranks.on_rank_zero(lambda: last_figures(self._folder.path / METRICS))

@@ -64,7 +64,16 @@ def test_a_ds_config_implies_its_engine_until_a_later_layer_says_otherwise(file)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("optim: {learning_rate: 1}", "unknown key optim.learning_rate; did you mean optim."),
+        ("optim: {learning_rate: 1}", "unknown key optim.learning_rate; did you mean optim.lr\\?"),
+        ("num_train_epochs: 1", "did you mean train.epochs\\?"),
+        ("train: {per_device_train_batch_size: 1}", "did you mean train.micro_batch_size\\?"),
+        ("rl: {beta: 1}", "did you mean rl.kl\\?"),
+        ("beta: 1", "did you mean dpo.beta or rl.kl\\?"),
+        ("optim_lr: 1", "did you mean optim.lr\\?"),
+        ("checkpoint: {evry: 1}", "did you mean checkpoint.every\\?"),
+        ("checkpoint: {colour: 1}", "unknown key checkpoint.colour$"),
+        ("tracer_round: 1", "unknown key tracer_round$"),
+        ("log: {entity: team}", "set log.trackers: wandb"),
         ("trian: {max_steps: 1}", "unknown key trian; did you mean train\\?"),
         ("max_steps: 1", "did you mean train.max_steps"),
         ("train: {batch_size: 0}", "train.batch_size: .*greater than 0"),

@@ -55,7 +55,8 @@ def wandb_records(path):
 
 @needs("wandb")
 def test_weights_and_biases_gets_one_run_across_a_resume(assets, tmp_path):
-    run_on_ranks(1, train_offline, tmp_path, stopped_and_resumed(assets, tmp_path, {"log.trackers": "wandb"}))
+    changes = {"log.trackers": "wandb", "log.entity": "team"}
+    run_on_ranks(1, train_offline, tmp_path, stopped_and_resumed(assets, tmp_path, changes))
     files = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     records = [record for file in files for record in wandb_records(file)]
 
@@ -64,8 +65,8 @@ def test_weights_and_biases_gets_one_run_across_a_resume(assets, tmp_path):
 
     run_id = (tmp_path / "run/wandb_id.txt").read_text()
     assert len(files) == 2
-    assert {(run.run_id, run.project, run.display_name) for run in of_kind("run")} == {
-        (run_id, "demo", "first try")
+    assert {(run.run_id, run.entity, run.project, run.display_name) for run in of_kind("run")} == {
+        (run_id, "team", "demo", "first try")
     }
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.item}

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 import megatrain
+from megatrain.cli.generate import generate
 from megatrain.data.collate import collate, digest
 from megatrain.distributed.seeds import seed_generators
+from megatrain.errors import UserError
 from megatrain.models import plain as building
 from tests.ranks import run_on_ranks
 from tests.runs import FSDP, ZERO, assert_identical, column, settings_for, tensors, train
@@ -61,6 +63,8 @@ def test_a_mapping_a_file_and_words_configure_a_task_with_later_ones_winning(set
     assert (outcome.finished, outcome.step, outcome.final) == (True, 80, tmp_path / "run" / "final")
     line = {name: value.item() for name, value in tensors(tmp_path / "run").items()}
     assert line == pytest.approx({"weight": 2, "bias": -1}, abs=0.01)
+    with pytest.raises(UserError, match="a task of your own, not a Hugging Face model"):
+        generate([str(tmp_path / "run"), "--prompt", "a"])
 
 
 def test_a_built_in_stage_runs_by_name(assets, tmp_path):

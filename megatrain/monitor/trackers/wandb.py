@@ -15,6 +15,7 @@ class WandbTracker:
     def __init__(self, run: TrackedRun) -> None:
         self._run = wandb.init(
             project=run.config.log.project,
+            entity=run.config.log.entity,
             name=run.name,
             id=run.earlier_id,
             resume="allow" if run.earlier_id else None,
