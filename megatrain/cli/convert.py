@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,8 @@ CHECKPOINT_HELP = "a checkpoint's path or URL, or a run folder, meaning its late
 def export(arguments: list[str]) -> None:
     parser = _parser("export", "Write a checkpoint as a Hugging Face folder.")
     parser.add_argument("checkpoint", help=CHECKPOINT_HELP)
-    parser.add_argument("out", help="the folder to create")
+    parser.add_argument("out", help="the folder to create, or hf://USER/NAME to upload to the Hub")
+    parser.add_argument("--public", action="store_true", help="on the Hub: anyone may see it")
     parser.add_argument("--dtype", help="fp32, bf16 or fp16; as stored by default")
     parser.add_argument("--shard_size", default="2GB", help="the largest file, which bounds memory (2GB)")
     parser.add_argument(
@@ -24,20 +26,28 @@ def export(arguments: list[str]) -> None:
     )
     _add_base_options(parser)
     options = parser.parse_args(arguments)
-    shard_bytes, out = _bytes_in(options.shard_size), _new_folder(options.out)
+    shard_bytes, is_upload = _bytes_in(options.shard_size), options.out.startswith("hf://")
+    if options.public and not is_upload:
+        raise UserError("--public is for an upload to hf://USER/NAME; remove it")
+    out = options.out if is_upload else _new_folder(options.out)
     checkpoint = _verified(options.checkpoint)
 
     from megatrain.checkpoint.export import export_checkpoint
+    from megatrain.checkpoint.upload import upload
 
-    export_checkpoint(
+    write = partial(
+        export_checkpoint,
         checkpoint,
-        out,
-        options.dtype,
+        dtype=options.dtype,
         adapter=options.adapter,
         shard_bytes=shard_bytes,
         trust_remote_code=options.trust_remote_code,
         allow_pickle=options.allow_pickle,
     )
+    if is_upload:
+        upload(checkpoint, options.out.removeprefix("hf://").rstrip("/"), write, options.public)
+    else:
+        write(out)
     print(f"Exported {checkpoint.path} to {out}")
 
 
