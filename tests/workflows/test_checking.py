@@ -7,7 +7,7 @@ from megatrain.workflows.checking import config_of
 from megatrain.workflows.definition import TOKENIZER, read_pipeline
 from tests.workflows.pipelines import run, whole_pipeline, write_pipeline
 
-CONFIGS = Path(__file__).parents[3] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @pytest.mark.parametrize(
