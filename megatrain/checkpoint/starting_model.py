@@ -30,7 +30,7 @@ from megatrain.models.hf.architecture import (
     text_backbone,
     without_dropout,
 )
-from megatrain.models.hf.path_check import choose_path
+from megatrain.models.hf.path_check import choose_path, confirm_path
 from megatrain.models.hf.rotary import raise_position_count
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.spec import ModelSpec
@@ -282,8 +282,11 @@ class StartingModel:
             module.requires_grad_(True)
         return model
 
-    def spec(self, model: PreTrainedModel, device: torch.device) -> ModelSpec:
-        """One of its meta models, with the starting weights and the fastest forward pass that is right."""
+    def spec(self, model: PreTrainedModel, device: torch.device, changed: bool = False) -> ModelSpec:
+        """One of its meta models, with the starting weights and the fastest forward pass that is right.
+
+        A model that a task may have `changed`, or that has adapters, is checked as it now is.
+        """
         scalar_head = model.get_output_embeddings() is None
         construct = partial(self._plain, scalar_head)
         if scalar_head not in self._paths:
@@ -291,10 +294,10 @@ class StartingModel:
                 self.architecture, construct, device, self.config.model.fast_path
             )
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        weights, forward = (
-            partial(self._weights, construct, shapes, device),
-            LanguageModel(model, self._paths[scalar_head]),
-        )
+        path = self._paths[scalar_head]
+        if changed or any(map(lora.is_adapter, shapes)):
+            path = confirm_path(model, path, device)
+        weights, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
         return ModelSpec(model, find_blocks(text_backbone(model)), weights, bool(self.chat), forward)
 
     def _plain(self, scalar_head: bool, architecture: PreTrainedConfig | None = None) -> PreTrainedModel:

@@ -22,6 +22,7 @@ from megatrain.kernels.fused_loss import (
 from megatrain.kernels.packing import Group, Packed, pack_groups, to_device
 from megatrain.models.hf.architecture import base_model
 from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
+from megatrain.models.lora import as_one_product
 
 Isolation = Literal["packed", "hybrid", "masked", "padded"]
 
@@ -78,7 +79,8 @@ class LanguageModel:
         output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self._balancing_weight))
         output_NX = output_TX.index_select(0, packed.sources_N)
         if self.path.fused_head:
-            total, scores = summed_cross_entropy(output_NX, packed.targets_N, self._head(), z_weight)
+            hidden_NE, head = self._head(output_NX)
+            total, scores = summed_cross_entropy(hidden_NE, packed.targets_N, head, z_weight)
         else:
             scores = score_logits(output_NX.float(), packed.targets_N, entropy=False)
             total = summed_loss(scores, z_weight)
@@ -102,7 +104,8 @@ class LanguageModel:
     def score(self, packed: Packed, temperature: float = 1.0, entropy: bool = False) -> Scores:
         output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
         if self.path.fused_head:
-            return score_targets(output_NX, packed.targets_N, self._head(temperature), entropy)
+            hidden_NE, head = self._head(output_NX, temperature)
+            return score_targets(hidden_NE, packed.targets_N, head, entropy)
         return score_logits(output_NX.float() / temperature, packed.targets_N, entropy)
 
     def values(self, packed: Packed, tokens: Tensor) -> Tensor:
@@ -140,14 +143,16 @@ class LanguageModel:
             inputs["documents"] = Documents.of(packed)
         return inputs, None
 
-    def _head(self, temperature: float = 1.0) -> Head:
+    def _head(self, hidden_NE: Tensor, temperature: float = 1.0) -> tuple[Tensor, Head]:
+        """The output layer as one matrix product, and its input."""
         layer, config = self.model.get_output_embeddings(), self._config
         scale = (getattr(config, "logit_scale", None) or 1.0) / (
             getattr(config, "logits_scaling", None) or 1.0
         )
         scale *= getattr(config, "lm_head_multiplier", 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        return Head(layer.weight, layer.bias, scale, softcap, temperature, self.compiled)
+        hidden_NE, weight_VE = as_one_product(layer, hidden_NE)
+        return hidden_NE, Head(weight_VE, layer.bias, scale, softcap, temperature, self.compiled)
 
     def _balance(self, routers: list[Tensor], packed: Packed) -> Tensor:
         """Balanced within each row, so that the loss doesn't depend on which rows share a micro-batch."""

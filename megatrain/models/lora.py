@@ -73,6 +73,15 @@ def untrained_rows(head_VD: torch.Tensor, ids: list[int]) -> list[int]:
     return [each for each, is_untrained in zip(ids, is_untrained_N.tolist(), strict=True) if is_untrained]
 
 
+def as_one_product(layer: Any, input_NE: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An input and a weight whose product is the linear layer's, with its adapter as further columns."""
+    if not hasattr(layer, "lora_A") or layer.disable_adapters:
+        return input_NE, layer.weight
+    (name,) = layer.active_adapters
+    reduced_NR = layer.lora_A[name](layer.lora_dropout[name](input_NE)) * layer.scaling[name]
+    return torch.cat([input_NE, reduced_NR], 1), torch.cat([layer.weight, layer.lora_B[name].weight], 1)
+
+
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     # peft's own switch also toggles `requires_grad`, which an engine's gathered parameters must keep.

@@ -1,6 +1,7 @@
 """`LanguageTask`: what every stage that trains a Hugging Face language model shares."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -18,9 +19,10 @@ from megatrain.data.events import without_unused_fields
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
 from megatrain.engines.engine import Engine
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
 from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.models.hf.flops import FlopCounter
+from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
 from megatrain.models.spec import ModelSpec, evaluating
@@ -28,6 +30,8 @@ from megatrain.training.hooks import PromptAnswers
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import Identity, RowSize, Task, weight_of
+
+logger = logging.getLogger(__name__)
 
 SHORT_ROW = TokenRow(np.zeros(3, np.int64), np.arange(3), np.arange(3) > 0)
 
@@ -218,7 +222,15 @@ class LanguageTask(Task):
         )
 
     def build_model_spec(self, runtime: Runtime) -> ModelSpec:
-        spec = self.start.spec(self.model(), runtime.mesh.device)
+        device = runtime.mesh.device
+        spec = self.start.spec(self.model(), device, changed=type(self).model is not LanguageTask.model)
+        # A loss of the user's own may read what the forward pass doesn't.
+        is_built_in = type(self).loss.__module__.startswith("megatrain.")
+        if is_built_in and runtime.folder and (unreached := unreached_parameters(spec.forward, device)):
+            logger.warning(
+                "No gradient reaches %s: the model's forward pass on text doesn't use them.",
+                listed(unreached),
+            )
         self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec

@@ -75,7 +75,8 @@ def plain_run(stage, settings, start_folder):
         batches = [records[5 * step :][:5] for step in range(4)]
         loss_of = partial(reward_loss, tokenizer=AutoTokenizer.from_pretrained(start_folder / "plain"))
     if config.lora.rank:
-        targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+        linear = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+        targets = settings.get("lora.targets", linear)
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=4, target_modules=targets), model)
         assert not model.load_state_dict(tensors(start_folder), strict=False).unexpected_keys
         if stage == "reward":

@@ -2,9 +2,7 @@
 
 import copy
 import logging
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,13 +12,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from megatrain.errors import UserError
 from megatrain.kernels.packing import Group
 from megatrain.models.hf.architecture import text_backbone
+from megatrain.models.hf.cheap_weights import cheap_weights, running_on
 from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import ForwardPath, Isolation, LanguageModel
-from megatrain.models.spec import set_storage
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE = 2e-3
+TOLERANCE = 2e-3
 # Limits that a few tokens would never reach are lowered until they do.
 _TIGHTENED = {
     "sliding_window": 4,
@@ -47,8 +45,8 @@ def choose_path(
     for key, value in _TIGHTENED.items():
         if getattr(config.get_text_config(), key, None):
             setattr(config.get_text_config(), key, value)
-    model = _with_cheap_weights(build(config), device)
-    with torch.no_grad(), _exact_matmuls():
+    model = build(config)
+    with torch.no_grad(), running_on(model, cheap_weights(model, device), device):
         probe = _PathProbe(model, device)
         fastest: Isolation = "hybrid" if recurrent_layers(text_backbone(model)) else "packed"
         candidates: list[Isolation] = [fastest, "masked"] if fast else ["masked"]
@@ -60,46 +58,71 @@ def choose_path(
             probe.require_causal()
         path = ForwardPath(isolation, fused_head=fast and probe.agrees(ForwardPath(isolation, True)))
     if fast:
-        slower = [
-            _SLOWER.get(isolation),
-            None if path.fused_head else "its own output layer, with full logits",
-        ]
-        logger.warning(
-            "The fast path differs from %s's forward pass, so this run falls back to %s.",
-            type(model).__name__,
-            " and ".join(filter(None, slower)),
-        )
+        _warn_of_fallback(type(model).__name__, path)
     return path
 
 
-@contextmanager
-def _exact_matmuls() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+def confirm_path(model: PreTrainedModel, path: ForwardPath, device: torch.device) -> ForwardPath:
+    """The same for a meta model as it will train, since a path may pass by an adapter or a task's change."""
+    slower: list[Isolation] = ["padded"] if path.isolation == "padded" else ["masked", "padded"]
+    kinds = dict.fromkeys([path.isolation, *slower])
+    paths = [ForwardPath(kind, fused) for kind in kinds for fused in dict.fromkeys([path.fused_head, False])]
+    with torch.no_grad(), running_on(model, cheap_weights(model, device), device):
+        probe = _PathProbe(model, device)
+        confirmed = next((each for each in paths if probe.agrees(each)), paths[-1])
+        probe.restore()
+    if confirmed != path:
+        _warn_of_fallback("the changed model", confirmed)
+    return confirmed
 
 
-def _with_cheap_weights(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """All matrices view one pool of random numbers, so the model takes the memory of its largest one."""
-    noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).to(device)
-    width = model.get_input_embeddings().weight.shape[-1]
-    largest = max(parameter.numel() for parameter in model.parameters())
-    pool = (noise / math.sqrt(width)).repeat(largest // len(noise) + 2)
-    for index, parameter in enumerate(model.parameters()):
-        values = pool[index * 1024 % 98_304 :][: parameter.numel()].view(parameter.shape)
-        set_storage(parameter, values if parameter.ndim > 1 else 1 + values)
-    return model.to(device).eval()
+def unreached_parameters(model: LanguageModel, device: torch.device) -> list[str]:
+    """The trainable ones that a meta model's output doesn't depend on. An expert may just be idle."""
+    with torch.enable_grad(), running_on(model.model, cheap_weights(model.model, device), device):
+        waiting = [probe_output(model, device).grad_fn]
+        seen = set(waiting)
+        while waiting:
+            fresh = {node for node, _ in getattr(waiting.pop(), "next_functions", ())} - seen
+            seen |= fresh
+            waiting += fresh
+        reached = {getattr(node, "variable", None) for node in seen}
+        return [
+            name
+            for name, parameter in model.model.named_parameters()
+            if parameter.requires_grad and parameter not in reached and ".experts." not in name
+        ]
+
+
+def probe_output(model: LanguageModel, device: torch.device) -> Tensor:
+    """A number for each target of a few short conversations."""
+    packed = model.pack_groups(_groups(model.model), device)
+    if model.model.get_output_embeddings() is None:
+        return model.values(packed, packed.sources_N)
+    return model.log_probs(packed)
+
+
+def _groups(model: PreTrainedModel) -> list[Group]:
+    ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=21)
+    return [Group(ids[:3], [ids[3:8], ids[8:12]]), Group(ids[12:13], [ids[13:]])]
+
+
+def _warn_of_fallback(model: str, path: ForwardPath) -> None:
+    slower = [
+        _SLOWER.get(path.isolation),
+        None if path.fused_head else "its own output layer, with full logits",
+    ]
+    logger.warning(
+        "The fast path differs from %s's forward pass, so this run falls back to %s.",
+        model,
+        " and ".join(filter(None, slower)),
+    )
 
 
 class _PathProbe:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
         self._config = model.config.get_text_config()
-        ids = np.random.default_rng(0).integers(self._config.vocab_size, size=21)
-        self._groups = [Group(ids[:3], [ids[3:8], ids[8:12]]), Group(ids[12:13], [ids[13:]])]
+        self._groups = _groups(model)
         LanguageModel(model, ForwardPath("padded"))  # Selects the attention that the model itself needs.
         self._own_attention = self._config._attn_implementation
         self._scalar_head = model.get_output_embeddings() is None
@@ -123,7 +146,7 @@ class _PathProbe:
         one, other = (
             self._alone(prompt, np.r_[answer[:3], rest])[:3] for rest in (answer, answer[::-1] // 2)
         )
-        if (one - other).abs().max() > _TOLERANCE:
+        if (one - other).abs().max() > TOLERANCE:
             keys = [key for key in ("is_decoder", "causal") if vars(self._config).get(key) is False]
             advice = f"; set model.overrides.{keys[0]} to true" if keys else ""
             raise UserError(
@@ -131,17 +154,14 @@ class _PathProbe:
                 f"on the tokens after it, so it would read what it is to predict{advice}"
             )
 
-    def agrees(self, path: ForwardPath) -> bool:
+    def restore(self) -> None:
         self._config._attn_implementation = self._own_attention
+
+    def agrees(self, path: ForwardPath) -> bool:
+        self.restore()
         try:
-            model = LanguageModel(self._model, path)
-            packed = model.pack_groups(self._groups, self._device)
-            actual = (
-                model.values(packed, packed.sources_N)
-                if self._scalar_head
-                else model.score(packed).log_probs_N
-            )
-            return bool((actual - self._expected).abs().max() < _TOLERANCE)
+            actual = probe_output(LanguageModel(self._model, path), self._device)
+            return bool((actual - self._expected).abs().max() < TOLERANCE)
         except Exception as error:  # An architecture that can't take the path at all differs too.
             logger.debug("%s fails: %r", path, error)
             return False

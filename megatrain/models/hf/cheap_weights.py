@@ -1,0 +1,44 @@
+"""Running a meta model of any size on a few tokens, for the checks at start-up."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from megatrain.models.spec import evaluating
+
+
+def cheap_weights(model: PreTrainedModel, device: torch.device) -> dict[str, Tensor]:
+    """All matrices view one pool of random numbers, so the model takes the memory of its largest one."""
+    noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).to(device)
+    width = model.get_input_embeddings().weight.shape[-1]
+    largest = max(parameter.numel() for parameter in model.parameters())
+    pool = (noise / math.sqrt(width)).repeat(largest // len(noise) + 2)
+    weights = {}
+    for index, (name, parameter) in enumerate(model.named_parameters()):
+        values = pool[index * 1024 % 98_304 :][: parameter.numel()].view(parameter.shape)
+        weights[name] = values if parameter.ndim > 1 else 1 + values
+    return weights
+
+
+@contextmanager
+def running_on(model: nn.Module, weights: Mapping[str, Tensor], device: torch.device) -> Iterator[None]:
+    """Lend the model weights, and run it without dropout, in exact fp32."""
+    lent = {
+        parameter: nn.Parameter(weights[name], parameter.requires_grad)
+        for name, parameter in model.named_parameters()
+    }
+    with ExitStack() as stack:
+        for module in model.modules():
+            parameters = {name: lent[each] for name, each in module._parameters.items() if each is not None}
+            buffers = {name: each.to(device) for name, each in module._buffers.items() if each is not None}
+            stack.enter_context(patch.dict(module._parameters, parameters))
+            stack.enter_context(patch.dict(module._buffers, buffers))
+        stack.enter_context(evaluating(model))
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        yield
