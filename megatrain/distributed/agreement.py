@@ -1,10 +1,12 @@
 """A group of ranks. They agree on host values over gloo, and so never wait for a device to do it."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,8 @@ from megatrain.errors import UserError
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
+
+MEETING_S = 1.0
 
 
 class PeerFailure(Exception):
@@ -35,14 +39,39 @@ class Ranks:
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Every rank's values, in rank order, with one collective."""
-        return [part.tolist() for part in self._gather(torch.tensor(values, dtype=torch.int64))]
+        return self._gather(torch.tensor(values, dtype=torch.int64)).tolist()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
         text = json.dumps(value).encode()
         lengths = [length for (length,) in self.gather_integers([len(text)])]
         padded = torch.frombuffer(bytearray(text.ljust(max(lengths))), dtype=torch.uint8)
-        return [json.loads(part.numpy().tobytes()) for part in self._gather(padded)]
+        return [json.loads(part.tobytes()) for part in self._gather(padded).numpy()]
+
+    def broadcast(self, value: Any, sender: int = 0) -> Any:
+        """One rank's JSON value."""
+        text = json.dumps(value).encode() if self.rank == sender else b""
+        length = self.reduce_integers([len(text)], "max")[0]
+        content = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+        if self.size > 1:
+            dist.broadcast(content, group=self.host_group, group_src=sender)
+        return json.loads(content.numpy().tobytes())
+
+    def reduce_integers(self, values: Sequence[int], how: Literal["sum", "max"]) -> list[int]:
+        totals = torch.tensor(values, dtype=torch.int64)
+        if self.size > 1 and len(values):
+            dist.all_reduce(totals, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX, self.host_group)
+        return totals.tolist()
+
+    def reduce_counts(self, counts: Mapping[str, int], how: Literal["sum", "max"]) -> dict[str, int]:
+        """Over the ranks that have each key. Unlike `add_up`, it parses no rank's values."""
+        keys = self.broadcast(list(counts))
+        others = [key for key in counts if key not in keys]
+        if self.reduce_integers([len(others)], "max")[0]:
+            keys += dict.fromkeys(key for part in self.gather(others) for key in part)
+        absent = 0 if how == "sum" else -(2**63)
+        totals = self.reduce_integers([counts.get(key, absent) for key in keys], how)
+        return dict(zip(keys, totals, strict=True))
 
     def add_up(self, values: Mapping[str, Number]) -> dict[str, Number]:
         """Each key's sum over the ranks that have it."""
@@ -67,28 +96,44 @@ class Ranks:
         else:
             self.raise_any(None)
 
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """As `together`, for work that may outlast the timeout: meanwhile a thread meets the other ranks."""
+        done = threading.Event()
+
+        def meet_until_all_are_done() -> None:
+            while self.reduce_integers([not done.wait(MEETING_S)], "max")[0]:
+                pass
+
+        with self.together(), ThreadPoolExecutor(1, "megatrain-meetings") as pool:
+            meetings = pool.submit(meet_until_all_are_done)
+            try:
+                yield
+            finally:
+                done.set()
+                meetings.result()
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank alone, and give every rank its JSON result or its error."""
-        with self.together():
+        """Run `work` on the first rank alone, however long, and give every rank its JSON result or error."""
+        with self.patiently():
             result = work() if self.is_first else None
-        return self.gather(result)[0]
+        return self.broadcast(result)
 
     def raise_any(self, error: Exception | None) -> None:
         """Each rank brings its error or None; if there is any, every rank raises."""
-        report = None if error is None else [isinstance(error, UserError), describe(error)]
-        failures = [(rank, *report) for rank, report in enumerate(self.gather(report)) if report]
-        if not failures:
+        rank = self.size - self.reduce_integers([0 if error is None else self.size - self.rank], "max")[0]
+        if rank == self.size:
             return
-        rank, is_user_error, message = failures[0]
+        report = None if error is None else [isinstance(error, UserError), describe(error)]
+        is_user_error, message = self.broadcast(report, rank)
         if error is not None and rank == self.rank:
             raise error
         raise UserError(message) if is_user_error else PeerFailure(f"rank {rank}: {message}")
 
-    def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        if self.size == 1:
-            return [tensor]
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self.host_group)
+    def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        parts = tensor.repeat(self.size, 1)
+        if self.size > 1:
+            dist.all_gather(list(parts), tensor, group=self.host_group)
         return parts
 
 
