@@ -126,13 +126,16 @@ def _step_plainly(name: str, folder: Path) -> None:
     built.save_pretrained(folder / "start")
 
     model, documents = _load(folder / "start").train(), _documents(folder)
+    frozen = {name for name, parameter in built.named_parameters() if not parameter.requires_grad}
+    for key, parameter in model.named_parameters():  # Loading forgets that sinusoids are fixed.
+        parameter.requires_grad_(parameter.requires_grad and key not in frozen)
     balancing = getattr(model, "router_aux_loss_coef", 0)
     for ids, mask in documents:
         outputs = model(
             input_ids=ids[None], use_cache=False, **({"output_router_logits": True} if balancing else {})
         )
         loss = F.cross_entropy(outputs.logits[0, :-1][mask[1:]], ids[1:][mask[1:]])
-        loss += balancing * outputs.aux_loss if balancing else 0
+        loss += balancing * outputs.aux_loss if balancing and torch.is_tensor(outputs.aux_loss) else 0
         (loss * mask.sum() / sum(each.sum() for _, each in documents)).backward()
     gradients = {
         name: each.grad.contiguous() for name, each in model.named_parameters() if each.grad is not None

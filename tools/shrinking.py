@@ -19,7 +19,7 @@ _KEYS_BY_SIZE = {
     "encoder_hash_byte_group_vocab ngram_vocab_size_base shape_vocab_size pronunciation_vocab_size",
     POSITIONS: "max_position_embeddings n_positions n_ctx max_seq_len context_length max_target_positions",
     WINDOW: "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size "
-    "keep_window_size local_attention_window_len index_topk indexer_budget floor_scale log_scaling_n_floor "
+    "local_attention_window_len index_topk indexer_budget floor_scale log_scaling_n_floor "
     "rel_extent",
     64: "hidden_size d_model n_embd emb_dim embed_dim embedding_dim embedding_size input_embedding_size "
     "output_embedding_size word_embed_proj_dim attention_hidden_size hidden_size_global lru_width input_size "
@@ -57,14 +57,38 @@ _BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [2, 2, 4]}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    # Its selection of keys has a tie wherever a token repeats, so it stays out of reach.
+    "doge": {"keep_window_size": 2048},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
+    "emu3": {"vocabulary_map": {"<image>": 380, "<|extra_200|>": 381}},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16},
+    "qwen4_exp_text": {"indexer_n_heads": 28, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": WINDOW, "indexer_compress_ratio": 2},
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local"] * 2,
+        "local_attn_chunk_length": POSITIONS,
+    },
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "layers_block_type": ["linear_attention", "hybrid"] * 3,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
 }
 
 

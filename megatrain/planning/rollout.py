@@ -7,6 +7,7 @@ import numpy as np
 
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Group
+from megatrain.models.hf.flops import attention_shapes
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.memory import Moment
 from megatrain.planning.models import PlannedModel
@@ -51,9 +52,4 @@ class SamplingCost:
 
 def _cache_elements(model: PlannedModel) -> int:
     """A token's keys and values in all layers."""
-    config = model.text_config
-    if not (heads := getattr(config, "num_attention_heads", None)):
-        return 0
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    sizes = (getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size)
-    return len(model.blocks) * (getattr(config, "num_key_value_heads", None) or heads) * sizes
+    return sum(shape.key_heads * shape.key_and_value_size for shape in attention_shapes(model.text_config))

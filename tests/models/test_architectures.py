@@ -16,6 +16,8 @@ def shared(tmp_path_factory):
     [
         "qwen2",
         "deepseek_v3",
+        "qwen3_5",
+        pytest.param("gemma4_text", id="heads differ by layer"),
         pytest.param("afmoe", id="frozen parameters"),
         pytest.param("cwm", id="needs a start token"),
     ],

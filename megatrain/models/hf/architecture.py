@@ -78,9 +78,7 @@ def adopt_special_tokens(config: PreTrainedConfig, tokenizer: Any, trust_remote_
     """Those of another tokenizer. The old padding id goes, or the token that now has it would never train."""
     text = config.get_text_config()
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    modules = build_model(config, trust_remote_code=trust_remote_code).modules()
-    # RoBERTa and its kin count positions from the padding id.
-    if not any(hasattr(module, "create_position_ids_from_input_ids") for module in modules):
+    if not _computes_with_padding_id(build_model(config, trust_remote_code=trust_remote_code)):
         ids["pad_token_id"] = None
     for key, value in ids.items():
         try:
@@ -88,6 +86,25 @@ def adopt_special_tokens(config: PreTrainedConfig, tokenizer: Any, trust_remote_
         except StrictDataclassFieldValidationError:  # This config must have one.
             own = getattr(tokenizer, key)
             setattr(text, key, tokenizer.eos_token_id if own is None else own)
+
+
+def _computes_with_padding_id(model: PreTrainedModel) -> bool:
+    """RoBERTa counts positions from it, XLM finds lengths by it, and Gemma 4 puts it in place of images."""
+    others = [module for module in model.modules() if module is not model.get_input_embeddings()]
+    return (
+        any(isinstance(each, nn.Embedding) and each.padding_idx is not None for each in others)
+        or any(hasattr(each, "create_position_ids_from_input_ids") for each in others)
+        or model.config.model_type in ("xlm", "gemma4_unified")
+    )
+
+
+def layer_configs(config: PreTrainedConfig) -> list[tuple[str, PreTrainedConfig]]:
+    """Each layer's kind, and its config: in Gemma 4, for one, the heads differ from layer to layer."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [
+        (kind, config.per_layer_config[index] if config.is_heterogeneous else config)
+        for index, kind in enumerate(kinds)
+    ]
 
 
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -7,13 +7,14 @@ where the weight is frozen. Masked attention scores, padding and recomputation a
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from megatrain.models.hf.architecture import build_model, text_backbone
+from megatrain.models.hf.architecture import build_model, layer_configs, text_backbone
 
 Lengths = Sequence[int] | NDArray[np.int64]
 
@@ -69,17 +70,35 @@ def _matmul_flops(module: nn.Module, config: PreTrainedConfig) -> float:
     )
 
 
+class AttentionShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_and_value_size: int
+    window: int | None
+
+
+def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
+    """Of the layers that have attention. A chunk counts as the window of half its size."""
+    if not config.is_heterogeneous and not getattr(config, "num_attention_heads", None):
+        return []
+    shapes = []
+    for kind, layer in layer_configs(config):
+        if "linear" in kind or kind in ("mamba", "conv", "mlp", "moe"):
+            continue
+        heads = layer.num_attention_heads
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        sizes = (getattr(layer, "qk_head_dim", None) or size) + (getattr(layer, "v_head_dim", None) or size)
+        window = (getattr(layer, "sliding_window", None) or None) if kind == "sliding_attention" else None
+        if kind == "chunked_attention":
+            window = layer.attention_chunk_size // 2
+        shapes.append(
+            AttentionShape(heads, getattr(layer, "num_key_value_heads", None) or heads, sizes, window)
+        )
+    return shapes
+
+
 def _pairs(config: PreTrainedConfig) -> dict[int | None, float]:
-    heads = getattr(config, "num_attention_heads", None)
-    if not heads:
-        return {}
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    sizes = (getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size)
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    windows = Counter(
-        window if kind == "sliding_attention" else None
-        for kind in kinds
-        if "linear" not in kind and kind not in ("mamba", "conv")
-    )
-    return {each: 6.0 * heads * sizes * layers for each, layers in windows.items()}
+    flops: Counter[int | None] = Counter()
+    for shape in attention_shapes(config):
+        flops[shape.window] += 6 * shape.heads * shape.key_and_value_size
+    return dict(flops)

@@ -45,6 +45,8 @@ def choose_path(
     for key, value in _TIGHTENED.items():
         if getattr(config.get_text_config(), key, None):
             setattr(config.get_text_config(), key, value)
+    if config.model_type == "gpt_neo":  # Its masks are tables that end there, also for several documents.
+        config.max_position_embeddings = 16
     model = build(config)
     with torch.no_grad(), running_on(model, cheap_weights(model, device), device):
         probe = _PathProbe(model, device)
@@ -146,7 +148,8 @@ class _PathProbe:
         one, other = (
             self._alone(prompt, np.r_[answer[:3], rest])[:3] for rest in (answer, answer[::-1] // 2)
         )
-        if (one - other).abs().max() > TOLERANCE:
+        short, longer = (self._alone(prompt, answer[:length])[:2] for length in (2, 3))
+        if max((one - other).abs().max(), (short - longer).abs().max()) > TOLERANCE:
             keys = [key for key in ("is_decoder", "causal") if vars(self._config).get(key) is False]
             advice = f"; set model.overrides.{keys[0]} to true" if keys else ""
             raise UserError(
