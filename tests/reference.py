@@ -64,3 +64,15 @@ def train_plainly(model, batches, loss_of, optim):
     weights = {name: parameter.detach() for name, parameter in named.items()}
     moments = {name: optimizer.state[parameter]["exp_avg"] for name, parameter in named.items()}
     return Trained(start, weights, moments, losses, norms)
+
+
+def divergence(student_logits, teacher_logits, kind, temperature=1.0):
+    """Summed over rows."""
+    student, teacher = ((each / temperature).softmax(-1) for each in (student_logits, teacher_logits))
+
+    def kl(p, q):
+        return (p * (p.log() - q.log())).sum()
+
+    if kind == "jsd":
+        return (kl(student, (student + teacher) / 2) + kl(teacher, (student + teacher) / 2)) / 2
+    return kl(teacher, student) if kind == "forward_kl" else kl(student, teacher)

@@ -1,5 +1,6 @@
 """What `model.path` names: a hub model, a Hugging Face folder, an adapter, a run folder or a checkpoint."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ from megatrain.models.hf.architecture import (
     with_overrides,
 )
 from megatrain.models.hf.weight_files import (
+    ADAPTER_FILE,
+    ADAPTER_PICKLE,
     fetch_file,
     find_weight_files,
     fingerprint_weights,
@@ -217,6 +220,13 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.location, self.revision, self._settings.trust_remote_code)
+
+    def fingerprint(self) -> str:
+        """Of all its weights, wherever they lie."""
+        if self.checkpoint:
+            return hashlib.sha256(self.checkpoint.manifest.encode()).hexdigest()
+        adapter = [fetch_file(*self._own, name) for name in (ADAPTER_FILE, ADAPTER_PICKLE) if self._adapter]
+        return fingerprint_weights([*self.files, *filter(None, adapter)])
 
     def record(self) -> dict[str, Any]:
         """Where the weight files are, and their fingerprint."""

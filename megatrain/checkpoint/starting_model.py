@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -52,13 +53,21 @@ class StartingModel:
     """Making one loads no weights."""
 
     def __init__(
-        self, config: Config, chat: bool, source: ModelSource | None = None, tokenizes: bool = True
+        self,
+        config: Config,
+        chat: bool,
+        source: ModelSource | None = None,
+        tokenizes: bool = True,
+        template: Any = None,
     ) -> None:
-        """Without `tokenizes` it has the architecture alone, which is enough for a plan."""
-        self.config = config
+        """Without `tokenizes` it has the architecture alone, which is enough for a plan.
+
+        `template` is for a tokenizer that has no chat template.
+        """
+        self.config, self._own_template = config, template
         self.source = source or ModelSource.for_run(config)
         self.architecture = self.source.architecture()
-        self._config_stops = getattr(self.architecture.get_text_config(), "eos_token_id", None)
+        self._config_stops: Any = getattr(self.architecture.get_text_config(), "eos_token_id", None)
         self.tokenizer: Any = None
         self.chat: ChatSetup | None = None
         self.has_new_tokens = False
@@ -73,6 +82,7 @@ class StartingModel:
             if settings.tokenizer
             else self.source.tokenizer()
         )
+        self._own_template = self.tokenizer.chat_template = self.tokenizer.chat_template or self._own_template
         self._check_fit()
         self.chat = prepare_chat_tokenizer(self.tokenizer, config.chat) if chat else None
         text = self.architecture.get_text_config()
@@ -110,7 +120,7 @@ class StartingModel:
         return [each for each in dict.fromkeys(ids) if each is not None]
 
     def _listed_stops(self) -> list[int]:
-        listed_ids = self.source.generation_config().eos_token_id
+        listed_ids: Any = self.source.generation_config().eos_token_id
         ids = np.ravel(self._config_stops if listed_ids is None else listed_ids).tolist()
         if listed_ids is None:
             # A config that was written for pretraining has its architecture's default there.
@@ -134,17 +144,23 @@ class StartingModel:
         settings = main.config.model.model_copy(update=changes)
         config = main.config.model_copy(update={"model": settings})
         try:
-            other = cls(
-                config, main.chat is not None, ModelSource(path, settings), main.tokenizer is not None
-            )
+            source, tokenizes = ModelSource(path, settings), main.tokenizer is not None
+            other = cls(config, main.chat is not None, source, tokenizes, main._own_template)
         except UserError as error:
             raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
-        if main.tokenizer is not None and other.tokenizer.get_vocab() != main.tokenizer.get_vocab():
+        if tokenizes and (tokens := other._tokens_unlike(main.tokenizer.get_vocab())):
             raise UserError(
-                f"{key}: {path} has another vocabulary than the policy; "
-                "name a model with the same tokenizer, or remove the key"
+                f"{key}: {path} has another vocabulary than the model being trained, differing in "
+                f"{listed([repr(token) for token in tokens])}; name a model with the same tokenizer"
             )
         return other
+
+    def _tokens_unlike(self, vocabulary: dict[str, int]) -> list[str]:
+        unlike = self.tokenizer.get_vocab().items() ^ vocabulary.items()
+        if self.config.model.tokenizer:
+            with suppress(UserError):  # A folder without a tokenizer leaves nothing to compare.
+                unlike |= self.source.tokenizer().get_vocab().items() - vocabulary.items()
+        return list(dict.fromkeys(token for token, _ in sorted(unlike, key=lambda pair: pair[::-1])))
 
     def prepare_run(self, resumed: Checkpoint | None, length: int, scalar_head: bool) -> None:
         """Settle and announce what only training needs. `length` is that of its longest sequence."""
@@ -183,7 +199,7 @@ class StartingModel:
         if "lora" in saved:
             model = self._plain(scalar_head="score.weight" in checkpoint.weight_shapes())
             embeddings = _name_of(model, model.get_input_embeddings())
-            self.has_new_tokens |= embeddings in map(lora.name_in_base, checkpoint.weight_shapes())
+            self.has_new_tokens |= embeddings in set(map(lora.name_in_base, checkpoint.weight_shapes()))
 
     def _warn_of_lost_towers(self, scalar_head: bool) -> None:
         whole = self.architecture

@@ -11,7 +11,8 @@ from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from megatrain.config.resolve import read_command
+from megatrain.config.loading import merge, nest
+from megatrain.config.resolve import read_command, resolve_config
 from megatrain.config.stages import DEMO_ASSETS
 from megatrain.errors import UserError, printable
 from megatrain.tasks import load_task
@@ -54,12 +55,13 @@ def _open_preview(stage: str, arguments: list[str]) -> _Preview:
     from megatrain.workflows.demo import make_assets
 
     task = load_task(stage)
-    config, _, is_demo = read_command(task.describe_stage(), arguments)
+    config, explicit, is_demo = read_command(task.describe_stage(), arguments)
     if is_demo:
         make_assets(Path(DEMO_ASSETS))
         # Every demo has this tokenizer, and the model that it starts from may not be trained yet.
-        config = config.model_copy(
-            update={"model": config.model.model_copy(update={"path": f"{DEMO_ASSETS}/model"})}
+        keys = task.describe_stage().demo_start_keys
+        config = resolve_config(
+            stage, merge(explicit, nest(dict.fromkeys(keys, f"{DEMO_ASSETS}/model"))), is_demo
         )
     task.configure_run(config)
     plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1)
@@ -74,7 +76,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("job", choices=["show", "stats"], help="print the rows, or count and measure them")
-    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl or FILE.py:CLASS")
+    parser.add_argument(
+        "stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS"
+    )
     parser.add_argument("--rows", type=int, help=f"stop after so many; {_ROWS_TO_READ} for plain show")
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
@@ -127,7 +131,7 @@ def _wants_colour() -> bool:
 def _stats(preview: _Preview, options: argparse.Namespace) -> Iterator[str]:
     from megatrain.data.review.statistics import Statistics, as_table
 
-    statistics = Statistics(preview.task.tokenizer.eos_token_id if options.stage == "pretrain" else None)
+    statistics = Statistics(None if preview.task.chat else preview.task.tokenizer.eos_token_id)
     for batch in _batches(preview):
         statistics.add(batch, preview.task.token_rows)
         if options.rows and statistics.rows >= options.rows:

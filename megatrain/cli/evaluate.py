@@ -11,7 +11,7 @@ _HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--config FIL
 
 Score a checkpoint, run folder or Hugging Face model, under any launcher, and print the figures as JSON.
 
-  STAGE  whose loss to take: pretrain, sft, dpo, reward, rl or FILE.py:CLASS; by default MODEL's own stage
+  STAGE  whose loss to take: pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS; MODEL's own by default
   MODEL  the same as --model.path. A run's own data and stage settings are the defaults."""
 
 

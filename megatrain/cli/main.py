@@ -19,6 +19,7 @@ COMMANDS = {
     "dpo": ("train:dpo", "tune on preference pairs"),
     "reward": ("train:reward", "train a reward model on preference pairs"),
     "rl": ("train:rl", "raise a reward with GRPO or PPO"),
+    "distill": ("train:distill", "train a student to match a teacher's predictions"),
     "plan": ("plan:plan", "estimate a run's memory and time, and recommend a layout"),
     "run": ("run:run", "run a pipeline's stages in order, each from the one before"),
     "eval": ("evaluate:evaluate", "score a model on data"),

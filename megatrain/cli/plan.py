@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any other flag is the stage's: --config FILE, --model.path NAME and so on.",
         allow_abbrev=False,
     )
-    parser.add_argument("stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl or FILE.py:CLASS")
+    parser.add_argument(
+        "stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS"
+    )
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="ranks on all hosts; 1 by default")
     parser.add_argument("--gpu_memory", default="80GB", metavar="SIZE", help="of each GPU; 80GB by default")
     parser.add_argument(

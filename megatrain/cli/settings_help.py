@@ -21,6 +21,7 @@ _OWN = {
     "pretrain": ["model.from_scratch", "model.tokenizer", "train.max_tokens", "optim.name", "optim.schedule"],
     "sft": ["chat.template", "chat.train_on"],
     "dpo": ["dpo.loss", "dpo.beta"],
+    "distill": ["distill.teacher", "distill.divergence", "distill.temperature", "distill.on_policy"],
     "rl": ["rl.reward", "rl.algorithm", "rl.group_size", "rl.max_new_tokens", "rl.kl"],
 }
 _WIDTH = 100

@@ -1,4 +1,4 @@
-"""Starting a run: `megatrain.train`, and the commands `pretrain`, `sft`, `dpo`, `reward` and `rl`."""
+"""Starting a run: `megatrain.train`, and each stage's command."""
 
 import os
 import shlex
@@ -161,4 +161,4 @@ def resume_command(config: Config) -> str:
     return f"your launcher, with {shlex.join([*program, *words])}"
 
 
-pretrain, sft, dpo, reward, rl = (partial(command, stage) for stage in STAGES)
+pretrain, sft, dpo, reward, rl, distill = (partial(command, stage) for stage in STAGES)

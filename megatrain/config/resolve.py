@@ -26,7 +26,9 @@ def read_command(stage: Stage | str, arguments: Sequence[str]) -> Command:
     """With no config, model or data, a command line asks for the stage's demo."""
     stage, explicit = stage_named(stage) if isinstance(stage, str) else stage, read_settings(arguments)
     has_file = any(word.partition("=")[0] == "--config" for word in arguments)
-    has_input = any(key.startswith(("model.path", "data.train")) for key in flatten(explicit))
+    has_input = any(
+        key.startswith(("model.path", "data.train", "distill.teacher")) for key in flatten(explicit)
+    )
     is_demo = bool(stage.demo) and not has_file and not has_input
     return Command(resolve_config(stage, explicit, is_demo), explicit, is_demo)
 
@@ -70,7 +72,7 @@ def _demo_defaults(stage: Stage, given: dict[str, Any]) -> dict[str, Any]:
     engine = given.get("engine", "fsdp")
     demo = {"output_dir": f"runs/{stage.name}-{engine}", **stage.demo}
     if stage.demo_starts_from:
-        demo["model.path"] = f"runs/{stage.demo_starts_from}-{engine}"
+        demo |= dict.fromkeys(stage.demo_start_keys, f"runs/{stage.demo_starts_from}-{engine}")
     has_length = any(given.get(key) for key in _LENGTHS)
     return {key: value for key, value in demo.items() if not (has_length and key in _LENGTHS)}
 
@@ -84,6 +86,8 @@ def _check(stage: Stage, config: Config) -> None:
             if f"{key}.".startswith(f"{refused.rstrip('.')}.") and value != plain.get(key):
                 named = "a task of your own" if stage is CUSTOM else stage.name
                 raise UserError(f"{key} doesn't apply to {named}: {reason}")
+    if stage.name != "distill" and config.distill != Config().distill:
+        raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
     if not config.lora.rank and config.lora != Config().lora:
         raise UserError(
             "lora.rank is not set, so the other lora keys would do nothing; set it, to 16 for example"

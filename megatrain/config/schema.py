@@ -265,6 +265,27 @@ class DpoConfig(Section):
     """Weight of the chosen answer's mean negative log-likelihood in the loss."""
 
 
+class DistillConfig(Section):
+    teacher: str | None = None
+    """The model to learn from: anything that `model.path` takes."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """The KL divergence under the teacher's distribution, under the student's, or the Jensen-Shannon one."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the divergence."""
+    on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of rows whose reply the student writes itself, with the sampler that `rl` describes."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Weight of the student's cross-entropy on the data's tokens in the loss."""
+    rows: Literal["auto", "conversations", "text"] = "auto"
+    """Make rows as SFT does, or pack text as pretraining does. `auto` goes by the first record."""
+
+    @model_validator(mode="after")
+    def _labels_come_from_data(self) -> Self:
+        if self.on_policy and self.sft_weight:
+            raise ValueError("sft_weight would train the student on its own replies; remove it or on_policy")
+        return self
+
+
 class Config(Section):
     output_dir: str = "runs/train"
     """The run folder; `runs/STAGE` by default."""
@@ -299,4 +320,5 @@ class Config(Section):
     fsdp: FsdpConfig = Field(default_factory=FsdpConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     dpo: DpoConfig = Field(default_factory=DpoConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
     rl: RlConfig = Field(default_factory=RlConfig)

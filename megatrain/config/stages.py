@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatrain.config.rl import RlConfig
 from megatrain.config.schema import ModelConfig
 from megatrain.errors import UserError
 
@@ -19,12 +20,23 @@ class Stage:
     demo: dict[str, Any] = field(default_factory=dict)
     demo_starts_from: str | None = None
     """The stage whose demo makes this demo's model."""
+    demo_start_keys: tuple[str, ...] = ("model.path",)
+    """The keys that name that model."""
     demo_prompts: tuple[str, ...] = ()
     """What the demo's model is asked when it ends."""
 
 
 _TUNING = {"optim.betas": [0.9, 0.999], "optim.weight_decay": 0.0, "data.seq_len": 2048}
 NO_Z_LOSS = {"train.z_loss": "it is a term of the next-token loss"}
+_SAMPLER_KEYS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "sampler",
+    "max_sequences",
+    "log_completions",
+)
 _SUMS = ("What is 7 + 5?", "What is 13 + 6?")
 
 
@@ -115,6 +127,29 @@ STAGES = {
             **NO_Z_LOSS,
             "guard.spikes": "a policy's loss stays near zero, so it has no level to spike from",
             "lora.dropout": "the sampler and the trainer must give a token the same probability",
+        },
+    ),
+    "distill": Stage(
+        "distill",
+        defaults={**_TUNING, "optim.lr": 5e-5, "optim.warmup": "3%", "train.batch_size": 32},
+        demo={
+            **_DEMO,
+            **_demo_data("sums"),
+            "model.overrides": {"num_hidden_layers": 2},
+            "train.max_steps": 200,
+            "optim.lr": 2e-3,
+        },
+        demo_starts_from="sft",
+        demo_start_keys=("model.path", "distill.teacher"),
+        demo_prompts=_SUMS,
+        refused={
+            **NO_Z_LOSS,
+            "dpo.": "its loss is a divergence",
+            **{
+                f"rl.{key}": "it uses only RL's sampler"
+                for key in RlConfig.model_fields
+                if key not in _SAMPLER_KEYS
+            },
         },
     ),
 }

@@ -44,6 +44,8 @@ THEIR_NAMES = {
     "log.every": "logging_steps logging_strategy",
     "log.trackers": "report_to",
     "dpo.loss": "loss_type",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
+    "distill.on_policy": "lmbda",
     "rl.reward": "reward_funcs reward_weights",
     "rl.algorithm": "loss_type importance_sampling_level",
     "rl.group_size": "num_generations",

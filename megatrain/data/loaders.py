@@ -1,12 +1,14 @@
 """The data layer's entry points."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData, Sources, listed
 from megatrain.data.batch import Encoded, Loader, LoaderPlan, Record, Row, TokenRow
 from megatrain.data.fingerprint import fingerprint
 from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.records.preparation import Preparer
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.background import BackgroundLoader
 from megatrain.data.stream.dealt import DealtBatches
@@ -16,6 +18,7 @@ from megatrain.errors import UserError
 __all__ = [
     "eval_sets",
     "fingerprint",
+    "first_record",
     "held_out_by_source",
     "open_packed_loader",
     "open_record_loader",
@@ -23,6 +26,7 @@ __all__ = [
 ]
 
 _HELD_OUT_NAME = "held_out"
+_MOST_TRIED = 10_000
 
 
 def open_packed_loader(data: DataConfig, tokenizer: Any, plan: LoaderPlan) -> Loader[TokenRow]:
@@ -42,6 +46,13 @@ def open_record_loader(
     if data.lanes not in (None, 1):
         raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")
     return BackgroundLoader(DealtBatches(data, encode, plan), data.queue_size, plan.digest)
+
+
+def first_record(data: DataConfig) -> Record:
+    """Of the first training source, after its fields and its transform; empty if it gives none."""
+    source = open_sources(data, packed=True)[0]
+    prepare = Preparer(source, data, encoder=None)
+    return next(filter(None, (prepare([item])[0].value for item in islice(source.items(), _MOST_TRIED))), {})
 
 
 def stored_bytes(data: DataConfig) -> int:

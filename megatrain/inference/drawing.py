@@ -17,7 +17,7 @@ def noise_table(seeds: Sequence[int], length: int) -> NDArray[np.float32]:
 
 def draw(logits_BV: Tensor, noise_B: Tensor, rules: SamplingRules) -> tuple[Tensor, Tensor]:
     """Each row's token, by inverting its cumulative distribution, and that token's log-probability."""
-    logits = logits_BV.float()
+    logits = logits_BV[:, : rules.vocabulary].float()
     probs = (logits if rules.temperature in (0, 1) else logits / rules.temperature).softmax(-1)
     if rules.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)

@@ -20,6 +20,8 @@ class SamplingRules:
     """0 takes the likeliest token."""
     top_k: int | None = None
     top_p: float = 1.0
+    vocabulary: int | None = None
+    """No id from here on is drawn."""
 
 
 @dataclass(frozen=True)

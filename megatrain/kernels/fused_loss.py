@@ -120,13 +120,13 @@ def _per_chunk(
     return _compiled(function)(matmul_CV, targets_C, head, *rest)
 
 
-def _chunks(hidden_NE: Tensor, weight_VE: Tensor) -> list[slice]:
-    count = max(1, -(-len(hidden_NE) * len(weight_VE) // _CHUNK_LOGITS[hidden_NE.device.type]))
+def chunks_of(hidden_NE: Tensor, vocabulary: int) -> list[slice]:
+    count = max(1, -(-len(hidden_NE) * vocabulary // _CHUNK_LOGITS[hidden_NE.device.type]))
     size = max(1, -(-len(hidden_NE) // count))
     return [slice(start, start + size) for start in range(0, max(1, len(hidden_NE)), size)]
 
 
-class _Gradients:
+class Gradients:
     """Those of the hidden states, weight and bias, gathered chunk by chunk."""
 
     def __init__(self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...]) -> None:
@@ -179,7 +179,7 @@ class _ScoreTargets(torch.autograd.Function):
         log_probs, partitions, entropies = _joined(
             [
                 _per_chunk(_score_chunk, F.linear(hidden[chunk], weight, bias), targets[chunk], head, entropy)
-                for chunk in _chunks(hidden, weight)
+                for chunk in chunks_of(hidden, len(weight))
             ]
         )
         ctx.save_for_backward(hidden, weight, bias, targets, partitions)
@@ -191,8 +191,8 @@ class _ScoreTargets(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, by_log_prob: Tensor, by_partition: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, partitions = ctx.saved_tensors
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
-        for chunk in _chunks(hidden, weight):
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad)
+        for chunk in chunks_of(hidden, len(weight)):
             product = F.linear(hidden[chunk], weight, bias)
             rest = [part[chunk].detach().contiguous() for part in (partitions, by_log_prob, by_partition)]
             gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], ctx.head, *rest))
@@ -210,9 +210,9 @@ class _SummedCrossEntropy(torch.autograd.Function):
         head: Head,
         z_weight: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad)
         parts = []
-        for chunk in _chunks(hidden, weight):
+        for chunk in chunks_of(hidden, len(weight)):
             product = F.linear(hidden[chunk], weight, bias)
             parts.append(_per_chunk(_score_chunk, product, targets[chunk], head, False))
             partitions = parts[-1].log_partitions_N

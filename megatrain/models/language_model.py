@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from megatrain.kernels.attention import PACKED_ATTENTION, layout_for_model
+from megatrain.kernels.divergence import Divergence, Prediction, summed_divergence
 from megatrain.kernels.fused_loss import (
     Head,
     Scores,
@@ -65,7 +66,7 @@ class LanguageModel:
         elif getattr(self._config, "attn_logit_softcapping", None):
             self._config._attn_implementation = "eager"  # PyTorch's kernel would leave the cap out.
         self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
-        self._balancing_weight = getattr(model, "router_aux_loss_coef", 0) if self._balancing_loss else 0
+        self.balancing_weight = getattr(model, "router_aux_loss_coef", 0) if self._balancing_loss else 0
 
     def pack_groups(self, groups: Sequence[Group], device: torch.device) -> Packed:
         """With each prompt computed once, where the model allows it."""
@@ -76,7 +77,7 @@ class LanguageModel:
 
         Without gradients, as in evaluation, the loss is the cross-entropy alone.
         """
-        output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self._balancing_weight))
+        output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self.balancing_weight))
         output_NX = output_TX.index_select(0, packed.sources_N)
         if self.path.fused_head:
             hidden_NE, head = self._head(output_NX)
@@ -89,7 +90,7 @@ class LanguageModel:
             parts["z_loss"] = scores.log_partitions_N.square().sum()
         if routers:
             parts["balancing_loss"] = self._balance(routers, packed)
-            total = total + self._balancing_weight * parts["balancing_loss"]
+            total = total + self.balancing_weight * parts["balancing_loss"]
         loss = total if torch.is_grad_enabled() else parts["cross_entropy"]
         return {"loss": loss} | (parts if len(parts) > 1 else {})
 
@@ -107,6 +108,20 @@ class LanguageModel:
             hidden_NE, head = self._head(output_NX, temperature)
             return score_targets(hidden_NE, packed.targets_N, head, entropy)
         return score_logits(output_NX.float() / temperature, packed.targets_N, entropy)
+
+    def predict(self, packed: Packed) -> Prediction:
+        output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
+        return Prediction(*self._head(output_NX)) if self.path.fused_head else Prediction(output_NX, None)
+
+    def divergence_loss(self, packed: Packed, teacher: Prediction, rule: Divergence) -> dict[str, Tensor]:
+        """Summed over targets, with its parts if it has two. Without gradients it is the divergence alone."""
+        total, divergence, cross_entropy = summed_divergence(
+            self.predict(packed), teacher, packed.targets_N, rule
+        )
+        parts = (
+            {"divergence": divergence, "cross_entropy": cross_entropy} if rule.cross_entropy_weight else {}
+        )
+        return {"loss": total if torch.is_grad_enabled() else divergence} | parts
 
     def values(self, packed: Packed, tokens: Tensor) -> Tensor:
         """A scalar head's output at those tokens."""

@@ -33,7 +33,7 @@ from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
 from megatrain.training.language_task import LanguageTask, StepPlan
 
-Head = Literal["next_token", "scores", "values"]
+Head = Literal["next_token", "scores", "values", "divergence"]
 
 # None of these decides which forward path a model can take, and at full size the check would need gigabytes.
 _SHRUNK = {
@@ -99,6 +99,8 @@ class PlannedModel:
     ) -> None:
         """One without an optimizer is frozen."""
         self.model, self.head, self.path = model, head, path or ForwardPath()
+        self.teacher: PlannedModel | None = None
+        """What a `divergence` is from."""
         self.text_config = model.config.get_text_config()
         if optim is None:
             model.requires_grad_(False)
@@ -153,6 +155,9 @@ def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     frozen += [build_model(_reward_model(path, trusted), True, trusted) for path in step.reward_models]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
     models = RunModels(policy, step, others, list(map(PlannedModel, frozen)), task.policy_is_reference, notes)
+    if step.output == "divergence":
+        policy.teacher = models.frozen[0]
+        policy.teacher.path = _forward_path(starts[0].architecture, False, config.model)
     if config.model.fast_path and not models.policy.path.is_fast:
         notes.append(
             "This architecture can't take the whole fast path, and is planned on its own slower one."

@@ -42,11 +42,15 @@ class Planner:
         self.models = models = planned_models(task, config, rows_per_rank(config, hardware.ranks))
         self.rows = Rows.of(models.step, models.policy.path.isolation == "packed")
         self._tracers = [Tracer(model, precision.working, hardware.device) for model in models.learners]
+        teacher = models.policy.teacher
+        self._scorer = Tracer(teacher, precision.working, hardware.device) if teacher else self._tracers[0]
         self._phases, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._footprints: dict[str, list[Footprint]] = {}
         width = precision.working.itemsize
         self.rollout = (
-            SamplingCost.of(config, models.policy, self._tracers[0], hardware.ranks, width)
+            SamplingCost.of(
+                config, models.policy, self._tracers[0], hardware.ranks, width, models.step.per_prompt
+            )
             if models.step.samples
             else None
         )
@@ -104,7 +108,7 @@ class Planner:
             self.rows.micro_batches(rows),
             inference=self._inference(rows) if frozen or models.policy_is_reference else None,
             sampling=rollout.moment(footprints[0], hardware.device) if rollout else None,
-            infers_between_micro_batches=rollout is None,
+            infers_between_micro_batches=rollout is None or models.policy.teacher is not None,
         )
         clock = StepClock(config, hardware, self.rows, rows)
         step_s = step_seconds(clock, models, learners, frozen, rollout)
@@ -136,7 +140,7 @@ class Planner:
         return self._tracers[learner].training(self.rows.groups(rows), checkpointing)
 
     def _trace_inference(self, rows: int) -> float:
-        return self._tracers[0].inference(self.rows.groups(rows))
+        return self._scorer.inference(self.rows.groups(rows))
 
 
 def _merit(estimate: Estimate) -> tuple[bool, float]:

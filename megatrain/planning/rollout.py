@@ -30,11 +30,11 @@ class SamplingCost:
 
     @classmethod
     def of(
-        cls, config: Config, policy: PlannedModel, tracer: Tracer, ranks: int, width: int
+        cls, config: Config, policy: PlannedModel, tracer: Tracer, ranks: int, width: int, per_prompt: int
     ) -> "SamplingCost":
         rl, length, share = config.rl, config.data.seq_len, rows_per_rank(config, ranks)
-        prompts = min(share, rl.max_sequences // rl.group_size)
-        sequences = prompts * rl.group_size
+        prompts = min(share, rl.max_sequences // per_prompt)
+        sequences = prompts * per_prompt
         stored_prompts = prompts if policy.path.isolation == "packed" else sequences
         cache = _cache_elements(policy) * width * (stored_prompts * length + sequences * rl.max_new_tokens)
         prefill = tracer.inference([Group(np.zeros(length, np.int64), [np.zeros(1, np.int64)])] * prompts)

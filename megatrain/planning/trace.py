@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from megatrain.engines.root import Root
 from megatrain.kernels import attention, fused_loss
+from megatrain.kernels.divergence import Divergence, Prediction
 from megatrain.kernels.packing import Group, Packed, pack_groups
 from megatrain.models.blocks import tune_block
 from megatrain.models.language_model import LanguageModel
@@ -108,13 +109,25 @@ class Tracer:
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
                 shares_prompts = model.path.isolation == "packed" and model.head != "next_token"
-                loss = root(partial(self._loss, pack_groups(groups, torch.device("cpu"), shares_prompts)))
+                packed = pack_groups(groups, torch.device("cpu"), shares_prompts)
+                teacher = self._teachers_prediction(len(packed.targets_N))  # Held until backward ends.
+                loss = root(partial(self._loss, packed, teacher))
                 if checkpointing is not None:
                     recorder.begin("backward", len(model.modules))
                     loss.backward()
                 return recorder.finish()
 
-    def _loss(self, packed: Packed) -> Tensor:
+    def _teachers_prediction(self, targets: int) -> Prediction | None:
+        if (teacher := self._model.teacher) is None:
+            return None
+        weight_VE = torch.empty(teacher.model.get_output_embeddings().weight.shape, dtype=self._dtype)
+        if not teacher.path.fused_head:
+            return Prediction(weight_VE.new_empty(targets, len(weight_VE)), None)
+        return Prediction(weight_VE.new_empty(targets, weight_VE.shape[1]), fused_loss.Head(weight_VE))
+
+    def _loss(self, packed: Packed, teacher: Prediction | None) -> Tensor:
+        if teacher:
+            return self._forward.divergence_loss(packed, teacher, Divergence("jsd"))["loss"]
         if self._model.head == "next_token":
             return self._forward.next_token_loss(packed)["loss"]
         if self._model.head == "values":

@@ -8,6 +8,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import Settings, flatten, merge, nest
 from megatrain.config.resolve import resolve_config
 from megatrain.config.stages import STAGES
+from megatrain.data.loaders import eval_sets
 from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
@@ -22,7 +23,7 @@ from megatrain.training.runtime import Runtime
 logger = logging.getLogger(__name__)
 
 # What a run's checkpoint lends to its own scoring: all that decides the rows, the loss and its rounding.
-_LENT_SECTIONS = ("data", "chat", "dpo", "rl", "seed", "precision", "tf32")
+_LENT_SECTIONS = ("data", "chat", "dpo", "distill", "rl", "seed", "precision", "tf32")
 _LENT_KEYS = (
     *("train.batch_size", "train.micro_batch_size", "train.micro_batch_tokens", "eval.max_batches"),
     *("model.fast_path", "model.float8"),
@@ -53,6 +54,9 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
         raise UserError("data.eval is not set; give the files to score the model on")
     data["train"] = data.get("train") or "unused"
     config = resolve_config(task.describe_stage(), settings)
+    if not config.data.held_out:  # The training data needn't be there any more.
+        scored = next(iter(eval_sets(config.data).values())).train
+        config = config.model_copy(update={"data": config.data.model_copy(update={"train": scored})})
     if stage == "dpo" and config.dpo.loss != "simpo" and not has_frozen:
         raise UserError(
             "DPO's loss needs a reference model, so give the DPO run's folder or one of its checkpoints; "
@@ -90,9 +94,8 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
 def _needs_starting_weights(model: Settings, given: Settings) -> bool:
     """As the reference, or under adapters. A model that the flags change is read merged instead."""
     # RL's figure is a reward, which takes no reference.
-    takes_reference = (
-        model["stage"] not in ("pretrain", "sft", "reward", "rl") and given.get("dpo.loss") != "simpo"
-    )
+    is_dpo_or_own = model["stage"] == "dpo" or model["stage"] not in STAGES
+    takes_reference = is_dpo_or_own and given.get("dpo.loss") != "simpo"
     is_changed = any(key.startswith(("chat.", "model.tokenizer", "model.overrides")) for key in given)
     return "frozen weights" in model and (takes_reference or ("lora" in model and not is_changed))
 

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,9 @@ from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError, listed
+from megatrain.inference.interface import Sampler
+from megatrain.inference.samplers import GatheredSampler, LockstepSampler
+from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.path_check import unreached_parameters
@@ -33,6 +36,8 @@ from megatrain.training.task import Identity, RowSize, Task, weight_of
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 SHORT_ROW = TokenRow(np.zeros(3, np.int64), np.arange(3), np.arange(3) > 0)
 
 
@@ -45,7 +50,7 @@ class StepPlan:
     prompt: int
     answers: tuple[int, ...]
     """The lengths of one row's answers, all of whose tokens are targets."""
-    output: Literal["next_token", "scores", "values"] = "scores"
+    output: Literal["next_token", "scores", "values", "divergence"] = "scores"
     per_prompt: int = 1
     """Rows that share a prompt."""
     rows_are_full: bool = False
@@ -75,7 +80,11 @@ class FrozenModel:
     def logits(self, batch: Packed) -> Tensor:
         return self._infer(lambda: self.model.logits(batch))
 
-    def _infer(self, compute: Callable[[], Tensor]) -> Tensor:
+    def predict(self, batch: Packed) -> Prediction:
+        """For `divergence_loss`. It holds a copy of the output layer, and no logits."""
+        return self._infer(lambda: self.model.predict(batch).copied())
+
+    def _infer(self, compute: Callable[[], T]) -> T:
         if not self.is_policy:
             return self.engine.infer(compute)
         with adapters_off(self.engine.module), evaluating(self.engine.module):
@@ -213,6 +222,8 @@ class LanguageTask(Task):
                     "lora.rank: adapters need trained weights to adapt, and model.path gives none"
                 )
             model["lora"] = config.lora.model_dump(mode="json", exclude={"dropout"})
+        with world.together():
+            model |= {name: each.source.fingerprint() for name, each in self._frozen_starts.items()}
         data = {
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             **(start.chat.fingerprint if start.chat else {}),
@@ -231,11 +242,21 @@ class LanguageTask(Task):
                 "No gradient reaches %s: the model's forward pass on text doesn't use them.",
                 listed(unreached),
             )
+        has_next_token_loss = "train.z_loss" not in self.describe_stage().refused
+        if is_built_in and runtime.folder and spec.forward.balancing_weight and not has_next_token_loss:
+            logger.warning(
+                "This stage leaves out the experts' balancing loss (router_aux_loss_coef %g), "
+                "which is a term of pretraining and SFT only.",
+                spec.forward.balancing_weight,
+            )
         self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
+        with runtime.mesh.world.together():
+            for name in (name for name, each in self._frozen_starts.items() if not each.source.has_weights):
+                raise UserError(f"{name}: {self.frozen_models()[name]} has no weights; name a trained model")
         learner = runtime.learner(self)
         if self.config.log.prompts:
             runtime.after_step.append(PromptAnswers(self.start, learner, runtime).after_step)
@@ -245,6 +266,14 @@ class LanguageTask(Task):
             self.reference = self._freeze(self.start)
         self.frozen = {name: self._freeze(start) for name, start in self._frozen_starts.items()}
         return {"": learner}
+
+    def build_sampler(self, learner: Learner) -> Sampler:
+        """The one that `rl.sampler` names."""
+        rl, engine, mesh = self.config.rl, learner.engine, self.runtime.mesh
+        if rl.sampler == "sharded":
+            return LockstepSampler(self.forward, engine, mesh, rl.max_sequences)
+        twin = self.start.spec(self.model(), mesh.device).forward
+        return GatheredSampler(twin, engine, mesh, rl.max_sequences)
 
     def _freeze(self, start: StartingModel) -> FrozenModel:
         spec = start.spec(start.meta_model(dropout=False, adapters=False), self.runtime.mesh.device)

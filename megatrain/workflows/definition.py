@@ -186,6 +186,13 @@ def _chained(kind: str, settings: Settings, own: Settings, earlier: list[Pipelin
         settings = merge(settings, {"rl": {"reward": {"model": _REFERENCE + rewards[-1].name}}})
     before = next((stage for stage in reversed(earlier) if stage.kind != "reward"), None)
     model = _section(settings, "model")
+    if (
+        kind == "distill"
+        and before
+        and before.kind != TOKENIZER
+        and not _section(settings, "distill").get("teacher")
+    ):
+        settings = merge(settings, {"distill": {"teacher": _REFERENCE + before.name}})
     if before and before.kind != TOKENIZER and not _section(own, "model").get("path"):
         # What a file that the entry extends says about its own starting model doesn't hold for this one.
         return merge(settings, {"model": {"path": _REFERENCE + before.name, "revision": None}})

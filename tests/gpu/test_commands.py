@@ -21,7 +21,7 @@ def test_the_doctor_finds_the_gpu(tmp_path):
     assert ", CUDA " in megatrain(tmp_path, "doctor")
 
 
-@pytest.mark.parametrize("stage", ["pretrain", "sft", "dpo", "reward", "rl"])
+@pytest.mark.parametrize("stage", ["pretrain", "sft", "dpo", "reward", "rl", "distill"])
 def test_each_demo_plans_its_micro_batch_and_finishes(tmp_path, stage):
     megatrain(tmp_path, stage, "--output_dir", "run", "--train.max_steps", "6", "--log.every", "1")
     log = (tmp_path / "run" / "train.log").read_text()

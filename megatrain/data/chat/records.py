@@ -65,6 +65,13 @@ def has_conversation(record: Record) -> bool:
     return _first_present(record, _PROMPT_FIELDS) is not None
 
 
+def has_reply(record: Record) -> bool:
+    """Whether there is more to it than a prompt for the model to answer."""
+    if not has_conversation(record) or _first_present(record, ("completion", "output")):
+        return True
+    return read_prompt(with_messages_parsed(record))[2]
+
+
 def adds_to_prompt(record: Record) -> bool:
     """Whether it has a field for the prompt that the first row rules didn't read."""
     names = ["system_prompt", "system_message", "context", *([] if "instruction" in record else ["history"])]

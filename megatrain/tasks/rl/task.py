@@ -16,8 +16,6 @@ from megatrain.data.batch import Encoded, Record, TokenRow
 from megatrain.data.chat.rows import PromptRow, single_document
 from megatrain.distributed.seeds import derive_seed
 from megatrain.errors import UserError
-from megatrain.inference.interface import Sampler
-from megatrain.inference.samplers import GatheredSampler, LockstepSampler
 from megatrain.tasks.rl.episodes import Episode
 from megatrain.tasks.rl.grpo import Grpo
 from megatrain.tasks.rl.policy import Policy
@@ -115,7 +113,7 @@ class Rl(Policy):
                 "Run sft first, or set chat.plain_text."
             )
         self._rollouts = Rollouts(
-            config, self._sampler(), self._rewards, self.tokenizer, self.start.stop_token_ids
+            config, self.build_sampler(self.learner), self._rewards, self.tokenizer, self.start.stop_token_ids
         )
         return learners
 
@@ -141,14 +139,6 @@ class Rl(Policy):
         path = self.config.rl.ppo.value_model
         return ValueModel(
             self.config, StartingModel.beside(self.start, path, "rl.ppo.value_model") if path else self.start
-        )
-
-    def _sampler(self) -> Sampler:
-        rl, engine, mesh = self.config.rl, self.learner.engine, self.runtime.mesh
-        if rl.sampler == "sharded":
-            return LockstepSampler(self.forward, engine, mesh, rl.max_sequences)
-        return GatheredSampler(
-            self.start.spec(self.model(), mesh.device).forward, engine, mesh, rl.max_sequences
         )
 
     def _longest_prompt(self) -> int:
