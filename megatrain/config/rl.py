@@ -20,6 +20,7 @@ from megatrain.config.section import Section
 _PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"normalize_advantages": False, "average": "constant"},
     "dapo": {"average": "token", "clip_high": 0.28, "mask_truncated": True},
+    "gspo": {"clip": 3e-4, "clip_high": 4e-4},
     "rloo": {"normalize_advantages": False},
     "ppo": {"average": "token", "group_size": 1, "kl": 0.05, "epochs": 4},
 }
@@ -67,7 +68,7 @@ class PpoConfig(Section):
 
 
 class RlConfig(Section):
-    algorithm: Literal["grpo", "dr_grpo", "dapo", "rloo", "ppo"] = "grpo"
+    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "rloo", "ppo"] = "grpo"
     """The method. It also sets the defaults of the keys that name it."""
     reward: Annotated[list[RewardConfig], BeforeValidator(_as_list)] = Field(default_factory=list)
     """One reward or a list to add up; each is a function's name or a mapping."""
@@ -88,15 +89,25 @@ class RlConfig(Section):
     kl: NonNegativeFloat = 0.0
     """Weight of the KL penalty; 0.05 under `ppo`. At 0 no reference model is loaded."""
     clip: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The importance ratio is clipped this far from 1."""
+    """The importance ratio is clipped this far from 1; 0.0003 under `gspo`."""
     clip_high: PositiveFloat | None = None
-    """Another distance for the upper side; 0.28 under `dapo`."""
+    """Another distance for the upper side; 0.28 under `dapo`, 0.0004 under `gspo`."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Weigh tokens by the trainer's probability over the sampler's, up to this."""
+    baseline: Literal["group", "batch"] = "group"
+    """Whose mean and standard deviation a reward is compared with."""
     normalize_advantages: bool = True
-    """Divide by the group's standard deviation, or for `ppo` whiten; false under `dr_grpo` and `rloo`."""
+    """Divide by the baseline's standard deviation, or for `ppo` whiten; false under `dr_grpo` and `rloo`."""
     average: Literal["sequence", "token", "constant"] = "sequence"
     """Average within each completion, over all tokens (`dapo`, `ppo`) or by the limit (`dr_grpo`)."""
     mask_truncated: bool = False
     """Leave completions that hit the length limit out of the loss; true under `dapo`."""
+    overlong_buffer: PositiveInt | None = None
+    """Over this many last tokens of `max_new_tokens`, the reward falls linearly by `overlong_penalty`."""
+    overlong_penalty: PositiveFloat = 1.0
+    """What a completion of the full length loses."""
+    resample: NonNegativeInt = 0
+    """Drop groups whose rewards are all equal, and sample up to this many more batches in their place."""
     epochs: PositiveInt = 1
     """Passes over each rollout; 4 under `ppo`."""
     minibatches: PositiveInt = 1
@@ -120,7 +131,17 @@ class RlConfig(Section):
             raise ValueError(
                 f"rl.ppo has no effect under {self.algorithm}; remove it, or set rl.algorithm: ppo"
             )
-        if self.algorithm != "ppo" and self.group_size < 2:
+        if self.baseline == "batch" and self.algorithm in ("ppo", "rloo"):
+            raise ValueError(f"{self.algorithm} has a baseline of its own; remove rl.baseline")
+        if self.resample and self.group_size < 2:
+            raise ValueError("resample looks for unequal rewards in a group; set rl.group_size to 2 or more")
+        if (self.overlong_buffer or 0) > self.max_new_tokens:
+            raise ValueError(
+                f"overlong_buffer is the end of max_new_tokens, so at most {self.max_new_tokens}"
+            )
+        if self.overlong_buffer is None and self.overlong_penalty != 1:
+            raise ValueError("overlong_penalty needs rl.overlong_buffer")
+        if self.algorithm != "ppo" and self.baseline == "group" and self.group_size < 2:
             raise ValueError(
                 f"{self.algorithm} compares a prompt's completions; set rl.group_size to 2 or more"
             )

@@ -55,6 +55,7 @@ THEIR_NAMES = {
     "rl.clip_high": "epsilon_high",
     "rl.epochs": "num_iterations num_ppo_epochs",
     "rl.normalize_advantages": "scale_rewards",
+    "rl.importance_cap": "vllm_importance_sampling_correction vllm_importance_sampling_clip_max",
     "rl.mask_truncated": "mask_truncated_completions",
 }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -57,6 +58,34 @@ class BatchTotals:
     """Since the intake was made, by the first rank's clock."""
 
 
+Taken = tuple[Batch[Any], GlobalBatch, BatchTotals]
+
+
+class StepData:
+    """What a step has consumed: its batch, and any more that its task asked for."""
+
+    def __init__(self, take: Callable[[], Taken], first: Taken, batch_size: int) -> None:
+        self._take, self._batch_size, self._count = take, batch_size, 1
+        self.batch, agreed, self.totals = first
+        self.agreed = replace(agreed, take_more=self._take_more)
+
+    def _take_more(self) -> GlobalBatch | None:
+        if self.totals.last:
+            return None
+        (batch, agreed, new), old = self._take(), self.totals
+        self.batch = replace(batch, counts=Counter(self.batch.counts) + Counter(batch.counts))
+        self.totals = replace(
+            new,
+            rows=old.rows + new.rows,
+            tokens=old.tokens + new.tokens,
+            targets=old.targets + new.targets,
+            batch_hash=old.batch_hash,
+            waited_s=old.waited_s + new.waited_s,
+        )
+        offset, self._count = self._count * self._batch_size, self._count + 1
+        return replace(agreed, indices=[offset + index for index in agreed.indices])
+
+
 class BadRowBook:
     """Counts each skipped row once, however many epochs or evaluations meet it."""
 
@@ -92,7 +121,7 @@ class Intake:
         step: int,
         stop_request: Callable[[], str | None] = lambda: None,
         error: Exception | None = None,
-    ) -> tuple[Batch[Any], GlobalBatch, BatchTotals]:
+    ) -> Taken:
         """Collective. Every rank raises if any asks to stop, or has an error of its own or its loader's."""
         report = _Report(failed=1)
         if error is None:

@@ -14,7 +14,7 @@ from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
 from megatrain.monitor.progress import Clock, Progress
 from megatrain.training.evaluation import Evaluator
-from megatrain.training.intake import BatchTotals, Intake
+from megatrain.training.intake import BatchTotals, Intake, StepData
 from megatrain.training.learner import NOT_FINITE, Learner
 from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
@@ -50,15 +50,15 @@ class Loop:
             if stop_after is not None and before.step >= stop_after:
                 return "train.stop_after"
             try:
-                batch, agreed, totals = self._take(loader, before.step + 1)
-            except StopAgreed as reason:
+                data = self._take(loader, before.step + 1)
+                lr = state.schedule.rate(_covered(before, data.totals))
+                result = self._update(data.agreed, lr)
+            except StopAgreed as reason:  # A task may raise it too, before it has changed anything.
                 return str(reason)
 
-            covered = Clock(1, totals.tokens, totals.consumed - before.consumed)
-            lr = state.schedule.rate(covered)
-            result = self._update(agreed, lr)
+            batch, totals = data.batch, data.totals
             if not result.skipped:
-                state.schedule.advance(covered + Clock(tokens=result.generated_tokens))
+                state.schedule.advance(_covered(before, totals) + Clock(tokens=result.generated_tokens))
             if result.skipped != LISTED:
                 state.guard.record(result.loss, applied=not result.skipped)
             state.progress = _advanced(before, totals, result, earlier_s)
@@ -76,9 +76,12 @@ class Loop:
                     call(before, state.progress, result)
         return None
 
-    def _take(self, loader: Iterator[Batch[Any]], step: int) -> tuple[Batch[Any], GlobalBatch, BatchTotals]:
+    def _take(self, loader: Iterator[Batch[Any]], step: int) -> StepData:
         try:
-            return self.intake.take(loader, step, self.watcher.stop_request, self.saver.failure())
+            first = self.intake.take(loader, step, self.watcher.stop_request, self.saver.failure())
+            return StepData(
+                partial(self.intake.take, loader, step), first, self.config.train.batch_size_at(step)
+            )
         except UserError:
             # Keep the steps made. But a first checkpoint would only make the run refuse the repaired data.
             if self.saver.saved_step is not None:
@@ -93,6 +96,8 @@ class Loop:
         try:
             skip_reason = partial(self.state.guard.skip_reason, batch.step)
             return self.learner.task.train_global_batch(self.learner, batch, lr, skip_reason)
+        except StopAgreed:
+            raise
         except Exception as error:
             with suppress(UserError):
                 self.reporter.crash(batch, describe(error))
@@ -128,6 +133,10 @@ class Loop:
                 "if the model has diverged, branch from an earlier checkpoint instead"
             )
         raise UserError(f"{skips} steps in a row, up to {step}, made no update: {result.skipped}. {advice}")
+
+
+def _covered(before: Progress, totals: BatchTotals) -> Clock:
+    return Clock(1, totals.tokens, totals.consumed - before.consumed)
 
 
 def _advanced(before: Progress, totals: BatchTotals, result: StepResult, earlier_s: float) -> Progress:

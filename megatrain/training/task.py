@@ -59,6 +59,8 @@ class GlobalBatch:
     """The most that any rank needs."""
     origins: Sequence[str] = ()
     """Where each row came from, for people to read."""
+    take_more: Callable[[], "GlobalBatch | None"] = lambda: None
+    """Collective. The data's next batch as a further part of this step; None where the data has ended."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,11 @@ def group_advantages(rewards_M: Floats, normalize: bool) -> Floats:
     return centred / (np.nanstd(rewards_M, ddof=1) + _STD_FLOOR) if normalize else centred
 
 
+def overlong_penalties(lengths_M: Floats, limit: int, buffer: int) -> Floats:
+    """DAPO's: 0 until the last `buffer` tokens before the limit, and then down to -1."""
+    return np.minimum(0, (limit - buffer - lengths_M) / buffer)
+
+
 def leave_one_out_advantages(rewards_M: Floats) -> Floats:
     """RLOO's: the reward less the mean of the others."""
     known = int((~np.isnan(rewards_M)).sum())

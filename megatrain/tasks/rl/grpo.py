@@ -1,4 +1,4 @@
-"""GRPO, Dr. GRPO, DAPO and RLOO: a completion's baseline is the other completions of its prompt."""
+"""GRPO, Dr. GRPO, DAPO, GSPO and RLOO: a completion's baseline is the rewards of other completions."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Grpo:
         if penalises_reward:
             policy.record_log_probs(episodes)
             rewards = rewards - np.array([policy.kl_penalties(episode).sum() for episode in episodes])
-        advantages = [each for group in rollout.groups(rewards) for each in self._advantages(group)]
+        advantages = self._advantages(rollout, rewards)
         for episode, advantage in zip(episodes, advantages, strict=True):
             episode.advantages = np.full(len(episode.ids), advantage)
         if not penalises_reward:
@@ -30,7 +30,14 @@ class Grpo:
     def learn(self, episodes: list[Episode], lr: float, skip_reason: SkipCheck) -> StepResult:
         return self._policy.learn(episodes, lr, skip_reason)
 
-    def _advantages(self, rewards: Floats) -> Floats:
+    def _advantages(self, rollout: Rollout, rewards: Floats) -> list[float]:
+        groups, normalize = rollout.groups(rewards), self._config.normalize_advantages
         if self._config.algorithm == "rloo":
-            return leave_one_out_advantages(rewards)
-        return group_advantages(rewards, self._config.normalize_advantages)
+            return [each for group in groups for each in leave_one_out_advantages(group)]
+        if self._config.baseline == "group":
+            return [each for group in groups for each in group_advantages(group, normalize)]
+        own = list(zip(rollout.prompt_indices, groups.tolist(), strict=True))
+        everyones = dict(sorted(each for part in self._policy.runtime.mesh.data.gather(own) for each in part))
+        advantages = group_advantages(np.ravel(list(everyones.values())), normalize)
+        by_prompt = dict(zip(everyones, advantages.reshape(-1, self._config.group_size), strict=True))
+        return [each for index in rollout.prompt_indices for each in by_prompt[index]]

@@ -16,6 +16,11 @@ def clipped_policy_loss(
     return torch.where(clipped > free, clipped, free), clipped > free
 
 
+def importance_weights(log_ratios: Tensor, cap: float | None) -> Tensor:
+    """From the trainer's log-probabilities less the sampler's. Without a cap there is no correction."""
+    return _exp(log_ratios).clamp(max=cap) if cap else torch.ones_like(log_ratios)
+
+
 def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
     """An estimate of KL(policy, reference) from the policy's samples that is never negative."""
     log_ratios = reference_log_probs - log_probs

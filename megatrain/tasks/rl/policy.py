@@ -9,7 +9,7 @@ from torch import Tensor
 from megatrain.kernels.packing import Packed, to_device
 from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.rl.episodes import Episode, EpisodeTask
-from megatrain.tasks.rl.losses import clipped_policy_loss, kl_estimate, kl_loss
+from megatrain.tasks.rl.losses import clipped_policy_loss, importance_weights, kl_estimate, kl_loss
 from megatrain.training.language_task import FrozenModel
 from megatrain.training.task import SkipCheck, Step, StepResult
 
@@ -60,11 +60,12 @@ class Policy(EpisodeTask):
         log_probs_N = model.log_probs(batch, self.config.rl.temperature)
         old_N = self.joined(batch, "old_log_probs") if self._keeps_old else log_probs_N.detach()
         weights_N = self.joined(batch, "token_weight")
-        total, clipped = self._surrogate(log_probs_N - old_N, weights_N, batch)
+        gaps_N = old_N - self.joined(batch, "sampler_log_probs")
+        total, clipped = self._surrogate(log_probs_N - old_N, gaps_N, weights_N, batch)
         parts = {
             "targets": old_N.new_full((), len(old_N)),
             "clip_share": clipped,
-            "sampler_gap": (old_N - self.joined(batch, "sampler_log_probs")).abs().sum(),
+            "sampler_gap": gaps_N.abs().sum(),
         }
         if self.uses_reference:
             reference_N = self.joined(batch, "reference_log_probs")
@@ -75,15 +76,24 @@ class Policy(EpisodeTask):
                 )
         return {"loss": total} | parts
 
-    def _surrogate(self, log_ratios_N: Tensor, weights_N: Tensor, batch: Packed) -> tuple[Tensor, Tensor]:
+    def _surrogate(
+        self, log_ratios_N: Tensor, gaps_N: Tensor, weights_N: Tensor, batch: Packed
+    ) -> tuple[Tensor, Tensor]:
         """The summed loss, and how many tokens it clipped."""
-        bounds = self.config.rl.clip, self.config.rl.clip_high or self.config.rl.clip
-        advantages_N = self.joined(batch, "advantages")
-        if self.config.rl.algorithm != "rloo":
+        rl, advantages_N = self.config.rl, self.joined(batch, "advantages")
+        bounds = rl.clip, rl.clip_high or rl.clip
+        weights_N = weights_N * importance_weights(gaps_N, rl.importance_cap)
+        if rl.algorithm not in ("gspo", "rloo"):
             losses_N, clipped_N = clipped_policy_loss(log_ratios_N, advantages_N, *bounds)
             return (losses_N * weights_N).sum(), clipped_N.sum()
-        # RLOO takes a whole completion as one action.
         lengths_S = to_device(batch.target_counts, log_ratios_N.device)
-        advantages_S = advantages_N[lengths_S.cumsum(0) - 1]
-        losses_S, clipped_S = clipped_policy_loss(batch.sum_by_sequence(log_ratios_N), advantages_S, *bounds)
-        return losses_S.sum(), (clipped_S * lengths_S).sum()
+        advantages_S, log_ratios_S = (
+            advantages_N[lengths_S.cumsum(0) - 1],
+            batch.sum_by_sequence(log_ratios_N),
+        )
+        if rl.algorithm == "gspo":  # The geometric mean of the tokens' ratios.
+            log_ratios_S, weights_S = log_ratios_S / lengths_S, batch.sum_by_sequence(weights_N)
+        else:  # RLOO takes a whole completion as one action.
+            weights_S = importance_weights(batch.sum_by_sequence(gaps_N), rl.importance_cap)
+        losses_S, clipped_S = clipped_policy_loss(log_ratios_S, advantages_S, *bounds)
+        return (losses_S * weights_S).sum(), (clipped_S * lengths_S).sum()

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
+import numpy as np
+
+from megatrain.config.rl import RlConfig
 from megatrain.config.schema import Config
 from megatrain.data.chat.rows import PromptRow
 from megatrain.distributed.seeds import derive_seed
 from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
-from megatrain.tasks.rl.advantages import Floats
+from megatrain.tasks.rl.advantages import Floats, has_signal, overlong_penalties
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
 from megatrain.training.task import GlobalBatch
@@ -32,6 +36,30 @@ class Rollout:
     def indexed(self) -> Iterator[tuple[int, Sample]]:
         for position, sample in enumerate(self.samples):
             yield self.prompt_indices[position // self.group_size], sample
+
+    def __add__(self, other: "Rollout") -> "Rollout":
+        indices = self.prompt_indices + other.prompt_indices
+        return Rollout(self.samples + other.samples, self.scores + other.scores, indices, self.group_size)
+
+    def with_signal(self) -> list[int]:
+        """The prompts whose completions' rewards differ."""
+        groups = zip(self.prompt_indices, self.groups(self.scores.total), strict=True)
+        return [index for index, rewards in groups if has_signal(rewards)]
+
+    def of_prompts(self, indices: list[int]) -> "Rollout":
+        """Those prompts' groups, with their total rewards alone."""
+        kept = np.repeat(np.isin(self.prompt_indices, indices), self.group_size)
+        scores = replace(self.scores, total=self.scores.total[kept], by_name={})
+        return Rollout(list(compress(self.samples, kept)), scores, indices, self.group_size)
+
+    def with_overlong_penalty(self, rl: RlConfig) -> "Rollout":
+        if not rl.overlong_buffer:
+            return self
+        lengths = np.array([len(sample.completion.log_probs) for sample in self.samples], np.float64)
+        penalties = overlong_penalties(lengths, rl.max_new_tokens, rl.overlong_buffer)
+        total = self.scores.total + rl.overlong_penalty * penalties
+        by_name = self.scores.by_name | {"overlong_penalty": penalties}
+        return replace(self, scores=replace(self.scores, total=total, by_name=by_name))
 
 
 class Rollouts:
@@ -65,9 +93,8 @@ class Rollouts:
         requests = [Request(row.input_ids, own) for row, own in zip(batch.rows, seeds, strict=True)]
         groups = zip(batch.rows, batch.origins, self._sampler.sample(requests, rules), strict=True)
         samples = [sample for row, origin, group in groups for sample in self._samples(row, origin, group)]
-        return Rollout(
-            samples, self._rewards.score(samples, steps_done), batch.indices, len(seeds[0]) if seeds else 1
-        )
+        group_size = len(seeds[0]) if seeds else self._rl.group_size
+        return Rollout(samples, self._rewards.score(samples, steps_done), batch.indices, group_size)
 
     def _samples(self, row: PromptRow, origin: str, group: list[Completion]) -> Iterator[Sample]:
         written = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1].get("content", ""))

@@ -23,7 +23,7 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
         "entropy": -np.concatenate([np.zeros(0), *(completion.log_probs for completion in completions)]),
         **{f"logged/{name}": values for name, values in scores.logged.metrics.items()},
     }
-    if rollout.group_size > 1:
+    if rollout.group_size > 1 and rollout.samples:
         figures["no_signal"] = [not has_signal(group) for group in rollout.groups(scores.total)]
     own: dict[str, float] = {}
     for name, values in figures.items():

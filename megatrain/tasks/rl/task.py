@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.config.data import listed
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Encoded, Record, TokenRow
@@ -21,7 +22,7 @@ from megatrain.tasks.rl.grpo import Grpo
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.ppo import Ppo, ValueModel
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards
-from megatrain.tasks.rl.rollout import Rollouts
+from megatrain.tasks.rl.rollout import Rollout, Rollouts
 from megatrain.tasks.rl.summary import example_completions, rollout_sums
 from megatrain.training.language_task import StepPlan
 from megatrain.training.learner import Learner
@@ -60,13 +61,15 @@ class Rl(Policy):
     def train_global_batch(
         self, learner: Learner, batch: GlobalBatch, lr: float, skip_reason: SkipCheck
     ) -> StepResult:
-        rollout, ranks = self._rollouts.for_training(batch), self.runtime.mesh.data
-        episodes = self._algorithm.prepare(rollout)
-        updates = _merged(
-            [self._algorithm.learn(part, lr, skip_reason) for part in self._minibatches(episodes, batch)]
-        )
+        rl, ranks = self.config.rl, self.runtime.mesh.data
+        sampled = self._sample(batch)
+        rollout = sampled.with_overlong_penalty(rl)
+        trained = rollout.of_prompts(sampled.with_signal()) if rl.resample else rollout
+        prompts = sorted(index for indices in ranks.gather(trained.prompt_indices) for index in indices)
+        parts = self._minibatches(self._algorithm.prepare(trained), prompts, batch.step)
+        updates = _merged([self._algorithm.learn(part, lr, skip_reason) for part in parts])
         sums = rollout_sums(rollout, ranks)
-        metrics = means_of(sums, batch.weight)
+        metrics = means_of(sums, batch.weight) | ({"groups": len(prompts)} if rl.resample else {})
         self._warn_if_idle(metrics)
         return replace(
             updates,
@@ -133,6 +136,17 @@ class Rl(Policy):
             reward_models=[reward.model for reward in rl.reward if reward.model],
         )
 
+    def _sample(self, batch: GlobalBatch) -> Rollout:
+        """Under `rl.resample`, further batches too, until as many groups have signal as one has prompts."""
+        rollout, ranks = self._rollouts.for_training(batch), self.runtime.mesh.data
+        for _ in range(self.config.rl.resample):
+            if sum(ranks.gather(len(rollout.with_signal()))) >= batch.weight or not (
+                more := batch.take_more()
+            ):
+                break
+            rollout += self._rollouts.for_training(more)
+        return rollout
+
     def _value_model(self) -> ValueModel | None:
         if self.config.rl.algorithm != "ppo":
             return None
@@ -151,15 +165,12 @@ class Rl(Policy):
             )
         return min(self.config.data.seq_len, positions - new_tokens)
 
-    def _minibatches(self, episodes: list[Episode], batch: GlobalBatch) -> Iterator[list[Episode]]:
+    def _minibatches(self, episodes: list[Episode], prompts: list[int], step: int) -> Iterator[list[Episode]]:
         """Each epoch deals the global batch's prompts anew, whichever ranks hold them."""
-        prompts = sorted(
-            index for indices in self.runtime.mesh.data.gather(batch.indices) for index in indices
-        )
-        generator = np.random.default_rng(derive_seed(self.config.seed, "minibatches", batch.step))
+        generator = np.random.default_rng(derive_seed(self.config.seed, "minibatches", step))
         for _ in range(self.config.rl.epochs):
             for part in np.array_split(
-                generator.permutation(prompts), min(self.config.rl.minibatches, len(prompts))
+                generator.permutation(prompts), min(self.config.rl.minibatches, len(prompts) or 1)
             ):
                 chosen = set(part.tolist())
                 yield [episode for episode in episodes if episode.prompt_index in chosen]
@@ -204,6 +215,12 @@ def _check(config: Config) -> None:
         raise UserError(
             f"rl.minibatches ({config.rl.minibatches}) divides a step's prompts, so it can't exceed "
             f"train.batch_size ({config.train.batch_size})"
+        )
+    has_schedule = any(isinstance(source.weight, dict) for source in listed(config.data.train))
+    if config.rl.resample and (config.train.batch_ramp or has_schedule):
+        raise UserError(
+            "rl.resample reads a varying number of batches in a step, so train.batch_ramp and a source's "
+            "weights by step can't go with it"
         )
     if config.rl.ppo.value_lr and not config.optim.lr:
         raise UserError("rl.ppo.value_lr follows the schedule of optim.lr, so that must be above 0")

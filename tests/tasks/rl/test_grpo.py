@@ -18,6 +18,12 @@ CASES = {
         {"rl.algorithm": "dapo", "rl.epochs": 3},
         {"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": True, "num_iterations": 3},
     ),
+    "gspo": (
+        {"rl.algorithm": "gspo", "rl.epochs": 3, "rl.kl": 0.2},
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "num_iterations": 3, "beta": 0.2}
+        | {"epsilon": 3e-4, "epsilon_high": 4e-4},
+    ),
+    "overlong": ({"rl.overlong_buffer": 3, "rl.overlong_penalty": 0.5}, {"loss_type": "grpo"}),
     "rloo": ({"rl.algorithm": "rloo", "rl.kl": 0.3, "rl.epochs": 2}, {"beta": 0.3, "num_iterations": 2}),
 }
 
@@ -27,6 +33,13 @@ def runs(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("grpo")
     train(1, "rl", *(toy_settings(toy, folder / name, ours) for name, (ours, _) in CASES.items()))
     return folder
+
+
+def score_with_penalty(**given):
+    from trl.rewards import get_soft_overlong_punishment
+
+    pairs = zip(score(**given), get_soft_overlong_punishment(NEW_TOKENS, 3)(**given), strict=True)
+    return [None if reward is None else reward + 0.5 * penalty for reward, penalty in pairs]
 
 
 def trl_trainer(toy, folder, name):
@@ -51,7 +64,8 @@ def trl_trainer(toy, folder, name):
         datasets.Dataset.from_dict({"prompt": ["a"]}),
         AutoTokenizer.from_pretrained(toy / "llama"),
     )
-    trainer = kind(load_plainly(toy / "llama"), score, arguments, data, processing_class=tokenizer)
+    reward = score_with_penalty if name == "overlong" else score
+    trainer = kind(load_plainly(toy / "llama"), reward, arguments, data, processing_class=tokenizer)
     trainer.current_gradient_accumulation_steps = 1
     for model in filter(None, (trainer.model, trainer.ref_model)):
         for layer in model.model.layers:
@@ -85,7 +99,9 @@ def test_losses_and_updates_match_trl(toy, runs, tmp_path, name):
 def test_those_runs_met_every_special_case(runs):
     for key in ("clip_share", "truncated", "no_signal", "reward_missing"):
         assert 0 < max(column(runs / "dapo", key)) < 1, key
-    assert max(column(runs / "rloo", "clip_share")) > 0
+    for name in ("rloo", "gspo"):
+        assert 0 < max(column(runs / name, "clip_share")) < 1
+    assert min(column(runs / "overlong", "reward/overlong_penalty")) < 0
     assert min(column(runs / "grpo_kl", "kl")) > 0
 
 

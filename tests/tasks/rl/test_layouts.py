@@ -11,6 +11,7 @@ METHODS = {
     "grpo": {},
     "ppo": {"rl.algorithm": "ppo", "rl.epochs": 2, "rl.minibatches": 2, "rl.group_size": 2},
     "lora": {"rl.algorithm": "ppo", "rl.epochs": 1, "lora.rank": 2},
+    "resampled": {"rl.algorithm": "gspo", "rl.resample": 2, "rl.baseline": "batch", "train.batch_size": 3},
     # With one prompt, a rank has nothing to do; and this model runs on its own cache and attention.
     "idle_rank": {"rl.algorithm": "rloo", "train.batch_size": 1, "model.path": "bloom", "optim.lr": 0.005},
 }
@@ -23,10 +24,11 @@ LAYOUTS = {
     ("ppo", "zero3"): ZERO[3] | {"train.micro_batch_size": 1},
     ("lora", "fsdp"): FSDP,
     ("lora", "zero3"): ZERO[3],
+    ("resampled", "zero2"): ZERO[2] | {"train.micro_batch_size": 3},
     ("idle_rank", "fsdp_sharded"): FSDP | SHARDED,
     ("idle_rank", "zero3"): ZERO[3],
 }
-RESUMED = [("grpo", "fsdp"), ("ppo", "zero3"), ("lora", "fsdp")]
+RESUMED = [("grpo", "fsdp"), ("ppo", "zero3"), ("lora", "fsdp"), ("resampled", "zero2")]
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 from transformers.trainer_callback import TrainerState
@@ -27,6 +28,18 @@ class RewardScores:
     """The weighted sum of the rewards that a sample has."""
     by_name: dict[str, Floats]
     logged: Context
+
+    def __add__(self, other: "RewardScores") -> "RewardScores":
+        def joined(first: dict[str, list[Any]], second: dict[str, list[Any]]) -> dict[str, list[Any]]:
+            return {name: first.get(name, []) + second.get(name, []) for name in first | second}
+
+        logged = replace(
+            self.logged,
+            metrics=joined(self.logged.metrics, other.logged.metrics),
+            extras=joined(self.logged.extras, other.logged.extras),
+        )
+        by_name = {name: np.r_[each, other.by_name[name]] for name, each in self.by_name.items()}
+        return RewardScores(np.r_[self.total, other.total], by_name, logged)
 
 
 class Rewards:
