@@ -39,6 +39,12 @@ _ARCHITECTURES = {
     | _EXPERTS
     | {"head_dim": 8, "intermediate_size_mlp": 40, "no_rope_layers": [1, 0]}
     | {"attention_chunk_size": 4, "floor_scale": 3, "attn_scale": 1.0},
+    "deepseek_v3": _SIZES
+    | {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "kv_lora_rank": 16, "q_lora_rank": 16}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
+    "qwen3_moe": _SIZES | _EXPERTS | {"moe_intermediate_size": 16, "router_aux_loss_coef": 0.5},
+    "ernie4_5_moe": _SIZES | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
     "qwen3_5_text": _SIZES | _DELTA_RULE,
     "bamba": _SIZES | _MAMBA | {"attn_layer_indices": [1]},
     "jamba": _SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "mamba_d_state": 4},

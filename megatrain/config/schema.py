@@ -90,6 +90,17 @@ class LoraConfig(Section):
     """Names of the modules to adapt, or a regular expression, as `peft` takes them."""
 
 
+class MoeConfig(Section):
+    balance: Literal["auto", "bias", "batch", "row", "none"] = "auto"
+    """How experts are kept evenly used: by the routing bias, or a loss on the batch's or each row's loads."""
+    bias_rate: PositiveFloat = 0.001
+    """How far an update moves the routing bias under `bias`."""
+    loss_weight: PositiveFloat | None = None
+    """Of the loss under `batch` and `row`; the model's `router_aux_loss_coef` by default, or else 0.01."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log-partition of the routers' logits in the loss."""
+
+
 class FsdpConfig(Section):
     sharding: Literal["full", "hybrid", "replicate"] = "full"
     """Shard over all ranks, within groups that replicate each other, or not at all."""
@@ -309,6 +320,7 @@ class Config(Section):
     """On a GPU, let fp32 matrix products use TensorFloat-32."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
+    moe: MoeConfig = Field(default_factory=MoeConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     chat: ChatConfig = Field(default_factory=ChatConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)

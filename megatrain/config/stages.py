@@ -27,7 +27,7 @@ class Stage:
 
 
 _TUNING = {"optim.betas": [0.9, 0.999], "optim.weight_decay": 0.0, "data.seq_len": 2048}
-NO_Z_LOSS = {"train.z_loss": "it is a term of the next-token loss"}
+NO_Z_LOSS = dict.fromkeys(["train.z_loss", "moe.z_loss"], "it is a term of the next-token loss")
 _SAMPLER_KEYS = (
     "max_new_tokens",
     "temperature",
@@ -161,7 +161,7 @@ CUSTOM = Stage(
     # Whether compiling pays is judged from tokens, which a plain task's rows don't have.
     defaults={"compile": False},
     refused={
-        **dict.fromkeys([*_MODEL_KEYS, "lora."], "its model() builds the model"),
+        **dict.fromkeys([*_MODEL_KEYS, "lora.", "moe."], "its model() builds the model"),
         **dict.fromkeys(["chat.", "data.seq_len", "data.isolate_documents"], "its encode() makes the rows"),
         **dict.fromkeys(["dpo.", "rl.", "train.z_loss"], "its loss() is the whole loss"),
         **dict.fromkeys(["log.prompts", "log.sample_tokens"], "its sample() makes the samples"),

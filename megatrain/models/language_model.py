@@ -1,7 +1,7 @@
 """A `transformers` model run on packed micro-batches."""
 
-import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from megatrain.kernels.packing import Group, Packed, pack_groups, to_device
 from megatrain.models.hf.architecture import base_model
 from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
 from megatrain.models.lora import as_one_product
+from megatrain.models.routing import Routing
 
 Isolation = Literal["packed", "hybrid", "masked", "padded"]
 
@@ -58,6 +59,7 @@ class LanguageModel:
     def __init__(self, model: PreTrainedModel, path: ForwardPath) -> None:
         self.model, self.path = model, path
         self.compiled = False
+        self.routing: Routing | None = None
         self._config = model.config.get_text_config()
         self._backbone = base_model(model)
         if path.uses_our_attention:
@@ -65,8 +67,6 @@ class LanguageModel:
             prepare_for_packing(self._backbone)
         elif getattr(self._config, "attn_logit_softcapping", None):
             self._config._attn_implementation = "eager"  # PyTorch's kernel would leave the cap out.
-        self._balancing_loss = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
-        self.balancing_weight = getattr(model, "router_aux_loss_coef", 0) if self._balancing_loss else 0
 
     def pack_groups(self, groups: Sequence[Group], device: torch.device) -> Packed:
         """With each prompt computed once, where the model allows it."""
@@ -77,7 +77,7 @@ class LanguageModel:
 
         Without gradients, as in evaluation, the loss is the cross-entropy alone.
         """
-        output_TX, routers = self._run(packed, self.path.fused_head, routers=bool(self.balancing_weight))
+        output_TX, router_sums = self._run(packed, self.path.fused_head)
         output_NX = output_TX.index_select(0, packed.sources_N)
         if self.path.fused_head:
             hidden_NE, head = self._head(output_NX)
@@ -88,9 +88,9 @@ class LanguageModel:
         parts = {"cross_entropy": -scores.log_probs_N.sum()}
         if z_weight:
             parts["z_loss"] = scores.log_partitions_N.square().sum()
-        if routers:
-            parts["balancing_loss"] = self._balance(routers, packed)
-            total = total + self.balancing_weight * parts["balancing_loss"]
+        if self.routing and router_sums is not None:
+            for name, term in self.routing.losses(router_sums, packed).items():
+                parts[name], total = term, total + self.routing.weights[name] * term
         loss = total if torch.is_grad_enabled() else parts["cross_entropy"]
         return {"loss": loss} | (parts if len(parts) > 1 else {})
 
@@ -127,18 +127,14 @@ class LanguageModel:
         """A scalar head's output at those tokens."""
         return self.model.score(self._run(packed, backbone=True)[0].index_select(0, tokens))[:, 0].float()
 
-    def _run(self, packed: Packed, backbone: bool, routers: bool = False) -> tuple[Tensor, list[Tensor]]:
-        """Each token's hidden state (of the backbone) or logits, and each router's logits."""
+    def _run(self, packed: Packed, backbone: bool) -> tuple[Tensor, Tensor | None]:
+        """Each token's hidden state (of the backbone) or logits, and the routers' sums."""
         inputs, real_tokens = self._inputs(packed)
-        if routers:
-            inputs["output_router_logits"] = True
-        outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)
-        parts = [outputs.last_hidden_state if backbone else outputs.logits]
-        parts += outputs.router_logits if routers else []
-        first, *rest = (part.flatten(0, -2) for part in parts if part is not None)
-        if real_tokens is None:
-            return first, rest
-        return first[real_tokens], [part[real_tokens] for part in rest]
+        with self.routing.watching() if self.routing else nullcontext():
+            outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)
+        output_TX = (outputs.last_hidden_state if backbone else outputs.logits).flatten(0, -2)
+        sums = self.routing.sums(packed, real_tokens) if self.routing else None
+        return output_TX if real_tokens is None else output_TX[real_tokens], sums
 
     def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
         if self.path.isolation == "padded":
@@ -168,13 +164,3 @@ class LanguageModel:
         softcap = getattr(config, "final_logit_softcapping", None)
         hidden_NE, weight_VE = as_one_product(layer, hidden_NE)
         return hidden_NE, Head(weight_VE, layer.bias, scale, softcap, temperature, self.compiled)
-
-    def _balance(self, routers: list[Tensor], packed: Packed) -> Tensor:
-        """Balanced within each row, so that the loss doesn't depend on which rows share a micro-batch."""
-        assert self._balancing_loss is not None
-        experts, chosen = routers[0].shape[-1], self.model.num_experts_per_tok
-        losses = [
-            self._balancing_loss(tuple(router[start:end] for router in routers), experts, chosen) * targets
-            for (start, end), targets in zip(packed.spans, packed.target_counts, strict=True)
-        ]
-        return torch.stack(losses).sum()

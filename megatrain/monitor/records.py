@@ -10,6 +10,7 @@ from megatrain.errors import UserError
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+EXPERT_LOADS = "expert_loads.json"
 
 _LARGEST = 1e100
 

@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError, printable
-from megatrain.monitor.records import METRICS, SAMPLES, is_number, read_records
+from megatrain.monitor.records import EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
 from megatrain.monitor.run_folder import RunFolder
 
 Floats = NDArray[np.floating]
@@ -44,6 +44,8 @@ class History:
     """Only finite numbers, and no series without any."""
     samples: list[dict[str, Any]]
     """Of the last step that has some."""
+    expert_loads: dict[str, Any] | None = None
+    """Its `step`, and the `layers`: each expert's tokens over the mean."""
 
     def last(self, metric: str) -> float | None:
         return self.series[metric].values[-1] if metric in self.series else None
@@ -76,7 +78,16 @@ def read_history(name: str, path: Path) -> History:
             samples.clear()
         samples.append(record)
     folder = RunFolder(str(path))
-    return History(name, folder.status(), folder.config(), dict(series), samples)
+    return History(name, folder.status(), folder.config(), dict(series), samples, _expert_loads(path))
+
+
+def _expert_loads(path: Path) -> dict[str, Any] | None:
+    for record in read_records(path / EXPERT_LOADS):
+        layers = record.get("layers")
+        rows = layers.values() if isinstance(layers, dict) else ()
+        if rows and all(isinstance(row, list) and all(map(is_number, row)) for row in rows):
+            return record
+    return None
 
 
 def write_report(runs: list[History], out: Path, x: str = "step") -> None:

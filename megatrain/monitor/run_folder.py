@@ -20,7 +20,7 @@ State = Literal["running", "stopped", "finished", "failed"]
 _CONFIG_HEADER = "# The resolved configuration, which megatrain rewrites at each start.\n"
 _RESULTS = (
     *("checkpoints", "final", "base", "value_base", "tensorboard", "config.yaml", "status.json", "train.log"),
-    *("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl"),
+    *("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl", "expert_loads.json"),
     *("profile", "wandb", "wandb_id.txt", "aim_id.txt"),
 )
 

@@ -29,6 +29,7 @@ from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
 from megatrain.models.spec import ModelSpec, evaluating
+from megatrain.training.balancing import Balancer
 from megatrain.training.hooks import PromptAnswers
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
@@ -242,13 +243,6 @@ class LanguageTask(Task):
                 "No gradient reaches %s: the model's forward pass on text doesn't use them.",
                 listed(unreached),
             )
-        has_next_token_loss = "train.z_loss" not in self.describe_stage().refused
-        if is_built_in and runtime.folder and spec.forward.balancing_weight and not has_next_token_loss:
-            logger.warning(
-                "This stage leaves out the experts' balancing loss (router_aux_loss_coef %g), "
-                "which is a term of pretraining and SFT only.",
-                spec.forward.balancing_weight,
-            )
         self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec
@@ -257,7 +251,11 @@ class LanguageTask(Task):
         with runtime.mesh.world.together():
             for name in (name for name, each in self._frozen_starts.items() if not each.source.has_weights):
                 raise UserError(f"{name}: {self.frozen_models()[name]} has no weights; name a trained model")
+        spec = runtime.spec_of(self)
+        balancer = Balancer.of(spec.module, self.describe_stage(), runtime)
         learner = runtime.learner(self)
+        if balancer:
+            learner.balancer, spec.forward.routing = balancer, balancer.routing
         if self.config.log.prompts:
             runtime.after_step.append(PromptAnswers(self.start, learner, runtime).after_step)
         if self.policy_is_reference:

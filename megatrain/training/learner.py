@@ -20,6 +20,7 @@ from megatrain.kernels.packing import to_device
 from megatrain.models.plain import autocast
 from megatrain.models.spec import ModelSpec, Weights, evaluating
 from megatrain.optim.optimizers import set_learning_rate
+from megatrain.training.balancing import Balancer
 from megatrain.training.module_checks import ModuleChecks
 from megatrain.training.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
 
@@ -71,6 +72,7 @@ class Learner:
         self.is_plain = spec.forward is None
         """No source holds a plain module's frozen weights, so checkpoints do."""
         self.model: Any = spec.module if self.is_plain else spec.forward
+        self.balancer: Balancer | None = None
         self._runtime, self._mesh, self._part_names = runtime, runtime.mesh, ["loss"]
         self._checks = ModuleChecks(spec, self._mesh.shard, runtime.first_step) if self.is_plain else None
         with self._mesh.world.together():
@@ -95,15 +97,20 @@ class Learner:
             for index, (collated, step, is_real) in enumerate(self._micro_batches(batch, training=True)):
                 compute = partial(self._loss, collated, step, is_real / batch.weight, sums)
                 self.engine.accumulate(compute, last=index + 1 == batch.micro_batches)
+        if self.balancer:
+            self.balancer.collect()
         parts = {
             name: total / batch.weight for name, total in self._reduced(sums, self.engine.reduce).items()
         }
         loss = parts.pop("loss")
+        parts |= self.balancer.metrics() if self.balancer else {}
         if reason := skip_reason(loss):
             self.engine.discard()
             return StepResult(loss, math.nan, reason, parts)
         set_learning_rate(self.engine.optimizer, lr)
         update = self.engine.apply()
+        if self.balancer and update.applied:
+            self.balancer.after_update()
         return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, parts)
 
     def score(self, batch: GlobalBatch) -> dict[str, float]:
@@ -133,6 +140,8 @@ class Learner:
             yield map_tensors(lambda tensor: tensor.to(device), task.collate(rows)), step, part is not None
 
     def _loss(self, collated: Any, step: Step, factor: float, sums: dict[str, Tensor]) -> Tensor:
+        if self.balancer:
+            self.balancer.routing.is_counting = step.training and bool(factor)
         with ExitStack() as stack:
             if self._checks:
                 stack.enter_context(self._checks.same_block_calls(step.number))

@@ -64,6 +64,8 @@ class RunState:
             scale = learner.engine.loss_scale()
             state[f"{prefix}optimizer"] = describe_optimizer(learner.engine, self._config.optim)
             state[f"{prefix}scaler"] = scale and scale._asdict()
+            if learner.balancer:
+                state[f"{prefix}moe"] = learner.balancer.state()
         return state
 
     def tensors(self, learners: Learners) -> dict[str, Shard]:

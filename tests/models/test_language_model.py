@@ -48,7 +48,6 @@ def test_the_chosen_path_gives_each_document_the_gradient_that_it_gets_alone(nam
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(name), attn_implementation="eager")
-    model.router_aux_loss_coef = 0
     rows, parameters = [row_of(9, 1, 14), row_of(3, 70, 8)], dict(model.named_parameters())
     expected = next_token_loss(model, rows)
     actual = LanguageModel(model, path).next_token_loss(pack_rows(rows, CPU))["loss"] / sum(

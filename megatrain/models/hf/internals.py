@@ -1,8 +1,9 @@
-"""Every use of transformers' undocumented names: the conversions between file keys and module names."""
+"""Every use of transformers' undocumented names: conversions of file keys, and grouped experts."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+from transformers.integrations.moe import _default_apply_gate, grouped_mm_experts_forward
 
 LazyTensors = Mapping[str, Callable[[], torch.Tensor]]
 
@@ -74,6 +76,14 @@ def to_file_layout(
             yield from (
                 (apply_renamings(each, renamings), value) for each, value in _run(converter, key, model)
             )
+
+
+def run_by_groups(experts: Any) -> None:
+    """Give Llama 4's experts the forward pass that all others have."""
+    traits = dict.fromkeys(["has_bias", "has_post_expert_norm", "_is_expert_parallel"], False)
+    vars(experts).update(traits, has_gate=True, is_transposed=True)
+    experts._apply_gate = partial(_default_apply_gate, experts)
+    experts.forward = partial(grouped_mm_experts_forward, experts)
 
 
 def _split(steps: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -1,4 +1,4 @@
-"""Layers that would take a packed micro-batch for one document: recurrent ones, and Llama 4's attention."""
+"""Layers that would take a packed micro-batch for one document: recurrent ones, and Llama 4's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from megatrain.kernels.packing import Packed, to_device
+from megatrain.models.hf.experts import route_sparsely
 
 # The scans work in chunks of about this many tokens, so lengths within one cost them the same.
 _LENGTH_STEP = 64
@@ -64,6 +65,8 @@ def prepare_for_packing(backbone: nn.Module) -> None:
                 _keep_documents_apart(block, layers)
             elif hasattr(getattr(block, "self_attn", None), "attn_temperature_tuning"):
                 _hand_on_positions(block)
+                if block.is_moe_layer:
+                    route_sparsely(block.feed_forward)
 
 
 def _keep_documents_apart(block: nn.Module, layers: list[nn.Module]) -> None:
