@@ -31,6 +31,8 @@ _ARCHITECTURES = {
     | {"vocab_size": VOCABULARY, "n_positions": 128, "bos_token_id": None, "eos_token_id": None},
     "gemma2": _SIZES
     | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": _SIZES
+    | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
     "granite": _SIZES | {"logits_scaling": 4.0},
     "gpt_oss": _SIZES

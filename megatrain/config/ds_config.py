@@ -16,7 +16,15 @@ DEFAULT_DS_CONFIG = "zero2.json"
 _SHIPPED = [Path(__file__).parent / "ds_configs", Path(__file__).parents[2] / "ds_configs"]
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 # Read into our settings and then taken out: the loop owns these, so that both engines agree on them.
-_OURS = (*_BATCH_KEYS, "gradient_clipping", "optimizer", "scheduler", "torch_autocast", "compile")
+_OURS = (
+    *_BATCH_KEYS,
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "torch_autocast",
+    "compile",
+    "tensor_parallel",
+)
 PASSED_ON = (
     *("zero_optimization", "fp16", "bf16", "data_types", "communication_data_type", "steps_per_print"),
     *("wall_clock_breakdown", "prescale_gradients", "gradient_predivide_factor", "dump_state"),
@@ -83,6 +91,7 @@ _NUMBERS = (*_COUNTS, "cos_min_ratio", "gradient_predivide_factor")
 _TEXTS = (".type", ".dtype", ".device", "communication_data_type", "grad_accum_dtype")
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _SAME_MEANING = {
+    "tensor_parallel.autotp_size": "parallel.tensor",
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
     "gradient_clipping": "optim.clip",
@@ -217,6 +226,8 @@ def _refusals(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"{key} = {value}", "a partial offload needs DeepSpeed's own optimizer"
         elif key in _ONLY_VALUES and value != _ONLY_VALUES[key]:
             yield f"{key} = {value}", f"set it to {_ONLY_VALUES[key]}, or remove it"
+        elif key.startswith("tensor_parallel.") and key not in _SAME_MEANING:
+            yield key, "the model's own plan decides the split; autotp_size is all that is read"
         elif key.startswith(("optimizer.", "scheduler.")) and key not in (
             *_SAME_MEANING,
             *_ONLY_VALUES,
@@ -268,7 +279,7 @@ def reconcile(config: dict[str, Any], defaults: Settings, explicit: Settings, ra
         implied[key], sources[key] = value, f"ds_config's {source}"
 
     for source, key in _SAME_MEANING.items():
-        if source in flat:
+        if source in flat and (flat[source] or key != "parallel.tensor"):  # DeepSpeed's 0 means none.
             imply(key, flat[source], source)
     if "optimizer.type" in flat:
         imply("optim.name", "adamw", "optimizer.type")
@@ -279,6 +290,7 @@ def reconcile(config: dict[str, Any], defaults: Settings, explicit: Settings, ra
     if switches := [key for key in _COMPILE_SWITCHES if key in flat]:
         imply("compile", any(flat[key] == _COMPILE_SWITCHES[key] for key in switches), "compile block")
     if micro_batches := flat.get("gradient_accumulation_steps"):
+        ranks = max(1, ranks // (current("parallel.context") * current("parallel.tensor")))
         source = f"gradient_accumulation_steps on {ranks} ranks"
         if (rows := current("train.micro_batch_size")) == "auto":
             imply(

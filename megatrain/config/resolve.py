@@ -88,7 +88,25 @@ def _check(stage: Stage, config: Config) -> None:
                 raise UserError(f"{key} doesn't apply to {named}: {reason}")
     if stage.name != "distill" and config.distill != Config().distill:
         raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
+    _check_splits(config)
     if not config.lora.rank and config.lora != Config().lora:
         raise UserError(
             "lora.rank is not set, so the other lora keys would do nothing; set it, to 16 for example"
         )
+
+
+def _check_splits(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.pipeline > 1 and config.engine == "deepspeed":
+        raise UserError(
+            "parallel.pipeline needs engine: fsdp, since ZeRO reduces gradients in each backward pass and "
+            "takes one micro-batch at a time; DeepSpeed works with parallel.context and parallel.tensor"
+        )
+    if parallel.virtual_stages > 1 and parallel.pipeline == 1:
+        raise UserError("parallel.virtual_stages would do nothing without parallel.pipeline; set that too")
+    if parallel.context * parallel.tensor > 1 and not config.model.fast_path:
+        raise UserError(
+            "parallel.context and parallel.tensor need model.fast_path; parallel.pipeline works without it"
+        )
+    if parallel.ranks_per_row > 1 and config.rl.sampler == "sharded":
+        raise UserError("rl.sampler: sharded can't decode on a split model; rl.sampler: gathered can")

@@ -112,6 +112,25 @@ class FsdpConfig(Section):
     """Free gathered weights after forward. False saves one gather and costs their memory."""
 
 
+class ParallelConfig(Section):
+    context: PositiveInt = 1
+    """Ranks that share out a row's tokens. Data parallelism takes the ranks that the splits leave."""
+    tensor: PositiveInt = 1
+    """Ranks that share out each layer's heads and features, and the vocabulary."""
+    pipeline: PositiveInt = 1
+    """Ranks that share out the blocks."""
+    virtual_stages: PositiveInt = 1
+    """Pipeline stages on each of those ranks: 1 for the 1F1B schedule, more for the interleaved one."""
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return {"context": self.context, "tensor": self.tensor, "pipeline": self.pipeline}
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.context * self.tensor * self.pipeline
+
+
 class DistributedConfig(Section):
     timeout: ClockTime = Span(1800, "seconds")
     """How long a collective may wait for the other ranks."""
@@ -330,6 +349,7 @@ class Config(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
     fsdp: FsdpConfig = Field(default_factory=FsdpConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     dpo: DpoConfig = Field(default_factory=DpoConfig)
     distill: DistillConfig = Field(default_factory=DistillConfig)

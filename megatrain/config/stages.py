@@ -164,6 +164,7 @@ CUSTOM = Stage(
         **dict.fromkeys([*_MODEL_KEYS, "lora.", "moe."], "its model() builds the model"),
         **dict.fromkeys(["chat.", "data.seq_len", "data.isolate_documents"], "its encode() makes the rows"),
         **dict.fromkeys(["dpo.", "rl.", "train.z_loss"], "its loss() is the whole loss"),
+        "parallel.": "only a LanguageTask's model can be split",
         **dict.fromkeys(["log.prompts", "log.sample_tokens"], "its sample() makes the samples"),
     },
 )

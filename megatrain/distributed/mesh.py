@@ -1,11 +1,16 @@
 """The mesh of a run's ranks, and joining it under any launcher or none."""
 
+import itertools
 import os
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -14,7 +19,18 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 
+T = TypeVar("T")
+
 _ALONE = Ranks()
+
+
+class Degrees(NamedTuple):
+    """The mesh's axes, outermost first: tensor ranks talk the most, so they are neighbours on a host."""
+
+    pipeline: int = 1
+    data: int = 1
+    context: int = 1
+    tensor: int = 1
 
 
 @dataclass(frozen=True)
@@ -25,23 +41,121 @@ class Mesh:
     local_size: int = 1
     """Ranks on this host."""
     world: Ranks = _ALONE
-    data: Ranks = _ALONE
-    """They read other rows."""
-    shard: Ranks = _ALONE
-    """They shard the same weights, and sum their gradients."""
-    loss: Ranks = _ALONE
-    """They hold different terms of the loss, and so sum it."""
-    activations: Ranks = _ALONE
-    """They hold different activations, and so draw different dropout masks."""
+    degrees: Degrees = Degrees()  # noqa: RUF009
+    groups: dict[Any, Ranks] = field(default_factory=dict, compare=False, repr=False)
+    """Those made so far, by their partition of the world."""
 
     @classmethod
     def data_parallel(cls, ranks: Ranks, device: torch.device, local_size: int) -> "Mesh":
-        return cls(device, local_size, ranks, ranks, ranks, ranks, ranks)
+        return cls(device, local_size, ranks, Degrees(data=ranks.size))
+
+    def split(self, context: int = 1, tensor: int = 1, pipeline: int = 1) -> "Mesh":
+        """Collective. The same ranks with the model split among them; data takes those that are left."""
+        size, together = self.world.size, context * tensor * pipeline
+        if size % together:
+            raise UserError(
+                f"parallel: context {context} × tensor {tensor} × pipeline {pipeline} takes {together} ranks "
+                f"for each row, but the run has {size}; start a multiple of {together}, or split less"
+            )
+        mesh = replace(self, degrees=Degrees(pipeline, size // together, context, tensor))
+        for name, member in vars(Mesh).items():
+            if isinstance(member, cached_property):
+                getattr(mesh, name)  # All ranks must make the groups in one order.
+        return mesh
+
+    @cached_property
+    def data(self) -> Ranks:
+        """They read other rows."""
+        return self.along("data")
+
+    @cached_property
+    def replica(self) -> Ranks:
+        """They read the same rows."""
+        return self.along("pipeline", "context", "tensor")
+
+    @cached_property
+    def context(self) -> Ranks:
+        """They hold other tokens of the same rows, and trade them for heads in attention."""
+        return self.along("context")
+
+    @cached_property
+    def tensor(self) -> Ranks:
+        """They hold other heads, features and vocabulary of the same layers."""
+        return self.along("tensor")
+
+    @cached_property
+    def pipeline(self) -> Ranks:
+        """They hold other blocks."""
+        return self.along("pipeline")
+
+    @cached_property
+    def sequence(self) -> Ranks:
+        """They hold other tokens of the same rows between blocks."""
+        return self.along("context", "tensor")
+
+    @cached_property
+    def model(self) -> Ranks:
+        """Their pieces make up the model."""
+        return self.along("pipeline", "tensor")
+
+    @cached_property
+    def shard(self) -> Ranks:
+        """They shard the same weights, and sum their gradients."""
+        return self.along("data", "context")
+
+    @cached_property
+    def loss(self) -> Ranks:
+        """They hold different terms of the loss, and so sum it."""
+        return self.along("pipeline", "data")
+
+    @property
+    def activations(self) -> Ranks:
+        """They hold different activations, and so draw different dropout masks."""
+        return self.world
+
+    def by_data_rank(self, values: Sequence[T]) -> list[list[T]]:
+        """From a value for each rank of the world, those of each data rank's `replica` group."""
+        grid = np.arange(self.world.size).reshape(self.degrees).swapaxes(0, 1).reshape(self.degrees.data, -1)
+        return [[values[rank] for rank in replica] for replica in grid.tolist()]
+
+    def along(self, *axes: str) -> Ranks:
+        """Collective at first. The ranks that differ from this one on those axes alone."""
+        return self.among(**{axis: [range(getattr(self.degrees, axis))] for axis in axes})
+
+    def among(self, **parts: Sequence[Sequence[int]]) -> Ranks:
+        """Collective at first. Like `along`, within this rank's part of each named axis; alone if in none."""
+        grid = np.arange(self.world.size).reshape(self.degrees)
+        by_axis = [
+            parts.get(axis, [[index] for index in range(size)])
+            for axis, size in self.degrees._asdict().items()
+        ]
+        members = (tuple(grid[np.ix_(*cell)].ravel().tolist()) for cell in itertools.product(*by_axis))
+        partition = tuple(each for each in members if len(each) > 1)
+        if partition not in self.groups:
+            self.groups[partition] = self._join(partition)
+        return self.groups[partition]
+
+    def _join(self, partition: Sequence[Sequence[int]]) -> Ranks:
+        if not partition:
+            return _ALONE
+        if len(partition[0]) == self.world.size:
+            return self.world
+        lists = [list(each) for each in partition]
+        host_group = device_group = None
+        if self.world.host_group is not None:  # The planner's mesh has no processes behind it.
+            host_group = dist.new_subgroups_by_enumeration(lists, backend="gloo")[0]
+        if self.world.device_group is not None:
+            device_group = dist.new_subgroups_by_enumeration(lists)[0]
+        own = next((each for each in lists if self.world.rank in each), None)
+        return Ranks(own.index(self.world.rank), len(own), host_group, device_group) if own else _ALONE
 
     def sharding(self, shards: int) -> DeviceMesh:
         """Collective. The `shard` group as replicas of so many shards."""
-        shape = (self.shard.size // shards, shards)
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        shape = (self.degrees.pipeline, self.shard.size // shards, shards, self.degrees.tensor)
+        names = ("pipeline", "replicate", "shard", "tensor")
+        if self.model.size == 1:
+            shape, names = shape[1:3], names[1:3]  # type: ignore[assignment]
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)["replicate", "shard"]
 
 
 def join_mesh(device_name: str = "auto", timeout_s: float = 1800) -> Mesh:

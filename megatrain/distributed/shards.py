@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from megatrain.distributed.agreement import Ranks
+
 
 @dataclass(frozen=True)
 class Box:
@@ -43,6 +45,24 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """The piece of a parameter that a split model has in its place, and that an engine then shards."""
+
+    shape: tuple[int, ...]
+    """The parameter's true one."""
+    region: tuple[range, ...]
+    copies: Ranks
+    """They hold the same piece, each with a part of its gradient."""
+    is_trained: bool
+    is_held: bool
+    """Or it is another pipeline stage's."""
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(side.start, side.stop) for side in self.region)
+
+
+@dataclass(frozen=True)
 class LocalShard:
     """This rank's boxes of a parameter, and where an engine keeps their values."""
 
@@ -70,6 +90,17 @@ class LocalShard:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
+
+    def placed(self, placement: Placement | None) -> "LocalShard":
+        """This shard of a piece, as a shard of the parameter."""
+        if placement is None:
+            return self
+        boxes = tuple(
+            Box(tuple(side[at] for side, at in zip(placement.region, box.offsets, strict=True)), box.values)
+            for box in self.layout.boxes
+        )
+        is_replica = self.layout.is_replica or not placement.copies.is_first
+        return replace(self, layout=Shard(placement.shape, boxes, is_replica))
 
     def within(self, tensor: torch.Tensor) -> torch.Tensor:
         """Its values, flat, in the holder or in a tensor like it: its gradient or optimizer state."""

@@ -13,6 +13,7 @@ from megatrain.engines import deepspeed_internals as internals
 from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.pieces import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, set_storage
@@ -27,14 +28,18 @@ class DeepSpeedEngine:
         assert settings.ds_config is not None
         self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._deepspeed = internals.import_deepspeed(settings.mesh)
+        self._mpu = internals.groups_of(self._deepspeed, self.mesh)
         self._stage, self.layout = zero_stage(settings.ds_config), describe_layout(settings.ds_config)
         self._parameters = dict(self.module.named_parameters())
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        shapes, self._placements = spec.shapes, spec.placements
         config = runtime_config(settings, spec, trains=make_optimizer is not None)
         internals.check_config(self._deepspeed, config)
         self._allocate(config)
         self._root = self._build_root(spec)
+        for name in trained if self._placements else ():
+            sum_in_backward(trained[name], self._placements[name].copies)
+            internals.count_in_norm(trained[name], counts_here(self._placements[name]))
 
         self.optimizer = make_optimizer(dict(trained), shapes) if make_optimizer else None
         self._updating = False
@@ -48,9 +53,12 @@ class DeepSpeedEngine:
         run_backward_through(spec.blocks)
 
         rank = settings.mesh.shard.rank
-        self.shards = {name: internals.master_shard(self._engine, p, rank) for name, p in trained.items()}
+        self.shards = {
+            name: internals.master_shard(self._engine, p, rank).placed(self._placements.get(name))
+            for name, p in trained.items()
+        }
         self.frozen_shards = {
-            name: internals.working_shard(p, rank)
+            name: internals.working_shard(p, rank).placed(self._placements.get(name))
             for name, p in self._parameters.items()
             if name not in trained
         }
@@ -60,7 +68,7 @@ class DeepSpeedEngine:
         for parameter in self._parameters.values():
             set_storage(parameter, torch.zeros(parameter.shape, dtype=dtype, device=device))
             if self._stage == 3:
-                internals.partition(self._deepspeed, parameter, config)
+                internals.partition(self._deepspeed, parameter, config, self._mpu)
         for owner in self.module.modules():
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(owner, name, buffer.to(device))
@@ -82,7 +90,11 @@ class DeepSpeedEngine:
         try:
             with internals.reducing_by_parameter():
                 engine, *_ = self._deepspeed.initialize(
-                    model=self._root, optimizer=self.optimizer, config=config, dist_init_required=False
+                    model=self._root,
+                    optimizer=self.optimizer,
+                    config=config,
+                    mpu=self._mpu,
+                    dist_init_required=False,
                 )
         except (AssertionError, NotImplementedError, ValueError) as error:
             raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
@@ -165,11 +177,14 @@ class DeepSpeedEngine:
         if not self._updating:
             return
         if self._is_plain_data_parallel:
-            gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
-            self._grad_norm = math.sqrt(squared_norm(gradients).item())
+            gradients = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+            counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
+            self._grad_norm = math.sqrt(
+                self.mesh.tensor.all_reduce(squared_norm(counted, self.mesh.device)).item()
+            )
             if not math.isfinite(self._grad_norm):
                 return
-            clip(gradients, self._grad_norm, self._settings.clip)
+            clip(list(gradients.values()), self._grad_norm, self._settings.clip)
         self._optimizer_step()
 
     @property
@@ -191,6 +206,9 @@ class DeepSpeedEngine:
             internals.write_loss_scale(self._engine, state)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return joined(self._pieces(), self._placements, self.mesh, self._settings.precision.working)
+
+    def _pieces(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._parameters.items():
             with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
                 whole = parameter.data

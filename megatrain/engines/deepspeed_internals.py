@@ -4,6 +4,8 @@ import logging
 import os
 import warnings
 from contextlib import AbstractContextManager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -53,10 +55,30 @@ def check_config(deepspeed: Any, config: dict[str, Any]) -> None:
         raise UserError(f"ds_config: DeepSpeed refuses it: {reason}") from None
 
 
-def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any]) -> None:
+def groups_of(deepspeed: Any, mesh: Mesh) -> Any:
+    """Under a tensor split, the groups in the form that DeepSpeed calls an `mpu`."""
+    deepspeed.utils.groups.mpu = None  # It would keep an earlier engine's.
+    if mesh.tensor.size == 1:
+        return None
+    return SimpleNamespace(
+        get_data_parallel_rank=lambda: mesh.shard.rank,
+        get_data_parallel_world_size=lambda: mesh.shard.size,
+        get_data_parallel_group=partial(mesh.sharding(mesh.shard.size).get_group, "shard"),
+        get_model_parallel_rank=lambda: mesh.tensor.rank,
+        get_model_parallel_world_size=lambda: mesh.tensor.size,
+        get_model_parallel_group=lambda: mesh.tensor.device_group,
+    )
+
+
+def count_in_norm(parameter: Any, counts_here: bool) -> None:
+    """Tensor ranks after the first count only the parameters that have this mark."""
+    parameter.tensor_model_parallel = counts_here
+
+
+def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any], mpu: Any) -> None:
     """Turn one parameter into a ZeRO-3 shard."""
-    holder = torch.nn.ParameterList([parameter])
-    deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=parameter.dtype)
+    holder, group = torch.nn.ParameterList([parameter]), mpu and mpu.get_data_parallel_group()
+    deepspeed.zero.Init(holder, group, config_dict_or_path=config, dtype=parameter.dtype, mpu=mpu)
 
 
 def reducing_by_parameter() -> AbstractContextManager[Any]:

@@ -14,9 +14,12 @@ from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.pieces import counts_here, joined, sum_over_copies
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, set_storage
+from megatrain.parallel.pipeline import PipelineStep
+from megatrain.parallel.schedule import Pass
 
 T = TypeVar("T")
 
@@ -36,10 +39,14 @@ class FsdpEngine:
     ) -> None:
         self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._config = settings.fsdp or FsdpConfig()
-        self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, self.mesh.local_size))
+        neighbours = max(1, self.mesh.local_size // self.mesh.tensor.size)
+        self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, neighbours))
+        self._placements, self._stages = spec.placements, spec.stages
+        self._queued: list[Callable[[], Tensor]] = []
         self._is_sharded = self._grid["shard"].size() > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
-        shapes = {name: tuple(parameter.shape) for name, parameter in self.module.named_parameters()}
+        shapes = spec.shapes
+        self._piece_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
         self._shard(spec)
         run_backward_through(spec.blocks)
@@ -47,10 +54,10 @@ class FsdpEngine:
             _show_as_scalar(owner, name)
 
         self._parameters: dict[str, Any] = dict(self.module.named_parameters())
-        shards = {
-            name: self._local_shard(parameter, shapes[name]) for name, parameter in self._parameters.items()
-        }
-        self.shards = {name: shard for name, shard in shards.items() if self._parameters[name].requires_grad}
+        shards = {name: self._local_shard(name, shape) for name, shape in shapes.items()}
+        trained = {name for name, parameter in self._parameters.items() if parameter.requires_grad}
+        trained |= {name for name, at in self._placements.items() if at.is_trained and make_optimizer}
+        self.shards = {name: shard for name, shard in shards.items() if name in trained}
         self.frozen_shards = {name: shard for name, shard in shards.items() if name not in self.shards}
         # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
         holders = {name: shard.holder for name, shard in self.shards.items()}
@@ -76,7 +83,8 @@ class FsdpEngine:
         }
         self._root: Any = Root(self.module, spec.blocks)
         self._root.model = self.module
-        reshard = self._is_sharded and self._config.reshard_after_forward
+        # A pipeline has many small micro-batches, and would spend its time gathering.
+        reshard = self._is_sharded and self._config.reshard_after_forward and self._stages is None
         self._units: list[Any] = [
             fully_shard(b, reshard_after_forward=reshard, **options) for b in spec.blocks
         ]
@@ -94,13 +102,17 @@ class FsdpEngine:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(device))
 
-    def _local_shard(self, parameter: Any, shape: tuple[int, ...]) -> LocalShard:
-        local = parameter.to_local().detach()
+    def _local_shard(self, name: str, shape: tuple[int, ...]) -> LocalShard:
+        if (parameter := self._parameters.get(name)) is None:  # Another stage's.
+            device = "cpu" if self._config.cpu_offload else self.mesh.device
+            nothing = torch.empty(0, dtype=self._settings.precision.master, device=device)
+            return LocalShard.of_range(shape, 0, 0, nothing)
+        local, piece = parameter.to_local().detach(), self._piece_shapes[name]
         rows = -(-parameter.shape[0] // self._grid["shard"].size())
-        start = self._grid.get_local_rank("shard") * rows * math.prod(shape[1:])
-        return LocalShard.of_range(
-            shape, start, local.numel(), local, is_replica=self._grid.get_local_rank("replicate") > 0
-        )
+        start = self._grid.get_local_rank("shard") * rows * math.prod(piece[1:])
+        is_replica = self._grid.get_local_rank("replicate") > 0
+        shard = LocalShard.of_range(piece, start, local.numel(), local, is_replica=is_replica)
+        return shard.placed(self._placements.get(name))
 
     def refresh(self) -> None:
         for unit in self._units:
@@ -112,23 +124,60 @@ class FsdpEngine:
         return result
 
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
+        if self._stages is not None:
+            self._queued.append(compute)
+            if last:
+                self._run_pipeline()
+            return
         # Within a group each micro-batch is reduced, which keeps gradients sharded; across groups, the sum.
         self._root.set_requires_all_reduce(last)
         self._root.set_reshard_after_backward(last or self._is_sharded)
-        self._scaler.scale(self._root(compute) * self._grid.size()).backward()
+        self._backward(self._root(compute))
+
+    def _backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss * self._grid.size()).backward()
+
+    def _run_pipeline(self) -> None:
+        """Weights are gathered once for the step, and a stage is reduced in its last backward pass."""
+        computes, self._queued, stages = self._queued, [], self._stages
+
+        def backward(loss: Tensor, own: Pass) -> None:
+            if own.micro_batch == len(computes) - 1:
+                for block in stages.blocks_of(own.stage):
+                    block.set_requires_gradient_sync(True)
+                if own.stage == stages.own[0]:
+                    self._root.set_requires_gradient_sync(True)
+                    self._root.set_is_last_backward(True)
+            self._backward(loss)
+
+        self._root.set_requires_gradient_sync(False)
+        self._root.set_reshard_after_backward(False)
+        self._root.set_is_last_backward(False)
+        PipelineStep(stages, computes, self.mesh.device).run(self._root, backward)
+        self.refresh()
 
     def reduce(self, sums: Tensor) -> list[float]:
         assert self.optimizer is not None
-        for name, shard in self.shards.items():
-            parameter = self._parameters[name]
-            grad = torch.zeros_like(shard.holder) if parameter.grad is None else parameter.grad.to_local()
-            shard.holder.grad, parameter.grad = grad, None
+        gradients = {name: self._take_gradient(name) for name in self.shards}
+        sum_over_copies(gradients, self._placements, self.mesh.device)
         self._scaler.unscale_(self.optimizer)
-        share = squared_norm(self._gradients()) / self._grid["replicate"].size()
-        totals = torch.cat([sums.double(), share.to(sums.device)[None]])
-        *values, squared = self.mesh.shard.all_reduce(totals).tolist()
+        counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
+        share = squared_norm(counted, sums.device) / self._grid["replicate"].size()
+        own_sums = (
+            sums.double() if self.mesh.sequence.is_first else torch.zeros_like(sums, dtype=torch.double)
+        )
+        *values, squared = self.mesh.world.all_reduce(torch.cat([own_sums, share[None]])).tolist()
         self._grad_norm = math.sqrt(squared)
         return values
+
+    def _take_gradient(self, name: str) -> Tensor:
+        """From FSDP's parameter to the optimizer's tensor."""
+        holder, parameter = self.shards[name].holder, self._parameters.get(name)
+        if parameter is None or parameter.grad is None:
+            holder.grad = torch.zeros_like(holder)
+        else:
+            holder.grad, parameter.grad = parameter.grad.to_local(), None
+        return holder.grad
 
     def apply(self) -> Update:
         assert self.optimizer is not None
@@ -157,10 +206,12 @@ class FsdpEngine:
         )
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        shards = self.shards | self.frozen_shards
-        for name, parameter in self._parameters.items():
-            working = parameter.detach().to(self.mesh.device, self._settings.precision.working)
-            yield name, working.full_tensor().view(shards[name].shape)
+        device, dtype = self.mesh.device, self._settings.precision.working
+        pieces = (
+            (name, parameter.detach().to(device, dtype).full_tensor().view(self._piece_shapes[name]))
+            for name, parameter in self._parameters.items()
+        )
+        return joined(pieces, self._placements, self.mesh, dtype)
 
 
 def _scalar_slots(module: nn.Module) -> list[Slot]:

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 
-def squared_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """In fp64, on the tensors' device."""
+def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """In fp64, on that device."""
+    if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+        return torch.zeros((), dtype=torch.float64, device=device)
     if tensors[0].device.type == "cuda":
-        return torch.stack(torch._foreach_norm(list(tensors), dtype=torch.float32)).double().square().sum()
+        return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).double().square().sum()
     # On the CPU a dot product is several times faster than `norm`, and in short runs as exact.
     parts = (part.float() for tensor in tensors for part in tensor.reshape(-1).split(2**20))
-    return torch.stack([torch.dot(part, part) for part in parts]).double().sum()
+    return torch.stack([torch.dot(part, part) for part in parts]).double().sum().to(device)
 
 
 def clip(gradients: Sequence[Tensor], norm: float, limit: float) -> None:

@@ -10,14 +10,15 @@ from megatrain.models.spec import ModelSpec, Weights, persistent_buffers
 def load_weights(engine: Engine, weights: Weights, names: Collection[str] | None = None) -> None:
     """Fill this rank's shards from whole tensors, of which one exists at a time."""
     shards = weight_shards(engine, with_frozen=True)
-    for name, whole in weights(shards.keys() if names is None else names):
+    held = [name for name in (shards if names is None else names) if shards[name].boxes]
+    for name, whole in weights(dict.fromkeys(held).keys()):
         shards[name].fill_from(whole)
 
 
 def weight_shards(engine: Engine, with_frozen: bool = False) -> dict[str, Shard]:
     """What training changes: the trained parameters, and buffers, of which the first copy is saved."""
     held = engine.shards | (engine.frozen_shards if with_frozen else {})
-    is_replica = not engine.mesh.shard.is_first
+    is_replica = not engine.mesh.world.is_first
     return {name: shard.shard_of(shard.holder) for name, shard in held.items()} | {
         name: Shard.whole(buffer, is_replica) for name, buffer in persistent_buffers(engine.module).items()
     }

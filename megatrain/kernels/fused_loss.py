@@ -17,6 +17,16 @@ _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 _CHUNKS_SUMMED_IN_16_BITS = 8
 
 
+class Vocabulary(NamedTuple):
+    """Where a head holds the rows of some ids, and other ranks hold the rest."""
+
+    first_id: int
+    most_rows: int
+    """On any rank, so that all make the same chunks."""
+    gather: Callable[[Tensor], Tensor]
+    """Every rank's tensor, stacked."""
+
+
 @dataclass(frozen=True)
 class Head:
     """logits = softcap * tanh(scale * (hidden @ weight.T + bias) / softcap) / temperature"""
@@ -27,6 +37,7 @@ class Head:
     softcap: float | None = None
     temperature: float = 1.0
     compiled: bool = False
+    vocabulary: Vocabulary | None = None
 
     def logits(self, matmul_CV: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits in fp32, and their derivative by the matrix product."""
@@ -120,6 +131,40 @@ def _per_chunk(
     return _compiled(function)(matmul_CV, targets_C, head, *rest)
 
 
+def _own_targets(targets_N: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
+    """Each target's row in this rank's weight, and whether it is there at all."""
+    if head.vocabulary is None:
+        return targets_N, None
+    rows_N = targets_N - head.vocabulary.first_id
+    is_own_N = (rows_N >= 0) & (rows_N < len(head.weight_VE))
+    return rows_N * is_own_N, is_own_N
+
+
+def _over_all_ids(own: Scores, is_own_N: Tensor | None, head: Head) -> Scores:
+    """From scores within each rank's ids. Only these few numbers for each target cross between ranks."""
+    if head.vocabulary is None or is_own_N is None:
+        return own
+    parts = [torch.where(is_own_N, own.log_probs_N + own.log_partitions_N, 0), own.log_partitions_N]
+    parts += [] if own.entropies_N is None else [own.log_partitions_N - own.entropies_N]
+    logits_RN, partitions_RN, *expected = head.vocabulary.gather(torch.stack(parts)).unbind(1)
+    partitions_N = partitions_RN.logsumexp(0)
+    entropies_N = partitions_N - (partitions_RN.softmax(0) * expected[0]).sum(0) if expected else None
+    return Scores(logits_RN.sum(0) - partitions_N, partitions_N, entropies_N)
+
+
+def _within_own_ids(
+    by_log_prob: Tensor, by_partition: Tensor, is_own_N: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Another rank's target moves this rank's logits through the partition alone."""
+    if is_own_N is None:
+        return by_log_prob, by_partition
+    return torch.where(is_own_N, by_log_prob, 0), by_partition - torch.where(is_own_N, 0, by_log_prob)
+
+
+def _chunks(hidden_NE: Tensor, head: Head) -> list[slice]:
+    return chunks_of(hidden_NE, head.vocabulary.most_rows if head.vocabulary else len(head.weight_VE))
+
+
 def chunks_of(hidden_NE: Tensor, vocabulary: int) -> list[slice]:
     count = max(1, -(-len(hidden_NE) * vocabulary // _CHUNK_LOGITS[hidden_NE.device.type]))
     size = max(1, -(-len(hidden_NE) // count))
@@ -160,9 +205,10 @@ class Gradients:
         ]
 
 
-def _joined(parts: list[Scores]) -> tuple[Tensor, Tensor, Tensor | None]:
+def _joined(parts: list[Scores]) -> Scores:
     log_probs, partitions, entropies = zip(*parts, strict=True)
-    return torch.cat(log_probs), torch.cat(partitions), None if entropies[0] is None else torch.cat(entropies)
+    joined = None if entropies[0] is None else torch.cat(entropies)
+    return Scores(torch.cat(log_probs), torch.cat(partitions), joined)
 
 
 class _ScoreTargets(torch.autograd.Function):
@@ -176,23 +222,24 @@ class _ScoreTargets(torch.autograd.Function):
         head: Head,
         entropy: bool,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        log_probs, partitions, entropies = _joined(
-            [
-                _per_chunk(_score_chunk, F.linear(hidden[chunk], weight, bias), targets[chunk], head, entropy)
-                for chunk in chunks_of(hidden, len(weight))
-            ]
-        )
-        ctx.save_for_backward(hidden, weight, bias, targets, partitions)
-        ctx.head = head
+        rows, is_own = _own_targets(targets, head)
+        parts = [
+            _per_chunk(_score_chunk, F.linear(hidden[chunk], weight, bias), rows[chunk], head, entropy)
+            for chunk in _chunks(hidden, head)
+        ]
+        log_probs, partitions, entropies = _over_all_ids(_joined(parts), is_own, head)
+        ctx.save_for_backward(hidden, weight, bias, rows, partitions, is_own)
+        ctx.head, ctx.chunks = head, _chunks(hidden, head)
         if entropies is not None:
             ctx.mark_non_differentiable(entropies)
         return log_probs, partitions, entropies
 
     @staticmethod
     def backward(ctx: Any, by_log_prob: Tensor, by_partition: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, partitions = ctx.saved_tensors
+        hidden, weight, bias, targets, partitions, is_own = ctx.saved_tensors
+        by_log_prob, by_partition = _within_own_ids(by_log_prob, by_partition, is_own)
         gradients = Gradients(hidden, weight, ctx.needs_input_grad)
-        for chunk in chunks_of(hidden, len(weight)):
+        for chunk in ctx.chunks:
             product = F.linear(hidden[chunk], weight, bias)
             rest = [part[chunk].detach().contiguous() for part in (partitions, by_log_prob, by_partition)]
             gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], ctx.head, *rest))
@@ -212,14 +259,15 @@ class _SummedCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         gradients = Gradients(hidden, weight, ctx.needs_input_grad)
         parts = []
-        for chunk in chunks_of(hidden, len(weight)):
+        for chunk in _chunks(hidden, head):
             product = F.linear(hidden[chunk], weight, bias)
-            parts.append(_per_chunk(_score_chunk, product, targets[chunk], head, False))
+            rows, is_own = _own_targets(targets[chunk], head)
+            parts.append(_over_all_ids(_per_chunk(_score_chunk, product, rows, head, False), is_own, head))
             partitions = parts[-1].log_partitions_N
-            rest = partitions, torch.full_like(partitions, -1), 2 * z_weight * partitions
-            gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], head, *rest))
+            rest = _within_own_ids(torch.full_like(partitions, -1), 2 * z_weight * partitions, is_own)
+            gradients.add(chunk, _per_chunk(_differentiate_chunk, product, rows, head, partitions, *rest))
         ctx.gradients = gradients.result()
-        scores = Scores(*_joined(parts))
+        scores = _joined(parts)
         ctx.mark_non_differentiable(*scores[:2])
         return summed_loss(scores, z_weight), scores.log_probs_N, scores.log_partitions_N
 

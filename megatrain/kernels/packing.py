@@ -52,6 +52,8 @@ class Packed:
     """Targets in each sequence; they are in that order."""
     spans: list[tuple[int, int]]
     """Each sequence's own tokens."""
+    host_sources: Ids
+    """`sources_N` on the host, by which a rank finds its own targets without waiting for the device."""
     rows: Sequence[Any] = ()
     """The task's, from which it was made."""
 
@@ -119,4 +121,5 @@ class _Packer:
             for parts in (self._ids, self._positions, self._sources, self._targets)
         )
         counts = [len(part) for part in self._targets]
-        return Packed(ids, positions, self._segments, sources, targets, counts, self._spans)
+        host_sources = np.concatenate(self._sources).astype(np.int64)
+        return Packed(ids, positions, self._segments, sources, targets, counts, self._spans, host_sources)

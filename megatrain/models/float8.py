@@ -25,14 +25,17 @@ def use_float8(blocks: list[nn.Module], device: torch.device) -> None:
         )
     if device.type == "cpu":
         logger.warning("model.float8 is emulated on a CPU: it rounds as on a GPU, and is slower than bf16.")
-    if not any(_fits(layer, name) for block in blocks for name, layer in block.named_modules()):
+    if blocks and not any(_fits(layer, name) for block in blocks for name, layer in block.named_modules()):
         raise UserError(f"model.float8: no linear layer in the blocks has sizes that divide by {_ALIGNMENT}")
     # A packed micro-batch has any number of tokens, and that is the inner size of a weight's gradient.
     config = replace(
         Float8LinearConfig.from_recipe_name("rowwise"), pad_inner_dim=True, emulate=device.type == "cpu"
     )
     for block in blocks:
+        before = dict(block.named_modules())
         convert_to_float8_training(block, module_filter_fn=_fits, config=config)
+        for name, layer in block.named_modules():  # A tensor split's collectives are hooks.
+            vars(layer).update({key: hooks for key, hooks in vars(before[name]).items() if "hooks" in key})
 
 
 def _fits(layer: nn.Module, name: str) -> bool:

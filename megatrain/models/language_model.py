@@ -53,6 +53,23 @@ def own_attention(model: PreTrainedModel) -> str:
     return "sdpa" if model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None) else "eager"
 
 
+@dataclass(frozen=True)
+class AtTargets:
+    """The model's output at the targets that this rank computes: all of them, unless the model is split."""
+
+    output_NX: Tensor
+    targets_N: Tensor
+    router_sums: Tensor | None
+
+    def gathered(self, values_NX: Tensor) -> Tensor:
+        """From values for these targets, those for all."""
+        return values_NX
+
+    def summed(self, sums: Tensor) -> Tensor:
+        """From sums over these targets, those over all."""
+        return sums
+
+
 class LanguageModel:
     """Its methods read the weights, so they run inside an engine's `infer` or `accumulate`."""
 
@@ -77,21 +94,20 @@ class LanguageModel:
 
         Without gradients, as in evaluation, the loss is the cross-entropy alone.
         """
-        output_TX, router_sums = self._run(packed, self.path.fused_head)
-        output_NX = output_TX.index_select(0, packed.sources_N)
+        at = self._at_targets(packed, self.path.fused_head)
         if self.path.fused_head:
-            hidden_NE, head = self._head(output_NX)
-            total, scores = summed_cross_entropy(hidden_NE, packed.targets_N, head, z_weight)
+            hidden_NE, head = self._head(at.output_NX)
+            total, scores = summed_cross_entropy(hidden_NE, at.targets_N, head, z_weight)
         else:
-            scores = score_logits(output_NX.float(), packed.targets_N, entropy=False)
+            scores = score_logits(at.output_NX.float(), at.targets_N, entropy=False)
             total = summed_loss(scores, z_weight)
-        parts = {"cross_entropy": -scores.log_probs_N.sum()}
-        if z_weight:
-            parts["z_loss"] = scores.log_partitions_N.square().sum()
-        if self.routing and router_sums is not None:
-            for name, term in self.routing.losses(router_sums, packed).items():
+        sums = torch.stack([total, -scores.log_probs_N.sum(), scores.log_partitions_N.square().sum()])
+        total, cross_entropy, z_loss = at.summed(sums)
+        parts = {"cross_entropy": cross_entropy} | ({"z_loss": z_loss} if z_weight else {})
+        if self.routing and at.router_sums is not None:
+            for name, term in self.routing.losses(at.router_sums, packed).items():
                 parts[name], total = term, total + self.routing.weights[name] * term
-        loss = total if torch.is_grad_enabled() else parts["cross_entropy"]
+        loss = total if torch.is_grad_enabled() else cross_entropy
         return {"loss": loss} | (parts if len(parts) > 1 else {})
 
     def log_probs(self, packed: Packed, temperature: float = 1.0) -> Tensor:
@@ -100,24 +116,26 @@ class LanguageModel:
 
     def logits(self, packed: Packed) -> Tensor:
         """Those that predict each target, in fp32. They take a vocabulary's worth of memory for each."""
-        return self._run(packed, backbone=False)[0].index_select(0, packed.sources_N).float()
+        return self._at_targets(packed, backbone=False).output_NX.float()
 
     def score(self, packed: Packed, temperature: float = 1.0, entropy: bool = False) -> Scores:
-        output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
+        at = self._at_targets(packed, self.path.fused_head)
         if self.path.fused_head:
-            hidden_NE, head = self._head(output_NX, temperature)
-            return score_targets(hidden_NE, packed.targets_N, head, entropy)
-        return score_logits(output_NX.float() / temperature, packed.targets_N, entropy)
+            hidden_NE, head = self._head(at.output_NX, temperature)
+            scores = score_targets(hidden_NE, at.targets_N, head, entropy)
+        else:
+            scores = score_logits(at.output_NX.float() / temperature, at.targets_N, entropy)
+        whole = at.gathered(torch.stack([part for part in scores if part is not None], 1)).T.contiguous()
+        return Scores(whole[0], whole[1], whole[2].detach() if entropy else None)
 
     def predict(self, packed: Packed) -> Prediction:
-        output_NX = self._run(packed, self.path.fused_head)[0].index_select(0, packed.sources_N)
-        return Prediction(*self._head(output_NX)) if self.path.fused_head else Prediction(output_NX, None)
+        return self._predict(packed)[0]
 
     def divergence_loss(self, packed: Packed, teacher: Prediction, rule: Divergence) -> dict[str, Tensor]:
         """Summed over targets, with its parts if it has two. Without gradients it is the divergence alone."""
-        total, divergence, cross_entropy = summed_divergence(
-            self.predict(packed), teacher, packed.targets_N, rule
-        )
+        student, at = self._predict(packed)
+        sums = summed_divergence(student, teacher, at.targets_N, rule)
+        total, divergence, cross_entropy = at.summed(torch.stack(sums))
         parts = (
             {"divergence": divergence, "cross_entropy": cross_entropy} if rule.cross_entropy_weight else {}
         )
@@ -127,13 +145,21 @@ class LanguageModel:
         """A scalar head's output at those tokens."""
         return self.model.score(self._run(packed, backbone=True)[0].index_select(0, tokens))[:, 0].float()
 
-    def _run(self, packed: Packed, backbone: bool) -> tuple[Tensor, Tensor | None]:
-        """Each token's hidden state (of the backbone) or logits, and the routers' sums."""
+    def _predict(self, packed: Packed) -> tuple[Prediction, AtTargets]:
+        at = self._at_targets(packed, self.path.fused_head)
+        return Prediction(*self._head(at.output_NX) if self.path.fused_head else (at.output_NX, None)), at
+
+    def _at_targets(self, packed: Packed, backbone: bool) -> AtTargets:
+        output_TX, router_sums = self._run(packed, backbone)
+        return AtTargets(output_TX.index_select(0, packed.sources_N), packed.targets_N, router_sums)
+
+    def _run(self, packed: Packed, backbone: bool, held: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
+        """The hidden state (of the backbone) or logits of each token `held`, and the routers' sums."""
         inputs, real_tokens = self._inputs(packed)
         with self.routing.watching() if self.routing else nullcontext():
             outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)
         output_TX = (outputs.last_hidden_state if backbone else outputs.logits).flatten(0, -2)
-        sums = self.routing.sums(packed, real_tokens) if self.routing else None
+        sums = self.routing.sums(packed, real_tokens, held) if self.routing else None
         return output_TX if real_tokens is None else output_TX[real_tokens], sums
 
     def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:

@@ -73,6 +73,10 @@ class Routing:
             for tap in self._taps:
                 tap.is_open = False
 
+    def no_sums(self, packed: Packed) -> Tensor:
+        shape = len(self._taps), len(packed.spans), 2 * self._experts + 1
+        return torch.zeros(shape, device=self.loads_LX.device)
+
     def sums(self, packed: Packed, real_tokens: Tensor | None = None, held: slice = slice(None)) -> Tensor:
         """Count the loads, and give (L, R, 2X + 1): preferences, probabilities and the z-loss, summed.
 

@@ -1,8 +1,8 @@
 """Models whose parameters have shapes but no memory, and their initial values one at a time."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from megatrain.distributed.seeds import seeded
+from megatrain.distributed.shards import Placement
 from megatrain.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,6 +31,16 @@ class ModelSpec:
     """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
     forward: Any = None
     """What the task's loss is given in place of the module. None for a plain module."""
+    placements: Mapping[str, Placement] = field(default_factory=dict)
+    """Where the model is split: of every parameter, those of other pipeline stages too."""
+    stages: Any = None
+    """Of a pipeline. `blocks` are then this rank's."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The whole model's, before an engine shards it."""
+        true_shapes = {name: placement.shape for name, placement in self.placements.items()}
+        return true_shapes or {name: tuple(each.shape) for name, each in self.module.named_parameters()}
 
 
 def build_on_meta(construct: Callable[[], M]) -> M:

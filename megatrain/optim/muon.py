@@ -121,5 +121,5 @@ class MuonRule:
             shards = {name: shard for name, shard in self._shards.items() if id(shard.holder) in wanted}
             sides = {name: self._sides[name] for name in shards}
             layouts = {name: shard.layout for name, shard in shards.items()}
-            self._plans[key] = shards, WholeMatrices(layouts, sides, self._mesh.shard, self._mesh.device)
+            self._plans[key] = shards, WholeMatrices(layouts, sides, self._mesh.world, self._mesh.device)
         return self._plans[key]

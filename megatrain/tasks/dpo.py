@@ -55,7 +55,9 @@ class Dpo(PairTask):
 
     def collate(self, rows: list[PairRow]) -> tuple[Packed, Tensor | None]:
         packed = super().collate(rows)
-        return packed, _by_answer(packed, self.reference.log_probs(packed)) if self.uses_reference else None
+        return packed, _by_answer(
+            packed, self.reference.log_probs_for_loss(packed)
+        ) if self.uses_reference else None
 
     def loss(
         self, model: LanguageModel, batch: tuple[Packed, Tensor | None], step: Step

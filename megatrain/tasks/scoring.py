@@ -63,7 +63,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             "--dpo.loss simpo ranks the pairs by this model alone"
         )
 
-    mesh = join_mesh(config.device, config.distributed.timeout.amount)
+    mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     with messages_on_terminal(mesh.world.is_first):
         with mesh.world.together():
             task.configure_run(config)

@@ -14,9 +14,8 @@ from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.distributed.seeds import capture_generators, derive_seed, restore_generators, seed_generators
 from megatrain.errors import UserError
-from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
-from megatrain.inference.samplers import LockstepSampler
 from megatrain.kernels.packing import Ids
 from megatrain.models.plain import autocast
 from megatrain.models.spec import evaluating
@@ -68,13 +67,11 @@ def _no_weights() -> Iterator[tuple[str, Tensor]]:
 
 
 class PromptAnswers:
-    """It decodes on the shards, which is slow but needs no memory for a whole model."""
-
-    def __init__(self, model: StartingModel, learner: Learner, runtime: Runtime) -> None:
+    def __init__(self, model: StartingModel, learner: Learner, runtime: Runtime, sampler: Sampler) -> None:
         settings, seed = runtime.config.log, runtime.config.seed
         self._runtime, self._module, self._tokenizer = runtime, learner.engine.module, model.tokenizer
         self._continues_text = model.chat is None
-        self._sampler = LockstepSampler(learner.model, learner.engine, runtime.mesh, len(settings.prompts))
+        self._sampler = sampler
         room = (model.position_limit or NO_LIMIT) - settings.sample_tokens
         chat = ChatConfig(plain_text=True) if model.chat is None else runtime.config.chat
         encoder = ConversationEncoder(model.tokenizer, chat, NO_LIMIT)
@@ -90,7 +87,7 @@ class PromptAnswers:
         runtime = self._runtime
         if not runtime.samples_are_due(before, after):
             return
-        requests = self._requests if runtime.mesh.data.is_first else []
+        requests = self._requests if runtime.mesh.world.is_first else []
         with evaluating(self._module):
             answers = self._sampler.sample(requests, self._rules)
         if runtime.metrics:

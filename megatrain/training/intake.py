@@ -139,14 +139,15 @@ class Intake:
             raise StopAgreed(REASONS[stop])
         if any(report.failed for report in reports):
             self._mesh.world.raise_any(error)
-        columns = list(zip(*reports, strict=True))
-        total, most = _Report(*map(sum, columns)), _Report(*map(max, columns))
+        most = _Report(*map(max, zip(*reports, strict=True)))
+        reports = [_same_rows(replica, step) for replica in self._mesh.by_data_rank(reports)]
+        total = _Report(*map(sum, zip(*reports, strict=True)))
         if total.bad_rows:
             parts = self._mesh.data.gather([(row.origin, row.cause) for row in batch.bad_rows])
             with self._mesh.world.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
         if total.warnings:
-            self._warnings.warn(chain(*self._mesh.world.gather(self._warnings.due(batch.counts))))
+            self._warnings.warn(chain(*self._mesh.data.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
         return replace(batch, counts=without_notes(batch.counts)), agreed, _totals(reports, total, most)
 
@@ -172,6 +173,15 @@ class Intake:
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),
         )
+
+
+def _same_rows(replica: list[_Report], step: int) -> _Report:
+    if len({(report.digest, report.weight, report.tokens) for report in replica}) > 1:
+        raise UserError(
+            f"ranks that split the same rows read different ones at step {step}; under `parallel`, the "
+            "data's transform and the task's encode() must give the same row on every rank"
+        )
+    return replica[0]
 
 
 def _totals(reports: list[_Report], total: _Report, most: _Report) -> BatchTotals:

@@ -29,6 +29,7 @@ from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
 from megatrain.models.spec import ModelSpec, evaluating
+from megatrain.parallel.stages import results_on_last_stage
 from megatrain.training.balancing import Balancer
 from megatrain.training.hooks import PromptAnswers
 from megatrain.training.learner import Learner
@@ -77,6 +78,11 @@ class FrozenModel:
 
     def log_probs(self, batch: Packed, temperature: float = 1.0) -> Tensor:
         return self._infer(lambda: self.model.log_probs(batch, temperature))
+
+    def log_probs_for_loss(self, batch: Packed) -> Tensor:
+        """Zeros on a pipeline's earlier stages, which then needn't wait for the last."""
+        with results_on_last_stage(getattr(self.model, "stages", None)):
+            return self.log_probs(batch)
 
     def logits(self, batch: Packed) -> Tensor:
         return self._infer(lambda: self.model.logits(batch))
@@ -247,6 +253,11 @@ class LanguageTask(Task):
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec
 
+    def split_model_spec(self, spec: ModelSpec) -> ModelSpec:
+        spec = self.runtime.split(spec)
+        self.forward = spec.forward
+        return spec
+
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         with runtime.mesh.world.together():
             for name in (name for name, each in self._frozen_starts.items() if not each.source.has_weights):
@@ -255,9 +266,11 @@ class LanguageTask(Task):
         balancer = Balancer.of(spec.module, self.describe_stage(), runtime)
         learner = runtime.learner(self)
         if balancer:
-            learner.balancer, spec.forward.routing = balancer, balancer.routing
-        if self.config.log.prompts:
-            runtime.after_step.append(PromptAnswers(self.start, learner, runtime).after_step)
+            learner.balancer, learner.model.routing = balancer, balancer.routing
+        if prompts := self.config.log.prompts:
+            # Decoding on the shards is slow but needs no memory for a whole model. A split one can't.
+            sampler = self._sampler_of(learner, len(prompts), gathered=runtime.mesh.replica.size > 1)
+            runtime.after_step.append(PromptAnswers(self.start, learner, runtime, sampler).after_step)
         if self.policy_is_reference:
             self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)
         elif self.uses_reference:
@@ -267,12 +280,16 @@ class LanguageTask(Task):
 
     def build_sampler(self, learner: Learner) -> Sampler:
         """The one that `rl.sampler` names."""
-        rl, engine, mesh = self.config.rl, learner.engine, self.runtime.mesh
-        if rl.sampler == "sharded":
-            return LockstepSampler(self.forward, engine, mesh, rl.max_sequences)
-        twin = self.start.spec(self.model(), mesh.device).forward
-        return GatheredSampler(twin, engine, mesh, rl.max_sequences)
+        rl = self.config.rl
+        return self._sampler_of(learner, rl.max_sequences, gathered=rl.sampler != "sharded")
+
+    def _sampler_of(self, learner: Learner, max_sequences: int, gathered: bool) -> Sampler:
+        if not gathered:
+            return LockstepSampler(learner.model, learner.engine, self.runtime.mesh, max_sequences)
+        twin = LanguageModel(self.model(), learner.model.path)
+        return GatheredSampler(twin, learner.engine, self.runtime.mesh, max_sequences)
 
     def _freeze(self, start: StartingModel) -> FrozenModel:
         spec = start.spec(start.meta_model(dropout=False, adapters=False), self.runtime.mesh.device)
+        spec = self.runtime.split(spec)
         return FrozenModel(spec.forward, self.runtime.frozen(spec))

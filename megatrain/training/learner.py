@@ -20,6 +20,7 @@ from megatrain.kernels.packing import to_device
 from megatrain.models.plain import autocast
 from megatrain.models.spec import ModelSpec, Weights, evaluating
 from megatrain.optim.optimizers import set_learning_rate
+from megatrain.parallel.stages import results_on_last_stage
 from megatrain.training.balancing import Balancer
 from megatrain.training.module_checks import ModuleChecks
 from megatrain.training.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
@@ -74,6 +75,7 @@ class Learner:
         self.model: Any = spec.module if self.is_plain else spec.forward
         self.balancer: Balancer | None = None
         self._runtime, self._mesh, self._part_names = runtime, runtime.mesh, ["loss"]
+        self._stages = spec.stages
         self._checks = ModuleChecks(spec, self._mesh.shard, runtime.first_step) if self.is_plain else None
         with self._mesh.world.together():
             self._filler = filler if (filler := task.filler_row()) is not None else self._first_row()
@@ -118,7 +120,8 @@ class Learner:
         sums: dict[str, Tensor] = {}
         with evaluating(self.engine.module):
             for collated, step, is_real in self._micro_batches(batch, training=False):
-                self.engine.infer(partial(self._loss, collated, step, is_real, sums))
+                with results_on_last_stage(self._stages):
+                    self.engine.infer(partial(self._loss, collated, step, is_real, sums))
         return self._reduced(sums, lambda own: self._mesh.loss.all_reduce(own).tolist())
 
     def map(self, batch: GlobalBatch, compute: Callable[[Any], Tensor]) -> list[Tensor]:
@@ -147,7 +150,8 @@ class Learner:
                 stack.enter_context(self._checks.same_block_calls(step.number))
                 stack.enter_context(autocast(self._mesh.device, self._runtime.precision.working))
             named = _summed(self.task.loss(self.model, collated, step))
-        for name, value in named.items() if factor else ():
+        is_counted = factor and (self._stages is None or self._stages.has_loss)
+        for name, value in named.items() if is_counted else ():
             sums[name] = sums.get(name, 0) + value.detach().double()
         return named["loss"].float() * factor
 

@@ -170,6 +170,7 @@ class Throughput:
         """Collective, with the step that was added last."""
         seconds, mesh = time.monotonic() - self._start, self._mesh
         own = [round(self._own_flops / 1e3), self._task.count_target_bytes(rows)]
+        own = own if mesh.replica.is_first else [0, 0]
         kiloflops, text_bytes, memory = zip(
             *mesh.world.gather_integers([*own, peak_memory_bytes(mesh.device)]), strict=True
         )

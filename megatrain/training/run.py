@@ -63,7 +63,7 @@ def run_task(
     task: Task, config: Config, resume_command: str | None = None, fit: MicroBatchFit | None = None
 ) -> Outcome:
     """Collective. Train, or go on training, in `config.output_dir`."""
-    mesh = join_mesh(config.device, config.distributed.timeout.amount)
+    mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
     with mesh.world.together():
@@ -204,10 +204,13 @@ class _Run:
         learner = learners[""]
         engine = learner.engine
         layout = {"engine": engine.layout, "ranks": ranks.size, "precision": runtime.precision.name}
+        splits = {axis: degree for axis, degree in config.parallel.degrees.items() if degree > 1}
+        layout |= {"parallel": splits} if splits else {}
+        split = f" ({', '.join(f'{axis} {degree}' for axis, degree in splits.items())})" if splits else ""
         trained = sum(torch.Size(shard.shape).numel() for shard in engine.shards.values())
         logger.info(
             f"Training {trained:,} parameters with {engine.layout} on {ranks.size} {self._mesh.device.type} "
-            f"rank{'s' * (ranks.size > 1)} in {runtime.precision.name}, into {self._folder.path}"
+            f"rank{'s' * (ranks.size > 1)}{split} in {runtime.precision.name}, into {self._folder.path}"
         )
         intake = Intake(learner, self._mesh, state.bad_rows)
         evaluator = Evaluator(learner, intake, config, self._mesh)

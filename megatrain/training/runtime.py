@@ -1,6 +1,7 @@
 """What a task builds its models with."""
 
 import logging
+import math
 import os
 import shutil
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ from megatrain.monitor.progress import Progress, RunLength
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import build_optimizer, optimizer_of
+from megatrain.parallel.splitting import split_model
 from megatrain.training.learner import AUTO_TOKENS, Learner, MicroBatchLimits, is_automatic
 from megatrain.training.task import StepResult, Task
 
@@ -85,8 +87,13 @@ class Runtime:
         del self._specs[id(task)]
         if not any(parameter.requires_grad for parameter in spec.module.parameters()):
             raise UserError("the model has no parameter to train")
-        self._tune(spec, self.config.model.activation_checkpointing)
+        if self.config.model.activation_checkpointing != "none" and not spec.blocks:
+            raise UserError("model.activation_checkpointing: this model has no list of blocks to recompute")
+        if self.config.model.float8 and not spec.blocks:
+            raise UserError("model.float8: this model has no list of blocks, whose linear layers it converts")
         matrices = muon_matrices(self.config.optim, spec)
+        spec = task.split_model_spec(spec)
+        self._tune(spec, self.config.model.activation_checkpointing)
         engine = create_engine(
             spec,
             self._settings,
@@ -94,6 +101,10 @@ class Runtime:
         )
         optimizer_of(engine).attach(engine)
         return Learner(task, spec, engine, self)
+
+    def split(self, spec: ModelSpec) -> ModelSpec:
+        """Collective. This rank's part of a language model, as `parallel` has it."""
+        return split_model(spec, self.mesh, self.config, self.precision.working)
 
     def frozen(self, spec: ModelSpec) -> Engine:
         """Collective. A reference or reward model, with its weights loaded."""
@@ -112,7 +123,7 @@ class Runtime:
             return bool(config.compile)
         if not has_compiler or self.folder is None:
             return False
-        parameters = sum(parameter.numel() for parameter in spec.module.parameters())
+        parameters = sum(map(math.prod, spec.shapes.values()))
         flops = 6 * parameters * self._planned_tokens / self.mesh.world.size
         return flops > _FLOPS_WORTH_COMPILING[device]
 
@@ -126,8 +137,6 @@ class Runtime:
         return min(limit * per_unit[unit] for unit, limit in limits.items())
 
     def _tune(self, spec: ModelSpec, checkpointing: str) -> None:
-        if checkpointing != "none" and not spec.blocks:
-            raise UserError("model.activation_checkpointing: this model has no list of blocks to recompute")
         if self.config.model.float8:
             if self.precision.working != torch.bfloat16:
                 raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")

@@ -232,6 +232,10 @@ class Task(ABC):
         }
         return Identity({"stage": CUSTOM.name, "parameters": parameters}, {})
 
+    def split_model_spec(self, spec: ModelSpec) -> ModelSpec:
+        """Collective. This rank's part of the model. A plain module is never split."""
+        return spec
+
     def build_learners(self, runtime: "Runtime") -> dict[str, "Learner"]:
         """Collective. The trained models by their prefix in a checkpoint; the main one's is empty."""
         return {"": runtime.learner(self)}

@@ -92,7 +92,7 @@ def train_without_engine(trial: Trial, recorder: Recorder) -> None:
                 assert parameter.grad is not None
                 gradients.append(parameter.grad.float())
                 masters[name].grad, parameter.grad = gradients[-1], None
-            clip(gradients, squared_norm(gradients).sqrt().item(), 1.0)
+            clip(gradients, squared_norm(gradients, gradients[0].device).sqrt().item(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             del gradients

@@ -56,6 +56,15 @@ def training_flops(
     return FlopCounter.of(model).count(document_lengths, targets)
 
 
+def costs_by_block(
+    model: PreTrainedModel, blocks: Sequence[nn.Module], length: int
+) -> tuple[list[float], float]:
+    """For a token of a document so long: each block's operations, and the output layer's."""
+    counter, config = FlopCounter.of(model), model.config.get_text_config()
+    attention = (counter.count([length], 0) / length - counter.per_token) / len(blocks)
+    return [_matmul_flops(block, config) + attention for block in blocks], counter.per_target
+
+
 def _matmul_flops(module: nn.Module, config: PreTrainedConfig) -> float:
     experts = next((count for key in _EXPERT_COUNT_KEYS if (count := getattr(config, key, None))), 1)
     routed_share = (getattr(config, "num_experts_per_tok", None) or experts) / experts

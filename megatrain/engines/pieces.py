@@ -1,0 +1,64 @@
+"""What both engines do for a model that is split: sum the gradients of copies, and join pieces."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.shards import Placement
+
+# The most that is copied into one message.
+_BUCKET_ELEMENTS = 2**26
+
+
+def counts_here(placement: Placement | None) -> bool:
+    """Of the ranks that hold one piece, the first counts it in the norm."""
+    return placement is None or placement.copies.is_first
+
+
+def sum_over_copies(
+    gradients: Mapping[str, Tensor], placements: Mapping[str, Placement], device: torch.device
+) -> None:
+    """Collective. In place, with few messages: most of these gradients are a norm's."""
+    buckets: dict[Ranks, list[list[Tensor]]] = {}
+    for name, placement in placements.items():
+        if name in gradients and placement.is_held and placement.copies.size > 1:
+            filled = buckets.setdefault(placement.copies, [[]])
+            if filled[-1] and sum(map(torch.numel, filled[-1])) + gradients[name].numel() > _BUCKET_ELEMENTS:
+                filled.append([])
+            filled[-1].append(gradients[name])
+    for copies, filled in buckets.items():
+        for bucket in filled:
+            flat = copies.all_reduce(torch.cat([each.flatten() for each in bucket]).to(device))
+            for gradient, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+
+def sum_in_backward(parameter: Tensor, copies: Ranks) -> None:
+    """For an engine whose shards of one piece differ between the ranks that hold it."""
+
+    def summed(gradient: Tensor) -> Tensor:
+        exact = gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return copies.all_reduce(exact).to(gradient.dtype)
+
+    if copies.size > 1:
+        parameter.register_hook(summed)
+
+
+def joined(
+    pieces: Iterator[tuple[str, Tensor]], placements: Mapping[str, Placement], mesh: Mesh, dtype: Any
+) -> Iterator[tuple[str, Tensor]]:
+    """Collective. Whole parameters, one at a time, from this rank's pieces in the model's order."""
+    if not placements:
+        yield from pieces
+    for name, placement in placements.items():
+        whole = torch.zeros(placement.shape, dtype=dtype, device=mesh.device)
+        if placement.is_held:
+            own_name, piece = next(pieces)
+            assert own_name == name
+            if placement.copies.is_first:
+                whole[placement.slices] = piece
+        yield name, mesh.model.all_reduce(whole)

@@ -1,0 +1,1 @@
+"""Context, tensor and pipeline splits of a `transformers` model."""

@@ -1,0 +1,144 @@
+"""A language model whose tokens, layers or blocks are split. A task gets its results whole."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from megatrain.distributed.mesh import Mesh
+from megatrain.kernels.divergence import Prediction
+from megatrain.kernels.fused_loss import Head, Vocabulary
+from megatrain.kernels.packing import Packed, to_device
+from megatrain.models.language_model import AtTargets, LanguageModel
+from megatrain.parallel.collectives import Peers, add_results, all_gather
+from megatrain.parallel.context import CONTEXT_ATTENTION, padded_to_divide, rotate_as_in_the_whole
+from megatrain.parallel.heads import deal
+from megatrain.parallel.stages import Stages
+
+_ALONE = Peers(0, 1, "")
+
+
+@dataclass(frozen=True)
+class _OwnTargets(AtTargets):
+    places_N: Tensor
+    """Among all the targets."""
+    count: int
+    peers: Peers
+    stages: Stages | None
+
+    def gathered(self, values_NX: Tensor) -> Tensor:
+        blank = values_NX.new_zeros(self.count, *values_NX.shape[1:])
+        return self.summed(blank.index_copy(0, self.places_N, values_NX))
+
+    def summed(self, sums: Tensor) -> Tensor:
+        sums = add_results(sums, self.peers)
+        return self.stages.shared(sums) if self.stages else sums
+
+
+class SplitLanguageModel(LanguageModel):
+    def __init__(self, whole: LanguageModel, mesh: Mesh, stages: Stages | None, vocabulary: int) -> None:
+        super().__init__(whole.model, whole.path)
+        self.stages, self._vocabulary = stages, vocabulary
+        self._context, self._tensor, self._sequence = map(
+            Peers.of, (mesh.context, mesh.tensor, mesh.sequence)
+        )
+        self._own_ids = deal(vocabulary, mesh.tensor.size)[mesh.tensor.rank]
+        self._positions_T = torch.zeros(1)
+        self._is_idle = False
+        if mesh.context.size > 1:
+            self._config._attn_implementation = CONTEXT_ATTENTION
+            rotate_as_in_the_whole(self.model, lambda: self._positions_T.max())
+
+    def logits(self, packed: Packed) -> Tensor:
+        at = self._at_targets(packed, self.path.fused_head)
+        if not self.path.fused_head:
+            return at.gathered(at.output_NX.float())
+        hidden_NE, head = self._head(at.output_NX)
+        own_NV = head.logits(F.linear(hidden_NE, head.weight_VE, head.bias_V))[0]
+        own_NV = F.pad(own_NV, (self._own_ids.start, self._vocabulary - self._own_ids.stop))
+        return at.gathered(own_NV if self._is_idle else add_results(own_NV, self._tensor))
+
+    def values(self, packed: Packed, tokens: Tensor) -> Tensor:
+        hidden_TE, _ = self._run_split(packed, backbone=True)
+        values = torch.zeros(len(tokens), device=tokens.device)
+        if hidden_TE is not None:
+            own, peers = self.model.score(hidden_TE)[:, 0].float(), self._sequence
+            own = F.pad(own, (peers.rank * len(own), (peers.size - 1 - peers.rank) * len(own)))
+            values = add_results(own.index_select(0, tokens), peers)
+        return self.stages.shared(values) if self.stages else values
+
+    def _predict(self, packed: Packed) -> tuple[Prediction, AtTargets]:
+        """Tensor ranks gather the output layer's weight for it, and share out the targets."""
+        if self._tensor.size == 1:
+            return super()._predict(packed)
+        at = self._at_targets(packed, backbone=True, by_tensor_rank=True)
+        hidden_NE, head = self._head(at.output_NX)
+        if not self._is_idle:
+            bias_V = None if head.bias_V is None else self._for_all_ids(head.bias_V[:, None])[:, 0]
+            head = replace(head, weight_VE=self._for_all_ids(head.weight_VE), bias_V=bias_V, vocabulary=None)
+        return Prediction(hidden_NE, head), at
+
+    def _for_all_ids(self, own_VX: Tensor) -> Tensor:
+        shares = deal(self._vocabulary, self._tensor.size)
+        parts = all_gather(F.pad(own_VX, (0, 0, 0, len(shares[0]) - len(own_VX)))[None], 0, self._tensor)
+        return torch.cat([part[: len(share)] for part, share in zip(parts, shares, strict=True)])
+
+    def _at_targets(self, packed: Packed, backbone: bool, by_tensor_rank: bool = False) -> AtTargets:
+        output_TX, router_sums = self._run_split(packed, backbone)
+        targets_N, self._is_idle = packed.targets_N, output_TX is None
+        if output_TX is None:  # A stage before the last has no targets of its own.
+            none_N = targets_N[:0]
+            output_NX = torch.zeros(0, 1 if backbone else self._vocabulary, device=targets_N.device)
+            router_sums = self.routing.no_sums(packed) if self.routing else None
+            return _OwnTargets(output_NX, none_N, router_sums, none_N, len(targets_N), _ALONE, self.stages)
+        peers = self._sequence if by_tensor_rank else self._context
+        output_TX = output_TX if by_tensor_rank else all_gather(output_TX, 0, self._tensor)
+        sources = packed.host_sources - peers.rank * len(output_TX)
+        own = np.flatnonzero((sources >= 0) & (sources < len(output_TX)))
+        places_N, sources_N = to_device(np.stack([own, sources[own]]), targets_N.device)
+        output_NX, own_targets_N = output_TX.index_select(0, sources_N), targets_N.index_select(0, places_N)
+        router_sums = None if router_sums is None else add_results(router_sums, self._sequence)
+        return _OwnTargets(
+            output_NX, own_targets_N, router_sums, places_N, len(targets_N), peers, self.stages
+        )
+
+    def _run_split(self, packed: Packed, backbone: bool) -> tuple[Tensor | None, Tensor | None]:
+        """The output at this rank's tokens, and the routers' sums over them; None before the last stage."""
+        padded = padded_to_divide(packed, self._sequence.size)
+        tokens = len(padded.input_ids_T) // self._sequence.size
+        held = slice(self._sequence.rank * tokens, (self._sequence.rank + 1) * tokens)
+        routing = self.routing if self.routing and any(self.routing.weights.values()) else None
+
+        def forward(is_last: bool) -> list[Tensor]:
+            output_TX, sums = self._run(padded, backbone or not is_last, held)
+            return [output_TX, sums] if routing and sums is not None else [output_TX]
+
+        if self.stages is None:
+            outputs: list[Tensor] | None = forward(True)
+        else:
+            lengths = [segment.end - segment.start for segment in packed.segments]
+            shape = (len(lengths), max(lengths)) if self.path.isolation == "padded" else (1, tokens)
+            sums = [routing.no_sums(packed).to("meta")] if routing else []
+            outputs = self.stages.run(shape, sums, forward, packed.input_ids_T.device)
+        return (outputs[0], outputs[1] if routing else None) if outputs else (None, None)
+
+    def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
+        inputs, real_tokens = super()._inputs(packed)
+        if self._context.size > 1:
+            self._positions_T, inputs["context"] = packed.position_ids_T, self._context
+            for key in ("input_ids", "position_ids"):
+                inputs[key] = inputs[key].chunk(self._context.size, 1)[self._context.rank]
+        return inputs, real_tokens
+
+    def _head(self, hidden_NE: Tensor, temperature: float = 1.0) -> tuple[Tensor, Head]:
+        if self._is_idle:
+            return hidden_NE, Head(hidden_NE.new_zeros(1, 1).expand(len(self._own_ids), 1))
+        hidden_NE, head = super()._head(hidden_NE, temperature)
+        if (peers := self._tensor).size > 1:
+            widest = len(deal(self._vocabulary, peers.size)[0])
+            piece = Vocabulary(self._own_ids.start, widest, lambda own: all_gather(own[None], 0, peers))
+            head = replace(head, vocabulary=piece)
+        return hidden_NE, head

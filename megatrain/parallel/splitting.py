@@ -1,0 +1,197 @@
+"""Splitting a meta model as the mesh says, and the start-up check that its output stays the same."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.config.schema import Config
+from megatrain.distributed.agreement import Ranks, describe
+from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.shards import Placement
+from megatrain.errors import UserError
+from megatrain.models.hf.cheap_weights import cheap_weights, running_on
+from megatrain.models.hf.flops import costs_by_block
+from megatrain.models.hf.path_check import TOLERANCE, probe_output
+from megatrain.models.language_model import LanguageModel
+from megatrain.models.spec import ModelSpec, set_storage
+from megatrain.parallel.collectives import Peers
+from megatrain.parallel.heads import most_context_ranks
+from megatrain.parallel.schedule import share_blocks
+from megatrain.parallel.split_model import SplitLanguageModel
+from megatrain.parallel.stages import BlockOutput, Stages
+from megatrain.parallel.tensor import Cuts, split_layers
+
+logger = logging.getLogger(__name__)
+
+Parts = tuple[tuple[int, ...], ...]
+
+
+def split_model(
+    spec: ModelSpec, mesh: Mesh, config: Config, dtype: torch.dtype, check: bool = True
+) -> ModelSpec:
+    """Collective. The spec of this rank's pieces; its weights still come whole, under their own names."""
+    if mesh.replica.size == 1:
+        return spec
+    whole: LanguageModel = spec.forward
+    model, device = whole.model, mesh.device
+    with _refusing(model, mesh):
+        _require_splittable(whole, mesh)
+        output = BlockOutput(model.get_input_embeddings().weight.shape[1], None)
+        if check:
+            weights = cheap_weights(model, device)
+            with torch.no_grad(), running_on(model, weights, device), _watching(spec.blocks) as outputs:
+                expected = probe_output(whole, device)
+            output = outputs[0] if outputs else output
+        vocabulary = len((model.get_output_embeddings() or model.get_input_embeddings()).weight)
+        stages = _stages(spec, mesh, config, output) if mesh.pipeline.size > 1 else None
+        cuts = split_layers(model, spec.blocks, Peers.of(mesh.tensor)) if mesh.tensor.size > 1 else {}
+    placements = _place(model, cuts, stages, mesh)
+    split = SplitLanguageModel(whole, mesh, stages, vocabulary)
+    if check:
+        with _refusing(model, mesh):
+            _compare(split, {name: weights[name][at.slices] for name, at in placements.items()}, expected)
+    if stages is None:
+        return replace(spec, forward=split, placements=placements)
+    stages.dtype = dtype
+    _drop(model, [name for name, at in placements.items() if not at.is_held], dtype)
+    blocks = [block for stage in stages.own for block in stages.blocks_of(stage)]
+    return replace(spec, blocks=blocks, forward=split, placements=placements, stages=stages)
+
+
+@contextmanager
+def _refusing(model: nn.Module, mesh: Mesh) -> Iterator[None]:
+    degrees = {axis: size for axis, size in mesh.degrees._asdict().items() if size > 1 and axis != "data"}
+    with mesh.world.together():
+        try:
+            yield
+        except Exception as error:  # Whatever an architecture's own code raises on its pieces.
+            logger.debug("The split fails", exc_info=True)
+            reason = error if isinstance(error, UserError) else f"its code fails ({describe(error)[:200]})"
+            named = " × ".join(f"parallel.{axis} {size}" for axis, size in degrees.items())
+            raise UserError(
+                f"{named} can't split this {type(model).__name__}: {reason}. "
+                "Data parallelism always works, and docs/parallelism.md lists each family's splits"
+            ) from None
+
+
+def _require_splittable(whole: LanguageModel, mesh: Mesh) -> None:
+    if mesh.sequence.size == 1:
+        return
+    if whole.path.isolation != "packed":
+        cause = "has recurrent layers" if whole.path.isolation == "hybrid" else "isn't on the fast path"
+        raise UserError(
+            f"it {cause}, so it needs a row's tokens on one rank; parallel.pipeline keeps them so"
+        )
+    if mesh.tensor.size > 1 and not whole.path.fused_head:
+        raise UserError("its output layer can't be fused with the loss; parallel.context doesn't need that")
+    config = whole.model.config.get_text_config()
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    if mesh.tensor.size > heads:
+        raise UserError(f"it has {heads} attention heads, so parallel.tensor may be 1 to {heads}")
+    if mesh.context.size > (most := most_context_ranks(heads, key_heads, mesh.tensor.size)):
+        raise UserError(
+            f"each rank needs one of its {heads} attention heads, so parallel.context may be 1 to {most}"
+        )
+
+
+@contextmanager
+def _watching(blocks: Sequence[nn.Module]) -> Iterator[list[BlockOutput]]:
+    outputs: list[BlockOutput] = []
+
+    def note(_: nn.Module, __: Any, output: Any) -> None:
+        hidden, further = (output, None) if torch.is_tensor(output) else (output[0], len(output) - 1)
+        outputs.append(BlockOutput(hidden.shape[-1], further))
+
+    hooks = [block.register_forward_hook(note) for block in blocks[:1]]
+    yield outputs
+    for hook in hooks:
+        hook.remove()
+
+
+def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) -> Stages:
+    model: Any = spec.module
+    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    layers = next((each for each in lists if spec.blocks and list(each) == spec.blocks), None)
+    if layers is None:
+        raise UserError("its blocks share weights, or aren't one list")
+    count = mesh.pipeline.size * config.parallel.virtual_stages
+    if count > len(layers) + 1:
+        raise UserError(
+            f"its {len(layers)} blocks and its head make {len(layers) + 1} stages at most, "
+            f"and parallel.pipeline × parallel.virtual_stages is {count}"
+        )
+    shares = share_blocks(*costs_by_block(model, spec.blocks, config.data.seq_len), count)
+    return Stages(layers, model.get_input_embeddings(), shares, output, mesh.pipeline)
+
+
+def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[str, Placement]:
+    """Give each parameter its piece's shape."""
+
+    @cache
+    def copies(holders: tuple[int, ...], same_piece: Parts) -> Ranks:
+        across = {"pipeline": [holders]} if len(holders) > 1 else {}
+        return mesh.among(tensor=same_piece, **across)
+
+    everywhere, tensor_ranks = range(mesh.pipeline.size), range(mesh.tensor.size)
+    holders = _pipeline_ranks(model, stages) if stages else {}
+    placements = {}
+    for name, parameter in model.named_parameters():
+        shape, cut = tuple(parameter.shape), cuts.get(parameter)
+        region = [range(size) for size in shape]
+        same_piece: Parts = (tuple(tensor_ranks),)
+        if cut:
+            region[cut.dim] = cut.shares[mesh.tensor.rank]
+            same_piece = tuple(tuple(part) for _, part in groupby(tensor_ranks, cut.shares.__getitem__))
+        held_by = tuple(sorted(holders.get(parameter, everywhere)))
+        placements[name] = Placement(
+            shape,
+            tuple(region),
+            copies(held_by, same_piece),
+            parameter.requires_grad,
+            mesh.pipeline.rank in held_by,
+        )
+        if cut:
+            set_storage(parameter, torch.empty(*map(len, region), device="meta"))
+    return placements
+
+
+def _pipeline_ranks(model: Any, stages: Stages) -> dict[nn.Parameter, set[int]]:
+    """Those that hold each parameter. The few that are left out, such as the last norm's, are on all."""
+    size = stages.ranks.size
+    owners = [(model.get_input_embeddings(), 0), (model.get_output_embeddings() or model.score, size - 1)]
+    owners += [(block, stage % size) for stage in range(stages.count) for block in stages.blocks_of(stage)]
+    holders: dict[nn.Parameter, set[int]] = {}
+    for module, rank in owners:
+        for parameter in module.parameters():
+            holders.setdefault(parameter, set()).add(rank)
+    return holders
+
+
+def _compare(split: SplitLanguageModel, weights: dict[str, Tensor], expected: Tensor) -> None:
+    """A pipeline's stages all run on each rank, so that none waits for one that has failed."""
+    if split.stages:
+        split.stages.rehearses = True
+    with torch.no_grad(), running_on(split.model, weights, expected.device):
+        difference = float((probe_output(split, expected.device) - expected).abs().max())
+    if split.stages:
+        split.stages.rehearses = False
+    if not difference < TOLERANCE:
+        raise UserError(f"its output would change, by {difference:.2g} on a test input")
+
+
+def _drop(model: nn.Module, names: list[str], dtype: torch.dtype) -> None:
+    """Another stage's parameters become plain meta tensors, whose shape and type can still be read."""
+    absent = {model.get_parameter(name) for name in names}
+    for module in model.modules():
+        for name, parameter in list(module._parameters.items()):
+            if parameter in absent:
+                del module._parameters[name]
+                vars(module)[name] = torch.empty_like(parameter, dtype=dtype)

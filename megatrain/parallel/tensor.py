@@ -1,0 +1,155 @@
+"""The tensor split, from the model's own plan. Between attention and feed-forward layers it splits tokens.
+
+A region is a module whose last layer the plan calls rowwise. It takes all tensor ranks' tokens and gives back
+this rank's. Parameters stay plain tensors, so either engine shards the pieces like whole parameters.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from megatrain.errors import UserError
+from megatrain.parallel.collectives import Peers, all_gather, reduce_scatter
+from megatrain.parallel.heads import deal, deal_heads
+
+_ROWWISE = ("rowwise", "rowwise_split_input")
+_KEY_VALUE_LAYERS = ("k_proj", "v_proj", "key", "value")
+_OUTPUTS, _INPUTS = 0, 1
+
+
+class Cut(NamedTuple):
+    """Of one parameter."""
+
+    dim: int
+    shares: tuple[range, ...]
+    """Each rank's. Neighbours may have the same one."""
+
+
+Cuts = dict[nn.Parameter, Cut]
+
+
+def split_layers(model: PreTrainedModel, blocks: list[nn.Module], peers: Peers) -> Cuts:
+    """Put the collectives into a meta model, and say how its parameters are to be cut."""
+    cuts: Cuts = {}
+    regions = list(_regions(model, blocks))
+    if not regions:
+        raise UserError("it has no tensor plan in transformers")
+    for name, region, styles in regions:
+        cuts |= _split_region(name, region, styles, model.config.get_text_config(), peers)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    cuts |= _split_embedding(embedding, peers)
+    return cuts | (_cut_linear(head, _OUTPUTS, deal(len(head.weight), peers.size), peers) if head else {})
+
+
+def _regions(model: PreTrainedModel, blocks: list[nn.Module]) -> Iterator[tuple[str, Any, dict[str, str]]]:
+    """Each with its layers' styles. What has none, such as experts, stays whole and works on own tokens."""
+    plan, in_blocks = model.tp_plan or {}, {inner for block in blocks for inner in block.modules()}
+    for name, module in model.named_modules():
+        pattern = re.sub(r"\.\d+\b", ".*", name)
+        styles = {child: plan.get(f"{pattern}.{child}", "") for child, _ in module.named_children()}
+        if module in in_blocks and any(style in _ROWWISE for style in styles.values()):
+            yield name.rpartition(".")[2], module, styles
+
+
+def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, peers: Peers) -> Cuts:
+    last_name = next(child for child, style in styles.items() if style in _ROWWISE)
+    last, cuts = getattr(region, last_name), {}
+    width = last.weight.shape[1]
+    if styles[last_name] == "rowwise" and re.search("attn|attention", name):
+        units, key_units = _share_heads(region, width, config, peers)
+        by_head = (each for each in region.parameters(recurse=False) if each.shape == (units[-1].stop,))
+        cuts |= {each: Cut(0, tuple(units)) for each in by_head}
+    else:
+        units = key_units = deal(width, peers.size)
+    for child, style in styles.items():
+        layer = getattr(region, child)
+        if style == "colwise":
+            shares = key_units if child.startswith(_KEY_VALUE_LAYERS) else units
+            cuts |= _cut_linear(layer, _OUTPUTS, _scaled(shares, len(layer.weight)), peers)
+        elif style == "colwise_gather_output":
+            if (outputs := len(layer.weight)) % peers.size:
+                degrees = [size for size in range(2, 17) if outputs % size == 0]
+                raise UserError(f"its {child} has {outputs} outputs, which need one of the degrees {degrees}")
+            cuts |= _cut_linear(layer, _OUTPUTS, deal(outputs, peers.size), peers)
+            layer.register_forward_hook(partial(_gather_features, peers))
+    shares = _scaled(units, width)
+    cuts |= _cut_linear(last, _INPUTS, shares, peers)
+    if styles[last_name] == "rowwise_split_input":
+        last.register_forward_pre_hook(
+            partial(_own_features, shares[peers.rank].start, shares[peers.rank].stop)
+        )
+    last.register_forward_hook(partial(_scatter_tokens, peers))
+    region.register_forward_pre_hook(partial(_gather_tokens, peers), with_kwargs=True)
+    return cuts
+
+
+def _share_heads(attention: Any, width: int, config: Any, peers: Peers) -> tuple[list[range], list[range]]:
+    """Each rank's query heads and key-value heads. Layers of one model may differ in their numbers."""
+    size = getattr(attention, "v_head_dim", None) or getattr(attention, "head_dim", None)
+    heads = width // size if size else config.num_attention_heads
+    key_heads = heads // getattr(attention, "num_key_value_groups", 1)
+    hands = deal_heads(heads, key_heads, peers.size)
+    queries, keys = map(len, hands[peers.rank])
+    counts = {"num_heads": queries, "num_attention_heads": queries, "num_key_value_heads": keys}
+    vars(attention).update({key: count for key, count in counts.items() if key in vars(attention)})
+    return [hand.queries for hand in hands], [hand.keys for hand in hands]
+
+
+def _scaled(shares: list[range], total: int) -> list[range]:
+    size = total // shares[-1].stop
+    return [range(share.start * size, share.stop * size) for share in shares]
+
+
+def _cut_linear(layer: Any, dim: int, shares: list[range], peers: Peers) -> Cuts:
+    """Of an adapter, the factor on that side is cut with it."""
+    factors = getattr(layer, "lora_B" if dim == _OUTPUTS else "lora_A", {})
+    cuts = {}
+    for linear in (getattr(layer, "base_layer", layer), *factors.values()):
+        if not isinstance(linear, nn.Linear):
+            raise UserError(f"its plan names a {type(linear).__name__}, which is no linear layer")
+        setattr(linear, "out_features" if dim == _OUTPUTS else "in_features", len(shares[peers.rank]))
+        cuts[linear.weight] = Cut(dim, tuple(shares))
+        if dim == _OUTPUTS and linear.bias is not None:
+            cuts[linear.bias] = Cut(0, tuple(shares))
+    return cuts
+
+
+def _split_embedding(layer: Any, peers: Peers) -> Cuts:
+    table = getattr(layer, "base_layer", layer)
+    shares = tuple(deal(len(table.weight), peers.size))
+    own, forward = shares[peers.rank], layer.forward
+    table.num_embeddings = len(own)
+    table.padding_idx = table.padding_idx - own.start if table.padding_idx in own else None
+
+    def embed(ids: Tensor) -> Tensor:
+        is_own = (ids >= own.start) & (ids < own.stop)
+        return reduce_scatter(forward(torch.where(is_own, ids - own.start, 0)) * is_own[..., None], -2, peers)
+
+    layer.forward = embed
+    factors = getattr(layer, "lora_embedding_A", {})
+    return {table.weight: Cut(0, shares)} | {factor: Cut(1, shares) for factor in factors.values()}
+
+
+def _gather_tokens(peers: Peers, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args:
+        return (all_gather(args[0], -2, peers), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": all_gather(kwargs["hidden_states"], -2, peers)}
+
+
+def _scatter_tokens(peers: Peers, layer: Any, _: Any, output: Tensor) -> Tensor:
+    if layer.bias is not None and peers.rank:  # The sum must have it once.
+        output = output - layer.bias
+    return reduce_scatter(output, -2, peers)
+
+
+def _gather_features(peers: Peers, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    return all_gather(output, -1, peers)
+
+
+def _own_features(start: int, stop: int, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (args[0][..., start:stop], *args[1:])
