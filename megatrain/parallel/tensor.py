@@ -30,7 +30,7 @@ class Cut(NamedTuple):
     """Each rank's. Neighbours may have the same one."""
 
 
-Cuts = dict[nn.Parameter, Cut]
+Cuts = dict[Tensor, Cut]
 
 
 def split_layers(model: PreTrainedModel, blocks: list[nn.Module], peers: Peers) -> Cuts:
@@ -58,7 +58,7 @@ def _regions(model: PreTrainedModel, blocks: list[nn.Module]) -> Iterator[tuple[
 
 def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, peers: Peers) -> Cuts:
     last_name = next(child for child, style in styles.items() if style in _ROWWISE)
-    last, cuts = getattr(region, last_name), {}
+    last, cuts = getattr(region, last_name), Cuts()
     width = last.weight.shape[1]
     if styles[last_name] == "rowwise" and re.search("attn|attention", name):
         units, key_units = _share_heads(region, width, config, peers)

@@ -45,6 +45,7 @@ class Balancer:
 
     def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, runtime: "Runtime") -> None:
         self._mixtures, self._runtime, self._config = mixtures, runtime, runtime.config.moe
+        self._resumed = runtime.resumed.state if runtime.resumed else {}
         self._has_bias = all(each.bias for each in mixtures)
         self._can_add_loss = "moe.z_loss" not in stage.refused
         own_weight, config = own_balancing_weight(model), self._config
@@ -55,7 +56,7 @@ class Balancer:
             _keep_biases_as_buffers(mixtures)
         self._loads_LX = torch.zeros(self.routing.loads_LX.shape, dtype=torch.int64)
         self._recent_LX, self._recent_updates, self._has_warned = self._loads_LX.numpy().copy(), 0, False
-        self._earlier_loads = runtime.resumed.get("moe", {}).get("loads")
+        self._earlier_loads = self._resumed.get("moe", {}).get("loads")
         if self._earlier_loads:
             self._take_shares(np.array(self._earlier_loads))
         if runtime.folder:
@@ -70,10 +71,9 @@ class Balancer:
             runtime.after_step.append(self._record_loads)
 
     def _automatic(self, stage: Stage, own_weight: float) -> Rule:
-        resumed = self._runtime.resumed
-        if rule := resumed.get("moe", {}).get("rule"):
+        if rule := self._resumed.get("moe", {}).get("rule"):
             return rule
-        began_without_rule = "config" in resumed
+        began_without_rule = "config" in self._resumed
         can_move_bias = self._has_bias and not self._runtime.config.lora.rank
         if stage.name == "pretrain" and can_move_bias and not began_without_rule:
             return "bias"

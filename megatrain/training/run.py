@@ -163,7 +163,6 @@ class _Run:
                 closing(self._task.open_data_loader(config.data, self._loader_plan()))
             )
         runtime.first_step = state.progress.step + 1
-        runtime.resumed = checkpoint.state if checkpoint else {}
         learners = self._task.build_learners(runtime)
         state.load_models(learners, checkpoint)
         loop = self._build_loop(runtime, learners, identity)

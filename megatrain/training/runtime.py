@@ -4,9 +4,8 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
@@ -63,8 +62,6 @@ class Runtime:
         """The checkpoint that this launch goes on from."""
         self.first_step = 1
         """Of this launch."""
-        self.resumed: Mapping[str, Any] = {}
-        """The state in the checkpoint that it starts from."""
         self.metrics: MetricsLog | None = None
         """On the first rank, from `Task.build_learners` on."""
         self.after_step: list[Callable[[Progress, Progress, StepResult], None]] = []
