@@ -1,5 +1,6 @@
 """Stores, sharded tensors and ranks for the tests of saving."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -72,13 +73,19 @@ def on_threads(size, work):
     barrier, slots = threading.Barrier(size, timeout=60), [None] * size
 
     class ThreadRanks(Ranks):
-        def _gather(self, tensor):
-            assert threading.current_thread().name.startswith("rank"), "a collective in the background"
-            slots[self.rank] = tensor.clone()
+        def gather(self, value):
+            assert threading.current_thread().name != "checkpoint-save", "a collective in the background"
+            slots[self.rank] = json.dumps(value)
             barrier.wait()
-            parts = list(slots)
+            parts = list(map(json.loads, slots))
             barrier.wait()
             return parts
+
+        def broadcast(self, value, sender=0):
+            return self.gather(value if self.rank == sender else None)[sender]
+
+        def reduce_integers(self, values, how):
+            return list(map(sum if how == "sum" else max, zip(*self.gather(values), strict=True)))
 
     with ThreadPoolExecutor(size, "rank") as pool:
         futures = [pool.submit(work, ThreadRanks(rank, size)) for rank in range(size)]
