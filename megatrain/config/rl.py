@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from megatrain.config.durations import ClockTime, Span
-from megatrain.config.section import Section
+from megatrain.config.section import Section, one_or_many
 
 # Where each algorithm departs from the defaults below, which are GRPO's.
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -73,11 +73,11 @@ class RlConfig(Section):
     reward: Annotated[list[RewardConfig], BeforeValidator(_as_list)] = Field(default_factory=list)
     """One reward or a list to add up; each is a function's name or a mapping."""
     reward_timeout: ClockTime = Span(600, "seconds")
-    """How long one call of a reward function may take."""
+    """How long one call of a reward function, or of an environment's `reset`, may take."""
     group_size: PositiveInt = 8
     """Completions per prompt; 1 under `ppo`."""
     max_new_tokens: PositiveInt = 256
-    """The longest completion."""
+    """The most tokens that the model writes in a completion, over all its turns."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in the loss."""
     top_k: PositiveInt | None = None
@@ -116,9 +116,21 @@ class RlConfig(Section):
     """Sample from a whole copy of the weights on each rank, or, slowly, on the shards if that won't fit."""
     max_sequences: PositiveInt = 256
     """Most sequences that a rank decodes at once, which bounds the key-value cache."""
+    tools: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
+    """Functions that the model may call, each as `FILE.py:NAME` or `MODULE:NAME`."""
+    environment: str | None = None
+    """A factory of an object for each episode, whose public methods are tools; or a dict of factories."""
+    max_turns: PositiveInt = 8
+    """The most turns of the model in an episode with tools."""
+    tool_timeout: ClockTime = Span(60, "seconds")
+    """How long the calls of one turn may take."""
     log_completions: NonNegativeInt = 4
     """Completions to record at each logged step."""
     ppo: PpoConfig = Field(default_factory=PpoConfig)
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools or self.environment)
 
     @model_validator(mode="before")
     @classmethod
@@ -151,4 +163,11 @@ class RlConfig(Section):
             )
         if self.group_size > self.max_sequences:
             raise ValueError(f"a group is decoded at once; set rl.max_sequences to {self.group_size} or more")
+        return self
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        for key in ("max_turns", "tool_timeout") * (not self.uses_tools):
+            if getattr(self, key) != RlConfig.model_fields[key].default:
+                raise ValueError(f"{key} needs rl.tools or rl.environment")
         return self

@@ -20,7 +20,7 @@ from megatrain.config.data import DataConfig
 from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
 from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
 from megatrain.config.rl import RlConfig
-from megatrain.config.section import Section
+from megatrain.config.section import Section, one_or_many
 
 _PRECISION_ALIASES = {
     **dict.fromkeys(["32", "32_true", "float32", "float", "full", "no"], "fp32"),
@@ -42,10 +42,6 @@ def _checkpointing_mode(value: object) -> object:
 
 def _resume_mode(value: object) -> object:
     return {True: "auto", False: "never"}[value] if isinstance(value, bool) else value
-
-
-def _one_or_many(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str) else value
 
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -244,7 +240,7 @@ class LogConfig(Section):
     """Write TensorBoard events."""
     sample_every: Interval | None = Span(500, "steps")
     """How often to answer `prompts`, or to call your own task's `sample`. A run also samples when it ends."""
-    prompts: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(default_factory=list)
+    prompts: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
     """Texts for the model to continue during training; in the chat stages, a user's messages to answer."""
     sample_tokens: PositiveInt = 64
     """The longest answer to one of `prompts`."""
@@ -252,7 +248,7 @@ class LogConfig(Section):
     """One device's peak in the run's precision, for `mfu`. Common GPUs' 16-bit peaks are built in."""
     profile: tuple[PositiveInt, PositiveInt] | None = None
     """Trace these steps, `[first, last]`, on the first rank with PyTorch's profiler."""
-    trackers: Annotated[list[Literal["wandb", "aim"]], BeforeValidator(_one_or_many)] = Field(
+    trackers: Annotated[list[Literal["wandb", "aim"]], BeforeValidator(one_or_many)] = Field(
         default_factory=list
     )
     """Also log to Weights & Biases, Aim or both."""

@@ -15,3 +15,7 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+
+def one_or_many(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str) else value

@@ -56,6 +56,8 @@ THEIR_NAMES = {
     "rl.epochs": "num_iterations num_ppo_epochs",
     "rl.normalize_advantages": "scale_rewards",
     "rl.importance_cap": "vllm_importance_sampling_correction vllm_importance_sampling_clip_max",
+    "rl.environment": "environment_factory",
+    "rl.max_turns": "max_tool_calling_iterations",
     "rl.mask_truncated": "mask_truncated_completions",
 }
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from megatrain.inference.shared_cache import SHARED_ATTENTION, SharedCache
+from megatrain.inference.shared_cache import SHARED_ATTENTION, Past, SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, pack_groups, to_device
 from megatrain.models.language_model import LanguageModel, own_attention
@@ -45,6 +45,11 @@ def choose_decoder(language_model: LanguageModel, device: torch.device) -> Decod
 class SharedPromptDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
+        self.pasts: Sequence[Past] = ()
+        """Set before `start`, where each prompt goes on from an earlier turn."""
+
+    def past_of(self, row: int, own_tokens: int) -> Past:
+        return self._cache.past_of(row, own_tokens)
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
         lengths = [len(prompt) for prompt in prompts]
@@ -52,8 +57,14 @@ class SharedPromptDecoder:
         self._positions_B = to_device(np.repeat(lengths, counts), self._device)
         packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
         layout = layout_for_model(self._model, packed)
-        ends = to_device(np.cumsum(lengths) - 1, self._device)
-        inputs = packed.input_ids_T[None], packed.position_ids_T[None]
+        known = [past[0][0].shape[1] for past in self.pasts] or [0] * len(prompts)
+        is_fresh = np.concatenate(
+            [np.arange(length) >= each for length, each in zip(lengths, known, strict=True)]
+        )
+        fresh = to_device(np.flatnonzero(is_fresh), self._device)
+        self._cache.pasts, self._cache.fresh_T = self.pasts, fresh
+        ends = to_device(np.cumsum(np.subtract(lengths, known)) - 1, self._device)
+        inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
         if _takes(self._model, "logits_to_keep"):
             logits_PV = self._forward(*inputs, attention_layout=layout, logits_to_keep=ends)[0]
         else:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatrain.inference.decoders import Decoder
+from megatrain.inference.decoders import Decoder, SharedPromptDecoder
 from megatrain.inference.drawing import draw, noise_table
 from megatrain.inference.interface import Completion, Request, SamplingRules
-from megatrain.inference.shared_cache import fill_gaps
+from megatrain.inference.shared_cache import Past, fill_gaps
 from megatrain.kernels.packing import to_device
 
 # Learning which sequences have ended means waiting for the device, so on a GPU it is done now and then.
@@ -28,8 +28,13 @@ class Decoding:
         rules: SamplingRules,
         device: torch.device,
         infer: Callable[[Callable[[], Tensor]], Tensor] = operator.call,
+        rooms: Sequence[int] = (),
+        keeps_pasts: bool = False,
     ) -> None:
-        """`infer` makes each forward pass, and is an engine's where the model is sharded."""
+        """`infer` makes each forward pass, and is an engine's where the model is sharded.
+
+        `rooms` are lower limits than the rules', one for each sequence.
+        """
         self._infer = infer
         self._decoder, self._requests, self._rules, self._device = decoder, requests, rules, device
         seeds = [seed for request in requests for seed in request.seeds]
@@ -38,7 +43,10 @@ class Decoding:
         self._log_probs_BN = torch.zeros_like(self._noise_BN)
         self._live = torch.arange(len(seeds), device=device)
         self._stop_ids = to_device(np.array(rules.stop_ids, dtype=np.int64), device)
-        self._length = 0
+        self._rooms_B = np.array(rooms or [rules.max_new_tokens] * len(seeds))
+        self._keeps_pasts, self._length = keeps_pasts, 0
+        self.pasts: dict[int, Past] = {}
+        """Of the sequences that stopped, if the decoder can go on from them."""
         self.is_running = True
 
     def step(self) -> Tensor:
@@ -47,17 +55,20 @@ class Decoding:
         while self._length < min(first + TOKENS_PER_CHECK[self._device.type], self._rules.max_new_tokens):
             self._draw_one()
         drawn = self._tokens_BN[self._live, first : self._length]
-        self.is_running &= self._length < self._rules.max_new_tokens
         if self.is_running:
-            self._drop(torch.isin(drawn, self._stop_ids).any(1).cpu().numpy())
+            stops, live = torch.isin(drawn, self._stop_ids).cpu().numpy(), self._live.cpu().numpy()
+            if self._keeps_pasts and isinstance(self._decoder, SharedPromptDecoder):
+                for row in np.flatnonzero(stops.any(1)):
+                    self.pasts[live[row]] = self._decoder.past_of(row, first + stops[row].argmax())
+            self._drop(stops.any(1) | (self._rooms_B[live] <= self._length))
         return drawn
 
     def completions(self) -> list[list[Completion]]:
         tokens, log_probs = (
             part[:, : self._length].cpu().numpy() for part in (self._tokens_BN, self._log_probs_BN)
         )
-        stops = np.isin(tokens, self._rules.stop_ids)
-        ends = np.where(stops.any(1), stops.argmax(1) + 1, self._length)
+        stops = np.isin(tokens, self._rules.stop_ids) & (np.arange(self._length) < self._rooms_B[:, None])
+        ends = np.where(stops.any(1), stops.argmax(1) + 1, self._rooms_B)
         flat = (
             Completion(tokens[row, :end], log_probs[row, :end], truncated=not stops[row].any())
             for row, end in enumerate(ends)

@@ -1,13 +1,13 @@
-"""What a sampler is asked and what it answers. An inference server could stand behind the same interface."""
+"""What a sampler is asked and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain.kernels.packing import Ids
+from megatrain.kernels.packing import Ids, Mask
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,27 @@ class SamplingRules:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: Ids
-    seeds: Sequence[int]
-    """One for each completion wanted; it is that completion's only source of randomness."""
-
-
-@dataclass(frozen=True)
 class Completion:
     ids: Ids
     """With the stop token, if one came."""
     log_probs: NDArray[np.float32]
-    """At the rules' temperature, before top-k and top-p."""
+    """Of the sampled tokens, at the rules' temperature."""
     truncated: bool
+    sampled: Mask | None = None
+    """Which of the ids the model wrote, where that isn't all of them."""
+
+
+Partner = Callable[[Completion, int], Awaitable[Ids | None]]
+"""Takes a turn and how many more tokens the model may write. Gives what to append before the next turn."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    seeds: Sequence[int]
+    """One for each completion wanted; it is that completion's only source of randomness."""
+    partners: Sequence[Partner] = ()
+    """One for each seed, or none where a completion is one turn."""
 
 
 class Sampler(Protocol):

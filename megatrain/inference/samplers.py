@@ -1,7 +1,9 @@
 """Samplers that run in the training processes: on a gathered copy of the weights, or on the shards."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -10,9 +12,12 @@ from torch import Tensor, nn
 
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine
-from megatrain.inference.decoders import choose_decoder
+from megatrain.inference.decoders import SharedPromptDecoder, choose_decoder
 from megatrain.inference.decoding import Decoding
+from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion, Request, SamplingRules
+from megatrain.inference.shared_cache import Past
+from megatrain.inference.transcript import Transcript
 from megatrain.kernels.cpu.onednn import prepacked_linears
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import set_storage
@@ -45,17 +50,11 @@ class LockstepSampler:
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
         batches = _batches(requests, self._max_sequences)
         fillers = self._most(len(batches)) - len(batches)
+        turns = _Turns(self._model, rules, self._mesh.device, self._engine.infer, self._most)
         # The blocks were compiled for packed micro-batches, not for one token at a time.
         with torch.compiler.set_stance("force_eager"):
-            results = [self._decode(batch, rules) for batch in batches + [[_FILLER]] * fillers]
+            results = [turns.run(batch) for batch in batches + [[_FILLER]] * fillers]
         return list(chain.from_iterable(results[: len(batches)]))
-
-    def _decode(self, batch: list[Request], rules: SamplingRules) -> list[list[Completion]]:
-        device = self._mesh.device
-        decoding = Decoding(choose_decoder(self._model, device), batch, rules, device, self._engine.infer)
-        while self._most(decoding.is_running):
-            decoding.step()
-        return decoding.completions()
 
     def _most(self, count: int) -> int:
         return max(self._mesh.data.gather_integers([int(count)]))[0]
@@ -70,16 +69,54 @@ def sample_plain(
     on_tokens: Callable[[Tensor], None] | None = None,
 ) -> list[list[Completion]]:
     """From a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
-    completions = []
+    turns = _Turns(model, rules, device, on_tokens=on_tokens)
     with torch.inference_mode(), prepacked_linears(model.model):
-        for batch in _batches(requests, max_sequences):
-            decoding = Decoding(choose_decoder(model, device), batch, rules, device)
-            while decoding.is_running:
-                tokens = decoding.step()
-                if on_tokens:
-                    on_tokens(tokens)
-            completions += decoding.completions()
-    return completions
+        return [group for batch in _batches(requests, max_sequences) for group in turns.run(batch)]
+
+
+@dataclass(frozen=True)
+class _Turns:
+    """Decodes a batch, waits for all its partners' answers, and decodes the sequences that go on."""
+
+    model: LanguageModel
+    rules: SamplingRules
+    device: torch.device
+    infer: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+    anyone: Callable[[bool], int] = int
+    """Whether that holds on any of the ranks that decode in step."""
+    on_tokens: Callable[[Tensor], None] | None = None
+
+    def run(self, batch: list[Request]) -> list[list[Completion]]:
+        has_partners = any(request.partners for request in batch)
+        decoding = self._decode(batch, (), [], has_partners)
+        if not self.anyone(has_partners):
+            return decoding.completions()
+        groups = [Transcript.each_of(request, self.rules.max_new_tokens) for request in batch]
+        live = list(chain.from_iterable(groups))
+        while True:
+            turns = zip(live, chain.from_iterable(decoding.completions()), strict=False)
+            answers, pasts = [in_background(each.add(turn)) for each, turn in turns], decoding.pasts
+            del decoding  # With its cache.
+            rows = [row for row, goes_on in enumerate(answers) if goes_on.result()]
+            live, kept = [live[row] for row in rows], [pasts[row] for row in rows if pasts]
+            pasts.clear()
+            if not self.anyone(bool(live)):
+                return [[each.completion() for each in group] for group in groups]
+            requests = [Request(each.ids, [each.seed]) for each in live] or [_FILLER]
+            decoding = self._decode(requests, [each.room for each in live], kept, keeps_pasts=True)
+
+    def _decode(
+        self, batch: list[Request], rooms: Sequence[int], pasts: list[Past], keeps_pasts: bool
+    ) -> Decoding:
+        decoder = choose_decoder(self.model, self.device)
+        if isinstance(decoder, SharedPromptDecoder):
+            decoder.pasts = pasts
+        decoding = Decoding(decoder, batch, self.rules, self.device, self.infer, rooms, keeps_pasts)
+        while self.anyone(decoding.is_running):
+            tokens = decoding.step()
+            if self.on_tokens:
+                self.on_tokens(tokens)
+        return decoding
 
 
 def _batches(requests: Sequence[Request], max_sequences: int) -> list[list[Request]]:

@@ -30,6 +30,10 @@ class _Layer:
     values_BKND: Tensor
 
 
+Past = list[tuple[Tensor, Tensor]]
+"""One sequence's keys and values in each layer, as (K, tokens, D), kept for its next turn."""
+
+
 @dataclass(frozen=True)
 class _Seating:
     """The way between the order of the sequences, (B, K), and a grid by prompt, (P, K, M)."""
@@ -54,6 +58,37 @@ class SharedCache:
         self._layers: list[_Layer] = []
         self._seatings: dict[int, _Seating] = {}
         self._next_layer, self._length = 0, 0
+        self.pasts: Sequence[Past] = ()
+        """What is known of each prompt. The first pass then runs `fresh_T`, the other tokens, alone."""
+        self.fresh_T = torch.empty(0)
+
+    def past_of(self, row: int, own_tokens: int) -> Past:
+        prompt = self._prompt_B[row]
+        start = int(self._real_PS[prompt].argmax())
+        return [
+            (
+                torch.cat(
+                    [layer.prompt_keys_PKSD[prompt, :, start:], layer.keys_BKND[row, :, :own_tokens]], 1
+                ),
+                torch.cat(
+                    [layer.prompt_values_PKSD[prompt, :, start:], layer.values_BKND[row, :, :own_tokens]], 1
+                ),
+            )
+            for layer in self._layers
+        ]
+
+    def with_pasts(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the whole prompts, with zeros for the queries that aren't needed. Frees this layer's pasts."""
+        known, lengths = [past.pop(0) for past in self.pasts], self._real_PS.sum(1)
+        sizes = [int(length) - keys.shape[1] for length, (keys, _) in zip(lengths, known, strict=True)]
+        key, value = (
+            torch.cat([part for pair in zip(old, new[0].split(sizes, 1), strict=True) for part in pair], 1)[
+                None
+            ]
+            for old, new in zip(zip(*known, strict=True), (key, value), strict=True)
+        )
+        zeros = query.new_zeros(1, query.shape[1], key.shape[2], query.shape[3])
+        return zeros.index_copy_(2, self.fresh_T, query), key, value
 
     def store_prompts(self, key_BKTD: Tensor, value_BKTD: Tensor) -> None:
         parts = (key_BKTD[0], value_BKTD[0])
@@ -167,8 +202,11 @@ def shared_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if "attention_layout" in options:
+        if shared_cache.pasts:
+            query, key, value = shared_cache.with_pasts(query, key, value)
         shared_cache.store_prompts(key, value)
-        return packed_attention(module, query, key, value, attention_mask, **options)
+        output, _ = packed_attention(module, query, key, value, attention_mask, **options)
+        return output[:, shared_cache.fresh_T] if shared_cache.pasts else output, None
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     traits = map(options.get, ("sliding_window", "softcap", "s_aux"))
     return shared_cache.attend(query, key, value, scale, *traits), None

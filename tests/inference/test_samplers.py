@@ -107,3 +107,40 @@ def test_one_new_token_and_no_request_are_fine():
     first_tokens = [[ids[:1] for ids in group] for group in sampled(model)]
     assert sampled(model, rules=SamplingRules(1, temperature=1.5)) == first_tokens
     assert sampled(model, []) == []
+
+
+@pytest.mark.parametrize("tokens_per_check", [1, 5])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_later_turns_have_the_log_probs_of_the_whole_sequence(kind, tokens_per_check, monkeypatch):
+    monkeypatch.setitem(decoding.TOKENS_PER_CHECK, "cpu", tokens_per_check)
+    plain, model = models_of(kind)
+    completions = [
+        (r.prompt, each) for r, group in zip(REQUESTS, conversed(model), strict=True) for each in group
+    ]
+    assert sum(each.sampled is not None for _, each in completions) > 0
+    for prompt, each in completions:
+        mask = np.ones(len(each.ids), bool) if each.sampled is None else each.sampled
+        with torch.no_grad():
+            logits = plain(torch.tensor(np.r_[prompt, each.ids])[None]).logits[0, len(prompt) - 1 : -1]
+        expected = (logits / 1.5).log_softmax(-1)[range(len(logits)), each.ids][mask]
+        np.testing.assert_allclose(each.log_probs, expected, atol=1e-4)
+        assert mask.sum() == RULES.max_new_tokens or (mask.sum() < RULES.max_new_tokens and each.ids[-1] == 1)
+
+
+def conversed(model):
+    async def partner(turn, room):
+        return np.arange(4, 4 + room % 5) if room and turn.ids[-1] in (2, 3) else None
+
+    requests = [Request(each.prompt, each.seeds, [partner] * len(each.seeds)) for each in REQUESTS]
+    return sample_plain(model, requests, RULES, CPU, 9)
+
+
+def test_no_token_is_computed_twice_over_the_turns():
+    model, tokens = models_of("llama")[1], []
+    with model.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: tokens.append(ids[0].numel())
+    ):
+        groups = conversed(model)
+    assert sum(tokens) == sum(map(len, PROMPTS)) + sum(
+        len(each.ids) - 1 for group in groups for each in group
+    )

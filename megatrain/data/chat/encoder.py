@@ -72,7 +72,7 @@ class ConversationEncoder:
         """No row if the prompt is longer than `seq_len`: a cut one would ask another question."""
         return _encode(self._prompt, record)
 
-    def sampled(self, row: PromptRow, completion: str) -> NDArray[np.int64]:
+    def sampled(self, row: PromptRow, completion: str | list[Message]) -> NDArray[np.int64]:
         """A prompt and a model's completion of it, as a reward model is served them."""
         names = SETTING_FIELDS if isinstance(row.prompt, str) else ("tools",)
         record = {name: row.columns.get(name) for name in (*names, "chat_template_kwargs")}

@@ -1,5 +1,6 @@
 """The rows of the chat stages, and the way from a text with spans of targets to masked tokens."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
@@ -47,15 +48,23 @@ class PromptRow:
     columns: dict[str, Any]
     """The record's other fields."""
 
+    @property
+    def last_text(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1].get("content", ""))
+
 
 def single_document(input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> TokenRow:
     return TokenRow(input_ids, np.arange(len(input_ids), dtype=np.int64), loss_mask)
 
 
 class SpanTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, added_tokens: bool = True) -> None:
+        """Without `added_tokens`, their spellings are text like any other."""
         # A copy, as every call of the original may change its padding and truncation under our threads.
-        self._backend = Tokenizer.from_str(backend_of(tokenizer).to_str())
+        text = backend_of(tokenizer).to_str()
+        self._backend = Tokenizer.from_str(
+            text if added_tokens else json.dumps(json.loads(text) | {"added_tokens": []})
+        )
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = tokenizer.split_special_tokens

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain.config.rl import RlConfig
-from megatrain.kernels.packing import Group, Ids, Packed, to_device
+from megatrain.kernels.packing import Group, Ids, Mask, Packed, to_device
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rollout import Rollout
 from megatrain.training.language_task import LanguageTask
@@ -23,7 +23,7 @@ def _not_computed() -> Floats:
 
 @dataclass
 class Episode:
-    """One completion, by its sampled ids. The arrays of floats have a value for each of those."""
+    """One completion. The arrays of floats have a value for each of its sampled ids, the targets."""
 
     prompt: Ids
     prompt_index: int
@@ -41,12 +41,22 @@ class Episode:
     returns: Floats = field(default_factory=_not_computed)
     prompt_cost: int = 0
     """The prompt's tokens that a forward pass spends on it."""
+    sampled: Mask | None = None
+    """None where all its ids are."""
+
+    @property
+    def length(self) -> int:
+        return len(self.sampler_log_probs)
+
+    @property
+    def loss_mask(self) -> Mask:
+        return np.ones(len(self.ids), np.bool_) if self.sampled is None else self.sampled
 
 
 def episodes_of(rollout: Rollout, config: RlConfig) -> list[Episode]:
     episodes = []
     for index, sample in rollout.indexed():
-        completion, length = sample.completion, len(sample.completion.ids)
+        completion, length = sample.completion, len(sample.completion.log_probs)
         weight, token_weight = {
             "sequence": (1, 1 / length),
             "token": (length, 1.0),
@@ -54,6 +64,7 @@ def episodes_of(rollout: Rollout, config: RlConfig) -> list[Episode]:
         }[config.average]
         log_probs = completion.log_probs.astype(np.float64)
         episodes.append(Episode(sample.row.input_ids, index, completion.ids, log_probs, weight, token_weight))
+        episodes[-1].sampled = completion.sampled
         if config.mask_truncated and completion.truncated:
             mask(episodes[-1], config)
     return episodes
@@ -73,26 +84,29 @@ class EpisodeTask(LanguageTask):
     learner: Learner
 
     def measure_row(self, row: Episode) -> RowSize:
-        return RowSize(row.weight, row.prompt_cost + len(row.ids), len(row.ids))
+        return RowSize(row.weight, row.prompt_cost + len(row.ids), row.length)
 
     def filler_row(self) -> Episode:
         ids, zero = np.zeros(1, np.int64), np.zeros(1)
         return Episode(ids, -1, ids, zero, 0, 0.0, zero, zero, zero, zero, zero)
 
     def collate(self, rows: list[Episode]) -> Packed:
-        groups = [Group(group[0].prompt, [each.ids for each in group]) for group in _by_prompt(rows)]
+        groups = [
+            Group(group[0].prompt, [each.ids for each in group], [each.loss_mask for each in group])
+            for group in _by_prompt(rows)
+        ]
         return replace(self.forward.pack_groups(groups, self.runtime.mesh.device), rows=rows)
 
     def joined(self, batch: Packed, name: str) -> Tensor:
         """The episodes' named field at every target, on the device."""
-        parts = [np.broadcast_to(getattr(episode, name), len(episode.ids)) for episode in batch.rows]
+        parts = [np.broadcast_to(getattr(episode, name), episode.length) for episode in batch.rows]
         return to_device(np.concatenate(parts).astype(np.float32), self.runtime.mesh.device)
 
     def annotate(self, episodes: list[Episode], name: str, compute: Callable[[Packed], Tensor]) -> None:
         """Collective. Set each episode's named field to its part of `compute`'s result for a micro-batch."""
         results = self.learner.map(self._batch_of(episodes), compute)
         if episodes:
-            ends = np.cumsum([len(episode.ids) for episode in episodes])
+            ends = np.cumsum([episode.length for episode in episodes])
             for episode, values in zip(
                 episodes, np.split(torch.cat(results).double().cpu().numpy(), ends), strict=False
             ):
@@ -117,4 +131,6 @@ class EpisodeTask(LanguageTask):
 
 
 def _by_prompt(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    return [list(group) for _, group in itertools.groupby(episodes, key=lambda episode: episode.prompt_index)]
+    """An environment may give the episodes of one record different prompts."""
+    groups = itertools.groupby(episodes, key=lambda episode: (episode.prompt_index, episode.prompt.tobytes()))
+    return [list(group) for _, group in groups]

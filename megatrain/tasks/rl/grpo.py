@@ -22,7 +22,7 @@ class Grpo:
             rewards = rewards - np.array([policy.kl_penalties(episode).sum() for episode in episodes])
         advantages = self._advantages(rollout, rewards)
         for episode, advantage in zip(episodes, advantages, strict=True):
-            episode.advantages = np.full(len(episode.ids), advantage)
+            episode.advantages = np.full(episode.length, advantage)
         if not penalises_reward:
             policy.record_log_probs(list(filter(policy.has_gradient, episodes)))
         return episodes

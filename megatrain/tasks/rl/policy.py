@@ -42,7 +42,7 @@ class Policy(EpisodeTask):
     def kl_penalties(self, episode: Episode) -> np.ndarray:
         """What each token's reward loses."""
         if not self._kl_in_reward:
-            return np.zeros(len(episode.ids))
+            return np.zeros(episode.length)
         return self.config.rl.kl * (episode.old_log_probs - episode.reference_log_probs)
 
     def has_gradient(self, episode: Episode) -> bool:

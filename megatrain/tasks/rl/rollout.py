@@ -1,22 +1,25 @@
 """Sampling completions for a rank's prompts, and scoring them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import Any
+from functools import partial
+from itertools import chain, compress, groupby
+from typing import Protocol
 
 import numpy as np
 
+from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.rl import RlConfig
 from megatrain.config.schema import Config
 from megatrain.data.chat.rows import PromptRow
+from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.seeds import derive_seed
-from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
+from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
 from megatrain.tasks.rl.advantages import Floats, has_signal, overlong_penalties
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
-from megatrain.training.task import GlobalBatch
+from megatrain.tasks.rl.tools.dialogue import Dialogue, Dialogues
 
 
 @dataclass(frozen=True)
@@ -62,43 +65,89 @@ class Rollout:
         return replace(self, scores=replace(self.scores, total=total, by_name=by_name))
 
 
-class Rollouts:
-    def __init__(
-        self, config: Config, sampler: Sampler, rewards: Rewards, tokenizer: Any, stop_ids: list[int]
-    ) -> None:
-        self._seed, self._rl = config.seed, config.rl
-        self._sampler, self._rewards, self._tokenizer = sampler, rewards, tokenizer
-        self._rules = SamplingRules(
-            config.rl.max_new_tokens, tuple(stop_ids), config.rl.temperature, config.rl.top_k, config.rl.top_p
-        )
+@dataclass(frozen=True)
+class Order:
+    """What a sampler is asked for a rank's prompts."""
 
-    def for_training(self, batch: GlobalBatch) -> Rollout:
-        """Collective. A sample's randomness comes from the seed, the step, its prompt's place and its own."""
+    requests: list[Request]
+    rules: SamplingRules
+    rows: list[PromptRow]
+    origins: Sequence[str]
+    indices: list[int]
+    group_size: int
+    dialogues: list[Dialogue]
+    """One for each completion, in a run with tools."""
+
+
+class Prompts(Protocol):
+    """A rank's part of a batch."""
+
+    @property
+    def rows(self) -> list[PromptRow]: ...
+    @property
+    def origins(self) -> Sequence[str]: ...
+    @property
+    def indices(self) -> list[int]: ...
+
+
+class Rollouts:
+    """From prompts to an order, and from the sampler's answer to a rollout. Its methods are collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        start: StartingModel,
+        rewards: Rewards,
+        dialogues: Dialogues | None,
+        world: Ranks,
+    ) -> None:
+        self._seed, self._rl, self._tokenizer = config.seed, config.rl, start.tokenizer
+        self._rewards, self._dialogues, self._world = rewards, dialogues, world
+        rl, stop_ids = config.rl, tuple(start.stop_token_ids)
+        self._rules = SamplingRules(rl.max_new_tokens, stop_ids, rl.temperature, rl.top_k, rl.top_p)
+
+    def for_training(self, prompts: Prompts, step: int) -> Order:
+        """A sample's randomness comes from the seed, the step, its prompt's place and its own."""
         members = range(self._rl.group_size)
         seeds = [
-            [derive_seed(self._seed, "sample", batch.step, index, j) for j in members]
-            for index in batch.indices
+            [derive_seed(self._seed, "sample", step, index, j) for j in members] for index in prompts.indices
         ]
-        return self._collect(batch, seeds, self._rules, steps_done=batch.step - 1)
+        return self._order(prompts, seeds, self._rules, len(members))
 
-    def for_evaluation(self, batch: GlobalBatch) -> Rollout:
-        """Collective. One completion each, with the same randomness at every step."""
-        seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in batch.rows]
-        rules = replace(self._rules, temperature=self._rl.eval_temperature)
-        return self._collect(batch, seeds, rules, steps_done=batch.step)
+    def for_evaluation(self, prompts: Prompts) -> Order:
+        """One completion each, with the same randomness at every step."""
+        seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in prompts.rows]
+        return self._order(prompts, seeds, replace(self._rules, temperature=self._rl.eval_temperature), 1)
 
-    def _collect(
-        self, batch: GlobalBatch, seeds: list[list[int]], rules: SamplingRules, steps_done: int
-    ) -> Rollout:
-        requests = [Request(row.input_ids, own) for row, own in zip(batch.rows, seeds, strict=True)]
-        groups = zip(batch.rows, batch.origins, self._sampler.sample(requests, rules), strict=True)
-        samples = [sample for row, origin, group in groups for sample in self._samples(row, origin, group)]
-        group_size = len(seeds[0]) if seeds else self._rl.group_size
-        return Rollout(samples, self._rewards.score(samples, steps_done), batch.indices, group_size)
+    def score(self, order: Order, groups: list[list[Completion]], steps_done: int) -> Rollout:
+        if self._dialogues:
+            with self._world.together():
+                samples = self._dialogues.samples(order.dialogues, list(chain.from_iterable(groups)))
+        else:
+            prompts = zip(order.rows, order.origins, groups, strict=True)
+            samples = [sample for each in prompts for sample in self._samples(*each)]
+        scores = self._rewards.score(samples, steps_done)
+        if self._dialogues:
+            self._dialogues.release(order.dialogues)
+        return Rollout(samples, scores, order.indices, order.group_size)
+
+    def _order(self, prompts: Prompts, seeds: list[list[int]], rules: SamplingRules, size: int) -> Order:
+        rows, origins, dialogues = prompts.rows, prompts.origins, []
+        requests = [Request(row.input_ids, own) for row, own in zip(rows, seeds, strict=True)]
+        if self._dialogues:
+            with self._world.together():
+                groups = self._dialogues.begin(rows, origins, size)
+            dialogues, requests = list(chain.from_iterable(groups)), []
+            for group, own in zip(groups, seeds, strict=True):
+                pairs = zip(group, own, strict=True)
+                for _, alike in groupby(pairs, key=lambda pair: pair[0].row.input_ids.tobytes()):
+                    members, their_seeds = zip(*alike, strict=True)
+                    partners = [partial(self._dialogues.answer, member) for member in members]
+                    requests.append(Request(members[0].row.input_ids, their_seeds, partners))
+        return Order(requests, rules, rows, origins, prompts.indices, size, dialogues)
 
     def _samples(self, row: PromptRow, origin: str, group: list[Completion]) -> Iterator[Sample]:
-        written = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1].get("content", ""))
-        opened = opened_block(self._tokenizer, row.input_ids, written)
+        opened = opened_block(self._tokenizer, row.input_ids, row.last_text)
         for completion in group:
             text = reply_text(self._tokenizer, completion, row.input_ids if opened else None)
             yield Sample(row, origin, completion, opened + text)

@@ -17,7 +17,7 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
         "reward": scores.total,
         **{f"reward/{name}": rewards for name, rewards in scores.by_name.items()},
         "reward_missing": np.isnan(scores.total),
-        "length": [len(completion.ids) for completion in completions],
+        "length": [len(completion.log_probs) for completion in completions],
         "truncated": [completion.truncated for completion in completions],
         # The mean surprise of sampled tokens estimates the entropy, and costs no pass over the vocabulary.
         "entropy": -np.concatenate([np.zeros(0), *(completion.log_probs for completion in completions)]),
@@ -25,6 +25,8 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
     }
     if rollout.group_size > 1 and rollout.samples:
         figures["no_signal"] = [not has_signal(group) for group in rollout.groups(scores.total)]
+    if uses := [sample.tools for sample in rollout.samples if sample.tools]:
+        figures |= {"turns": [use.turns for use in uses], "tool_errors": [use.errors for use in uses]}
     own: dict[str, float] = {}
     for name, values in figures.items():
         own |= {name: float(np.nansum(values)), count_of(name): float(np.count_nonzero(~np.isnan(values)))}

@@ -22,8 +22,9 @@ from megatrain.tasks.rl.grpo import Grpo
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.ppo import Ppo, ValueModel
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards
-from megatrain.tasks.rl.rollout import Rollout, Rollouts
+from megatrain.tasks.rl.rollout import Order, Rollout, Rollouts
 from megatrain.tasks.rl.summary import example_completions, rollout_sums
+from megatrain.tasks.rl.tools.dialogue import Dialogues
 from megatrain.training.language_task import StepPlan
 from megatrain.training.learner import Learner
 from megatrain.training.runtime import Runtime
@@ -38,16 +39,22 @@ class Rl(Policy):
 
     def configure_run(self, config: Config) -> None:
         _check(config)
-        self._rewards, self._warnings = Rewards(config), set[str]()
+        self._warnings = set[str]()
         super().configure_run(config)
         self.encoder, self._value = self.start.encoder(self._longest_prompt()), self._value_model()
+        self._dialogues = (
+            Dialogues(config, self.start, self.encoder, self._longest_prompt())
+            if config.rl.uses_tools
+            else None
+        )
+        self._rewards = Rewards(config, bool(self._dialogues and self._dialogues.toolbox.has_rewards))
 
     @property
     def longest_sequence(self) -> int:
         return self.config.data.seq_len + self.config.rl.max_new_tokens
 
     def encode(self, record: Record) -> Encoded[PromptRow]:
-        return self.encoder.prompt(record)
+        return self._dialogues.encode(record) if self._dialogues else self.encoder.prompt(record)
 
     def token_rows(self, row: PromptRow) -> list[TokenRow]:
         return [single_document(row.input_ids, np.zeros(len(row.input_ids), np.bool_))]
@@ -80,7 +87,9 @@ class Rl(Policy):
 
     def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
         """The loss is minus the reward, so that the best checkpoint is the one with the highest."""
-        sums = rollout_sums(self._rollouts.for_evaluation(batch), self.runtime.mesh.data)
+        sums = rollout_sums(
+            self._roll_out(self._rollouts.for_evaluation(batch), batch.step), self.runtime.mesh.data
+        )
         # The estimate needs samples, not the likeliest tokens.
         del sums["entropy"], sums[count_of("entropy")]
         loss = {"loss": -sums["reward"], count_of("loss"): sums[count_of("reward")]}
@@ -115,9 +124,8 @@ class Rl(Policy):
                 "The model has never been trained on this chat template's tokens, so it may not stop. "
                 "Run sft first, or set chat.plain_text."
             )
-        self._rollouts = Rollouts(
-            config, self.build_sampler(self.learner), self._rewards, self.tokenizer, self.start.stop_token_ids
-        )
+        self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh.world)
+        self._sampler = self.build_sampler(self.learner)
         return learners
 
     def plan_step(self, rows: int) -> StepPlan:
@@ -138,14 +146,18 @@ class Rl(Policy):
 
     def _sample(self, batch: GlobalBatch) -> Rollout:
         """Under `rl.resample`, further batches too, until as many groups have signal as one has prompts."""
-        rollout, ranks = self._rollouts.for_training(batch), self.runtime.mesh.data
+        ranks, step = self.runtime.mesh.data, batch.step
+        rollout = self._roll_out(self._rollouts.for_training(batch, step), step - 1)
         for _ in range(self.config.rl.resample):
             if sum(ranks.gather(len(rollout.with_signal()))) >= batch.weight or not (
                 more := batch.take_more()
             ):
                 break
-            rollout += self._rollouts.for_training(more)
+            rollout += self._roll_out(self._rollouts.for_training(more, step), step - 1)
         return rollout
+
+    def _roll_out(self, order: Order, steps_done: int) -> Rollout:
+        return self._rollouts.score(order, self._sampler.sample(order.requests, order.rules), steps_done)
 
     def _value_model(self) -> ValueModel | None:
         if self.config.rl.algorithm != "ppo":
@@ -159,11 +171,13 @@ class Rl(Policy):
         positions, new_tokens = self.start.position_limit, self.config.rl.max_new_tokens
         if positions is None:
             return self.config.data.seq_len
-        if new_tokens >= positions:
+        # In a batch, a later turn that has ended may be decoded on for as long as a first one.
+        reserved = new_tokens * (1 + self.config.rl.uses_tools)
+        if reserved >= positions:
             raise UserError(
                 f"rl.max_new_tokens: {new_tokens} leaves a prompt none of the model's {positions} positions"
             )
-        return min(self.config.data.seq_len, positions - new_tokens)
+        return min(self.config.data.seq_len, positions - reserved)
 
     def _minibatches(self, episodes: list[Episode], prompts: list[int], step: int) -> Iterator[list[Episode]]:
         """Each epoch deals the global batch's prompts anew, whichever ranks hold them."""
@@ -221,6 +235,12 @@ def _check(config: Config) -> None:
         raise UserError(
             "rl.resample reads a varying number of batches in a step, so train.batch_ramp and a source's "
             "weights by step can't go with it"
+        )
+    rl, limit_s = config.rl, config.distributed.timeout.amount
+    if rl.uses_tools and (rl.max_turns - 1) * rl.tool_timeout.amount >= limit_s:
+        raise UserError(
+            "tools that hang could keep a rank for rl.max_turns times rl.tool_timeout; "
+            f"raise distributed.timeout ({limit_s:g} s) above that"
         )
     if config.rl.ppo.value_lr and not config.optim.lr:
         raise UserError("rl.ppo.value_lr follows the schedule of optim.lr, so that must be above 0")

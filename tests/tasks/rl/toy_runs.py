@@ -23,3 +23,18 @@ def toy_settings(toy, folder, changes=None):
         "rl.temperature": TEMPERATURE,
     }
     return settings_for(toy, "rl", folder, settings | (changes or {}))
+
+
+def tool_settings(caller, folder, changes=None):
+    tools = "tests.tasks.rl.toy_tools"
+    settings = {
+        "chat.plain_text": False,
+        "data.seq_len": 1500,
+        "train.batch_size": 3,
+        "rl.max_new_tokens": 8,
+        "rl.max_turns": 3,
+        "rl.tools": [f"{tools}:echo", f"{tools}:fail"],
+        "rl.environment": f"{tools}:Counter",
+        "rl.reward": {"function": f"{tools}:score", "options": {"record": f"{folder}.jsonl"}},
+    }
+    return toy_settings(caller, folder, settings | (changes or {}))

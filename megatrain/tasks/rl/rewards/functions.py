@@ -31,7 +31,11 @@ class Context:
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
     def keywords(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        return {column: [sample.row.columns.get(column) for sample in samples] for column in self.columns} | {
+        given = {column: [sample.row.columns.get(column) for sample in samples] for column in self.columns}
+        environments = [sample.tools.environment for sample in samples if sample.tools]
+        if any(each is not None for each in environments):
+            given["environments"] = environments
+        return given | {
             "prompts": [sample.row.prompt for sample in samples],
             "completions": [sample.answer for sample in samples],
             "completion_ids": [sample.completion.ids.tolist() for sample in samples],

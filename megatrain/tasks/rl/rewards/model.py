@@ -83,7 +83,7 @@ class RewardModel:
             pair = self._tokenizer(sample.prompt_text, sample.text, truncation=True, max_length=self._limit)
             return {key: pair[key] for key in ("input_ids", "token_type_ids") if key in pair}
         try:
-            ids = self._encoder.sampled(sample.row, sample.text)
+            ids = self._encoder.sampled(sample.row, sample.answer if sample.tools else sample.text)
         except BadRecord:
             return None
         return {"input_ids": ids[-self._limit :].tolist()}

@@ -8,6 +8,17 @@ from megatrain.inference.interface import Completion
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    messages: list[dict[str, Any]]
+    """The model's turns and the tools' results."""
+    turns: int
+    errors: int
+    environment: Any
+    reward: float
+    """The environment's own; NaN without one."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """A completion with its prompt."""
 
@@ -16,10 +27,13 @@ class Sample:
     """The prompt's `file:line`."""
     completion: Completion
     text: str
+    tools: ToolUse | None = None
 
     @property
     def answer(self) -> str | list[dict[str, Any]]:
         """The completion in the form of its prompt: a string, or a list of messages."""
+        if self.tools:
+            return self.tools.messages
         return (
             self.text if isinstance(self.row.prompt, str) else [{"role": "assistant", "content": self.text}]
         )

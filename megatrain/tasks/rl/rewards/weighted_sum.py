@@ -19,6 +19,8 @@ from megatrain.tasks.rl.rewards.model import RewardModel
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.training.runtime import Runtime
 
+_ENVIRONMENT = "environment"
+
 
 @dataclass(frozen=True)
 class RewardScores:
@@ -43,16 +45,22 @@ class RewardScores:
 
 
 class Rewards:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, environment_rewards: bool = False) -> None:
         """Finds every function and model, and loads no weights."""
         rewards = config.rl.reward
-        if not rewards:
+        if not (rewards or environment_rewards):
             raise UserError(f"rl.reward is not set; {FORMS}")
         by_name = dict(zip(_names(rewards), rewards, strict=True))
         functions = {name: each for name, each in zip(by_name, load_functions(rewards), strict=True) if each}
         self._functions = RewardFunctions(functions, config.rl.reward_timeout.amount)
         self._models = {name: RewardModel(each.model, config) for name, each in by_name.items() if each.model}
         self._weights = {name: reward.weight for name, reward in by_name.items()}
+        if environment_rewards:
+            if _ENVIRONMENT in by_name:
+                raise UserError(
+                    f"rl.reward: {_ENVIRONMENT} is the name of get_reward() in the log; set another `name`"
+                )
+            self._weights[_ENVIRONMENT] = 1.0
         self._max_steps = config.train.max_steps or 0
 
     def start(self, runtime: Runtime) -> None:
@@ -70,6 +78,7 @@ class Rewards:
         with self._mesh.world.together():
             found = self._functions.score(samples, context)
         found |= {name: model.score(samples) for name, model in self._models.items()}
+        found.setdefault(_ENVIRONMENT, [sample.tools.reward for sample in samples if sample.tools])
         by_name = {name: np.array(found.get(name, []), dtype=np.float64) for name in self._weights}
         weighted = np.stack([by_name[name] * weight for name, weight in self._weights.items()])
         total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))

@@ -1,0 +1,1 @@
+"""Episodes in which the model calls the user's functions."""

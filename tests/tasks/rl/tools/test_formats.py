@@ -1,0 +1,83 @@
+"""On real models' templates, which TRL ships."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer, PreTrainedConfig
+from transformers.utils import get_json_schema
+
+from megatrain.config.chat import ChatConfig
+from megatrain.data.chat.records import Conversation
+from megatrain.errors import UserError
+from megatrain.tasks.rl.tools.formats import ToolFormat, result_messages
+from tests.tasks.rl.toy_tools import echo
+
+TOOLS = [get_json_schema(echo)]
+CALL = {"name": "echo", "arguments": {"text": "12"}}
+
+
+def format_of(assets, name):
+    tokenizer = AutoTokenizer.from_pretrained(assets / "llama", bos_token="<s>")
+    source = (Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja").read_text()
+    tokens = re.findall(r"""<\|[^<>\s'"]+>|<\w+\|>|\[/?[A-Z_]+\]|</s>""", source)
+    tokenizer.add_tokens(sorted(set(tokens)), special_tokens=True)
+    tokenizer.chat_template = source
+    return tokenizer, ToolFormat(
+        tokenizer, ChatConfig(), type("Config", (PreTrainedConfig,), {"model_type": name})()
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2_5",
+        "qwen3",
+        "qwen3_6",
+        "glm4moe",
+        "glm5",
+        "llama3_1",
+        "gptoss",
+        "mistral_medium_3_5",
+        "nemotron_3_nano",
+        "gemma4",
+    ],
+)
+def test_a_call_is_read_back_and_its_result_continues_as_the_template_would(assets, name):
+    tokenizer, tools = format_of(assets, name)
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "call00000", "type": "function", "function": CALL}],
+    }
+    messages = [{"role": "user", "content": "Hello"}, call, *result_messages([("echo", "a cat")])]
+    prompt, whole = (
+        tokenizer.apply_chat_template(each, TOOLS, add_generation_prompt=True)["input_ids"]
+        for each in (messages[:1], messages)
+    )
+    answer = tools.results(Conversation([], TOOLS), messages[2:]).tolist()
+    assert whole[-len(answer) :] == answer
+    start = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+    *turn, stop = whole[start : -len(answer)]
+    assert stop in tokenizer.added_tokens_decoder
+    opened = "<think>" * tokenizer.decode(prompt[:start]).rstrip().endswith("<think>")
+    parsed = tools.parse(opened, tokenizer.decode(turn), tokenizer.decode([stop]), TOOLS)
+    assert [each["function"] for each in parsed["tool_calls"]] == [CALL]
+
+
+def test_a_call_in_reasoning_is_none_and_a_call_of_the_wrong_shape_is_malformed(assets):
+    _, tools = format_of(assets, "qwen3")
+    thought = '<tool_call>{"name": "echo"}</tool_call></think>Hello'
+    assert "tool_calls" not in tools.parse("<think>", thought, "<|im_end|>", TOOLS)
+    for text in ("[]", "3", "{}", '{"name": 1}', '{"name": "echo", "arguments": 2}', '{"name', "[" * 9999):
+        with pytest.raises(ValueError):
+            tools.parse("", f"<tool_call>{text}</tool_call>", "<|im_end|>", TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("smollm2", "doesn't write tool calls"), ("lfm2_2_5", "no known format")]
+)
+def test_a_template_whose_calls_cannot_be_read_is_refused(assets, name, message):
+    with pytest.raises(UserError, match=f"{message}.*response_template"):
+        format_of(assets, name)
