@@ -88,14 +88,14 @@ def _check(stage: Stage, config: Config) -> None:
                 raise UserError(f"{key} doesn't apply to {named}: {reason}")
     if stage.name != "distill" and config.distill != Config().distill:
         raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
-    _check_splits(config)
+    check_splits(config)
     if not config.lora.rank and config.lora != Config().lora:
         raise UserError(
             "lora.rank is not set, so the other lora keys would do nothing; set it, to 16 for example"
         )
 
 
-def _check_splits(config: Config) -> None:
+def check_splits(config: Config) -> None:
     parallel = config.parallel
     if parallel.pipeline > 1 and config.engine == "deepspeed":
         raise UserError(

@@ -39,7 +39,7 @@ class FsdpEngine:
     ) -> None:
         self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._config = settings.fsdp or FsdpConfig()
-        neighbours = max(1, self.mesh.local_size // self.mesh.tensor.size)
+        neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.tensor.size), self.mesh.shard.size)
         self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, neighbours))
         self._placements, self._stages = spec.placements, spec.stages
         self._queued: list[Callable[[], Tensor]] = []

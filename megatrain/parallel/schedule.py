@@ -6,8 +6,10 @@ Stage s is on rank s % ranks. With one stage on each rank the order is 1F1B, and
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
+
+import numpy as np
 
 from megatrain.parallel.heads import deal
 
@@ -25,22 +27,23 @@ class Pass(NamedTuple):
 
 def share_blocks(costs: Sequence[float], head_cost: float, stages: int) -> list[range]:
     """Consecutive blocks for each stage, at the least sum of squared costs. The head may have one alone."""
-    before, count = [0.0, *accumulate(costs)], len(costs)
-    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}  # By the number of blocks given out so far.
+    before = np.cumsum([0.0, *costs])
+    spans = before[None, :] - before[:, None]  # By a stage's first block and its end.
+    squares = np.where(np.triu(np.ones_like(spans), 1) > 0, spans**2, np.inf)
+    best, starts = np.r_[0.0, np.full(len(costs), np.inf)], []  # By the number of blocks given out so far.
     for _ in range(stages - 1):
-        best = {
-            end: min(
-                (total + (before[end] - before[start]) ** 2, [*cuts, end])
-                for start, (total, cuts) in best.items()
-                if start < end
-            )
-            for end in range(min(best) + 1, count + 1)
-        }
-    _, cuts = min(
-        (total + (before[count] - before[start] + head_cost) ** 2, cuts)
-        for start, (total, cuts) in best.items()
-    )
-    return list(map(range, cuts, [*cuts[1:], count]))
+        totals = best[:, None] + squares
+        best, starts = totals.min(0), [totals.argmin(0), *starts]
+    cuts = [int((best + (spans[:, -1] + head_cost) ** 2).argmin()), len(costs)]
+    for start_by_end in starts:
+        cuts.insert(0, int(start_by_end[cuts[0]]))
+    return list(map(range, cuts, cuts[1:]))
+
+
+def passes_ahead(rank: int, ranks: int, stages: int, micro_batches: int) -> int:
+    """The forward passes that a rank runs before it takes forward and backward ones in turn."""
+    later_ranks, longest_round = ranks - rank - 1, -(-micro_batches // max(1, micro_batches // ranks))
+    return later_ranks if stages == ranks else 2 * later_ranks + (stages // ranks - 1) * longest_round
 
 
 def passes_of_rank(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Pass]:
@@ -48,8 +51,7 @@ def passes_of_rank(rank: int, ranks: int, stages: int, micro_batches: int) -> li
     rounds = deal(micro_batches, max(1, micro_batches // ranks))
     forward = [Pass(stage, index) for some in rounds for stage in own for index in some]
     backward = [Pass(stage, index, True) for some in rounds for stage in reversed(own) for index in some]
-    later_ranks = ranks - rank - 1
-    ahead = later_ranks if len(own) == 1 else 2 * later_ranks + (len(own) - 1) * len(rounds[0])
+    ahead = passes_ahead(rank, ranks, stages, micro_batches)
     steady = list(zip(forward[ahead:], backward, strict=False))
     return [*forward[:ahead], *chain(*steady), *backward[len(steady) :]]
 

@@ -42,7 +42,7 @@ def split_model(
     whole: LanguageModel = spec.forward
     model, device = whole.model, mesh.device
     with _refusing(model, mesh):
-        _require_splittable(whole, mesh)
+        require_splittable(whole, mesh)
         output = BlockOutput(model.get_input_embeddings().weight.shape[1], None)
         if check:
             weights = cheap_weights(model, device)
@@ -81,7 +81,7 @@ def _refusing(model: nn.Module, mesh: Mesh) -> Iterator[None]:
             ) from None
 
 
-def _require_splittable(whole: LanguageModel, mesh: Mesh) -> None:
+def require_splittable(whole: LanguageModel, mesh: Mesh) -> None:
     if mesh.sequence.size == 1:
         return
     if whole.path.isolation != "packed":
@@ -116,18 +116,24 @@ def _watching(blocks: Sequence[nn.Module]) -> Iterator[list[BlockOutput]]:
         hook.remove()
 
 
-def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) -> Stages:
-    model: Any = spec.module
-    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+def block_list(spec: ModelSpec, stages: int) -> nn.ModuleList:
+    """The one that a pipeline of so many stages shares out."""
+    lists = (each for each in spec.module.modules() if isinstance(each, nn.ModuleList))
     layers = next((each for each in lists if spec.blocks and list(each) == spec.blocks), None)
     if layers is None:
         raise UserError("its blocks share weights, or aren't one list")
-    count = mesh.pipeline.size * config.parallel.virtual_stages
-    if count > len(layers) + 1:
+    if stages > len(layers) + 1:
         raise UserError(
             f"its {len(layers)} blocks and its head make {len(layers) + 1} stages at most, "
-            f"and parallel.pipeline × parallel.virtual_stages is {count}"
+            f"and parallel.pipeline × parallel.virtual_stages is {stages}"
         )
+    return layers
+
+
+def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) -> Stages:
+    model: Any = spec.module
+    count = mesh.pipeline.size * config.parallel.virtual_stages
+    layers = block_list(spec, count)
     shares = share_blocks(*costs_by_block(model, spec.blocks, config.data.seq_len), count)
     return Stages(layers, model.get_input_embeddings(), shares, output, mesh.pipeline)
 

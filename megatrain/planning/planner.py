@@ -64,7 +64,7 @@ class Planner:
         train = self.config.train
         if is_automatic(train) and self.hardware.device == "cuda":
             return self.largest(self.config)
-        limits = MicroBatchLimits.of(train, MOST_TOKENS[self.hardware.device])
+        limits = MicroBatchLimits.of(self.config, MOST_TOKENS[self.hardware.device])
         return self.estimate(self.config, self.rows.allowed_by(limits))
 
     def largest(self, config: Config) -> Estimate:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from megatrain.config.schema import TrainConfig
+from megatrain.config.schema import Config, TrainConfig
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.collate import map_tensors
 from megatrain.data.loaders import eval_sets
@@ -35,6 +35,8 @@ _TAKEN_NAMES = (
 )
 AUTO_TOKENS = {"cpu": 4096, "cuda": 8192}
 """In an automatic micro-batch. On a GPU, language tasks plan their own number."""
+# Its ranks then wait for less than a fifth of a step.
+_MICRO_BATCHES_PER_PIPELINE_RANK = 4
 
 
 def is_automatic(config: TrainConfig) -> bool:
@@ -45,18 +47,25 @@ def is_automatic(config: TrainConfig) -> bool:
 class MicroBatchLimits:
     rows: float = math.inf
     tokens: float = math.inf
+    fewest: int = 1
+    """Micro-batches, where there are so many rows."""
 
     @classmethod
-    def of(cls, config: TrainConfig, auto_tokens: int) -> "MicroBatchLimits":
-        if config.micro_batch_size != "auto":
-            return cls(config.micro_batch_size, config.micro_batch_tokens or math.inf)
-        return cls(tokens=config.micro_batch_tokens or auto_tokens)
+    def of(cls, config: Config, auto_tokens: int) -> "MicroBatchLimits":
+        train, pipeline = config.train, config.parallel.pipeline
+        if train.micro_batch_size != "auto":
+            return cls(train.micro_batch_size, train.micro_batch_tokens or math.inf)
+        fewest = _MICRO_BATCHES_PER_PIPELINE_RANK * pipeline if pipeline > 1 and is_automatic(train) else 1
+        return cls(tokens=train.micro_batch_tokens or auto_tokens, fewest=fewest)
+
+    def most_rows(self, of: int) -> float:
+        return min(self.rows, max(1, of // self.fewest))
 
     def split(self, row_tokens: Sequence[int]) -> list[slice]:
         """Consecutive rows, as many at a time as fit. A row over the token limit runs alone."""
-        slices, start, tokens = [], 0, 0
+        slices, start, tokens, rows = [], 0, 0, self.most_rows(len(row_tokens))
         for index, count in enumerate(row_tokens):
-            if index > start and (index - start >= self.rows or tokens + count > self.tokens):
+            if index > start and (index - start >= rows or tokens + count > self.tokens):
                 slices.append(slice(start, index))
                 start, tokens = index, 0
             tokens += count

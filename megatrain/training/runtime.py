@@ -145,7 +145,7 @@ class Runtime:
             tune_block(block, checkpointing, compiled, spec.shapes_vary)
 
     def micro_batch_limits(self) -> MicroBatchLimits:
-        return MicroBatchLimits.of(self.config.train, self._auto_tokens)
+        return MicroBatchLimits.of(self.config, self._auto_tokens)
 
     def plan_micro_batch(self, fit: MicroBatchFit) -> None:
         """Collective, before any model is built. The first rank decides, for the smallest GPU."""
