@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from megatrain.distributed.seeds import seeded
 from megatrain.distributed.shards import Placement
@@ -57,8 +58,23 @@ def build_on_meta(construct: Callable[[], M]) -> M:
     hook: Callable[..., Any] = (
         to_meta  # PyTorch's annotation leaves out that a hook may replace the parameter.
     )
-    with register_module_parameter_registration_hook(hook), seeded(torch.device("cpu"), "buffers"):
+    with (
+        register_module_parameter_registration_hook(hook),
+        seeded(torch.device("cpu"), "buffers"),
+        _HugeOnMeta(),
+    ):
         return construct()
+
+
+class _HugeOnMeta(TorchFunctionMode):
+    """A layer's stacked experts may not fit in memory even for a moment. No buffer is that large."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros):
+            blank = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if blank.ndim == 3 and blank.numel() > 2**27:
+                return blank
+        return function(*args, **kwargs or {})
 
 
 def set_storage(parameter: nn.Parameter, values: torch.Tensor) -> None:

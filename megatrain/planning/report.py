@@ -87,8 +87,9 @@ def _table(planner: Planner, configured: Estimate, alternatives: list[Estimate])
 
 def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> Iterator[str]:
     memory = configured.memory
+    fits = "fits" if planner.is_traced else "may or may not fit, as only a rough formula applies"
     yield (
-        f"As configured ({configured.layout}), the run {'fits' if configured.fits else 'does not fit'}: "
+        f"As configured ({configured.layout}), the run {fits if configured.fits else 'does not fit'}: "
         f"it peaks at {shown_size(memory.peak)}, during {memory.peak_during}."
     )
     if not recommended.fits:
@@ -96,7 +97,7 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
         yield f"Use more ranks, or {' or '.join(_ways_to_shrink(planner))}."
         return
     yield (
-        f"Recommended: {recommended.layout}, "
+        f"{'Recommended' if planner.is_traced else 'Try first'}: {recommended.layout}, "
         f"{_counted(recommended.rows, planner.models.step.noun)} a micro-batch, "
         f"activation checkpointing {recommended.config.model.activation_checkpointing}; "
         f"it peaks at {shown_size(recommended.memory.peak)}."
@@ -156,6 +157,8 @@ def _assumptions(planner: Planner) -> Iterator[str]:
         yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."
     if not planner.is_traced:
         yield "This model can't run on fake tensors, so its activations come from a rough formula."
+    if planner.models.policy.path.isolation == "hybrid":
+        yield "Recurrent layers run in plain PyTorch; their GPU kernels need less memory."
     yield from planner.models.notes
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Group
 from megatrain.models.hf.flops import attention_shapes
+from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.memory import Moment
 from megatrain.planning.models import PlannedModel
@@ -37,6 +38,7 @@ class SamplingCost:
         sequences = prompts * per_prompt
         stored_prompts = prompts if policy.path.isolation == "packed" else sequences
         cache = _cache_elements(policy) * width * (stored_prompts * length + sequences * rl.max_new_tokens)
+        cache += _state_bytes(policy) * sequences
         prefill = tracer.inference([Group(np.zeros(length, np.int64), [np.zeros(1, np.int64)])] * prompts)
         drawing = sequences * policy.text_config.vocab_size * (width + _BYTES_PER_LOGIT)
         whole = policy.size * width * (rl.sampler == "gathered")
@@ -48,6 +50,15 @@ class SamplingCost:
         # On the CPU the sampler also keeps the weights rearranged for its products.
         copies = (not footprint.has_whole_weights) + (device == "cpu")
         return {"sampler": self.cache + self.activations + copies * self.whole_weights}
+
+
+def _state_bytes(model: PlannedModel) -> int:
+    """A sequence's states in all recurrent layers, in fp32."""
+    return 4 * sum(
+        getattr(layer, "value_dim", 0) * getattr(layer, "head_k_dim", 0)
+        + getattr(layer, "intermediate_size", 0) * getattr(layer, "ssm_state_size", 0)
+        for layer in recurrent_layers(model.model)
+    )
 
 
 def _cache_elements(model: PlannedModel) -> int:

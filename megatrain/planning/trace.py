@@ -5,7 +5,7 @@ Only the first block and one of each kind after it run. The rest repeat what the
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
@@ -18,6 +18,8 @@ from megatrain.kernels import attention, fused_loss
 from megatrain.kernels.divergence import Divergence, Prediction
 from megatrain.kernels.packing import Group, Packed, pack_groups
 from megatrain.models.blocks import tune_block
+from megatrain.models.hf.internals import traceable_groups
+from megatrain.models.hf.packed_layers import Documents, recurrent_layers
 from megatrain.models.language_model import LanguageModel
 from megatrain.planning.live_memory import LiveMemory, fake_tensors
 from megatrain.planning.models import PlannedModel, silenced
@@ -95,7 +97,7 @@ class Tracer:
         recorder.memory.ignore(list(self._parameters))
         with ExitStack() as stack:
             for block in model.modules:
-                stack.callback(vars(block).pop, "forward", None)
+                stack.enter_context(patch.object(block, "forward", block.forward))
                 tune_block(block, checkpointing or "none", False)
             root = Root(model.model, model.modules)
             for index, block in enumerate(model.modules):
@@ -106,6 +108,8 @@ class Tracer:
                     hook = partial(recorder.take_gradient, place)
                     stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
             stack.enter_context(_as_on(self._device))
+            stack.enter_context(_short_scans(model.model))
+            stack.enter_context(traceable_groups())
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
                 shares_prompts = model.path.isolation == "packed" and model.head != "next_token"
@@ -151,6 +155,16 @@ def _as_on(device: str) -> Iterator[None]:
     chunks = fused_loss._CHUNK_LOGITS
     with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda: None):
         yield
+
+
+def _short_scans(model: nn.Module) -> AbstractContextManager[Any]:
+    """Scans loop over chunks, or in the first Mamba over tokens. Short documents take as much memory."""
+    lengths = (
+        16 if hasattr(each, "dt_proj") else getattr(each, "chunk_size", 256)
+        for each in recurrent_layers(model)
+    )
+    of, length = Documents.of, max(lengths, default=1)
+    return patch.object(Documents, "of", lambda packed: of(attention.in_chunks(packed, length)))
 
 
 class _Recorder:

@@ -10,6 +10,7 @@ from megatrain.engines.precision import PRECISIONS
 from megatrain.planning.hardware import GIB, Hardware, parse_memory
 from megatrain.planning.planner import Planner
 from megatrain.planning.report import checkpoint_size, flags_for, plan_report
+from megatrain.planning.trace import Tracer
 from megatrain.tasks import load_task
 from tests.architectures import tiny_config
 from tests.runs import settings_for, tensors, train
@@ -117,3 +118,9 @@ def test_a_mistake_is_named(assets, capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *flags.replace("LLAMA", str(assets / "llama")).split()])
     assert message in capsys.readouterr().err
+
+
+def test_a_rough_formula_never_says_that_a_run_fits(make_planner, monkeypatch):
+    monkeypatch.setattr(Tracer, "_trace", lambda *_: 1 / 0)
+    report = plan_report(make_planner())
+    assert "may or may not fit" in report and "run fits" not in report and "Recommended" not in report

@@ -6,13 +6,14 @@ from transformers import AutoModelForCausalLM
 from megatrain.config.schema import OptimConfig
 from megatrain.kernels.packing import Group, pack_groups
 from megatrain.models.blocks import tune_block
-from megatrain.models.hf.architecture import build_model, find_blocks
+from megatrain.models.hf.architecture import build_model, find_blocks, with_overrides
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.planning.live_memory import LiveMemory, fake_tensors
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.trace import Tracer
 from tests.architectures import tiny_config
 
+_BY_LAYER = {"llama4_text": {"no_rope_layers": [1, 0] * 3, "moe_layers": list(range(6))}}
 GROUPS = [Group(np.zeros(1, np.int64), [np.zeros(63, np.int64)])] * 2
 
 
@@ -30,10 +31,17 @@ def test_a_storage_counts_once_from_its_first_tensor_to_its_last(fake):
 
 @pytest.mark.parametrize(
     ("name", "checkpointing"),
-    [("llama", "none"), ("llama", "selective"), ("gemma2", "full"), ("mixtral", "none")],
+    [
+        ("llama", "none"),
+        ("llama", "selective"),
+        ("gemma2", "full"),
+        ("mixtral", "none"),
+        ("gpt_oss", "none"),
+        ("llama4_text", "none"),
+    ],
 )
 def test_two_traced_blocks_give_what_autograd_keeps_in_a_real_pass_through_six(name, checkpointing):
-    config = tiny_config(name, num_hidden_layers=6)
+    config = with_overrides(tiny_config(name), {"num_hidden_layers": 6} | _BY_LAYER.get(name, {}))
     tracer = Tracer(PlannedModel(build_model(config), OptimConfig(), "scores"), torch.bfloat16, "cpu")
     phases = tracer.training(GROUPS, checkpointing)
 
@@ -62,3 +70,17 @@ def test_a_model_that_branches_on_its_values_gets_a_formula_of_the_right_size():
         return most
 
     assert 0.7 < peak(True) / peak(False) < 2
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "bamba", "jamba"])
+def test_a_hybrids_short_scans_take_the_memory_of_whole_documents_in_every_trace(name):
+    config, path = tiny_config(name), ForwardPath("hybrid")
+    groups = [Group(np.zeros(1, np.int64), [np.zeros(63 if name == "jamba" else 511, np.int64)])]
+    tracer = Tracer(PlannedModel(build_model(config), OptimConfig(), "scores", path), torch.float32, "cpu")
+    first, second = (tracer.training(groups, "none") for _ in range(2))
+    model, memory = AutoModelForCausalLM.from_config(config), LiveMemory()
+    memory.ignore(list(model.parameters()))
+    with memory:
+        LanguageModel(model, path).score(pack_groups(groups, torch.device("cpu"), False))
+    assert first == second and not tracer.has_failed
+    assert max(p.activations for p in first if p.work == "forward") == pytest.approx(memory.peak, rel=0.1)

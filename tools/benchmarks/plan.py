@@ -78,6 +78,10 @@ CASES = [
     Case("dpo", "qwen3", 2, _RECOMPUTE),
     Case("rl", "llama", 2, _RL | _zero(3) | {"rl.algorithm": "ppo", "rl.epochs": 1}),
     Case("pretrain", "llama", 4, {"fsdp.sharding": "hybrid", "fsdp.shard_size": 2} | _RECOMPUTE),
+    Case("pretrain", "deepseek_v3", 2, _ONE_PASS),
+    Case("sft", "gpt_oss", 1, _ONE_PASS),
+    Case("pretrain", "qwen3_5_text", 1, _ONE_PASS),
+    Case("sft", "bamba", 2, _zero(3) | _RECOMPUTE | _ONE_PASS),
 ]
 
 
@@ -111,6 +115,14 @@ def write_models(folder: Path, width: int, layers: int) -> None:
         "qwen3": gated,
         "gpt2": sizes,
         "mixtral": gated | {"num_local_experts": 4, "intermediate_size": width},
+        "gpt_oss": gated | {"num_local_experts": 8, "intermediate_size": width // 2},
+        "deepseek_v3": sizes
+        | {"num_key_value_heads": width // 64, "intermediate_size": 3 * width, "first_k_dense_replace": 1}
+        | {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "moe_intermediate_size": width // 4}
+        | {"q_lora_rank": width // 2, "kv_lora_rank": width // 4},
+        "qwen3_5_text": gated
+        | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], width // 128),
+        "bamba": gated | {"mamba_n_heads": width // 32, "mamba_d_state": 64, "attn_layer_indices": [1]},
     }
     for name, values in architectures.items():
         AutoConfig.for_model(name, **values).save_pretrained(folder / name)

@@ -16,11 +16,18 @@ def cheap_weights(model: PreTrainedModel, device: torch.device) -> dict[str, Ten
     """All matrices view one pool of random numbers, so the model takes the memory of its largest one."""
     noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).to(device)
     width = model.get_input_embeddings().weight.shape[-1]
-    largest = max(parameter.numel() for parameter in model.parameters())
+    # Stacked experts overlap, since a layer of them can take tens of gigabytes.
+    strides = [
+        (256, p.shape[2], 1) if p.ndim == 3 and p[0].numel() > 256 else p.stride() for p in model.parameters()
+    ]
+    largest = max(
+        1 + sum((size - 1) * step for size, step in zip(parameter.shape, steps, strict=True))
+        for parameter, steps in zip(model.parameters(), strides, strict=True)
+    )
     pool = (noise / math.sqrt(width)).repeat(largest // len(noise) + 2)
     weights = {}
     for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = pool[index * 1024 % 98_304 :][: parameter.numel()].view(parameter.shape)
+        values = pool.as_strided(parameter.shape, strides[index], index * 1024 % 98_304)
         weights[name] = values if parameter.ndim > 1 else 1 + values
     return weights
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel
@@ -84,6 +86,11 @@ def run_by_groups(experts: Any) -> None:
     vars(experts).update(traits, has_gate=True, is_transposed=True)
     experts._apply_gate = partial(_default_apply_gate, experts)
     experts.forward = partial(grouped_mm_experts_forward, experts)
+
+
+def traceable_groups() -> AbstractContextManager[Any]:
+    """PyTorch's grouped product takes fake tensors only in bf16. `transformers`' own loop takes any."""
+    return patch("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
 
 
 def _split(steps: list[Any]) -> tuple[list[Any], list[Any]]:
