@@ -34,6 +34,7 @@ _ARCHITECTURES = {
     "gemma3_text": _SIZES
     | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
+    "phi3": _SIZES,
     "granite": _SIZES | {"logits_scaling": 4.0},
     "gpt_oss": _SIZES
     | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},

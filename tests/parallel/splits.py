@@ -37,3 +37,15 @@ def assert_plain_update(runs, plain):
         assert column(folder, "grad_norm") == pytest.approx(plain.grad_norms, rel=1e-4), folder
         for key in ("batch_hash", "tokens"):
             assert column(folder, key) == column(runs[0]["output_dir"], key), folder
+
+
+def assert_same_run(run, whole, *figures, limit=1e-4):
+    """Against the unsplit run, for what has its own test against plain PyTorch."""
+    folder, expected = run["output_dir"], whole["output_dir"]
+    moments = "optimizer/exp_avg/"
+    assert relative_error(tensors(folder, moments), tensors(expected, moments)) < limit, folder
+    assert relative_error(tensors(folder), tensors(expected)) < limit / 10, folder
+    assert column(folder, "batch_hash") == column(expected, "batch_hash"), folder
+    for key in ("loss", "grad_norm", *figures):
+        assert column(expected, key), key
+        assert column(folder, key) == pytest.approx(column(expected, key), rel=limit), (folder, key)
