@@ -131,7 +131,10 @@ class Stages:
             output, *sums = forward(is_last)
         if stage:
             sums = [part + earlier for part, earlier in zip(sums, received[1:], strict=True)]
-        return [output if is_last else cut[0].to(self.dtype).contiguous(), *sums]
+        return [
+            output if is_last else cut[0].to(self.dtype).contiguous(),
+            *(part.contiguous() for part in sums),
+        ]
 
 
 def results_on_last_stage(stages: Stages | None) -> AbstractContextManager[Any]:

@@ -19,6 +19,8 @@ from megatrain.parallel.heads import deal, deal_heads
 
 _ROWWISE = ("rowwise", "rowwise_split_input")
 _KEY_VALUE_LAYERS = ("k_proj", "v_proj", "key", "value")
+# For plans that leave attention out, as gpt-oss's does. The check at start-up shows whether it fits.
+_USUAL_ATTENTION = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "colwise") | {"o_proj": "rowwise"}
 _OUTPUTS, _INPUTS = 0, 1
 
 
@@ -52,6 +54,8 @@ def _regions(model: PreTrainedModel, blocks: list[nn.Module]) -> Iterator[tuple[
     for name, module in model.named_modules():
         pattern = re.sub(r"\.\d+\b", ".*", name)
         styles = {child: plan.get(f"{pattern}.{child}", "") for child, _ in module.named_children()}
+        if not any(styles.values()) and styles.keys() >= _USUAL_ATTENTION.keys():
+            styles |= _USUAL_ATTENTION
         if module in in_blocks and any(style in _ROWWISE for style in styles.values()):
             yield name.rpartition(".")[2], module, styles
 

@@ -111,7 +111,7 @@ def test_routers_see_whole_rows(assets, tmp_path, family):
 
 
 _DYNAMIC = {
-    "max_position_embeddings": 8,
+    "max_position_embeddings": 24,
     "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
 }
 
