@@ -121,6 +121,9 @@ class DeepSpeedEngine:
         self._engine.backward(loss, scale_wrt_gas=False)
         if self._stage == 0 and self._settings.precision.working != torch.float32:
             self._accumulate_in_fp32(last)
+            for name, placement in self._placements.items():
+                if (gradient := self._parameters[name].grad) is not None:
+                    internals.count_in_norm(gradient, counts_here(placement))
 
     def _accumulate_in_fp32(self, last: bool) -> None:
         """Stage 0 would add micro-batches up in 16 bits, and the update would depend on their number."""

@@ -70,9 +70,9 @@ def groups_of(deepspeed: Any, mesh: Mesh) -> Any:
     )
 
 
-def count_in_norm(parameter: Any, counts_here: bool) -> None:
-    """Tensor ranks after the first count only the parameters that have this mark."""
-    parameter.tensor_model_parallel = counts_here
+def count_in_norm(tensor: Any, counts_here: bool) -> None:
+    """Tensor ranks after the first count only what has this mark: a parameter, or at stage 0 its gradient."""
+    tensor.tensor_model_parallel = counts_here
 
 
 def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any], mpu: Any) -> None:

@@ -21,7 +21,9 @@ def test_activation_checkpointing(assets, tmp_path):
 
 
 def compile_and_count(*runs):
-    train_here("sft", *runs)
+    # The tracing is what a split can break; generating the kernels would take minutes.
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        train_here("sft", *runs)
     return torch._dynamo.utils.counters["graph_break"], torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
@@ -30,13 +32,13 @@ def test_compiled_blocks(assets, tmp_path):
     model = saved_model(assets, tmp_path / "model", "llama", num_hidden_layers=4)
     whole, run = runs_of(assets, tmp_path, "sft", model, [{}, layout])
     train(1, "sft", whole)
-    breaks, graphs = run_on_ranks(4, compile_and_count, run, timeout_s=600)[0]
+    breaks, graphs = run_on_ranks(4, compile_and_count, run)[0]
     assert_same_run(run, whole)
     assert not breaks and graphs <= 4  # For all blocks one, and the loss's.
 
 
 def test_muon_orthogonalizes_whole_matrices(assets, tmp_path):
-    """It works in bf16, where one rounding that falls the other way changes a matrix's update by a percent."""
+    """It works in bf16, where one rounding that falls the other way shows in the whole update."""
     layouts = [{"train.stop_after": 0}, {}, *SPLITS, split(tensor=2) | ZERO[2]]
     start, whole, *runs = runs_of(
         assets, tmp_path, "pretrain", {"optim.name": "muon", "train.max_steps": 1}, layouts
