@@ -98,7 +98,8 @@ class Saved(NamedTuple):
     step: int
     is_usable: bool
     is_permanent: bool
-    eval_loss: float | None
+    cost: float | None
+    """By `checkpoint.keep_best`; the lowest is the best."""
 
 
 def steps_to_remove(saved: list[Saved], keep: int, keep_best: bool) -> list[int]:
@@ -106,7 +107,7 @@ def steps_to_remove(saved: list[Saved], keep: int, keep_best: bool) -> list[int]
     usable = sorted((each for each in saved if each.is_usable), key=lambda each: each.step)
     if len(usable) < keep:
         return []
-    scored = [(each.eval_loss, each.step) for each in usable if each.eval_loss is not None]
+    scored = [(each.cost, each.step) for each in usable if each.cost is not None]
     best = min(scored)[1] if keep_best and scored else None
     older = [each for each in saved if each.step < usable[-keep].step]
     return [each.step for each in older if not each.is_permanent and each.step != best]
@@ -126,7 +127,9 @@ class Retention:
         earlier = [step for step in self._series.steps() if step < newest]
         self._known = {step: self._known.get(step) or self._look_at(step) for step in earlier}
         self._known[newest] = self._look_at(newest)
-        for step in steps_to_remove(list(self._known.values()), self._config.keep, self._config.keep_best):
+        for step in steps_to_remove(
+            list(self._known.values()), self._config.keep, bool(self._config.keep_best)
+        ):
             remove_checkpoint(self._series.folder_of(step))
 
     def _look_at(self, step: int) -> Saved:
@@ -136,8 +139,9 @@ class Retention:
             state = dict(json.loads(folder.read(STATE) or b""))
         except (ValueError, TypeError):
             # If it was complete it may have been permanent, so it is left to its owner.
-            return Saved(step, is_usable=False, is_permanent=MANIFEST in names, eval_loss=None)
-        loss = state.get("eval_loss")
+            return Saved(step, is_usable=False, is_permanent=MANIFEST in names, cost=None)
+        by, best = self._config.keep_best, state.get("best") or {}
+        cost = state.get("eval_loss") if by is True else best.get("cost") if best.get("by") == by else None
         is_usable = MANIFEST in names and SUPERSEDED not in names
-        is_scored = isinstance(loss, int | float) and math.isfinite(loss)
-        return Saved(step, is_usable, bool(state.get("permanent")), loss if is_scored else None)
+        is_scored = isinstance(cost, int | float) and math.isfinite(cost)
+        return Saved(step, is_usable, bool(state.get("permanent")), cost if is_scored else None)

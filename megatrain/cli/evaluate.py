@@ -7,7 +7,7 @@ from megatrain.cli.train import leaving_the_world
 from megatrain.config.loading import read_settings
 from megatrain.errors import UserError
 
-_HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--config FILE] [--section.key VALUE ...]
+_HELP = """usage: megatrain eval [STAGE] MODEL [--data.eval FILES] [--eval.benchmarks TASKS] [--KEY VALUE ...]
 
 Score a checkpoint, run folder or Hugging Face model, under any launcher, and print the figures as JSON.
 

@@ -22,7 +22,7 @@ COMMANDS = {
     "distill": ("train:distill", "train a student to match a teacher's predictions"),
     "plan": ("plan:plan", "estimate a run's memory and time, and recommend a layout"),
     "run": ("run:run", "run a pipeline's stages in order, each from the one before"),
-    "eval": ("evaluate:evaluate", "score a model on data"),
+    "eval": ("evaluate:evaluate", "score a model on data or benchmarks"),
     "generate": ("generate:generate", "sample from a model, or chat with it"),
     "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),
     "import": ("convert:import_", "turn another trainer's DeepSpeed or FSDP checkpoint into one of ours"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Annotated
 
 from pydantic import Field, JsonValue, PositiveInt, field_validator
 
@@ -27,8 +28,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep; null keeps all."""
     permanent_every: Interval | None = None
     """How often to save a checkpoint that is never pruned."""
-    keep_best: bool = False
-    """Also keep the checkpoint with the lowest evaluation loss."""
+    keep_best: Annotated[bool | str, Field(union_mode="left_to_right")] = False
+    """Also keep the checkpoint with the lowest evaluation loss, or the best by a figure that you name."""
     background: bool = True
     """Write while training goes on, which takes host memory for one copy of the rank's shards."""
     dir: str | None = None

@@ -231,6 +231,23 @@ class EvalConfig(Section):
     """How often to evaluate. A run also evaluates when it ends."""
     max_batches: PositiveInt | None = None
     """Most global batches per evaluation set; null reads all."""
+    benchmarks: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
+    """Tasks or groups of lm-evaluation-harness, to score with each evaluation."""
+    benchmark_dir: str | None = None
+    """A folder of your own task files."""
+    benchmark_limit: PositiveInt | None = None
+    """Most items of each task."""
+    benchmark_shots: NonNegativeInt | None = None
+    """Solved examples before each item; the task's own number by default."""
+    benchmark_chat: bool = False
+    """Put the items through the chat template, with the examples as earlier turns."""
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        options = self.benchmark_dir, self.benchmark_limit, self.benchmark_shots, self.benchmark_chat or None
+        if not self.benchmarks and any(each is not None for each in options):
+            raise ValueError("the benchmark_ keys would do nothing; name the tasks in eval.benchmarks")
+        return self
 
 
 class LogConfig(Section):

@@ -98,7 +98,10 @@ STAGES = {
         defaults={**_TUNING, "optim.lr": 1e-5, "optim.warmup": "3%", "train.batch_size": 32},
         demo={**_DEMO, **_demo_data("pairs"), "train.max_steps": 200, "optim.lr": 5e-4},
         demo_starts_from="sft",
-        refused={**NO_Z_LOSS, "log.prompts": "a reward model writes no text"},
+        refused={
+            **NO_Z_LOSS,
+            **dict.fromkeys(["log.prompts", "eval.benchmarks"], "a reward model writes no text"),
+        },
     ),
     "rl": Stage(
         "rl",
@@ -165,6 +168,7 @@ CUSTOM = Stage(
         **dict.fromkeys(["chat.", "data.seq_len", "data.isolate_documents"], "its encode() makes the rows"),
         **dict.fromkeys(["dpo.", "rl.", "train.z_loss"], "its loss() is the whole loss"),
         "parallel.": "only a LanguageTask's model can be split",
+        "eval.benchmarks": "they are for a language model",
         **dict.fromkeys(["log.prompts", "log.sample_tokens"], "its sample() makes the samples"),
     },
 )

@@ -60,8 +60,15 @@ class Decoding:
             if self._keeps_pasts and isinstance(self._decoder, SharedPromptDecoder):
                 for row in np.flatnonzero(stops.any(1)):
                     self.pasts[live[row]] = self._decoder.past_of(row, first + stops[row].argmax())
+            self._end_early(live, self._length - first)
             self._drop(stops.any(1) | (self._rooms_B[live] <= self._length))
         return drawn
+
+    def _end_early(self, live: np.ndarray, new: int) -> None:
+        if has_ended := self._rules.has_ended:
+            written = self._tokens_BN[self._live, : self._length].cpu().numpy()
+            ended = live[[has_ended(ids, new) for ids in written]]
+            self._rooms_B[ended] = self._rooms_B[ended].clip(max=self._length)
 
     def completions(self) -> list[list[Completion]]:
         tokens, log_probs = (

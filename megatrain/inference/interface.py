@@ -22,6 +22,8 @@ class SamplingRules:
     top_p: float = 1.0
     vocabulary: int | None = None
     """No id from here on is drawn."""
+    has_ended: Callable[[Ids, int], bool] | None = None
+    """Ends a completion early. It takes its ids, and how many are new since the last call."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatrain.kernels.fused_loss import Gradients, Head, chunks_of
+from megatrain.kernels.fused_loss import Gradients, Head, chunks_of, score_logits
 
 
 class Prediction(NamedTuple):
@@ -30,6 +30,15 @@ class Prediction(NamedTuple):
     def matmul(self, chunk: slice) -> Tensor:
         hidden_CE = self.hidden_NE[chunk]
         return F.linear(hidden_CE, self.head.weight_VE, self.head.bias_V) if self.head else hidden_CE.clone()
+
+    def grade(self, targets_N: Tensor) -> Tensor:
+        """For each target its log-probability, and 1 if it is the likeliest token."""
+        parts = []
+        for chunk in chunks_of(self.hidden_NE, self.vocabulary):
+            logits, targets = _logits(self.matmul(chunk), self.head)[0], targets_N[chunk]
+            log_probs = score_logits(logits, targets, entropy=False).log_probs_N
+            parts.append(torch.stack([log_probs, (logits.argmax(-1) == targets).float()], 1))
+        return torch.cat(parts)
 
     def copied(self) -> "Prediction":
         """With an output layer that outlasts the forward pass for which an engine gathered it."""

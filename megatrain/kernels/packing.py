@@ -92,6 +92,25 @@ def pack_groups(groups: Sequence[Group], device: torch.device, share_prompts: bo
     return packer.finish(device)
 
 
+def pack_for_scoring(groups: Sequence[Group], device: torch.device, share_prompts: bool) -> Packed:
+    """Without each answer's last token, which predicts nothing. So answers of one token cost no more."""
+    packer = _Packer()
+    for prompt, answers, _ in groups:
+        beginnings = {answer[:-1].tobytes(): answer[:-1] for answer in answers}
+        shared = packer.add_segment(prompt) if share_prompts and len(beginnings) > 1 else None
+        sources = {}
+        for key, ids in beginnings.items():
+            if shared is None:
+                own = packer.add_segment(np.r_[prompt, ids])
+                sources[key] = np.arange(own.start + len(prompt) - 1, own.end)
+            else:
+                own = packer.add_segment(ids, shared) if len(ids) else Segment(0, 0)
+                sources[key] = np.r_[shared.end - 1, np.arange(own.start, own.end)]
+        for answer in answers:
+            packer.end_sequence(packer.length, sources[answer[:-1].tobytes()], answer)
+    return packer.finish(device)
+
+
 class _Packer:
     def __init__(self) -> None:
         self.length = 0

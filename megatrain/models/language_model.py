@@ -131,6 +131,12 @@ class LanguageModel:
     def predict(self, packed: Packed) -> Prediction:
         return self._predict(packed)[0]
 
+    def grade(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        """Without gradients: each target's log-probability, and whether it is the likeliest token."""
+        prediction, at = self._predict(packed)
+        log_probs_N, is_likeliest_N = at.gathered(prediction.grade(at.targets_N)).unbind(1)
+        return log_probs_N, is_likeliest_N.bool()
+
     def divergence_loss(self, packed: Packed, teacher: Prediction, rule: Divergence) -> dict[str, Tensor]:
         """Summed over targets, with its parts if it has two. Without gradients it is the divergence alone."""
         student, at = self._predict(packed)

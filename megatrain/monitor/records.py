@@ -8,6 +8,8 @@ from typing import Any
 
 from megatrain.errors import UserError
 
+BENCHMARK = "benchmark/"
+"""What the keys of benchmarks' scores start with."""
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EXPERT_LOADS = "expert_loads.json"

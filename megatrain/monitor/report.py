@@ -16,7 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError, printable
-from megatrain.monitor.records import EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
+from megatrain.monitor.records import BENCHMARK, EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
 from megatrain.monitor.run_folder import RunFolder
 
 Floats = NDArray[np.floating]
@@ -26,7 +26,7 @@ _SPREAD_FOR_LOG_SCALE = 30
 _FIRST = ("loss", "eval_loss", "reward", "eval_reward", "accuracy", "eval_accuracy", "lr", "grad_norm")
 _SPEED = ("tokens_per_s", "mfu", "tflops", "data_wait", "peak_memory_gib")
 _SUMMARY = ("tokens", "loss", "eval_loss", "reward", "eval_reward", "eval_accuracy", "tokens_per_s", "mfu")
-_SECTIONS = ("Learning", "More on training", "More on evaluation", "Speed and memory", "Data")
+_SECTIONS = ("Learning", "Benchmarks", "More on training", "More on evaluation", "Speed and memory", "Data")
 
 
 @dataclass
@@ -121,7 +121,9 @@ def _sections(runs: list[History], x: str) -> dict[str, list[dict[str, Any]]]:
     sections: dict[str, list[dict[str, Any]]] = {title: [] for title in _SECTIONS}
     for metric in dict.fromkeys([*_FIRST, *_SPEED, *logged]):
         curves = {n: _curve(run, metric, x) for n, run in enumerate(runs) if metric in run.series}
-        says_something = metric in _FIRST or any(y.any() for _, y in curves.values())
+        says_something = (
+            metric in _FIRST or metric.startswith(BENCHMARK) or any(y.any() for _, y in curves.values())
+        )
         if curves and says_something and metric != x:
             sections[_section_of(metric)].append(_chart(metric, curves))
     return {title: drawn for title, drawn in sections.items() if drawn}
@@ -130,6 +132,8 @@ def _sections(runs: list[History], x: str) -> dict[str, list[dict[str, Any]]]:
 def _section_of(metric: str) -> str:
     if metric in _FIRST:
         return "Learning"
+    if metric.startswith(BENCHMARK):
+        return "Benchmarks"
     if metric in _SPEED:
         return "Speed and memory"
     if metric.partition("/")[0] in ("data", "share", "epoch", "tokens", "eval_tokens"):

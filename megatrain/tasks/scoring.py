@@ -1,12 +1,14 @@
-"""Scoring a model on data with a stage's loss, outside any run."""
+"""Scoring a model on data with a stage's loss, or on benchmarks, outside any run."""
 
 import logging
+from functools import reduce
 from typing import Any
 
 from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import Settings, flatten, merge, nest
 from megatrain.config.resolve import resolve_config
+from megatrain.config.schema import Config, EvalConfig
 from megatrain.config.stages import STAGES
 from megatrain.data.loaders import eval_sets
 from megatrain.distributed.mesh import join_mesh
@@ -14,6 +16,7 @@ from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
 from megatrain.monitor.console import messages_on_terminal
 from megatrain.tasks import load_task
+from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BadRowBook, Intake
 from megatrain.training.language_task import LanguageTask
@@ -23,36 +26,81 @@ from megatrain.training.runtime import Runtime
 logger = logging.getLogger(__name__)
 
 # What a run's checkpoint lends to its own scoring: all that decides the rows, the loss and its rounding.
-_LENT_SECTIONS = ("data", "chat", "dpo", "distill", "rl", "seed", "precision", "tf32")
-_LENT_KEYS = (
-    *("train.batch_size", "train.micro_batch_size", "train.micro_batch_tokens", "eval.max_batches"),
-    *("model.fast_path", "model.float8"),
+_LENT_TO_ANY = ("precision", "tf32", "model.fast_path", "model.float8", "chat.template_kwargs")
+_LENT_TO_ITS_STAGE = (
+    *("data", "chat", "dpo", "distill", "rl", "seed", "eval.max_batches"),
+    *("train.batch_size", "train.micro_batch_size", "train.micro_batch_tokens"),
 )
+_LENT_TO_BENCHMARKS = tuple(f"eval.{key}" for key in EvalConfig.model_fields if key.startswith("benchmark"))
 
 
 def score_model(stage: str | None, model: str | None, explicit: Settings) -> dict[str, Any] | None:
     """Collective. The figures, on the first rank."""
-    given = flatten(explicit)
-    model = model or given.get("model.path")
+    model = model or flatten(explicit).get("model.path")
     if not model:
         raise UserError("give the model to score: megatrain eval MODEL --data.eval FILES")
     checkpoint = Checkpoint.find(model)
-    saved = checkpoint.state if checkpoint else {}
+    task, config, has_frozen = _configured(stage, model, checkpoint.state if checkpoint else {}, explicit)
+    mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
+    with messages_on_terminal(mesh.world.is_first):
+        with mesh.world.together():
+            task.configure_run(config)
+            if checkpoint and has_frozen:
+                # As in the run: merging would round the adapters, and leave no reference.
+                task.start.source = ModelSource.frozen_in(checkpoint, config.model)
+                task.start.follow(checkpoint)
+            if not task.start.source.has_weights:
+                raise UserError(f"{model} has no weights; name a trained model, a run folder or a checkpoint")
+        if config.eval.max_batches and "eval.max_batches" not in flatten(explicit):
+            logger.warning(
+                "As in the run, at most %d batches are scored; --eval.max_batches null scores all.",
+                config.eval.max_batches,
+            )
+        benchmarks = Benchmarks(task, config, mesh.world) if config.eval.benchmarks else None
+        learners, bad_rows = (
+            task.build_learners(Runtime(config, mesh)),
+            BadRowBook(config.data.max_bad_rows, None),
+        )
+        learner = learners[""]
+        if benchmarks:
+            benchmarks.attach(learner)
+        RunState(config, mesh, bad_rows).load_models(learners, None)
+        if checkpoint and has_frozen:
+            with mesh.world.together():
+                shards = {f"model/{name}": shard for name, shard in weight_shards(learner.engine).items()}
+                checkpoint.load_into(shards, "model/")
+            learner.engine.refresh()
+        metrics = Evaluator(learner, Intake(learner, mesh, bad_rows), config, mesh, benchmarks).run(step=0)
+    return metrics if mesh.world.is_first else None
+
+
+def _configured(
+    stage: str | None, model: str, saved: Settings, explicit: Settings
+) -> tuple[LanguageTask, Config, bool]:
+    """The task, its settings, and whether it needs the weights that the model's run started from."""
+    given, run = flatten(explicit), saved.get("config") or {}
+    names_data = any(key.startswith(("data.eval", "data.held_out")) for key in given)
+    has_data = names_data or any(run.get("data", {}).get(key) for key in ("eval", "held_out"))
+    benchmarks = _lent(run, _LENT_TO_BENCHMARKS) if given.get("eval.benchmarks", not names_data) else {}
+    plain = {"model": {"path": model, "from_scratch": False}, "resume": "never", "data": {"train": "unused"}}
+    wanted = given if has_data else flatten(benchmarks) | given
+    if wanted.get("eval.benchmarks") and not names_data:
+        return _for_benchmarks(saved, merge(_lent(run, _LENT_TO_ANY), benchmarks, explicit, plain))
+
     stage = stage or (saved["stage"] if saved.get("stage") in STAGES else "pretrain")
     task = load_task(stage)
-    is_own = "config" in saved and saved.get("stage") == task.describe_stage().name
-    settings = merge(_lent(saved["config"]) if is_own else {}, explicit)
-    settings = merge(settings, {"model": {"path": model, "from_scratch": False}, "resume": "never"})
+    is_own = bool(run) and saved.get("stage") == task.describe_stage().name
+    lent = merge(_lent(run, _LENT_TO_ANY + _LENT_TO_ITS_STAGE), benchmarks) if is_own else {}
+    settings = merge({"data": plain.pop("data")}, lent, explicit, plain)
     settings.pop("lora", None)
     has_frozen = is_own and _needs_starting_weights(saved["model"], given)
     if has_frozen and "lora" in saved["model"]:
-        settings["lora"] = saved["config"]["lora"]
-    data = settings.setdefault("data", {})
+        settings["lora"] = run["lora"]
+    data = settings["data"]
     if any(key.startswith("data.eval") for key in given):
         data |= {"eval": explicit["data"]["eval"], "held_out": 0}
     if not (data.get("eval") or data.get("held_out")):
-        raise UserError("data.eval is not set; give the files to score the model on")
-    data["train"] = data.get("train") or "unused"
+        raise UserError("data.eval is not set; give the files to score the model on, or eval.benchmarks")
     config = resolve_config(task.describe_stage(), settings)
     if not config.data.held_out:  # The training data needn't be there any more.
         scored = next(iter(eval_sets(config.data).values())).train
@@ -62,33 +110,15 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             "DPO's loss needs a reference model, so give the DPO run's folder or one of its checkpoints; "
             "--dpo.loss simpo ranks the pairs by this model alone"
         )
+    return task, config, has_frozen
 
-    mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
-    with messages_on_terminal(mesh.world.is_first):
-        with mesh.world.together():
-            task.configure_run(config)
-            if checkpoint and has_frozen and isinstance(task, LanguageTask):
-                # As in the run: merging would round the adapters, and leave no reference.
-                task.start.source = ModelSource.frozen_in(checkpoint, config.model)
-                task.start.follow(checkpoint)
-        if config.eval.max_batches and "eval.max_batches" not in given:
-            logger.warning(
-                "As in the run, at most %d batches are scored; --eval.max_batches null scores all.",
-                config.eval.max_batches,
-            )
-        learners, bad_rows = (
-            task.build_learners(Runtime(config, mesh)),
-            BadRowBook(config.data.max_bad_rows, None),
-        )
-        RunState(config, mesh, bad_rows).load_models(learners, None)
-        if checkpoint and has_frozen:
-            engine = learners[""].engine
-            with mesh.world.together():
-                shards = {f"model/{name}": shard for name, shard in weight_shards(engine).items()}
-                checkpoint.load_into(shards, "model/")
-            engine.refresh()
-        metrics = Evaluator(learners[""], Intake(learners[""], mesh, bad_rows), config, mesh).run(step=0)
-    return metrics if mesh.world.is_first else None
+
+def _for_benchmarks(saved: Settings, settings: Settings) -> tuple[LanguageTask, Config, bool]:
+    """They take no stage's loss, so no teacher, reference or rewards either."""
+    if saved.get("stage") == "reward":
+        raise UserError("eval.benchmarks are for a model that predicts tokens, and this is a reward model")
+    settings.pop("lora", None)
+    return load_task("pretrain"), resolve_config("pretrain", merge({"data": {"seq_len": 2}}, settings)), False
 
 
 def _needs_starting_weights(model: Settings, given: Settings) -> bool:
@@ -100,6 +130,7 @@ def _needs_starting_weights(model: Settings, given: Settings) -> bool:
     return "frozen weights" in model and (takes_reference or ("lora" in model and not is_changed))
 
 
-def _lent(config: Settings) -> Settings:
-    keys = {key: value for key, value in flatten(config).items() if key in _LENT_KEYS}
-    return {key: config[key] for key in _LENT_SECTIONS if key in config} | nest(keys)
+def _lent(config: Settings, names: tuple[str, ...]) -> Settings:
+    """Those sections and keys of it."""
+    found = {name: reduce(lambda part, key: part.get(key, {}), name.split("."), config) for name in names}
+    return nest({name: value for name, value in found.items() if value != {}})

@@ -1,8 +1,9 @@
-"""Scoring the evaluation sets. The figures don't depend on the rank count."""
+"""Scoring the evaluation sets and benchmarks. The figures don't depend on the rank count."""
 
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -13,18 +14,22 @@ from megatrain.data.loaders import eval_sets, held_out_by_source
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.errors import UserError
+from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.intake import Intake
 from megatrain.training.learner import Learner
 from megatrain.training.reporting import bits_per_byte
+from megatrain.training.stopping import REASONS, StopAgreed
 from megatrain.training.task import means_of
 
 _BYTES = "bytes of the targets"
 
 
 class Evaluator:
-    def __init__(self, learner: Learner, intake: Intake, config: Config, mesh: Mesh) -> None:
+    def __init__(
+        self, learner: Learner, intake: Intake, config: Config, mesh: Mesh, benchmarks: Benchmarks | None
+    ) -> None:
         self._learner, self._intake, self._config, self._mesh = learner, intake, config, mesh
-        self.sets = eval_sets(config.data)
+        self.sets, self._benchmarks = eval_sets(config.data), benchmarks
         with mesh.world.together():
             self._sources = held_out_by_source(config.data)
 
@@ -32,10 +37,21 @@ class Evaluator:
         """Collective. Training's random generators are left as they were."""
         generators = capture_generators(self._mesh.device)
         try:
-            by_set = {name: self._score(data, step, stop_request) for name, data in self.sets.items()}
-            by_source = {name: self._score(data, step, stop_request) for name, data in self._sources.items()}
+            metrics = self._losses(step, stop_request) if self.sets else {}
+            if self._benchmarks:
+                metrics |= self._benchmarks.scores(partial(self._check_stop, stop_request))
+            return metrics
         finally:
             restore_generators(generators, self._mesh.device)
+
+    def _check_stop(self, stop_request: Callable[[], str | None]) -> None:
+        own = REASONS.index(reason) if (reason := stop_request()) else -1
+        if (stop := max(self._mesh.world.gather_integers([own]))[0]) >= 0:
+            raise StopAgreed(REASONS[stop])
+
+    def _losses(self, step: int, stop_request: Callable[[], str | None]) -> dict[str, Any]:
+        by_set = {name: self._score(data, step, stop_request) for name, data in self.sets.items()}
+        by_source = {name: self._score(data, step, stop_request) for name, data in self._sources.items()}
         for name in (name for name, part in by_set.items() if not part["weight"]):
             raise UserError(
                 f"data.eval{name and '.' + name}: no row has a target; check the data and data.seq_len"

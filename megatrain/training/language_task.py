@@ -269,7 +269,7 @@ class LanguageTask(Task):
             learner.balancer, learner.model.routing = balancer, balancer.routing
         if prompts := self.config.log.prompts:
             # Decoding on the shards is slow but needs no memory for a whole model. A split one can't.
-            sampler = self._sampler_of(learner, len(prompts), gathered=runtime.mesh.replica.size > 1)
+            sampler = self.sampler_of(learner, len(prompts), gathered=runtime.mesh.replica.size > 1)
             runtime.after_step.append(PromptAnswers(self.start, learner, runtime, sampler).after_step)
         if self.policy_is_reference:
             self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)
@@ -281,9 +281,9 @@ class LanguageTask(Task):
     def build_sampler(self, learner: Learner) -> Sampler:
         """The one that `rl.sampler` names."""
         rl = self.config.rl
-        return self._sampler_of(learner, rl.max_sequences, gathered=rl.sampler != "sharded")
+        return self.sampler_of(learner, rl.max_sequences, gathered=rl.sampler != "sharded")
 
-    def _sampler_of(self, learner: Learner, max_sequences: int, gathered: bool) -> Sampler:
+    def sampler_of(self, learner: Learner, max_sequences: int, gathered: bool) -> Sampler:
         if not gathered:
             return LockstepSampler(learner.model, learner.engine, self.runtime.mesh, max_sequences)
         twin = LanguageModel(self.model(), learner.model.path)

@@ -65,13 +65,13 @@ class Loop:
             state.position = batch.position
             state.counts.update(batch.counts)
 
-            self.reporter.step(before, batch, totals, result, lr)
+            logged = self.reporter.step(before, batch, totals, result, lr)
             if state.guard.has_given_up or (
                 state.is_finished and result.skipped == NO_TARGET and not before.updates
             ):
                 self._give_up(result)
             with self.reporter.paused():
-                self.saver.save_if_due(before, self._evaluate_if_due(before))
+                self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
                 for call in self.after_step:
                     call(before, state.progress, result)
         return None
@@ -103,18 +103,18 @@ class Loop:
                 self.reporter.crash(batch, describe(error))
             raise
 
-    def _evaluate_if_due(self, before: Progress) -> float | None:
+    def _evaluate_if_due(self, before: Progress) -> dict[str, Any]:
         state = self.state
         is_due = state.is_finished or state.length.is_due(self.config.eval.every, before, state.progress)
-        if not (is_due and self.evaluator.sets):
-            return None
+        if not (is_due and (self.evaluator.sets or self.config.eval.benchmarks)):
+            return {}
         try:
             metrics = self.evaluator.run(state.progress.step, self.watcher.urgent_request)
         except StopAgreed as reason:
             logger.warning("The evaluation of step %d was cut short by %s.", state.progress.step, reason)
-            return None
+            return {}
         self.reporter.evaluation(metrics)
-        return metrics["eval_loss"]
+        return metrics
 
     def _give_up(self, result: StepResult) -> None:
         step, skips = self.state.progress.step, self.state.guard.skips_in_a_row

@@ -41,8 +41,8 @@ class Reporter:
 
     def step(
         self, before: Progress, batch: Batch[Any], totals: BatchTotals, result: StepResult, lr: float
-    ) -> None:
-        """Collective."""
+    ) -> dict[str, Any]:
+        """Collective. It gives what it logged, if anything."""
         state, progress = self._state, self._state.progress
         self._throughput.add(batch.rows, totals, result)
         speed = self._throughput.tokens_per_s
@@ -52,7 +52,7 @@ class Reporter:
             self._record_skip(batch, result.skipped)
         is_due = state.length.is_due(self._config.log.every, before, progress)
         if not (is_due or result.skipped or progress.step == 1 or state.is_finished):
-            return
+            return {}
         values = {
             "loss": result.loss,
             "grad_norm": result.grad_norm,
@@ -77,6 +77,7 @@ class Reporter:
             self._metrics.write(progress.step, values)
             self._metrics.write_samples(progress.step, result.samples)
             self._folder.write_status("running", progress.step)
+        return values
 
     def _data_metrics(self, batch: Batch[Any]) -> dict[str, float]:
         counts = self._state.gather_counts()

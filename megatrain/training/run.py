@@ -24,6 +24,8 @@ from megatrain.monitor.records import METRICS, last_figures
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
 from megatrain.optim.state import require_same_optimizer
+from megatrain.training.benchmarks import Benchmarks
+from megatrain.training.best import Best
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.failure import memory_advice, record_failure
 from megatrain.training.hooks import call_hooks
@@ -74,10 +76,7 @@ def run_task(
 def check_data(config: Config) -> dict[str, Any]:
     """Find what is wrong with the sources before a model loads, and give the training data's fingerprint."""
     check_trackers(config)
-    evaluation = eval_sets(config.data)
-    if config.checkpoint.keep_best and not evaluation:
-        raise UserError("checkpoint.keep_best needs an evaluation set; set data.eval")
-    for data in evaluation.values():
+    for data in eval_sets(config.data).values():
         fingerprint(data)
     return fingerprint(config.data) | {"seed": config.seed}
 
@@ -151,6 +150,8 @@ class _Run:
                     f"resume: {checkpoint.path} is already at this run's end; raise train.max_steps"
                 )
             return self._finish(was_finished=True)
+        benchmarks = Benchmarks(self._task, config, self._ranks) if config.eval.benchmarks else None
+        best = Best(config, self._ranks, benchmarks.higher_is_better if benchmarks else {})
         self._owns_status = True
         self._ranks.on_rank_zero(lambda: self._open_records(runtime))
         if self._fit:
@@ -164,13 +165,14 @@ class _Run:
             )
         runtime.first_step = state.progress.step + 1
         learners = self._task.build_learners(runtime)
+        if benchmarks:
+            benchmarks.attach(learners[""])
         state.load_models(learners, checkpoint)
-        loop = self._build_loop(runtime, learners, identity)
+        loop = self._build_loop(runtime, learners, identity, benchmarks, best)
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
         if checkpoint and is_own:
-            loop.saver.saved_step = state.progress.step
-            loop.saver.best_eval_loss = checkpoint.state.get("best_eval_loss")
+            loop.saver.go_on_from(checkpoint.state)
         with closing(loop.reporter):
             reason = loop.run(loader)
         loop.saver.save_now()
@@ -198,7 +200,14 @@ class _Run:
         runtime.metrics = MetricsLog(self._folder, step, self._config)
         self._cleanup.callback(runtime.metrics.close)
 
-    def _build_loop(self, runtime: Runtime, learners: Learners, identity: Identity) -> Loop:
+    def _build_loop(
+        self,
+        runtime: Runtime,
+        learners: Learners,
+        identity: Identity,
+        benchmarks: Benchmarks | None,
+        best: Best,
+    ) -> Loop:
         config, state, ranks = self._config, self._state, self._ranks
         learner = learners[""]
         engine = learner.engine
@@ -212,9 +221,9 @@ class _Run:
             f"rank{'s' * (ranks.size > 1)}{split} in {runtime.precision.name}, into {self._folder.path}"
         )
         intake = Intake(learner, self._mesh, state.bad_rows)
-        evaluator = Evaluator(learner, intake, config, self._mesh)
+        evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks)
         reporter = Reporter(runtime, state, self._folder, self._task)
-        saver = Saver(config, self._store, state, learners, identity, layout)
+        saver = Saver(config, self._store, state, learners, identity, layout, best)
         runtime.after_step.append(partial(call_hooks, learner, runtime))
         return Loop(
             config, state, learner, intake, evaluator, reporter, saver, self._watcher, runtime.after_step

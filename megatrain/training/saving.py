@@ -7,6 +7,7 @@ from typing import Any
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
 from megatrain.monitor.progress import Progress
+from megatrain.training.best import Best
 from megatrain.training.run_state import Learners, RunState
 from megatrain.training.task import Identity
 
@@ -22,24 +23,30 @@ class Saver:
         learners: Learners,
         identity: Identity,
         layout: dict[str, Any],
+        best: Best,
     ) -> None:
         self._config, self._store, self._state, self._learners = config, store, state, learners
-        self._identity, self._layout = identity, layout
+        self._identity, self._layout, self._best = identity, layout, best
         self.saved_step: int | None = None
-        self.best_eval_loss: float | None = None
+        self._best_eval_loss: float | None = None
 
-    def save_if_due(self, before: Progress, eval_loss: float | None) -> None:
-        """Collective, after each step. `eval_loss` is that step's, if it was evaluated."""
-        state, settings = self._state, self._config.checkpoint
+    def go_on_from(self, saved: dict[str, Any]) -> None:
+        """The state of one of this run's own checkpoints."""
+        self.saved_step, self._best_eval_loss = self._state.progress.step, saved.get("best_eval_loss")
+        self._best.load(saved)
+
+    def save_if_due(self, before: Progress, logged: dict[str, Any], evaluation: dict[str, Any]) -> None:
+        """Collective, after each step, with its figures if it was logged or evaluated."""
+        state, settings, eval_loss = self._state, self._config.checkpoint, evaluation.get("eval_loss")
         if eval_loss is not None and not math.isfinite(eval_loss):
             eval_loss = None
-        is_best = eval_loss is not None and (self.best_eval_loss is None or eval_loss < self.best_eval_loss)
-        if is_best:
-            self.best_eval_loss = eval_loss
+        if eval_loss is not None and (self._best_eval_loss is None or eval_loss < self._best_eval_loss):
+            self._best_eval_loss = eval_loss
+        is_best = self._best.note(logged, evaluation)
         permanent = state.length.is_due(settings.permanent_every, before, state.progress)
         rolling = state.length.is_due(settings.every, before, state.progress)
         is_last = state.is_finished or state.progress.step == self._config.train.stop_after
-        if permanent or rolling or is_last or (is_best and settings.keep_best):
+        if permanent or rolling or is_last or is_best:
             self._save(eval_loss, permanent)
 
     def save_now(self) -> None:
@@ -63,7 +70,8 @@ class Saver:
             "config": self._config.model_dump(mode="json"),
             "metadata": self._config.checkpoint.metadata,
             "eval_loss": eval_loss,
-            "best_eval_loss": self.best_eval_loss,
+            "best_eval_loss": self._best_eval_loss,
+            "best": self._best.state(),
             "permanent": permanent,
         }
         logger.info("Saving %s", self._store.path_of(step))

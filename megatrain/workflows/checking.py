@@ -25,9 +25,12 @@ from megatrain.data.loaders import eval_sets
 from megatrain.data.tokenizer.corpus import read_texts
 from megatrain.data.tokenizer.loading import tokenizer_files
 from megatrain.data.tokenizer.training import train_tokenizer
+from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.tasks import load_task
+from megatrain.training.benchmarks import load_suite
+from megatrain.training.best import Best
 from megatrain.training.intake import BadRowBook
 from megatrain.training.run import check_data
 from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, TokenizerSettings, about
@@ -96,6 +99,7 @@ def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_byt
     task.configure_run(config)
     if is_classifier(task.start.architecture) and not task.scalar_head:
         raise UserError("model.path names a reward model, which writes no text; name the stage before it")
+    Best(config, Ranks(), load_suite(task, config).higher_is_better if config.eval.benchmarks else {})
     bad_rows = BadRowBook(config.data.max_bad_rows, None)
     sets = {"data.train": (config.data, config.train.max_steps)}
     for name, data in eval_sets(config.data).items():

@@ -6,7 +6,7 @@ from tests.bf16 import bf16_products
 from tests.ranks import run_on_ranks
 from tools.benchmarks.plan import CASES, config_of, measured_peak, planned, write_models
 
-QUICK = CASES[:7]
+QUICK = CASES[:8]
 
 
 def measure_each(runs):

@@ -78,7 +78,7 @@ def assert_plain_update(run, start=None):
     assert column(folder, "loss") == pytest.approx(plain.losses, rel=1e-4), folder
 
 
-def test_each_divergence_gives_the_plain_update_across_a_change_of_engine(assets, tmp_path, settings):
+def test_each_divergence_gives_the_plain_update_across_engines_and_splits(assets, tmp_path, settings):
     padded = model_folder(assets, tmp_path / "padded", "qwen3", vocab_size=VOCABULARY + 16, hidden_size=48)
     text = {"data.train": str(assets / "text.jsonl"), "data.seq_len": 32}
     adapters = {"lora.rank": 2, "lora.targets": ["q_proj", "lm_head"], "model.path": str(assets / "qwen3")}
@@ -91,7 +91,9 @@ def test_each_divergence_gives_the_plain_update_across_a_change_of_engine(assets
         settings("slow", text, {"model.fast_path": False, "data.isolate_documents": False}),
     ]
     start = runs[2] | {"output_dir": str(tmp_path / "start"), "train.stop_after": 0}
-    first = [run | {"train.stop_after": 2, "train.micro_batch_size": 2} for run in runs]
+    splits = [{"parallel.tensor": 2}, {"parallel.context": 2}, {"parallel.pipeline": 2}, {}]
+    first = [run | {"train.stop_after": 1, "train.micro_batch_size": 2} for run in runs]
+    first += [run | split | {"train.stop_after": 2} for run, split in zip(runs, splits, strict=True)]
     second = [run | ZERO[stage] for run, stage in zip(runs, (3, 3, 3, 2), strict=True)]
     train(2, "distill", start, *first, *second)
     for run in runs:
@@ -137,7 +139,8 @@ def test_a_share_of_own_replies_is_the_same_on_every_layout(assets, tmp_path, se
     own = {"distill.on_policy": 0.4, "rl.max_new_tokens": 5, "data.eval": str(tmp_path / "prompts.jsonl")}
     (scored,) = run_on_ranks(1, _train_and_score, settings("unbroken", own))
     moved = settings("moved", own)
-    train(3, "distill", moved | {"train.stop_after": 1}, moved | ZERO[3] | {"rl.sampler": "sharded"})
+    split = moved | {"train.stop_after": 2, "parallel.pipeline": 3}
+    train(3, "distill", moved | {"train.stop_after": 1}, split, moved | ZERO[3] | {"rl.sampler": "sharded"})
     start = {name: each.detach() for name, each in load_plainly(assets / "llama").named_parameters()}
     assert relative_error(tensors(tmp_path / "moved"), tensors(tmp_path / "unbroken"), start) < 1e-4
     assert column(tmp_path / "moved", "on_policy") == [0.4] * 3

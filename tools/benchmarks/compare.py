@@ -25,7 +25,6 @@ from tools.benchmarks.trial import DEVICE, Trial
 from tools.benchmarks.workloads import WORKLOADS, Side, Workload, training_batches
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
-_UNITS = {"dpo": "pairs/s", "rl": "completion tokens/s"}
 
 
 def main(arguments: list[str]) -> None:
@@ -35,6 +34,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--sides", help="only the sides whose names contain one of these, separated by |")
     parser.add_argument(
         "--data", type=Path, default=_REPOSITORY.parent / "shared" / "data", help="see docs/benchmarks.md"
+    )
+    parser.add_argument(
+        "--cpu_time", action="store_true", help="count each side's CPU time, on a busy machine"
     )
     parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     options = parser.parse_args(arguments)
@@ -69,9 +71,12 @@ def _compare(
         raise SystemExit(f"{error.filename} is missing; docs/benchmarks.md says what --data holds") from None
     (scratch / "records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     shared = {
-        key: getattr(workload, key) for key in ("stage", "batch_size", "seq_len", "steps", "lr", "ranks")
+        key: getattr(workload, key)
+        for key in ("stage", "batch_size", "seq_len", "steps", "lr", "ranks", "samples")
     }
-    template = Trial(runner="", model=model, folder=str(scratch), bf16=machine["bf16"], **shared)
+    template = Trial(
+        runner="", model=model, folder=str(scratch), bf16=machine["bf16"], cpu_time=options.cpu_time, **shared
+    )
     trials = [
         replace(template, runner=side.runner, settings=side.settings, **side.changes)
         for side in workload.sides
@@ -140,7 +145,7 @@ def _summary(
     timed = [row for batch in batches[workload.warmup :] for row in batch]
     seconds = [run["steps"][-1]["ended"] - run["steps"][workload.warmup - 1]["ended"] for run in runs]
     utilisation = None
-    if workload.stage == "rl":
+    if workload.samples:
         amounts = [sum(step["generated_tokens"] for step in run["steps"][workload.warmup :]) for run in runs]
     elif workload.stage == "dpo":
         amounts = [len(timed) / 2] * len(runs)
@@ -152,7 +157,8 @@ def _summary(
         amounts = [sum(lengths)] * len(runs)
         flops = training_flops(build_model(AutoConfig.from_pretrained(model)), lengths, targets)
         devices = workload.ranks if DEVICE.type == "cuda" else 1
-        utilisation = flops / statistics.median(seconds) / peak / devices
+        if workload.stage != "distill":  # The count would leave the teacher out.
+            utilisation = flops / statistics.median(seconds) / peak / devices
     speeds = [amount / time_s for amount, time_s in zip(amounts, seconds, strict=True)]
     return {
         "side": side.name,
@@ -170,7 +176,8 @@ def _losses_agree(workload: Workload, sides: list[dict[str, Any]]) -> bool:
 
 
 def _print_table(name: str, workload: Workload, sides: list[dict[str, Any]]) -> None:
-    unit, figures = _UNITS.get(workload.stage, "tokens/s"), "Rewards" if workload.stage == "rl" else "Losses"
+    unit = "completion tokens/s" if workload.samples else "pairs/s" if workload.stage == "dpo" else "tokens/s"
+    figures = "Rewards" if workload.stage == "rl" else "Losses"
     print(
         f"\n| {name} | {unit} (range) | Ratio | Peak GiB | Ratio | Utilisation | {figures} |\n{'|---' * 7}|"
     )

@@ -23,7 +23,7 @@ from megatrain.training.reporting import Reporter
 from megatrain.training.run import run_task
 from megatrain.training.runtime import Runtime
 from megatrain.training.task import StepResult
-from tools.benchmarks.trial import GROUP_SIZE, NEW_TOKENS, Recorder, Trial
+from tools.benchmarks.trial import GROUP_SIZE, INSTRUCT, NEW_TOKENS, Recorder, Trial
 
 
 def config_of(trial: Trial) -> Config:
@@ -49,16 +49,20 @@ def config_of(trial: Trial) -> Config:
     if trial.stage == "rl":
         reward = f"{Path(__file__).with_name('trial.py')}:distinct_share"
         settings["rl"] = {"reward": reward, "group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS}
+    if trial.stage == "distill":
+        settings["distill"] = {"teacher": INSTRUCT, "on_policy": float(trial.samples)}
+        settings["rl"] = {"max_new_tokens": NEW_TOKENS} if trial.samples else {}
     return resolve_config(trial.stage, nest(settings | trial.settings))
 
 
 def train(trial: Trial, recorder: Recorder) -> None:
     config, report = config_of(trial), Reporter.step
 
-    def report_and_record(*arguments: Any) -> None:
-        report(*arguments)
+    def report_and_record(*arguments: Any) -> dict[str, Any]:
+        logged = report(*arguments)
         result = next(argument for argument in arguments if isinstance(argument, StepResult))
         recorder.step(result.metrics.get("reward", result.loss), result.generated_tokens)
+        return logged
 
     with patch.object(Reporter, "step", report_and_record):
         run_task(load_task(trial.stage), config)

@@ -1,13 +1,14 @@
 """The peers' side: the Hugging Face Trainer and TRL, on the same rows and in the same order."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from tools.benchmarks.trial import DEVICE, GROUP_SIZE, NEW_TOKENS, Recorder, Trial, distinct_share
+from tools.benchmarks.trial import DEVICE, GROUP_SIZE, INSTRUCT, NEW_TOKENS, Recorder, Trial, distinct_share
 
 
 class _Record(TrainerCallback):
@@ -40,7 +41,7 @@ def _arguments(trial: Trial) -> dict[str, Any]:
 def _model(trial: Trial, dtype: torch.dtype = torch.float32) -> Any:
     # On a GPU it would fetch kernels from the hub, and fail without a network.
     return AutoModelForCausalLM.from_pretrained(
-        trial.model, dtype=dtype, use_cache=trial.stage == "rl", use_kernels=False
+        trial.model, dtype=dtype, use_cache=trial.samples, use_kernels=False
     )
 
 
@@ -53,7 +54,7 @@ def _trl_inputs(trial: Trial, recorder: Recorder, rows: list[dict[str, Any]] | N
         "model": _model(trial),
         "train_dataset": Dataset.from_list(records),
         "processing_class": AutoTokenizer.from_pretrained(trial.model),
-        "callbacks": [_Record(recorder, trial.batch_size * GROUP_SIZE)],
+        "callbacks": [_Record(recorder, trial.batch_size * (GROUP_SIZE if trial.stage == "rl" else 1))],
     }
 
 
@@ -84,3 +85,26 @@ def rl(trial: Trial, recorder: Recorder) -> None:
     sampling = {"num_generations": GROUP_SIZE, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
     config = GRPOConfig(**arguments, **sampling, loss_type="grpo")
     GRPOTrainer(reward_funcs=distinct_share, args=config, **_trl_inputs(trial, recorder)).train()
+
+
+def _teacher(trial: Trial) -> Any:
+    return _model(replace(trial, model=INSTRUCT), torch.bfloat16 if trial.bf16 else torch.float32)
+
+
+def gkd(trial: Trial, recorder: Recorder) -> None:
+    """On the data's replies, which `DistillationTrainer` doesn't train on."""
+    from transformers import DataCollatorForSeq2Seq
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    inputs = _trl_inputs(trial, recorder, trial.rows())
+    collator = DataCollatorForSeq2Seq(inputs["processing_class"])
+    config = GKDConfig(**_arguments(trial), lmbda=0.0, beta=0.0)
+    GKDTrainer(teacher_model=_teacher(trial), args=config, data_collator=collator, **inputs).train()
+
+
+def distill(trial: Trial, recorder: Recorder) -> None:
+    from trl import DistillationConfig, DistillationTrainer
+
+    sampling = {"max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+    config = DistillationConfig(**_arguments(trial), **sampling, beta=0.0)
+    DistillationTrainer(teacher_model=_teacher(trial), args=config, **_trl_inputs(trial, recorder)).train()

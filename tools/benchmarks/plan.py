@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
@@ -62,6 +62,7 @@ CASES = [
     Case("dpo", "llama", 2, _zero(2)),
     Case("reward", "qwen3", 2, {"fsdp.sharding": "replicate"} | _RECOMPUTE),
     Case("rl", "llama", 2, _RL | {"rl.kl": 0.1}),
+    Case("distill", "llama", 2, {"distill.divergence": "jsd"}),
     Case("pretrain", "mixtral", 2, _ONE_PASS),
     Case("pretrain", "llama", 1, _ONE_PASS),
     Case("pretrain", "qwen3", 2, _zero(0)),
@@ -103,7 +104,7 @@ def main(arguments: list[str]) -> None:
 
 
 def write_models(folder: Path, width: int, layers: int) -> None:
-    """Architectures without weights, and their tokenizer."""
+    """Architectures without weights, a teacher with them, and their tokenizer."""
     generator = random.Random(0)
     words = ["".join(generator.choices(string.ascii_lowercase, k=5)) for _ in range(500)]
     train_tokenizer([" ".join(words)], folder / "tokenizer", _VOCABULARY)
@@ -126,6 +127,8 @@ def write_models(folder: Path, width: int, layers: int) -> None:
     }
     for name, values in architectures.items():
         AutoConfig.for_model(name, **values).save_pretrained(folder / name)
+    teacher = AutoConfig.for_model("qwen3", **gated | {"intermediate_size": 6 * width})
+    AutoModelForCausalLM.from_config(teacher).save_pretrained(folder / "teacher")
     (folder / "reward.py").write_text(
         "def score(completion_ids, **_):\n    return [i[0] for i in completion_ids]\n"
     )
@@ -146,6 +149,8 @@ def config_of(case: Case, folder: Path, seq_len: int) -> Config:
     }
     if case.stage == "rl":
         settings["rl.reward"] = f"{folder / 'reward.py'}:score"
+    if case.stage == "distill":
+        settings |= {"distill.teacher": str(folder / "teacher"), "distill.rows": "conversations"}
     return resolve_config(case.stage, nest(settings | case.settings), ranks=case.ranks)
 
 

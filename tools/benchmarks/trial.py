@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 GROUP_SIZE, NEW_TOKENS = 8, 64
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -31,6 +32,8 @@ class Trial:
     settings: dict[str, Any] = field(default_factory=dict)
     """Our dotted keys, or the peer's training arguments."""
     ranks: int = 1
+    samples: bool = False
+    cpu_time: bool = False
 
     @property
     def output_dir(self) -> str:
@@ -50,7 +53,8 @@ class Recorder:
     def step(self, loss: float, generated_tokens: float = 0) -> None:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._steps.append({"ended": time.perf_counter(), "loss": loss, "generated_tokens": generated_tokens})
+        now = time.process_time() if self._trial.cpu_time else time.perf_counter()
+        self._steps.append({"ended": now, "loss": loss, "generated_tokens": generated_tokens})
         if len(self._steps) < self._trial.steps:
             return
         result = {"steps": self._steps, "peak_bytes": _peak_bytes()}

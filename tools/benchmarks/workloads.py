@@ -18,9 +18,10 @@ from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.tasks import load_task
 from megatrain.workflows.demo import make_assets
 from tools.benchmarks.ours import config_of
-from tools.benchmarks.trial import DEVICE, Trial
+from tools.benchmarks.trial import DEVICE, INSTRUCT, Trial
 
-BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE = "HuggingFaceTB/SmolLM2-135M"
+_STUDENT_LAYERS = 6
 _MEGA_BATCH = 50  # The Trainer groups by length within this many batches.
 
 Records = list[dict[str, Any]]
@@ -47,6 +48,8 @@ class Workload:
     seq_len: int = 1024
     ranks: int = 1
     steps: int = 6
+    samples: bool = False
+    """Each side writes its own completions, and their tokens are what counts."""
     warmup: int = 2
     """Steps that aren't timed, since they compile."""
     loss_tolerance: float | None = 0.03
@@ -98,8 +101,20 @@ def _pairs(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
 
 
 def _prompts(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
-    rows = _read(data / "gsm8k_train.jsonl")[: 2 * steps]
+    rows = _read(data / "gsm8k_train.jsonl")[: 8 * steps]
     return INSTRUCT, [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+
+
+def _student(prepare: Callable[[Path, Path, int], tuple[str, Records]]) -> Callable[..., tuple[str, Records]]:
+    """The teacher's first layers."""
+
+    def with_student(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+        student = AutoModelForCausalLM.from_pretrained(INSTRUCT, num_hidden_layers=_STUDENT_LAYERS)
+        student.save_pretrained(scratch / "model")
+        AutoTokenizer.from_pretrained(INSTRUCT).save_pretrained(scratch / "model")
+        return str(scratch / "model"), prepare(data, scratch, steps)[1]
+
+    return with_student
 
 
 def _grouped(records: Records, batch_size: int, steps: int) -> Records:
@@ -121,7 +136,7 @@ def _read(path: Path) -> Records:
 
 def training_batches(trial: Trial) -> list[list[TokenRow]]:
     """The sequences that our side will train on, step by step. RL samples its own."""
-    if trial.stage == "rl":
+    if trial.samples:
         return []
     config = config_of(replace(trial, settings={}))
     task = load_task(trial.stage)
@@ -139,6 +154,7 @@ _COMPILED = {"compile": True}
 _ZERO2 = {"engine": "deepspeed", "ds_config": "zero2.json"}
 _ZERO3 = {"engine": "deepspeed", "ds_config": "zero3.json"}
 _FSDP = Side("megatrain, FSDP", "ours:train", _COMPILED)
+_EAGER = Side("megatrain, FSDP, not compiled", "ours:train")
 _DEEPSPEED = Side("megatrain, ZeRO-2", "ours:train", _COMPILED | _ZERO2)
 _TRAINER = Side("Trainer, compiled", "peers:pretrain", {"torch_compile": True})
 _PLAIN_TRAINER = Side("Trainer, defaults", "peers:pretrain")
@@ -154,7 +170,7 @@ _PRETRAIN = Workload(
         _DEEPSPEED,
         Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
         Side("megatrain, no engine", "ours:train_without_engine", _COMPILED),
-        Side("megatrain, FSDP, not compiled", "ours:train"),
+        _EAGER,
     ),
     warmup=3,
 )
@@ -164,7 +180,23 @@ WORKLOADS = {
     "sft": Workload("sft", 8, 2e-5, _conversations, (Side("TRL", "peers:sft"), _FSDP)),
     "dpo": Workload("dpo", 4, 5e-7, _pairs, (Side("TRL", "peers:dpo"), _FSDP)),
     # The sides draw different samples, so their mean rewards are compared.
-    "grpo": Workload("rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, loss_tolerance=0.05),
+    "grpo": Workload(
+        "rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, samples=True, loss_tolerance=0.05
+    ),
+    "distill": Workload(
+        "distill", 8, 5e-5, _student(_conversations), (Side("TRL, GKD", "peers:gkd"), _EAGER)
+    ),
+    # The sides draw different samples, and a step's divergence varies with them.
+    "on_policy": Workload(
+        "distill",
+        8,
+        5e-5,
+        _student(_prompts),
+        (Side("TRL", "peers:distill"), _EAGER),
+        steps=4,
+        samples=True,
+        loss_tolerance=0.15,
+    ),
     "ranks": replace(
         _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
     ),

@@ -1,0 +1,68 @@
+"""`eval.benchmarks` in a run: loaded before the model, and scored with each evaluation."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, cast
+
+from megatrain.config.schema import Config
+from megatrain.distributed.agreement import Ranks
+from megatrain.errors import UserError
+from megatrain.evaluation.requests import Answerer, Answers, Generation, Requests
+from megatrain.training.language_task import LanguageTask
+from megatrain.training.learner import Learner
+from megatrain.training.task import Task
+
+if TYPE_CHECKING:
+    from megatrain.evaluation.harness import Suite
+
+_MOST_GATHERED = 4e9
+"""Parameters. A larger model writes its answers on the shards, unless it is split."""
+_FEWEST_TOKENS = 256
+
+
+def load_suite(task: Task, config: Config) -> "Suite":
+    if not isinstance(task, LanguageTask) or task.scalar_head:
+        raise UserError("eval.benchmarks are for a model that predicts tokens; remove the key")
+    if find_spec("lm_eval") is None:
+        raise UserError("eval.benchmarks need lm-evaluation-harness: pip install 'megatrain[benchmarks]'")
+    from megatrain.evaluation.harness import Suite
+
+    return Suite(config, task.tokenizer, task.start.architecture)
+
+
+class Benchmarks:
+    """The first rank holds the harness's tasks, and every rank their token ids."""
+
+    def __init__(self, task: Task, config: Config, world: Ranks) -> None:
+        """Collective."""
+        self._task, self._config, self._world = cast(LanguageTask, task), config, world
+        with world.together():
+            self._suite = suite = load_suite(task, config) if world.is_first else None
+        (likelihoods, generations), directions = world.broadcast(
+            suite and (suite.requests, suite.higher_is_better)
+        )
+        self._requests = Requests(likelihoods, [Generation(*each) for each in generations])
+        self.higher_is_better: dict[str, bool | None] = directions
+
+    def attach(self, learner: Learner) -> None:
+        """Collective, before the random generators are set."""
+        self._learner, self._sampler = learner, None
+        if self._requests.generations:
+            rl, size = self._config.rl, sum(each.numel() for each in self._task.model().parameters())
+            is_split = self._task.runtime.mesh.replica.size > 1
+            gathered = is_split or (size <= _MOST_GATHERED and rl.sampler != "sharded")
+            self._sampler = self._task.sampler_of(learner, rl.max_sequences, gathered)
+
+    def answers(self, check_stop: Callable[[], None] = lambda: None) -> Answers:
+        """Collective."""
+        task, learner = self._task, self._learner
+        tokens = min(
+            learner.limits.tokens, max(_FEWEST_TOKENS, learner.limits.rows * self._config.data.seq_len)
+        )
+        parts = learner.model, learner.engine, task.runtime.mesh, self._sampler, task.tokenizer
+        return Answerer(*parts, task.start.stop_token_ids, tokens, check_stop).answer(self._requests)
+
+    def scores(self, check_stop: Callable[[], None]) -> dict[str, float]:
+        """Collective."""
+        answers, suite = self.answers(check_stop), self._suite
+        return self._world.on_rank_zero(lambda: suite.scores(answers) if suite else {})
