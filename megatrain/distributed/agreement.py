@@ -48,6 +48,17 @@ class Ranks:
         padded = torch.frombuffer(bytearray(text.ljust(max(lengths))), dtype=torch.uint8)
         return [json.loads(part.tobytes()) for part in self._gather(padded).numpy()]
 
+    def gather_objects(self, value: T) -> list[T]:
+        """Like `gather`, for values that hold arrays."""
+        parts = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(parts, value, group=self.host_group)
+        return parts
+
+    def share_of(self, count: int) -> slice:
+        """This rank's part of so many items. The ranks' parts follow each other."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
     def broadcast(self, value: Any, sender: int = 0) -> Any:
         """One rank's JSON value."""
         text = json.dumps(value).encode() if self.rank == sender else b""

@@ -159,7 +159,9 @@ class Distill(LanguageTask):
         """Collective. In the rows at those places the student writes the last reply, the only target."""
         rows = list(batch.rows)
         requests = [Request(_prompt_of(rows[place]), [seed]) for place, seed in seeds.items()]
-        replies = [reply for (reply,) in self._sampler.sample(requests, self._rules)]
+        replica = self.runtime.mesh.replica
+        own = self._sampler.sample(requests[replica.share_of(len(requests))], self._rules)
+        replies = [reply for part in replica.gather_objects(own) for (reply,) in part]
         for place, request, reply in zip(seeds, requests, replies, strict=True):
             ids = np.concatenate([request.prompt, reply.ids])
             rows[place] = single_document(ids, np.arange(len(ids)) >= len(request.prompt))

@@ -48,4 +48,5 @@ def assert_same_run(run, whole, *figures, limit=1e-4):
     assert column(folder, "batch_hash") == column(expected, "batch_hash"), folder
     for key in ("loss", "grad_norm", *figures):
         assert column(expected, key), key
-        assert column(folder, key) == pytest.approx(column(expected, key), rel=limit), (folder, key)
+        # A policy's loss is a sum of terms near 1 that cancel exactly.
+        assert column(folder, key) == pytest.approx(column(expected, key), rel=limit, abs=1e-7), (folder, key)

@@ -64,3 +64,10 @@ def test_heads_tokens_and_vocabulary_that_the_ranks_do_not_divide(assets, tmp_pa
     sizes = {"vocab_size": 385, "attention_bias": True, "mlp_bias": True, "pad_token_id": 270}
     model = saved_model(assets, tmp_path / "model", "llama", **sizes)
     check(assets, tmp_path, model, {3: [split(context=3) | ONE_ROW, split(tensor=3)]}, "sft")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_all_three_together(assets, tmp_path, family):
+    layouts = [split(2, 2, 2) | ONE_ROW, split(context=2, tensor=2) | ZERO[3], split(tensor=2, pipeline=2)]
+    check(assets, tmp_path, saved_model(assets, tmp_path / "model", family), {8: layouts})

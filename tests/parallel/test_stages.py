@@ -48,6 +48,13 @@ def test_distillation_gives_the_plain_update(assets, tmp_path):
         test_distill.assert_plain_update(run)
 
 
+def test_a_students_own_replies_are_those_of_the_unsplit_run(assets, tmp_path):
+    shared = {"distill.teacher": str(assets / "qwen3"), "distill.on_policy": 0.5, "rl.max_new_tokens": 5}
+    whole, run = runs_of(assets, tmp_path, "distill", shared, [{}, split(tensor=2)])
+    train(2, "distill", whole, run)
+    assert_same_run(run, whole, "length")
+
+
 class SeveralPasses(megatrain.LanguageTask):
     """It runs the model twice, and reads every kind of result."""
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain, compress, groupby
+from operator import add
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.rl import RlConfig
 from megatrain.config.schema import Config
 from megatrain.data.chat.rows import PromptRow
-from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import derive_seed
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
@@ -91,7 +92,11 @@ class Prompts(Protocol):
 
 
 class Rollouts:
-    """From prompts to an order, and from the sampler's answer to a rollout. Its methods are collective."""
+    """From prompts to an order, and from the sampler's answer to a rollout. Its methods are collective.
+
+    Ranks that split a model share out their prompts, and each gets the whole rollout. So a tool or a reward
+    runs once for a completion, and needn't be deterministic.
+    """
 
     def __init__(
         self,
@@ -99,10 +104,11 @@ class Rollouts:
         start: StartingModel,
         rewards: Rewards,
         dialogues: Dialogues | None,
-        world: Ranks,
+        mesh: Mesh,
     ) -> None:
         self._seed, self._rl, self._tokenizer = config.seed, config.rl, start.tokenizer
-        self._rewards, self._dialogues, self._world = rewards, dialogues, world
+        self._rewards, self._dialogues, self._world = rewards, dialogues, mesh.world
+        self._replica = mesh.replica
         rl, stop_ids = config.rl, tuple(start.stop_token_ids)
         self._rules = SamplingRules(rl.max_new_tokens, stop_ids, rl.temperature, rl.top_k, rl.top_p)
 
@@ -129,10 +135,17 @@ class Rollouts:
         scores = self._rewards.score(samples, steps_done)
         if self._dialogues:
             self._dialogues.release(order.dialogues)
-        return Rollout(samples, scores, order.indices, order.group_size)
+        # An environment has done its work, and may not be able to leave its process.
+        samples = [
+            replace(each, tools=each.tools and replace(each.tools, environment=None)) for each in samples
+        ]
+        return reduce(
+            add, self._replica.gather_objects(Rollout(samples, scores, order.indices, order.group_size))
+        )
 
     def _order(self, prompts: Prompts, seeds: list[list[int]], rules: SamplingRules, size: int) -> Order:
-        rows, origins, dialogues = prompts.rows, prompts.origins, []
+        share = self._replica.share_of(len(prompts.rows))
+        rows, origins, seeds, dialogues = prompts.rows[share], prompts.origins[share], seeds[share], []
         requests = [Request(row.input_ids, own) for row, own in zip(rows, seeds, strict=True)]
         if self._dialogues:
             with self._world.together():
@@ -144,7 +157,7 @@ class Rollouts:
                     members, their_seeds = zip(*alike, strict=True)
                     partners = [partial(self._dialogues.answer, member) for member in members]
                     requests.append(Request(members[0].row.input_ids, their_seeds, partners))
-        return Order(requests, rules, rows, origins, prompts.indices, size, dialogues)
+        return Order(requests, rules, rows, origins, prompts.indices[share], size, dialogues)
 
     def _samples(self, row: PromptRow, origin: str, group: list[Completion]) -> Iterator[Sample]:
         opened = opened_block(self._tokenizer, row.input_ids, row.last_text)

@@ -124,7 +124,7 @@ class Rl(Policy):
                 "The model has never been trained on this chat template's tokens, so it may not stop. "
                 "Run sft first, or set chat.plain_text."
             )
-        self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh.world)
+        self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh)
         self._sampler = self.build_sampler(self.learner)
         return learners
 

@@ -68,7 +68,7 @@ class RewardModel:
         batches = (
             [[index] for index in order] if self._padding_id is None else [order[part] for part in parts]
         )
-        (most,) = max(self._mesh.data.gather_integers([len(batches)]))
+        (most,) = max(self._mesh.world.gather_integers([len(batches)]))
         rewards = np.full(len(samples), math.nan)
         for batch in batches:
             rewards[batch] = self._engine.infer(

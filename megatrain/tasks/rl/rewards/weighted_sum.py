@@ -70,7 +70,7 @@ class Rewards:
 
     def score(self, samples: Sequence[Sample], steps_done: int) -> RewardScores:
         """Collective. Each rank scores its own samples."""
-        columns = self._mesh.data.gather(
+        columns = self._mesh.world.gather(
             list({column for sample in samples for column in sample.row.columns})
         )
         state = TrainerState(global_step=steps_done, max_steps=self._max_steps)
