@@ -24,6 +24,7 @@ _OURS = (
     "torch_autocast",
     "compile",
     "tensor_parallel",
+    "expert_parallel",
 )
 PASSED_ON = (
     *("zero_optimization", "fp16", "bf16", "data_types", "communication_data_type", "steps_per_print"),
@@ -92,6 +93,7 @@ _TEXTS = (".type", ".dtype", ".device", "communication_data_type", "grad_accum_d
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _SAME_MEANING = {
     "tensor_parallel.autotp_size": "parallel.tensor",
+    "expert_parallel.autoep_size": "parallel.expert",
     "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
     "gradient_clipping": "optim.clip",
@@ -228,6 +230,8 @@ def _refusals(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield f"{key} = {value}", f"set it to {_ONLY_VALUES[key]}, or remove it"
         elif key.startswith("tensor_parallel.") and key not in _SAME_MEANING:
             yield key, "the model's own plan decides the split; autotp_size is all that is read"
+        elif key.startswith("expert_parallel.") and key not in (*_SAME_MEANING, "expert_parallel.enabled"):
+            yield key, "the model's own router and experts are used; autoep_size is all that is read"
         elif key.startswith(("optimizer.", "scheduler.")) and key not in (
             *_SAME_MEANING,
             *_ONLY_VALUES,
@@ -278,6 +282,8 @@ def reconcile(config: dict[str, Any], defaults: Settings, explicit: Settings, ra
             )
         implied[key], sources[key] = value, f"ds_config's {source}"
 
+    if not flat.get("expert_parallel.enabled"):
+        flat.pop("expert_parallel.autoep_size", None)
     for source, key in _SAME_MEANING.items():
         if source in flat and (flat[source] or key != "parallel.tensor"):  # DeepSpeed's 0 means none.
             imply(key, flat[source], source)

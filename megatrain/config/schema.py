@@ -113,6 +113,8 @@ class ParallelConfig(Section):
     """Ranks that share out a row's tokens. Data parallelism takes the ranks that the splits leave."""
     tensor: PositiveInt = 1
     """Ranks that share out each layer's heads and features, and the vocabulary."""
+    expert: PositiveInt = 1
+    """Ranks that share out each layer's experts. They are data, context or tensor ranks too."""
     pipeline: PositiveInt = 1
     """Ranks that share out the blocks."""
     virtual_stages: PositiveInt = 1
@@ -120,7 +122,12 @@ class ParallelConfig(Section):
 
     @property
     def degrees(self) -> dict[str, int]:
-        return {"context": self.context, "tensor": self.tensor, "pipeline": self.pipeline}
+        return {
+            "context": self.context,
+            "tensor": self.tensor,
+            "expert": self.expert,
+            "pipeline": self.pipeline,
+        }
 
     @property
     def ranks_per_row(self) -> int:

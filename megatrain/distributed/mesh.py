@@ -44,12 +44,14 @@ class Mesh:
     degrees: Degrees = Degrees()  # noqa: RUF009
     groups: dict[Any, Ranks] = field(default_factory=dict, compare=False, repr=False)
     """Those made so far, by their partition of the world."""
+    expert_degree: int = 1
+    """No axis of its own: so many neighbours share out the experts, whichever axes they lie on."""
 
     @classmethod
     def data_parallel(cls, ranks: Ranks, device: torch.device, local_size: int) -> "Mesh":
         return cls(device, local_size, ranks, Degrees(data=ranks.size))
 
-    def split(self, context: int = 1, tensor: int = 1, pipeline: int = 1) -> "Mesh":
+    def split(self, context: int = 1, tensor: int = 1, pipeline: int = 1, expert: int = 1) -> "Mesh":
         """Collective. The same ranks with the model split among them; data takes those that are left."""
         size, together = self.world.size, context * tensor * pipeline
         if size % together:
@@ -57,7 +59,16 @@ class Mesh:
                 f"parallel: context {context} × tensor {tensor} × pipeline {pipeline} takes {together} ranks "
                 f"for each row, but the run has {size}; start a multiple of {together}, or split less"
             )
-        mesh = replace(self, degrees=Degrees(pipeline, size // together, context, tensor))
+        stage = size // pipeline
+        degrees = [n for n in range(1, stage + 1) if stage % n == 0 and max(n, tensor) % min(n, tensor) == 0]
+        if expert not in degrees:
+            raise UserError(
+                f"parallel.expert: {expert} must divide the {stage} ranks that hold a layer, and divide "
+                f"parallel.tensor or be a multiple of it; the degrees that do are {degrees}"
+            )
+        mesh = replace(
+            self, degrees=Degrees(pipeline, size // together, context, tensor), expert_degree=expert
+        )
         for name, member in vars(Mesh).items():
             if isinstance(member, cached_property):
                 getattr(mesh, name)  # All ranks must make the groups in one order.
@@ -94,14 +105,26 @@ class Mesh:
         return self.along("context", "tensor")
 
     @cached_property
+    def expert(self) -> Ranks:
+        """They hold other experts of the same layers, and other tokens."""
+        return self.holding(
+            layer=np.arange(self._piece_grid["layer"]).reshape(-1, self.expert_degree).tolist()
+        )
+
+    @cached_property
+    def layer(self) -> Ranks:
+        """Their pieces make up a layer: the tensor or the expert ranks, whichever are more."""
+        return self.holding(layer=[range(self._piece_grid["layer"])])
+
+    @cached_property
     def model(self) -> Ranks:
         """Their pieces make up the model."""
-        return self.along("pipeline", "tensor")
+        return self.holding(pipeline=[range(self.degrees.pipeline)], layer=[range(self._piece_grid["layer"])])
 
     @cached_property
     def shard(self) -> Ranks:
         """They shard the same weights, and sum their gradients."""
-        return self.along("data", "context")
+        return self.holding(shard=[range(self._piece_grid["shard"])])
 
     @cached_property
     def loss(self) -> Ranks:
@@ -124,11 +147,20 @@ class Mesh:
 
     def among(self, **parts: Sequence[Sequence[int]]) -> Ranks:
         """Collective at first. Like `along`, within this rank's part of each named axis; alone if in none."""
-        grid = np.arange(self.world.size).reshape(self.degrees)
-        by_axis = [
-            parts.get(axis, [[index] for index in range(size)])
-            for axis, size in self.degrees._asdict().items()
-        ]
+        return self._cell(self.degrees._asdict(), parts)
+
+    def holding(self, **parts: Sequence[Sequence[int]]) -> Ranks:
+        """Like `among`, on the axes by which ranks hold weights: pipeline, shard and layer."""
+        return self._cell(self._piece_grid, parts)
+
+    @property
+    def _piece_grid(self) -> dict[str, int]:
+        pipeline, layer = self.degrees.pipeline, max(self.degrees.tensor, self.expert_degree)
+        return {"pipeline": pipeline, "shard": self.world.size // (pipeline * layer), "layer": layer}
+
+    def _cell(self, axes: dict[str, int], parts: dict[str, Sequence[Sequence[int]]]) -> Ranks:
+        grid = np.arange(self.world.size).reshape(*axes.values())
+        by_axis = [parts.get(axis, [[index] for index in range(size)]) for axis, size in axes.items()]
         members = (tuple(grid[np.ix_(*cell)].ravel().tolist()) for cell in itertools.product(*by_axis))
         partition = tuple(each for each in members if len(each) > 1)
         if partition not in self.groups:
@@ -151,8 +183,8 @@ class Mesh:
 
     def sharding(self, shards: int) -> DeviceMesh:
         """Collective. The `shard` group as replicas of so many shards."""
-        shape = (self.degrees.pipeline, self.shard.size // shards, shards, self.degrees.tensor)
-        names = ("pipeline", "replicate", "shard", "tensor")
+        shape = (self.degrees.pipeline, self.shard.size // shards, shards, self.layer.size)
+        names = ("pipeline", "replicate", "shard", "layer")
         if self.model.size == 1:
             shape, names = shape[1:3], names[1:3]  # type: ignore[assignment]
         return init_device_mesh(self.device.type, shape, mesh_dim_names=names)["replicate", "shard"]

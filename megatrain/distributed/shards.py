@@ -87,6 +87,13 @@ class LocalShard:
         layout = Shard.from_flat_range(shape, start, torch.empty(length, device="meta"))
         return cls(replace(layout, is_replica=is_replica), holder, slice(offset, offset + length))
 
+    @classmethod
+    def of_box(
+        cls, shape: tuple[int, ...], offsets: tuple[int, ...], holder: torch.Tensor, is_replica: bool
+    ) -> "LocalShard":
+        box = Box(offsets, torch.empty(holder.shape, device="meta"))
+        return cls(Shard(shape, (box,), is_replica), holder, slice(0, holder.numel()))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape

@@ -183,7 +183,7 @@ class DeepSpeedEngine:
             gradients = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
             counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
             self._grad_norm = math.sqrt(
-                self.mesh.tensor.all_reduce(squared_norm(counted, self.mesh.device)).item()
+                self.mesh.layer.all_reduce(squared_norm(counted, self.mesh.device)).item()
             )
             if not math.isfinite(self._grad_norm):
                 return

@@ -56,17 +56,17 @@ def check_config(deepspeed: Any, config: dict[str, Any]) -> None:
 
 
 def groups_of(deepspeed: Any, mesh: Mesh) -> Any:
-    """Under a tensor split, the groups in the form that DeepSpeed calls an `mpu`."""
+    """Under a tensor or expert split, the groups in the form that DeepSpeed calls an `mpu`."""
     deepspeed.utils.groups.mpu = None  # It would keep an earlier engine's.
-    if mesh.tensor.size == 1:
+    if mesh.layer.size == 1:
         return None
     return SimpleNamespace(
         get_data_parallel_rank=lambda: mesh.shard.rank,
         get_data_parallel_world_size=lambda: mesh.shard.size,
         get_data_parallel_group=partial(mesh.sharding(mesh.shard.size).get_group, "shard"),
-        get_model_parallel_rank=lambda: mesh.tensor.rank,
-        get_model_parallel_world_size=lambda: mesh.tensor.size,
-        get_model_parallel_group=lambda: mesh.tensor.device_group,
+        get_model_parallel_rank=lambda: mesh.layer.rank,
+        get_model_parallel_world_size=lambda: mesh.layer.size,
+        get_model_parallel_group=lambda: mesh.layer.device_group,
     )
 
 

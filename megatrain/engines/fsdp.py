@@ -1,14 +1,14 @@
 """The engine on PyTorch's FSDP2."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
@@ -39,7 +39,7 @@ class FsdpEngine:
     ) -> None:
         self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
         self._config = settings.fsdp or FsdpConfig()
-        neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.tensor.size), self.mesh.shard.size)
+        neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.layer.size), self.mesh.shard.size)
         self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, neighbours))
         self._placements, self._stages = spec.placements, spec.stages
         self._queued: list[Callable[[], Tensor]] = []
@@ -80,6 +80,7 @@ class FsdpEngine:
             "mesh": self._grid if self._grid["replicate"].size() > 1 else self._grid["shard"],
             "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
             "offload_policy": offload,
+            "shard_placement_fn": lambda each: Shard(shard_axis(each.shape, self._grid["shard"].size())),
         }
         self._root: Any = Root(self.module, spec.blocks)
         self._root.model = self.module
@@ -111,7 +112,11 @@ class FsdpEngine:
         rows = -(-parameter.shape[0] // self._grid["shard"].size())
         start = self._grid.get_local_rank("shard") * rows * math.prod(piece[1:])
         is_replica = self._grid.get_local_rank("replicate") > 0
-        shard = LocalShard.of_range(piece, start, local.numel(), local, is_replica=is_replica)
+        if shard_axis(piece, self._grid["shard"].size()):
+            corner = (0, self._grid.get_local_rank("shard") * local.shape[1], 0)
+            shard = LocalShard.of_box(piece, corner, local, is_replica)
+        else:
+            shard = LocalShard.of_range(piece, start, local.numel(), local, is_replica=is_replica)
         return shard.placed(self._placements.get(name))
 
     def refresh(self) -> None:
@@ -231,6 +236,11 @@ def _show_as_scalar(owner: nn.Module, name: str) -> None:
         return parameter if isinstance(parameter, DTensor) else parameter.view(())
 
     owner.__class__ = type(type(owner).__name__, (type(owner),), {name: property(read)})
+
+
+def shard_axis(shape: Sequence[int], shards: int) -> int:
+    """FSDP pads the first axis to a multiple of the ranks, which would multiply a short stack of experts."""
+    return int(len(shape) == 3 and shape[0] % shards != 0 and shape[1] % shards == 0)
 
 
 def shard_count(config: FsdpConfig, ranks: int, ranks_per_host: int) -> int:

@@ -25,11 +25,16 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
     import peft
 
     assert config.rank is not None
+    # Experts are stacked in parameters, and are no modules of their own.
+    stacks = [name for name, each in model.named_parameters() if each.ndim == 3]
+    listed = [] if isinstance(config.targets, str) else config.targets
+    experts = [each for each in listed if "experts." in each and any(name.endswith(each) for name in stacks)]
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         lora_dropout=config.dropout,
-        target_modules=config.targets,
+        target_modules=[each for each in listed if each not in experts] if experts else config.targets,
+        target_parameters=experts or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         # A scalar head is new, so it trains whole.
         exclude_modules=["score"] if hasattr(model, "score") else None,

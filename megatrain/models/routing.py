@@ -100,7 +100,7 @@ class Routing:
             if any(self.weights.values()):
                 by_token = _terms(logits_TX[:, :experts].float(), chosen_TK.shape[1])
                 sums[layer] = sums[layer].index_add(0, rows_T, by_token)
-        return torch.stack(sums)[:, :rows]
+        return torch.stack([each[:rows] for each in sums])
 
     def losses(self, sums: Tensor, packed: Packed) -> dict[str, Tensor]:
         """From whole `sums`: each term that has a weight, before weighting, counted once for each target."""

@@ -1,1 +1,1 @@
-"""Context, tensor and pipeline splits of a `transformers` model."""
+"""Context, tensor, expert and pipeline splits of a `transformers` model."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from megatrain.models.hf.path_check import TOLERANCE, probe_output
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import ModelSpec, set_storage
 from megatrain.parallel.collectives import Peers
+from megatrain.parallel.experts import split_experts
 from megatrain.parallel.heads import most_context_ranks
 from megatrain.parallel.schedule import share_blocks
 from megatrain.parallel.split_model import SplitLanguageModel
@@ -37,7 +37,7 @@ def split_model(
     spec: ModelSpec, mesh: Mesh, config: Config, dtype: torch.dtype, check: bool = True
 ) -> ModelSpec:
     """Collective. The spec of this rank's pieces; its weights still come whole, under their own names."""
-    if mesh.replica.size == 1:
+    if mesh.replica.size * mesh.expert.size == 1:
         return spec
     whole: LanguageModel = spec.forward
     model, device = whole.model, mesh.device
@@ -52,6 +52,7 @@ def split_model(
         vocabulary = len((model.get_output_embeddings() or model.get_input_embeddings()).weight)
         stages = _stages(spec, mesh, config, output) if mesh.pipeline.size > 1 else None
         cuts = split_layers(model, spec.blocks, Peers.of(mesh.tensor)) if mesh.tensor.size > 1 else {}
+        cuts |= split_experts(model, Peers.of(mesh.expert)) if mesh.expert.size > 1 else {}
     placements = _place(model, cuts, stages, mesh)
     split = SplitLanguageModel(whole, mesh, stages, vocabulary)
     if check:
@@ -67,7 +68,8 @@ def split_model(
 
 @contextmanager
 def _refusing(model: nn.Module, mesh: Mesh) -> Iterator[None]:
-    degrees = {axis: size for axis, size in mesh.degrees._asdict().items() if size > 1 and axis != "data"}
+    sizes = mesh.degrees._asdict() | {"expert": mesh.expert.size}
+    degrees = {axis: size for axis, size in sizes.items() if size > 1 and axis != "data"}
     with mesh.world.together():
         try:
             yield
@@ -144,18 +146,19 @@ def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[st
     @cache
     def copies(holders: tuple[int, ...], same_piece: Parts) -> Ranks:
         across = {"pipeline": [holders]} if len(holders) > 1 else {}
-        return mesh.among(tensor=same_piece, **across)
+        return mesh.holding(layer=same_piece, **across)
 
-    everywhere, tensor_ranks = range(mesh.pipeline.size), range(mesh.tensor.size)
+    everywhere, layer_ranks = range(mesh.pipeline.size), range(mesh.layer.size)
     holders = _pipeline_ranks(model, stages) if stages else {}
     placements = {}
     for name, parameter in model.named_parameters():
         shape, cut = tuple(parameter.shape), cuts.get(parameter)
         region = [range(size) for size in shape]
-        same_piece: Parts = (tuple(tensor_ranks),)
+        same_piece: Parts = (tuple(layer_ranks),)
         if cut:
-            region[cut.dim] = cut.shares[mesh.tensor.rank]
-            same_piece = tuple(tuple(part) for _, part in groupby(tensor_ranks, cut.shares.__getitem__))
+            # The split of the lower degree repeats along a layer's ranks.
+            shares = cut.shares * (mesh.layer.size // len(cut.shares))
+            region[cut.dim], same_piece = shares[mesh.layer.rank], _ranks_by_share(shares)
         held_by = tuple(sorted(holders.get(parameter, everywhere)))
         placements[name] = Placement(
             shape,
@@ -167,6 +170,13 @@ def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[st
         if cut:
             set_storage(parameter, torch.empty(*map(len, region), device="meta"))
     return placements
+
+
+@cache
+def _ranks_by_share(shares: tuple[range, ...]) -> Parts:
+    return tuple(
+        tuple(at for at, share in enumerate(shares) if share == each) for each in dict.fromkeys(shares)
+    )
 
 
 def _pipeline_ranks(model: Any, stages: Stages) -> dict[nn.Parameter, set[int]]:

@@ -18,6 +18,7 @@ from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config, ModelConfig, OptimConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.engines.fsdp import shard_axis
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import (
     build_model,
@@ -70,7 +71,12 @@ class GatherUnit:
 
     def padded(self, shards: int) -> "GatherUnit":
         """As FSDP holds it: each parameter's rows rounded up to a multiple of the shard count."""
-        return GatherUnit(tuple(((rows + -rows % shards, *rest), t) for (rows, *rest), t in self.shapes))
+        return GatherUnit(
+            tuple(
+                (shape if shard_axis(shape, shards) else (shape[0] + -shape[0] % shards, *shape[1:]), trained)
+                for shape, trained in self.shapes
+            )
+        )
 
 
 class OptimizerCost(NamedTuple):

@@ -41,6 +41,8 @@ class Balancer:
             return cls(model, mixtures, stage, runtime)
         if runtime.folder and runtime.config.moe != MoeConfig():
             raise UserError(f"moe: {type(model).__name__} has no routed experts that these settings act on")
+        if runtime.mesh.expert.size > 1:
+            raise UserError(f"parallel.expert: {type(model).__name__} has no routed experts to share out")
         return None
 
     def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, runtime: "Runtime") -> None:

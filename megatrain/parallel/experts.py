@@ -1,0 +1,69 @@
+"""The expert split: a rank holds some of each layer's experts, and tokens travel to them and back.
+
+Shapes: T tokens of this rank, K choices of each, S = T·K, X experts, P ranks, E features.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from megatrain.errors import UserError
+from megatrain.models.hf.experts import find_mixtures
+from megatrain.parallel.collectives import Peers, all_to_all
+from megatrain.parallel.heads import deal
+from megatrain.parallel.tensor import Cut, Cuts
+
+
+def split_experts(model: nn.Module, peers: Peers) -> Cuts:
+    """Put the exchange into a meta model, and say how its experts' weights are to be cut."""
+    cuts: Cuts = {}
+    for mixture in find_mixtures(model):
+        experts, count = mixture.experts, mixture.experts.num_experts
+        if count % peers.size:
+            degrees = [degree for degree in range(2, count + 1) if count % degree == 0]
+            raise UserError(f"its {count} experts need one of the degrees {degrees}")
+        shares = tuple(deal(count, peers.size))
+        cuts |= {each: Cut(0, shares) for each in experts.parameters() if each.ndim > 1}
+        experts.num_experts = len(shares[peers.rank])
+        experts.forward = partial(_through_all_ranks, experts.forward, count, peers)
+        for adapter in model.get_submodule(mixture.name).experts.modules():
+            if hasattr(adapter, "get_delta_factors"):
+                adapter.get_delta_factors = partial(
+                    _own_factors, adapter.get_delta_factors, shares[peers.rank]
+                )
+    return cuts
+
+
+def _own_factors(factors: Callable[[str], Any], own: range, name: str) -> tuple[Tensor, Tensor, float]:
+    """Adapters are small, and stay whole."""
+    left, right, scale = factors(name)
+    return left[own.start : own.stop], right[own.start : own.stop], scale
+
+
+@torch.compiler.disable  # Its shapes depend on the routing.
+def _through_all_ranks(
+    run: Callable[..., Tensor],
+    count: int,
+    peers: Peers,
+    hidden_TE: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+) -> Tensor:
+    """No token is dropped, so the host has to learn how many travel: one wait for the device."""
+    chosen_S, top = chosen_TK.flatten(), chosen_TK.shape[1]
+    order_S, own = chosen_S.argsort(stable=True), count // peers.size
+    sent_X = chosen_S.new_zeros(count).index_add_(0, chosen_S, torch.ones_like(chosen_S))
+    received_X = all_to_all(sent_X, [own] * peers.size, [own] * peers.size, peers)
+    sent_P, received_P = torch.stack([sent_X, received_X]).view(2, peers.size, own).sum(-1).tolist()
+    inputs = all_to_all(hidden_TE.index_select(0, order_S // top), sent_P, received_P, peers)
+    experts = torch.repeat_interleave(received_X, output_size=len(inputs)) % own
+    # One blank token more, so that the experts run, and have gradients, even where nothing arrives.
+    experts = F.pad(experts, (0, 1))[:, None]
+    outputs = run(F.pad(inputs, (0, 0, 0, 1)), experts, torch.ones_like(experts, dtype=inputs.dtype))[:-1]
+    returned_SE = all_to_all(outputs, received_P, sent_P, peers)
+    outputs_TKE = returned_SE.index_select(0, order_S.argsort()).unflatten(0, (-1, top))
+    return (outputs_TKE * weights_TK[..., None]).sum(1).to(hidden_TE.dtype)
