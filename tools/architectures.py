@@ -2,7 +2,8 @@
 
     python -m tools.architectures [NAME ...] [--ranks N] [--results FILE] [--section.key VALUE ...]
 
-Results are added to a file. Without names, only the architectures that it lacks for these settings are run.
+With --splits, it prints the main families' path and memory, and the splits that their start-up check accepts.
+Otherwise results are added to a file. Without names, only those that it lacks for these settings are run.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from transformers.models.auto import modeling_auto
 
 from megatrain.cli.main import main as command
 from tests.ranks import started_ranks
+from tools.families import MAIN_FAMILIES, print_splits
 from tools.shrinking import POSITIONS, VOCABULARY, shrunken_config
 
 FAST, SLOWER, REFUSED, NOT_PLAINLY, FAILED = "fast", "slower", "refused", "plain PyTorch fails", "FAILED"
@@ -199,12 +201,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a `model_type`; give these first")
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--splits", action="store_true")
     parser.add_argument("--results", type=Path, default=Path("runs/architectures/results.jsonl"))
     options, flags = parser.parse_known_args()
     every = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     if unknown := [name for name in options.names if name not in every]:
         parser.error(f"transformers has no causal LM called {unknown[0]}")
     os.nice(10)
+    if options.splits:
+        return print_splits(options.names or MAIN_FAMILIES)
     settings = " ".join([f"transformers {transformers.__version__} --ranks {options.ranks}", *flags])
     results = _read_results(options.results, settings)
     options.results.parent.mkdir(parents=True, exist_ok=True)

@@ -132,6 +132,10 @@ class Mesh:
         return self.along("pipeline", "data")
 
     @property
+    def splits_model(self) -> bool:
+        return self.replica.size * self.expert.size > 1
+
+    @property
     def activations(self) -> Ranks:
         """They hold different activations, and so draw different dropout masks."""
         return self.world

@@ -71,7 +71,7 @@ def groups_of(deepspeed: Any, mesh: Mesh) -> Any:
 
 
 def count_in_norm(tensor: Any, counts_here: bool) -> None:
-    """Tensor ranks after the first count only what has this mark: a parameter, or at stage 0 its gradient."""
+    """A layer's later ranks count only what has this mark: a parameter, or at stage 0 its gradient."""
     tensor.tensor_model_parallel = counts_here
 
 

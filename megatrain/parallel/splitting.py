@@ -37,7 +37,7 @@ def split_model(
     spec: ModelSpec, mesh: Mesh, config: Config, dtype: torch.dtype, check: bool = True
 ) -> ModelSpec:
     """Collective. The spec of this rank's pieces; its weights still come whole, under their own names."""
-    if mesh.replica.size * mesh.expert.size == 1:
+    if not mesh.splits_model:
         return spec
     whole: LanguageModel = spec.forward
     model, device = whole.model, mesh.device

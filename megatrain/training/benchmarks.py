@@ -49,7 +49,7 @@ class Benchmarks:
         self._learner, self._sampler = learner, None
         if self._requests.generations:
             rl, size = self._config.rl, sum(each.numel() for each in self._task.model().parameters())
-            is_split = self._task.runtime.mesh.replica.size > 1
+            is_split = self._task.runtime.mesh.splits_model
             gathered = is_split or (size <= _MOST_GATHERED and rl.sampler != "sharded")
             self._sampler = self._task.sampler_of(learner, rl.max_sequences, gathered)
 

@@ -269,9 +269,7 @@ class LanguageTask(Task):
             learner.balancer, learner.model.routing = balancer, balancer.routing
         if prompts := self.config.log.prompts:
             # Decoding on the shards is slow but needs no memory for a whole model. A split one can't.
-            sampler = self.sampler_of(
-                learner, len(prompts), gathered=runtime.mesh.replica.size * runtime.mesh.expert.size > 1
-            )
+            sampler = self.sampler_of(learner, len(prompts), gathered=runtime.mesh.splits_model)
             runtime.after_step.append(PromptAnswers(self.start, learner, runtime, sampler).after_step)
         if self.policy_is_reference:
             self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,17 @@ from tools.benchmarks.trial import DEVICE, INSTRUCT, Trial
 BASE = "HuggingFaceTB/SmolLM2-135M"
 _STUDENT_LAYERS = 6
 _MEGA_BATCH = 50  # The Trainer groups by length within this many batches.
+_SIZES = {"vocab_size": 49_152, "hidden_size": 256, "num_hidden_layers": 4, "tie_word_embeddings": True}
+_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+_SMALL = {
+    "qwen3_moe": _SIZES
+    | _HEADS
+    | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 192},
+    "qwen3_5_text": _SIZES
+    | _HEADS
+    | {"intermediate_size": 768, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+}
 
 Records = list[dict[str, Any]]
 
@@ -78,6 +90,18 @@ def _llama_1b(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
     return model, [
         {"text": "\n".join(record["text"] for record in _read(scratch / "demo" / "text.jsonl")) * 4}
     ]
+
+
+def _small(family: str, data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    config, tokenizer = (
+        AutoConfig.for_model(family, **_SMALL[family]),
+        AutoTokenizer.from_pretrained(INSTRUCT),
+    )
+    return _save_untrained(config, tokenizer, scratch), [{"text": (data / "tinyshakespeare.txt").read_text()}]
+
+
+def _small_hybrid_on_conversations(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    return _small("qwen3_5_text", data, scratch, steps)[0], _conversations(data, scratch, steps)[1]
 
 
 def _save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
@@ -197,6 +221,16 @@ WORKLOADS = {
         samples=True,
         loss_tolerance=0.15,
     ),
+    # The Trainer adds no balancing loss unless it is asked to, so neither side does.
+    "moe": replace(
+        _PRETRAIN,
+        prepare=partial(_small, "qwen3_moe"),
+        sides=(_TRAINER, _PLAIN_TRAINER, replace(_FSDP, settings=_COMPILED | {"moe.balance": "none"})),
+    ),
+    "hybrid": replace(
+        _PRETRAIN, prepare=partial(_small, "qwen3_5_text"), sides=(_TRAINER, _PLAIN_TRAINER, _FSDP)
+    ),
+    "hybrid_sft": Workload("sft", 8, 2e-5, _small_hybrid_on_conversations, (Side("TRL", "peers:sft"), _FSDP)),
     "ranks": replace(
         _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
     ),
