@@ -12,7 +12,7 @@ from megatrain.config.ds_config import describe_layout, zero_stage
 from megatrain.engines import deepspeed_internals as internals
 from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
-from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.gradients import excess_over, squared_norm
 from megatrain.engines.pieces import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
 from megatrain.errors import UserError
@@ -50,6 +50,7 @@ class DeepSpeedEngine:
             self.optimizer.step = self._gated_step  # type: ignore[method-assign,assignment]
         # Below stage 3 weights are whole on every rank, so a frozen model has nothing to ask of DeepSpeed.
         self._engine = self._initialize(config) if self.optimizer or self._stage == 3 else None
+        self._inferring = internals.tracing_apart(self._engine) if self._engine else nullcontext
         run_backward_through(spec.blocks)
 
         rank = settings.mesh.shard.rank
@@ -108,7 +109,8 @@ class DeepSpeedEngine:
             internals.refresh_working_weights(self._engine)
 
     def infer(self, compute: Callable[[], T]) -> T:
-        return infer_through(self._root if self._engine is None else self._engine, compute)
+        with self._inferring():
+            return infer_through(self._root if self._engine is None else self._engine, compute)
 
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
         assert self._engine is not None
@@ -185,10 +187,10 @@ class DeepSpeedEngine:
             self._grad_norm = math.sqrt(
                 self.mesh.layer.all_reduce(squared_norm(counted, self.mesh.device)).item()
             )
-            if not math.isfinite(self._grad_norm):
-                return
-            clip(list(gradients.values()), self._grad_norm, self._settings.clip)
-        self._optimizer_step()
+            if math.isfinite(self._grad_norm):
+                self._optimizer_step(divisor=excess_over(self._grad_norm, self._settings.clip))
+        else:
+            self._optimizer_step()
 
     @property
     def _is_plain_data_parallel(self) -> bool:

@@ -1,9 +1,11 @@
 """Every use of DeepSpeed beyond its documented interface."""
 
+import copy
 import logging
 import os
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -96,6 +98,19 @@ def locate_masters(engine: Any) -> None:
     if getattr(wrapper, "round_robin_gradients", False):
         with patch.object(wrapper, "bit16_groups", wrapper.round_robin_bit16_groups):
             wrapper._link_all_hp_params()
+
+
+def tracing_apart(engine: Any) -> Callable[[], AbstractContextManager[Any]]:
+    """Right after `initialize`: a context in which ZeRO-3 records and follows another order of fetches.
+
+    It prefetches by the last pass's order, which it would lose whenever inference and training take turns.
+    """
+    offload = getattr(engine.optimizer, "parameter_offload", None)
+    if offload is None:
+        return nullcontext
+    coordinator = copy.copy(offload.param_coordinator)
+    coordinator._clear_trace_structures()
+    return partial(patch.object, offload, "param_coordinator", coordinator)
 
 
 def true_shape(parameter: Any) -> tuple[int, ...]:

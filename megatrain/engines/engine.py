@@ -14,7 +14,14 @@ from megatrain.engines.precision import Precision
 
 T = TypeVar("T")
 
-OptimizerFactory = Callable[[dict[str, Tensor], dict[str, tuple[int, ...]]], torch.optim.Optimizer]
+
+class Optimizer(torch.optim.Optimizer):
+    def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
+        """On the gradient over `divisor`. A fused kernel divides as it reads, which saves clipping a pass."""
+        raise NotImplementedError
+
+
+OptimizerFactory = Callable[[dict[str, Tensor], dict[str, tuple[int, ...]]], Optimizer]
 """Takes the tensors to update and their parameters' true shapes, both by name."""
 
 
@@ -47,7 +54,7 @@ class Engine(Protocol):
 
     module: nn.Module
     mesh: Mesh
-    optimizer: torch.optim.Optimizer | None
+    optimizer: Optimizer | None
     shards: dict[str, LocalShard]
     """Of the trained parameters' master weights."""
     frozen_shards: dict[str, LocalShard]

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor, Shard
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
-from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
-from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.engine import EngineSettings, OptimizerFactory
+from megatrain.engines.gradients import squared_norm
 from megatrain.engines.pieces import counts_here, joined, sum_over_copies
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
+from megatrain.engines.updates import Updates
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, set_storage
 from megatrain.parallel.pipeline import PipelineStep
@@ -24,20 +24,12 @@ from megatrain.parallel.schedule import Pass
 T = TypeVar("T")
 
 
-class _GradScaler(ShardedGradScaler):
-    def _unscale_grads_(
-        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool = True
-    ) -> dict[torch.device, Tensor]:
-        """For offloaded gradients PyTorch copies these two to the host, and reads them without waiting."""
-        device = next(holder.device for group in optimizer.param_groups for holder in group["params"])
-        return super()._unscale_grads_(optimizer, inv_scale.to(device), found_inf.to(device), allow_fp16)
-
-
-class FsdpEngine:
+class FsdpEngine(Updates):
     def __init__(
         self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
     ) -> None:
-        self.module, self.mesh, self._settings = spec.module, settings.mesh, settings
+        super().__init__(settings)
+        self.module = spec.module
         self._config = settings.fsdp or FsdpConfig()
         neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.layer.size), self.mesh.shard.size)
         self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, neighbours))
@@ -62,8 +54,6 @@ class FsdpEngine:
         # The optimizer gets the plain local tensors: it then pays nothing for DTensor's dispatch.
         holders = {name: shard.holder for name, shard in self.shards.items()}
         self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
-        self._scaler = _GradScaler(settings.mesh.device.type, enabled=settings.precision.scales_loss)
-        self._grad_norm = math.nan
 
     def _shard(self, spec: ModelSpec) -> None:
         precision, device = self._settings.precision, self.mesh.device
@@ -82,12 +72,12 @@ class FsdpEngine:
             "offload_policy": offload,
             "shard_placement_fn": lambda each: Shard(shard_axis(each.shape, self._grid["shard"].size())),
         }
-        self._root: Any = Root(self.module, spec.blocks)
+        self._root: Any = Root(self.module, spec.blocks, in_graph=False)
         self._root.model = self.module
         # A pipeline has many small micro-batches, and would spend its time gathering.
-        reshard = self._is_sharded and self._config.reshard_after_forward and self._stages is None
+        self._reshards = self._is_sharded and self._config.reshard_after_forward and self._stages is None
         self._units: list[Any] = [
-            fully_shard(b, reshard_after_forward=reshard, **options) for b in spec.blocks
+            fully_shard(b, reshard_after_forward=self._reshards, **options) for b in spec.blocks
         ]
         self._units.append(fully_shard(self._root, reshard_after_forward=False, **options))
         if device.type == "cuda":
@@ -136,7 +126,7 @@ class FsdpEngine:
             return
         # Within a group each micro-batch is reduced, which keeps gradients sharded; across groups, the sum.
         self._root.set_requires_all_reduce(last)
-        self._root.set_reshard_after_backward(last or self._is_sharded)
+        self._root.set_reshard_after_backward(last or self._reshards)
         self._backward(self._root(compute))
 
     def _backward(self, loss: Tensor) -> None:
@@ -183,32 +173,6 @@ class FsdpEngine:
         else:
             holder.grad, parameter.grad = parameter.grad.to_local(), None
         return holder.grad
-
-    def apply(self) -> Update:
-        assert self.optimizer is not None
-        finite = math.isfinite(self._grad_norm)
-        if finite:
-            clip(self._gradients(), self._grad_norm, self._settings.clip)
-            self.optimizer.step()
-        self.discard()
-        return Update(self._grad_norm, finite)
-
-    def discard(self) -> None:
-        self._scaler.update()
-        for shard in self.shards.values():
-            shard.holder.grad = None
-
-    def _gradients(self) -> list[Tensor]:
-        return [shard.holder.grad for shard in self.shards.values() if shard.holder.grad is not None]
-
-    def loss_scale(self) -> LossScale | None:
-        state = self._scaler.state_dict()
-        return LossScale(state["scale"], state["_growth_tracker"]) if state else None
-
-    def set_loss_scale(self, state: LossScale) -> None:
-        self._scaler.load_state_dict(
-            self._scaler.state_dict() | {"scale": state.scale, "_growth_tracker": state.good_steps}
-        )
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         device, dtype = self.mesh.device, self._settings.precision.working

@@ -17,6 +17,6 @@ def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return torch.stack([torch.dot(part, part) for part in parts]).double().sum().to(device)
 
 
-def clip(gradients: Sequence[Tensor], norm: float, limit: float) -> None:
-    if limit and norm + 1e-6 > limit:
-        torch._foreach_mul_(list(gradients), limit / (norm + 1e-6))
+def excess_over(norm: float, limit: float) -> float:
+    """What clipping divides the gradient by."""
+    return max(1.0, (norm + 1e-6) / limit) if limit else 1.0

@@ -28,6 +28,14 @@ def create_engine(
     spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
 ) -> Engine:
     """Allocate this rank's shards. Their values come after, from the spec or from a checkpoint."""
+    if (
+        settings.ds_config is None
+        and settings.mesh.world.size == 1
+        and not (settings.fsdp and settings.fsdp.cpu_offload)
+    ):
+        from megatrain.engines.lone import LoneEngine
+
+        return LoneEngine(spec, settings, make_optimizer)
     if settings.ds_config is None:
         from megatrain.engines.fsdp import FsdpEngine
 

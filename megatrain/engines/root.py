@@ -15,19 +15,21 @@ Slot = tuple[Module, str]
 class Root(Module):
     """Runs the task's code as its forward pass, which is when the weights outside the blocks are whole."""
 
-    def __init__(self, module: Module, blocks: list[Module]) -> None:
+    def __init__(self, module: Module, blocks: list[Module], in_graph: bool = True) -> None:
+        """With `in_graph`, autograd finishes every gradient, for an engine that hooks each parameter."""
         super().__init__()
         in_blocks = {inner for block in blocks for inner in block.modules()}
         self.slots = _slots([inner for inner in module.modules() if inner not in in_blocks])
-        self._trained = _trained(self.slots)
+        self._trained, self._anchored = _trained(self.slots), _anchored if in_graph else _backed
         for block in blocks:
-            _anchor_parameters(block)
+            _anchor_parameters(block, self._anchored)
 
     def forward(self, compute: Callable[[], Tensor | None]) -> Tensor | None:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or not self._trained:
             return compute()
-        # Made before the loss's graph, so it runs last in backward.
-        anchor = _anchored(torch.zeros(()), self._trained)
+        # Made before the loss's graph, so it runs last in backward; and on its device, so nothing waits.
+        device = getattr(*self._trained[0]).device
+        anchor = self._anchored(torch.zeros((), device=device, requires_grad=True), self._trained)
         loss = compute()
         assert loss is not None
         return loss + anchor
@@ -65,12 +67,32 @@ def _anchored(carrier: Tensor, slots: list[Slot]) -> Tensor:
     return _Anchor.apply(carrier, *(getattr(*slot)[...] for slot in slots))
 
 
-def _anchor_parameters(block: Module) -> None:
+class _Backstop(torch.autograd.Function):
+    """Like an anchor, but a parameter that got a gradient is spared the addition of a zero."""
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, parameters: list[Tensor]) -> Tensor:
+        ctx.parameters = parameters
+        return carrier.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for parameter in ctx.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return grad, None
+
+
+def _backed(carrier: Tensor, slots: list[Slot]) -> Tensor:
+    return _Backstop.apply(carrier, [module._parameters[name] for module, name in slots])
+
+
+def _anchor_parameters(block: Module, anchored: Callable[[Tensor, list[Slot]], Tensor]) -> None:
     forward, trained = block.forward, _trained(_slots(list(block.modules())))
 
     def anchored_forward(*args: Any, **kwargs: Any) -> Any:
         if trained:
-            args, kwargs = _with_carrier(lambda carrier: _anchored(carrier, trained), args, kwargs)
+            args, kwargs = _with_carrier(lambda carrier: anchored(carrier, trained), args, kwargs)
         return forward(*args, **kwargs)
 
     block.forward = anchored_forward

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from megatrain.kernels.blocked_attention import blocked_attention
 from megatrain.kernels.cpu.native_attention import native_attention, native_library
+from megatrain.kernels.even_attention import even_attention, even_length, has_cudnn_attention
 from megatrain.kernels.packing import Packed, Segment, to_device
 
 PACKED_ATTENTION = "megatrain_packed"
@@ -37,6 +38,8 @@ class AttentionLayout:
     """For flash attention: where each segment starts, and the end."""
     longest: Tensor | None = None
     """Empty, with the longest segment's length as its size: a compiled graph would specialise on an int."""
+    even_length: int | None = None
+    """For cuDNN, where all segments have this length."""
     block_masks: dict[int, BlockMask] | None = None
     """For FlexAttention, by sliding window (0 for none)."""
     chunked: "AttentionLayout | None" = None
@@ -59,8 +62,12 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, needs_flex
         )
     boundaries = np.array([0, *(segment.end for segment in packed.segments)], dtype=np.int32)
     longest = torch.empty(max(2, int(np.diff(boundaries).max())), 0)
+    even = even_length(packed) if has_cudnn_attention(device, dtype) else None
     return AttentionLayout(
-        segments, boundaries=_varying(to_device(boundaries, device)), longest=_varying(longest)
+        segments,
+        boundaries=_varying(to_device(boundaries, device)),
+        longest=_varying(longest),
+        even_length=even,
     )
 
 
@@ -148,6 +155,8 @@ def _attend(
         return _flex(query_BHTD, key_BKTD, value_BKTD, mask, scale, softcap, sinks_H).transpose(1, 2)
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
     if fits_kernels and not softcap and sinks_H is None:
+        if layout.even_length and not window:
+            return even_attention(query, key, value, layout.even_length, scale)[None]
         if layout.boundaries is not None and layout.longest is not None:
             return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[None]
         if layout.native and query.dtype == key.dtype == value.dtype == torch.bfloat16:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import OptimConfig
-from megatrain.engines.engine import Engine
+from megatrain.engines.engine import Engine, Optimizer
 from megatrain.optim.muon import MuonRule, Sides
 from megatrain.optim.parameter_groups import is_decayed, rate_factor, require_matches
 
@@ -26,7 +26,8 @@ class ElementwiseRule:
         name, options = ("adamw", {}) if config.name == "muon" else (config.name, config.options)
         shared = {key: getattr(config, key) for key in ("betas", "eps") if takes(name, key)}
         self._class = _CLASSES[name]
-        self._options = shared | options | ({"fused": True} if name in _FUSED else {})
+        self.is_fused = name in _FUSED
+        self._options = shared | options | ({"fused": True} if self.is_fused else {})
         self._optimizer = self._class([torch.zeros(1)], **self._options)
 
     def blank_state(self, holder: Tensor) -> dict[str, Tensor]:
@@ -40,13 +41,15 @@ class ElementwiseRule:
             for key, value in optimizer.state[probe].items()
         }
 
-    def update(self, group: dict[str, Any], state: MutableMapping[Tensor, Any]) -> None:
+    def update(self, group: dict[str, Any], state: MutableMapping[Tensor, Any], divisor: float) -> None:
+        device = group["params"][0].device
+        self._optimizer.grad_scale = None if divisor == 1 else torch.full((), divisor, device=device)
         settings = {key: group[key] for key in ("params", "lr", "weight_decay")}
         self._optimizer.param_groups, self._optimizer.state = [self._optimizer.defaults | settings], state
         self._optimizer.step()
 
 
-class GroupedOptimizer(torch.optim.Optimizer):
+class GroupedOptimizer(Optimizer):
     """An engine may replace a group's tensors by flat shards, and step only some of them at a time."""
 
     def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, matrices: Sides) -> None:
@@ -63,10 +66,15 @@ class GroupedOptimizer(torch.optim.Optimizer):
         return (self._muon if name in self.matrices else self._elementwise).blank_state(holder)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if group["params"]:
-                (self._muon if group["orthogonalized"] else self._elementwise).update(group, self.state)
+    def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
+        for group in (each for each in self.param_groups if each["params"]):
+            is_fused = self._elementwise.is_fused and not group["orthogonalized"]
+            if divisor != 1 and not is_fused:
+                torch._foreach_mul_([holder.grad for holder in group["params"]], 1 / divisor)
+            if group["orthogonalized"]:
+                self._muon.update(group, self.state)
+            else:
+                self._elementwise.update(group, self.state, divisor if is_fused else 1.0)
 
 
 def build_optimizer(

@@ -65,7 +65,7 @@ def update_with_given_gradients(layouts):
         sides = muon_matrices(MUON, spec)
         settings = EngineSettings(mesh, PRECISIONS["fp32"], **layout)
         engine = create_engine(spec, settings, lambda *given, s=sides: build_optimizer(MUON, 1, *given, s))
-        engine.optimizer.attach(engine, mesh)
+        engine.optimizer.attach(engine)
         load_weights(engine, spec.weights)
         engine.refresh()
         for step in (1, 2, 3):

@@ -12,7 +12,7 @@ from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
 from megatrain.distributed.mesh import join_mesh
-from megatrain.engines.gradients import clip, squared_norm
+from megatrain.engines.gradients import excess_over, squared_norm
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.kernels.packing import pack_rows
 from megatrain.models.blocks import tune_block
@@ -96,7 +96,8 @@ def train_without_engine(trial: Trial, recorder: Recorder) -> None:
                 assert parameter.grad is not None
                 gradients.append(parameter.grad.float())
                 masters[name].grad, parameter.grad = gradients[-1], None
-            clip(gradients, squared_norm(gradients, gradients[0].device).sqrt().item(), 1.0)
+            divisor = excess_over(squared_norm(gradients, device).sqrt().item(), 1.0)
+            vars(optimizer)["grad_scale"] = torch.full((), divisor, device=device)
             optimizer.step()
             optimizer.zero_grad()
             del gradients

@@ -1,0 +1,95 @@
+"""What `engine: fsdp` is on one rank, where there is nothing to gather or reduce."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from megatrain.config.schema import FsdpConfig
+from megatrain.distributed.shards import LocalShard
+from megatrain.engines.engine import EngineSettings, OptimizerFactory, Update
+from megatrain.engines.fsdp import shard_count
+from megatrain.engines.gradients import squared_norm
+from megatrain.engines.updates import Updates
+from megatrain.models.spec import ModelSpec, set_storage
+
+T = TypeVar("T")
+
+
+class LoneEngine(Updates):
+    """The model runs on the master weights themselves, or on a 16-bit copy that each update renews."""
+
+    def __init__(
+        self, spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
+    ) -> None:
+        super().__init__(settings)
+        config, precision, device = settings.fsdp or FsdpConfig(), settings.precision, settings.mesh.device
+        shard_count(config, 1, 1)
+        self.module, self.layout = spec.module, f"FSDP {config.sharding}"
+        self._parameters = dict(self.module.named_parameters())
+        self._has_copy = precision.master != precision.working
+        self.shards: dict[str, LocalShard] = {}
+        self.frozen_shards: dict[str, LocalShard] = {}
+        for name, parameter in self._parameters.items():
+            dtype = precision.working if parameter.is_floating_point() else parameter.dtype
+            set_storage(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
+            holder = parameter.detach().view(parameter.shape or (1,))
+            if parameter.requires_grad and self._has_copy:
+                holder = torch.empty_like(holder, dtype=precision.master)
+                parameter.register_post_accumulate_grad_hook(partial(_add_gradient, holder))
+            shards = self.shards if parameter.requires_grad else self.frozen_shards
+            shards[name] = LocalShard.of_range(tuple(parameter.shape), 0, parameter.numel(), holder)
+        for owner in self.module.modules():
+            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(owner, name, buffer.to(device))
+        holders = {name: shard.holder for name, shard in self.shards.items()}
+        self.optimizer = make_optimizer(holders, spec.shapes) if make_optimizer else None
+
+    def refresh(self) -> None:
+        if self._has_copy and self.shards:
+            masters = [shard.holder for shard in self.shards.values()]
+            working = [
+                self._parameters[name].detach().view_as(each.holder) for name, each in self.shards.items()
+            ]
+            torch._foreach_copy_(working, masters)
+
+    def infer(self, compute: Callable[[], T]) -> T:
+        with torch.no_grad():
+            return compute()
+
+    def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
+        loss = self._scaler.scale(compute())
+        if loss.requires_grad:
+            loss.backward()
+
+    def reduce(self, sums: Tensor) -> list[float]:
+        assert self.optimizer is not None
+        gradients = []
+        for name, shard in self.shards.items():
+            if self._parameters[name].grad is not None:
+                _add_gradient(shard.holder, self._parameters[name])
+            if shard.holder.grad is None:
+                shard.holder.grad = torch.zeros_like(shard.holder)
+            gradients.append(shard.holder.grad)
+        self._scaler.unscale_(self.optimizer)
+        *values, squared = torch.cat([sums.double(), squared_norm(gradients, sums.device)[None]]).tolist()
+        self._grad_norm = math.sqrt(squared)
+        return values
+
+    def apply(self) -> Update:
+        update = super().apply()
+        self.refresh()
+        return update
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self._parameters.items())
+
+
+def _add_gradient(holder: Tensor, parameter: Tensor) -> None:
+    """In the master weights' precision, so that the sum doesn't depend on the number of micro-batches."""
+    assert parameter.grad is not None
+    gradient, parameter.grad = parameter.grad.to_dense().view_as(holder), None
+    holder.grad = gradient.to(holder.dtype) if holder.grad is None else holder.grad.add_(gradient)

@@ -1,0 +1,54 @@
+"""The loss scale, clipping and the optimizer's step, for the engines that are PyTorch's own."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+from megatrain.distributed.shards import LocalShard
+from megatrain.engines.engine import EngineSettings, LossScale, Optimizer, Update
+from megatrain.engines.gradients import excess_over
+
+
+class _GradScaler(ShardedGradScaler):
+    def _unscale_grads_(
+        self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool = True
+    ) -> dict[torch.device, Tensor]:
+        """For offloaded gradients PyTorch copies these two to the host, and reads them without waiting."""
+        device = next(holder.device for group in optimizer.param_groups for holder in group["params"])
+        return super()._unscale_grads_(optimizer, inv_scale.to(device), found_inf.to(device), allow_fp16)
+
+
+class Updates:
+    """A subclass's `reduce` gives the holders their gradients, and sets `_grad_norm`."""
+
+    optimizer: Optimizer | None
+    shards: dict[str, LocalShard]
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.mesh, self._settings = settings.mesh, settings
+        self._scaler = _GradScaler(settings.mesh.device.type, enabled=settings.precision.scales_loss)
+        self._grad_norm = math.nan
+
+    def apply(self) -> Update:
+        assert self.optimizer is not None
+        finite = math.isfinite(self._grad_norm)
+        if finite:
+            self.optimizer.step(divisor=excess_over(self._grad_norm, self._settings.clip))
+        self.discard()
+        return Update(self._grad_norm, finite)
+
+    def discard(self) -> None:
+        self._scaler.update()
+        for shard in self.shards.values():
+            shard.holder.grad = None
+
+    def loss_scale(self) -> LossScale | None:
+        state = self._scaler.state_dict()
+        return LossScale(state["scale"], state["_growth_tracker"]) if state else None
+
+    def set_loss_scale(self, state: LossScale) -> None:
+        self._scaler.load_state_dict(
+            self._scaler.state_dict() | {"scale": state.scale, "_growth_tracker": state.good_steps}
+        )
