@@ -1,6 +1,5 @@
 """Every use of DeepSpeed beyond its documented interface."""
 
-import copy
 import logging
 import os
 import warnings
@@ -108,8 +107,14 @@ def tracing_apart(engine: Any) -> Callable[[], AbstractContextManager[Any]]:
     offload = getattr(engine.optimizer, "parameter_offload", None)
     if offload is None:
         return nullcontext
-    coordinator = copy.copy(offload.param_coordinator)
-    coordinator._clear_trace_structures()
+    coordinator = type(offload.param_coordinator)(
+        offload._prefetch_bucket_sz,
+        offload._max_reuse_distance_in_numel,
+        offload._max_available_parameters_in_numel,
+        offload._DeepSpeedZeRoOffload__allgather_stream,
+        offload._DeepSpeedZeRoOffload__inflight_param_registry,
+        fast_sharding_for_leaf_module=offload.fast_sharding_for_leaf_module,
+    )
     return partial(patch.object, offload, "param_coordinator", coordinator)
 
 
