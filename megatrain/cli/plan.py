@@ -1,6 +1,7 @@
 """`megatrain plan`: a run's memory, time and checkpoint size before it starts."""
 
 import argparse
+import json
 
 from megatrain.config.loading import merge, read_settings
 from megatrain.config.resolve import resolve_config
@@ -28,11 +29,12 @@ def plan(arguments: list[str]) -> None:
 
     from megatrain.engines.precision import has_bf16, resolve_precision
     from megatrain.planning.planner import Planner
-    from megatrain.planning.report import plan_report
+    from megatrain.planning.report import plan_as_json, plan_report
 
     cpu = torch.device("cpu")
     precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
-    print(plan_report(Planner(task, config, hardware, precision)))
+    planner = Planner(task, config, hardware, precision)
+    print(json.dumps(plan_as_json(planner), indent=2) if options.json else plan_report(planner))
 
 
 def _read_config(stage: Stage, flags: list[str], ranks: int) -> Config:
@@ -68,4 +70,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tflops", type=float, default=400, metavar="X", help="what a GPU sustains; 400 by default"
     )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser

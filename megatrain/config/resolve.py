@@ -51,6 +51,8 @@ def _layered(defaults: dict[str, Any], explicit: Settings, ranks: int | None = N
             raise UserError("ds_config is for engine: deepspeed, but engine is fsdp; remove one of them")
         ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
         implied = reconcile(load_ds_config(config.ds_config), nest(defaults), explicit, ranks)
+        if config.parallel.auto and "parallel" in implied:
+            raise UserError("parallel: auto picks every degree, but the ds_config sets one; remove either")
         config = build_config(nest(defaults), merge(explicit, implied))
     usual = build_config(nest(defaults)).optim
     for key in ("betas", "eps"):

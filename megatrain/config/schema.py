@@ -109,6 +109,8 @@ class FsdpConfig(Section):
 
 
 class ParallelConfig(Section):
+    auto: bool = False
+    """Take the planner's pick of degrees at each launch. `parallel: auto` says the same."""
     context: PositiveInt = 1
     """Ranks that share out a row's tokens. Data parallelism takes the ranks that the splits leave."""
     tensor: PositiveInt = 1
@@ -130,8 +132,26 @@ class ParallelConfig(Section):
         }
 
     @property
+    def axes(self) -> tuple[str, ...]:
+        """Those along which the model is split."""
+        return tuple(axis for axis, degree in self.degrees.items() if degree > 1)
+
+    @property
     def ranks_per_row(self) -> int:
         return self.context * self.tensor * self.pipeline
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_in_one_word(cls, given: object) -> object:
+        if isinstance(given, str) and given != "auto":
+            raise ValueError("write auto, or degrees such as {context: 2}")
+        return {"auto": True} if given == "auto" else given
+
+    @model_validator(mode="after")
+    def _auto_picks_every_degree(self) -> Self:
+        if self.auto and max(self.virtual_stages, *self.degrees.values()) > 1:
+            raise ValueError("auto picks every degree; remove it, or the degrees")
+        return self
 
 
 class DistributedConfig(Section):

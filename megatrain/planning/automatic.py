@@ -1,7 +1,17 @@
-"""`train.micro_batch_size: auto` on a GPU."""
+"""`parallel: auto`, and `train.micro_batch_size: auto` on a GPU."""
 
 import logging
+import os
+from functools import partial
+from typing import Any
 
+import torch
+
+from megatrain.config.schema import Config, ParallelConfig
+from megatrain.distributed.mesh import Mesh, join_mesh
+from megatrain.engines.precision import Precision, has_bf16, resolve_precision
+from megatrain.errors import UserError
+from megatrain.parallel.splitting import split_model
 from megatrain.planning.hardware import Hardware, shown_size
 from megatrain.training.language_task import LanguageTask
 from megatrain.training.runtime import Runtime
@@ -11,9 +21,68 @@ logger = logging.getLogger(__name__)
 _FEWEST_TOKENS = 256
 
 
+def with_planned_splits(task: LanguageTask, config: Config) -> Config:
+    """Collective. The first rank picks degrees for the smallest device, until the model passes the check."""
+    mesh = join_mesh(config.device, config.distributed.timeout.amount)
+    if mesh.world.size == 1:
+        return config.model_copy(update={"parallel": ParallelConfig()})
+    precision = resolve_precision(
+        config.precision, mesh.device, all(mesh.world.gather(has_bf16(mesh.device)))
+    )
+    memory = min(mesh.world.gather(_device_memory(mesh)))
+    hardware = Hardware(mesh.world.size, memory, mesh.local_size, mesh.device.type)
+    refused: list[tuple[str, ...]] = []
+    while True:
+        picked = mesh.world.on_rank_zero(partial(_pick_splits, task, config, hardware, precision, refused))
+        split = config.model_copy(update={"parallel": ParallelConfig(**picked)})
+        if split.parallel.ranks_per_row == 1 or _passes_check(task, split, mesh, precision):
+            return split
+        refused.append(split.parallel.axes)
+
+
+def _device_memory(mesh: Mesh) -> int:
+    if mesh.device.type == "cuda":
+        return torch.cuda.get_device_properties(mesh.device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // mesh.local_size
+
+
+def _pick_splits(
+    task: LanguageTask,
+    config: Config,
+    hardware: Hardware,
+    precision: Precision,
+    refused: list[tuple[str, ...]],
+) -> dict[str, Any]:
+    from megatrain.planning.planner import Planner  # Here, as most runs on the CPU have no use for it.
+
+    estimate = Planner(task, config, hardware, precision).pick_splits(refused)
+    if not estimate.is_usable:
+        logger.warning(
+            "parallel: auto finds no split that %s. `megatrain plan STAGE` with this run's flags and "
+            "--gpus %d shows what else to change.",
+            *("gives every rank a row" if estimate.fits else "fits", hardware.ranks),
+        )
+    return estimate.config.parallel.model_dump()
+
+
+def _passes_check(task: LanguageTask, config: Config, mesh: Mesh, precision: Precision) -> bool:
+    """Collective. Fake tensors can't show that a split leaves the model's output as it is."""
+    from megatrain.planning.models import starting_model
+
+    with mesh.world.together():
+        start = starting_model(config, task.chat)[0]
+        spec = start.spec(task.for_planning(config, start).model(), mesh.device)
+    try:
+        split_model(spec, mesh.split(**config.parallel.degrees), config, precision.working)
+    except UserError as error:
+        logger.debug("parallel: auto picks again: %s", error)
+        return False
+    return True
+
+
 def fit_micro_batch(task: LanguageTask, runtime: Runtime, memory: int) -> int:
     """The most tokens in a micro-batch on a device of that size. What is free just now plays no part."""
-    from megatrain.planning.planner import Planner  # Here, as a run on the CPU has no use for it.
+    from megatrain.planning.planner import Planner
 
     config, precision, mesh = runtime.config, runtime.precision, runtime.mesh
     hardware = Hardware(mesh.world.size, memory, mesh.local_size)

@@ -19,7 +19,7 @@ class Traffic(NamedTuple):
     """Bytes through a rank's links."""
 
     among: dict[int, float]
-    """By the number of consecutive ranks that the collective spans."""
+    """By the number of ranks in the collective, which are the nearest that shard the same weights."""
     host: float = 0
 
 
@@ -70,7 +70,7 @@ class FsdpFootprint:
         self._size = self._root.size + sum(block.size for block in self._blocks)
         self._trained = self._root.trained + sum(block.trained for block in self._blocks)
         self._is_sharded = shards > 1 or config.cpu_offload
-        self._reshards = self._is_sharded and config.reshard_after_forward
+        self._reshards = self._is_sharded and config.reshard_after_forward and model.parallel.pipeline == 1
 
         masters = self._trained * self._master / shards
         weights = masters + (self._size - self._trained) * self._working / shards
@@ -137,3 +137,24 @@ class FsdpFootprint:
         return Traffic(
             {self._shards: ring(size, self._shards)}, size / self._shards * self._config.cpu_offload
         )
+
+
+class PipelineFootprint(FsdpFootprint):
+    """A rank's stages stay gathered through a step, and their gradient stays whole until its last pass."""
+
+    def at_rest(self, accumulating: bool) -> Held:
+        return Held(self._trained * self._master, self._size * self._working) if accumulating else Held()
+
+    def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
+        whole, buffers = self.at_rest(accumulating).gradients, self._size * self._working
+        if phase.work == "reduce":
+            # The last reduction's input lives until this one starts, and its gradient is gone by then.
+            trained = (self._root if phase.place == EMBEDDING else self._block(phase.place)).trained
+            buffers += trained * self._master * (1 + 1 / self._shards)
+        return Held(whole * (1 - reduced) + self._gradients * reduced, buffers)
+
+    def in_inference(self) -> float:
+        return self._size * self._working
+
+    def update_traffic(self, micro_batches: int) -> Traffic:
+        return super().update_traffic(1)

@@ -1,6 +1,8 @@
 """The ways to shard a run, and the footprint of a model under each."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +14,7 @@ from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.precision import Precision
-from megatrain.planning.footprint import Footprint, FsdpFootprint
+from megatrain.planning.footprint import Footprint, FsdpFootprint, PipelineFootprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.zero_footprint import zero_footprint
@@ -37,7 +39,24 @@ def every_layout(config: Config, hardware: Hardware) -> Iterator[Config]:
         )
 
 
+def layouts_for_splits(config: Config, hardware: Hardware) -> Iterator[Config]:
+    """The run's own, and FSDP's sharding over all ranks and within a host."""
+    among = _sharding_ranks(config, hardware)
+    hybrid = [FsdpConfig(sharding="hybrid")] if 1 < among.ranks_per_host < among.ranks else []
+    yield config
+    for fsdp in (FsdpConfig(), *hybrid):
+        if (config.engine, config.fsdp) != ("fsdp", fsdp):
+            yield config.model_copy(update={"engine": "fsdp", "ds_config": None, "fsdp": fsdp})
+
+
 def layout_name(config: Config, hardware: Hardware) -> str:
+    parallel = config.parallel
+    splits = [f"{axis} {degree}" for axis, degree in parallel.degrees.items() if degree > 1]
+    interleaved = f" with {parallel.virtual_stages} stages each" if parallel.virtual_stages > 1 else ""
+    return ", ".join([_sharding_name(config, _sharding_ranks(config, hardware)), *splits]) + interleaved
+
+
+def _sharding_name(config: Config, hardware: Hardware) -> str:
     if config.engine == "deepspeed":
         return describe_layout(load_ds_config(config.ds_config or DEFAULT_DS_CONFIG))
     fsdp = config.fsdp
@@ -47,8 +66,10 @@ def layout_name(config: Config, hardware: Hardware) -> str:
 
 def footprint(model: PlannedModel, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
     """It raises what the engine would, for a layout that can't run."""
+    hardware = _sharding_ranks(config, hardware)
     if config.engine == "fsdp":
-        return FsdpFootprint(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
+        kind = PipelineFootprint if model.parallel.pipeline > 1 else FsdpFootprint
+        return kind(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
     mesh = Mesh.data_parallel(
         Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host
     )
@@ -57,6 +78,13 @@ def footprint(model: PlannedModel, config: Config, precision: Precision, hardwar
     )
     started_with = runtime_config(settings, model.spec, trains=bool(model.trained))
     return zero_footprint(model, started_with, precision, hardware.ranks)
+
+
+def _sharding_ranks(config: Config, hardware: Hardware) -> Hardware:
+    """Those that hold the same pieces of the same stages."""
+    ranks = hardware.ranks // (config.parallel.tensor * config.parallel.pipeline)
+    neighbours = math.gcd(max(1, hardware.ranks_per_host // config.parallel.tensor), ranks)
+    return replace(hardware, ranks=ranks, ranks_per_host=neighbours)
 
 
 def _shards(config: FsdpConfig, hardware: Hardware) -> int:

@@ -45,6 +45,8 @@ class LiveMemory(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(is_traceable_wrapper_subclass_type(kind) for kind in types):
             return NotImplemented  # A DTensor comes back as operators on its local tensors.
+        if function is torch.ops._c10d_functional.wait_tensor.default and isinstance(args[0], FakeTensor):
+            return args[0]  # As the real one does.
         result = function(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if not isinstance(tensor, Tensor):

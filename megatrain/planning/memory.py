@@ -73,7 +73,7 @@ def step_memory(
 def _training(learner: Learning, accumulates: bool) -> Iterator[tuple[str, Moment]]:
     model, footprint, reduced = learner.model, learner.footprint, 0
     for phase in learner.phases:
-        held = footprint.in_pass(phase, reduced / model.trained, accumulates)
+        held = footprint.in_pass(phase, reduced / max(1, model.trained), accumulates)
         during = "the forward pass" if phase.work == "forward" else "the backward pass"
         yield during, _holding(footprint, held) | {"activations": phase.activations}
         if phase.work == "reduce" and phase.place != EMBEDDING:
@@ -88,6 +88,10 @@ def _muon_scratch(learner: Learning) -> Moment:
         return {}
     elements = learner.footprint.optimizer / cost.states / 4 * cost.muon_share
     return {"buffers": _BF16 * (elements + _MUON_COPIES * cost.largest_matrix)}
+
+
+def resting_bytes(footprint: Footprint) -> float:
+    return footprint.weights + footprint.optimizer
 
 
 def _resting(learner: Learning, accumulating: bool) -> Moment:

@@ -4,11 +4,11 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from functools import cache, cached_property, partial
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -16,8 +16,9 @@ from transformers import PreTrainedConfig
 
 from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.starting_model import StartingModel
-from megatrain.config.schema import Config, ModelConfig, OptimConfig
+from megatrain.config.schema import Config, ModelConfig, OptimConfig, ParallelConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.distributed.mesh import Mesh
 from megatrain.engines.fsdp import shard_axis
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import (
@@ -26,9 +27,10 @@ from megatrain.models.hf.architecture import (
     text_backbone,
     without_dropout,
 )
-from megatrain.models.hf.flops import FlopCounter
+from megatrain.models.hf.flops import FlopCounter, attention_shapes
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
+from megatrain.models.lora import is_adapter
 from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
@@ -102,26 +104,69 @@ class PlannedModel:
         optim: OptimConfig | None = None,
         head: Head = "scores",
         path: ForwardPath | None = None,
+        build: Callable[[], Any] | None = None,
     ) -> None:
-        """One without an optimizer is frozen."""
-        self.model, self.head, self.path = model, head, path or ForwardPath()
+        """One without an optimizer is frozen. `build` makes it again, and is given for one that is split."""
+        self.head, self.path, self.build = head, path or ForwardPath(), build and cache(build)
+        self.parallel, self.mesh = ParallelConfig(), Mesh(torch.device("cpu"))
+        self.busiest_share = 1.0
+        """Of the arithmetic, on a pipeline's busiest rank."""
+        self.regions = 0
+        """In all blocks: the layers that tensor ranks gather tokens for."""
         self.teacher: PlannedModel | None = None
         """What a `divergence` is from."""
         self.text_config = model.config.get_text_config()
         if optim is None:
             model.requires_grad_(False)
-        self.modules = find_blocks(text_backbone(model))
-        self.spec = ModelSpec(model, self.modules, lambda names: iter(()))
+        self._take(model)
         self.optimizer = OptimizerCost.of(optim, self.spec) if optim else OptimizerCost()
+        is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
+        self.flops = FlopCounter.of(model) if is_decoder else FlopCounter(4 * self.size, 0, {})
+        self.attention = Counter(attention_shapes(self.text_config))
+
+    def rebuilt(self) -> Self:
+        """With a model of its own, to split."""
+        assert self.build
+        other, model = copy.copy(self), copy.deepcopy(self.build())
+        other._take(model if self.trained else model.requires_grad_(False))
+        return other
+
+    def as_split(self, spec: ModelSpec, mesh: Mesh) -> Self:
+        """Once its model has been cut into that rank's pieces."""
+        self._take(spec.module)
+        self.spec, self.mesh = spec, mesh
+        inputs_cut = (
+            at for name, at in spec.placements.items() if len(at.shape) == 2 and not is_adapter(name)
+        )
+        self.regions = sum(len(at.region[1]) < at.shape[1] for at in inputs_cut)
+        return self
+
+    def as_part(
+        self, parallel: ParallelConfig, root: GatherUnit, blocks: list[GatherUnit], busiest_share: float = 1.0
+    ) -> Self:
+        """What an engine is given of it. Its `flops` stay the whole model's."""
+        part = copy.copy(self)
+        part.parallel, part.busiest_share = parallel, busiest_share
+        part._count(root, blocks)
+        return part
+
+    def _take(self, model: Any) -> None:
+        self.model, self.modules = model, find_blocks(text_backbone(model))
+        self.spec = ModelSpec(model, self.modules, lambda names: iter(()))
         inside = {parameter for block in self.modules for parameter in block.parameters()}
-        self.blocks = [GatherUnit.of(block.parameters()) for block in self.modules]
-        self.root = GatherUnit.of(parameter for parameter in model.parameters() if parameter not in inside)
-        self.units = Counter([self.root, *self.blocks])
+        outside = [parameter for parameter in model.parameters() if parameter not in inside]
+        self._count(GatherUnit.of(outside), [GatherUnit.of(block.parameters()) for block in self.modules])
+        ends = (model.get_input_embeddings(), model.get_output_embeddings() or getattr(model, "score", None))
+        first, last = (set(layer.parameters()) if layer else set() for layer in ends)
+        absent = {"first": last - first, "middle": first | last, "last": first - last}
+        self.roots = {key: GatherUnit.of(p for p in outside if p not in absent[key]) for key in absent}
+        """By a rank's place in a pipeline."""
+
+    def _count(self, root: GatherUnit, blocks: list[GatherUnit]) -> None:
+        self.root, self.blocks, self.units = root, blocks, Counter([root, *blocks])
         self.size = sum(unit.size * count for unit, count in self.units.items())
         self.trained = sum(unit.trained * count for unit, count in self.units.items())
         self.largest_trained = max(unit.largest_trained for unit in self.units)
-        is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
-        self.flops = FlopCounter.of(model) if is_decoder else FlopCounter(4 * self.size, 0, {})
 
 
 @dataclass
@@ -129,6 +174,8 @@ class RunModels:
     policy: PlannedModel
     """The model that the run is for."""
     step: StepPlan
+    plan_step: Callable[[int], StepPlan]
+    """For a rank with another number of rows."""
     also_trained: list[PlannedModel] = field(default_factory=list)
     frozen: list[PlannedModel] = field(default_factory=list)
     """The reference, if it is a model of its own, teachers and reward models."""
@@ -144,26 +191,34 @@ class RunModels:
 
 def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     """It asks the task, for a rank with so many rows. It reads configs and the tokenizer, and no weights."""
-    start, notes = _starting_model(config, task.chat)
+    start, notes = starting_model(config, task.chat)
     if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
         start.has_new_tokens |= running.has_new_tokens
     task, trusted = task.for_planning(config, start), config.model.trust_remote_code
     step = task.plan_step(rows)
 
+    @cache
+    def path_of(of: StartingModel, scalar_head: bool) -> ForwardPath:
+        return _forward_path(of.architecture, scalar_head, config.model)
+
     def learner(of: LanguageTask, head: Head) -> PlannedModel:
-        path = _forward_path(of.start.architecture, of.scalar_head, config.model)
-        return PlannedModel(of.model(), config.optim, "values" if of.scalar_head else head, path)
+        path = path_of(of.start, of.scalar_head)
+        return PlannedModel(of.model(), config.optim, "values" if of.scalar_head else head, path, of.model)
 
     starts = [start] * (task.uses_reference and not task.policy_is_reference) + [
         *task.frozen_starts().values()
     ]
-    frozen = [each.meta_model(dropout=False, adapters=False) for each in starts]
-    frozen += [build_model(_reward_model(path, trusted), True, trusted) for path in step.reward_models]
+    frozen = []
+    for each in starts:
+        build = partial(each.meta_model, dropout=False, adapters=False)
+        frozen.append(PlannedModel(build(), path=path_of(each, False), build=build))
+    frozen += [
+        PlannedModel(build_model(_reward_model(path, trusted), True, trusted)) for path in step.reward_models
+    ]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
-    models = RunModels(policy, step, others, list(map(PlannedModel, frozen)), task.policy_is_reference, notes)
+    models = RunModels(policy, step, task.plan_step, others, frozen, task.policy_is_reference, notes)
     if step.output == "divergence":
-        policy.teacher = models.frozen[0]
-        policy.teacher.path = _forward_path(starts[0].architecture, False, config.model)
+        policy.teacher = frozen[0]
     if config.model.fast_path and not models.policy.path.is_fast:
         notes.append(
             "This architecture can't take the whole fast path, and is planned on its own slower one."
@@ -179,7 +234,7 @@ def _reward_model(path: str, trust_remote_code: bool) -> PreTrainedConfig:
         raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
 
 
-def _starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]]:
+def starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]]:
     """The tokenizer may grow the embeddings, which then train even under LoRA."""
     settings, source = config.model, ModelSource.for_run(config)
     try:

@@ -1,75 +1,102 @@
-"""Estimates for a run, and the search for the settings under which it fits."""
+"""Estimates for a run, and the settings under which it fits."""
 
 import bisect
+import copy
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
-from megatrain.config.schema import Config
+from megatrain.config.resolve import check_splits
+from megatrain.config.schema import Config, ParallelConfig
 from megatrain.engines.precision import Precision
 from megatrain.errors import UserError
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.hardware import Hardware
-from megatrain.planning.layouts import every_layout, footprint, layout_name
-from megatrain.planning.memory import Learning, Memory, step_memory
-from megatrain.planning.models import planned_models
+from megatrain.planning.layouts import every_layout, footprint, layout_name, layouts_for_splits
+from megatrain.planning.memory import Learning, Memory, resting_bytes, step_memory
+from megatrain.planning.models import RunModels, planned_models
 from megatrain.planning.rollout import SamplingCost
-from megatrain.planning.rows import MOST_TOKENS, Rows, rows_per_rank
+from megatrain.planning.rows import Rows, automatic_limits, rows_per_rank
+from megatrain.planning.search import Candidate, Estimate, best_of, merit
+from megatrain.planning.splits import UNSPLIT, SplitModel, every_split, imagined_mesh, passes_held
 from megatrain.planning.timing import StepClock, step_seconds
-from megatrain.planning.trace import Phase, Tracer
+from megatrain.planning.trace import Changes, Phase
 from megatrain.training.language_task import LanguageTask
 from megatrain.training.learner import MicroBatchLimits, is_automatic
 
 _CHECKPOINTING = ("none", "selective", "full")
-# The times are too rough to change a user's settings for less.
+# The times are too rough to change a user's settings, or to split a model, for less.
 _WORTH_CHANGING = 1.1
+_MOST_RANKS_SUGGESTED = 2**14
 
 
-@dataclass(frozen=True)
-class Estimate:
-    config: Config
-    layout: str
-    rows: int
-    """In a micro-batch."""
-    memory: Memory
-    step_s: float
-    fits: bool
+class Workload(NamedTuple):
+    """Of the busiest data rank."""
+
+    models: RunModels
+    rows: Rows
+    rollout: SamplingCost | None
+
+
+class Holding(NamedTuple):
+    """A rank's part of each model, and what an engine holds for each; the learners come first."""
+
+    models: RunModels
+    footprints: list[Footprint]
 
 
 class Planner:
     def __init__(self, task: LanguageTask, config: Config, hardware: Hardware, precision: Precision) -> None:
         self.task, self.config, self.hardware, self.precision = task, config, hardware, precision
-        self.models = models = planned_models(task, config, rows_per_rank(config, hardware.ranks))
-        self.rows = Rows.of(models.step, models.policy.path.isolation == "packed")
-        self._tracers = [Tracer(model, precision.working, hardware.device) for model in models.learners]
-        teacher = models.policy.teacher
-        self._scorer = Tracer(teacher, precision.working, hardware.device) if teacher else self._tracers[0]
-        self._phases, self._inference = cache(self._trace_training), cache(self._trace_inference)
-        self._footprints: dict[str, list[Footprint]] = {}
-        width = precision.working.itemsize
-        self.rollout = (
-            SamplingCost.of(
-                config, models.policy, self._tracers[0], hardware.ranks, width, models.step.per_prompt
-            )
-            if models.step.samples
-            else None
-        )
+        imagined_mesh(hardware.ranks, **config.parallel.degrees)
+        self.models = models = planned_models(task, config, rows_per_rank(config, self.data_ranks(config)))
+        self._splits = [
+            SplitModel(each, config, precision.working, hardware.device, models.step.prompt > 1)
+            for each in (*models.learners, *models.frozen)
+        ]
+        self._scorer = self._splits[len(models.learners) if models.policy.teacher else 0]
+        self._workloads = cache(self._make_workload)
+        self._changes, self._inference = cache(self._trace_training), cache(self._trace_inference)
+        self._per_token = cache(self._activations_per_token)
+        self._holdings: dict[object, Holding] = {}
+        _, self.rows, self.rollout = self.workload(config)
+        if config.parallel.ranks_per_row > 1:
+            self._splits[0].tracer(config.parallel)  # Degrees that the model doesn't take are refused here.
 
     @property
     def is_traced(self) -> bool:
-        return not any(tracer.has_failed for tracer in self._tracers)
+        learners = self._splits[: len(self.models.learners)]
+        return not any(each.tracer(self.config.parallel).has_failed for each in learners)
+
+    def data_ranks(self, config: Config) -> int:
+        return self.hardware.ranks // config.parallel.ranks_per_row
+
+    def workload(self, config: Config) -> Workload:
+        return self._workloads(self.data_ranks(config))
 
     def configured(self) -> Estimate:
-        """The run as it is set, with the micro-batch that it would use."""
-        train = self.config.train
-        if is_automatic(train) and self.hardware.device == "cuda":
-            return self.largest(self.config)
-        limits = MicroBatchLimits.of(self.config, MOST_TOKENS[self.hardware.device])
-        return self.estimate(self.config, self.rows.allowed_by(limits))
+        """The run as it is set, with the splits and the micro-batch that it would use."""
+        if self.config.parallel.auto:
+            return self.pick_splits()
+        return self._as_set(self.config)
+
+    def pick_splits(self, refused: Collection[tuple[str, ...]] = ()) -> Estimate:
+        """For `parallel: auto`, which changes no other setting. `refused` has sets of axes to leave out."""
+        unsplit = self._as_set(_with_splits(self.config, UNSPLIT))
+        configs = [
+            _with_splits(self.config, each) for each in self._splits_taken() if each.axes not in refused
+        ]
+        best = self._best_of(filter(self._uses_every_rank, configs), as_set=True)
+        if not (best and best.fits) and not unsplit.fits:
+            best = self._best_of(configs, as_set=True)
+        return _first_close([unsplit], best and self._as_set(best.config))
 
     def largest(self, config: Config) -> Estimate:
-        """With the largest micro-batch that fits, or else with one row."""
-        sizes = self.rows.sizes_worth_trying(self.hardware.device)
+        """With the largest micro-batch that fits and doesn't slow a pipeline down, or else with one row."""
+        sizes = self._sizes(config)
+        sizes = sizes[: sizes.index(min(sizes, key=lambda rows: self._step_s(config, rows))) + 1]
         if (largest := self.estimate(config, sizes[-1])).fits:
             return largest
         if not (smallest := self.estimate(config, sizes[0])).fits:
@@ -78,70 +105,208 @@ class Planner:
         return self.estimate(config, sizes[too_large - 1])
 
     def alternatives(self) -> list[Estimate]:
-        """Each layout at its best; of the hybrid ones, the best group size."""
+        """Each way to shard at its best, and then each combination of splits at its best."""
         by_kind: dict[object, list[Estimate]] = {}
-        for config in every_layout(self.config, self.hardware):
+        for config in every_layout(_with_splits(self.config, UNSPLIT), self.hardware):
             with suppress(UserError):  # This layout can't run in this precision.
                 kind = config.ds_config, config.fsdp.sharding, config.fsdp.cpu_offload
                 by_kind[kind] = [*by_kind.get(kind, []), self._best_checkpointing(config)]
-        return [min(estimates, key=_merit) for estimates in by_kind.values()]
+        by_axes: dict[tuple[str, ...], list[Config]] = {}
+        for config in self._split_layouts():
+            by_axes.setdefault(config.parallel.axes, []).append(config)
+        split = (self._best_of(by_axes[axes]) for axes in sorted(by_axes, key=lambda axes: (len(axes), axes)))
+        return [*(min(estimates, key=merit) for estimates in by_kind.values()), *filter(None, split)]
 
     def recommend(self, configured: Estimate, alternatives: list[Estimate]) -> Estimate:
-        """The fastest that fits, or else the smallest. The run's own settings win if they come close."""
-        own_layout = self._best_checkpointing(self.config)
-        best = min([own_layout, *alternatives], key=_merit)
-        close = (e for e in (configured, own_layout) if e.fits and e.step_s <= _WORTH_CHANGING * best.step_s)
-        return next(close, best)
+        """The fastest that fits and gives every rank a row. Failing that, one that fits, or the smallest.
+
+        The run's own settings win if they come close, and after them the layout with the fewest splits.
+        """
+        own_layout = self._best_checkpointing(configured.config)
+        simplest = sorted(alternatives, key=lambda each: (len(each.config.parallel.axes), merit(each)))
+        return _first_close([configured, own_layout, *simplest], None)
+
+    def ranks_that_fit(self) -> int | None:
+        """The first doubling of the ranks on which some layout fits and uses them all."""
+        larger = copy.copy(self)
+        while (ranks := 2 * larger.hardware.ranks) <= _MOST_RANKS_SUGGESTED:
+            host = max(larger.hardware.ranks_per_host, ranks if ranks <= 8 else 1)
+            larger.hardware, larger._holdings = replace(self.hardware, ranks=ranks, ranks_per_host=host), {}
+            unsplit = every_layout(_with_splits(self.config, UNSPLIT), larger.hardware)
+            configs = [
+                *filter(larger._uses_every_rank, larger._recomputing(unsplit)),
+                *larger._split_layouts(),
+            ]
+            if not configs:
+                return None
+            if (best := larger._best_of(configs, only_fitting=True)) and best.fits:
+                return ranks
+        return None
 
     def estimate(self, config: Config, rows: int) -> Estimate:
-        """`config` may differ from the planner's in layout and checkpointing."""
-        models, hardware, checkpointing = self.models, self.hardware, config.model.activation_checkpointing
-        footprints = self._footprints_under(config)
-        learners = [
-            Learning(model, footprints[index], self._phases(index, rows, checkpointing))
-            for index, model in enumerate(models.learners)
-        ]
-        frozen, rollout = footprints[len(learners) :], self.rollout
-        memory = step_memory(
-            learners,
-            frozen,
-            self.rows.micro_batches(rows),
-            inference=self._inference(rows) if frozen or models.policy_is_reference else None,
-            sampling=rollout.moment(footprints[0], hardware.device) if rollout else None,
-            infers_between_micro_batches=rollout is None or models.policy.teacher is not None,
-        )
-        clock = StepClock(config, hardware, self.rows, rows)
-        step_s = step_seconds(clock, models, learners, frozen, rollout)
-        fits = memory.peak <= hardware.usable_memory
-        return Estimate(config, layout_name(config, hardware), rows, memory, step_s, fits)
+        """`config` may differ from the planner's in splits, sharding and checkpointing."""
+        ranks = [self._memory(config, rows, rank) for rank in range(config.parallel.pipeline)]
+        memory = replace(max(ranks, key=lambda each: each.peak), host=max(each.host for each in ranks))
+        idle = max(0, self.data_ranks(config) - config.train.batch_size) * config.parallel.ranks_per_row
+        name, fits = layout_name(config, self.hardware), memory.peak <= self.hardware.usable_memory
+        return Estimate(config, name, rows, memory, self._step_s(config, rows), fits, idle)
+
+    def _as_set(self, config: Config) -> Estimate:
+        sizes = self._sizes(config, as_set=True)
+        return self.largest(config) if len(sizes) > 1 else self.estimate(config, sizes[0])
+
+    def _sizes(self, config: Config, as_set: bool = False) -> list[int]:
+        """The micro-batches to choose from; `as_set`, only where the run itself would choose."""
+        rows, limits = self.workload(config).rows, automatic_limits(config, self.hardware.device)
+        if as_set and not (is_automatic(config.train) and self.hardware.device == "cuda"):
+            return [rows.allowed_by(MicroBatchLimits.of(config, int(limits.tokens)))]
+        return rows.sizes_worth_trying(limits)
 
     def _best_checkpointing(self, config: Config) -> Estimate:
         estimates = []
-        for mode in _CHECKPOINTING if self.models.policy.blocks else ("none",):
-            model = config.model.model_copy(update={"activation_checkpointing": mode})
-            estimates.append(self.largest(config.model_copy(update={"model": model})))
-            if (
-                estimates[-1].fits
-                and estimates[-1].rows == self.rows.sizes_worth_trying(self.hardware.device)[-1]
-            ):
+        for each in self._recomputing([config]):
+            estimates.append(self.largest(each))
+            if estimates[-1].fits and estimates[-1].rows == self._sizes(each)[-1]:
                 break
-        return min(estimates, key=_merit)
+        return min(estimates, key=merit)
 
-    def _footprints_under(self, config: Config) -> list[Footprint]:
-        key = config.model_dump_json(include={"engine", "ds_config", "fsdp"})
-        if key not in self._footprints:
-            models = [*self.models.learners, *self.models.frozen]
-            self._footprints[key] = [
-                footprint(each, config, self.precision, self.hardware) for each in models
-            ]
-        return self._footprints[key]
+    def _recomputing(self, configs: Iterable[Config]) -> Iterator[Config]:
+        modes = _CHECKPOINTING if self.models.policy.blocks else ("none",)
+        models = [self.config.model.model_copy(update={"activation_checkpointing": mode}) for mode in modes]
+        return (config.model_copy(update={"model": model}) for config in configs for model in models)
 
-    def _trace_training(self, learner: int, rows: int, checkpointing: str) -> list[Phase]:
-        return self._tracers[learner].training(self.rows.groups(rows), checkpointing)
+    def _splits_taken(self) -> Iterator[ParallelConfig]:
+        for parallel in every_split(self.hardware):
+            if parallel.ranks_per_row > 1 and all(each.takes(parallel) for each in self._splits):
+                yield parallel
 
-    def _trace_inference(self, rows: int) -> float:
-        return self._scorer.inference(self.rows.groups(rows))
+    def _split_layouts(self) -> Iterator[Config]:
+        for parallel in self._splits_taken():
+            if self._uses_every_rank(config := _with_splits(self.config, parallel)):
+                yield from self._recomputing(layouts_for_splits(config, self.hardware))
+
+    def _uses_every_rank(self, config: Config) -> bool:
+        return self.data_ranks(config) <= config.train.batch_size
+
+    def _best_of(
+        self, configs: Iterable[Config], as_set: bool = False, only_fitting: bool = False
+    ) -> Estimate | None:
+        candidates, usable = [], self.hardware.usable_memory
+        for config in configs:
+            with suppress(UserError):  # These settings don't go with this split.
+                check_splits(config)
+                candidates += [
+                    Candidate(config, rows, self._rough_peak(config, rows))
+                    for rows in self._sizes(config, as_set)
+                ]
+        candidates = [each for each in candidates if each.rough_peak <= usable or not only_fitting]
+        return best_of(candidates, usable, self._step_s, self._estimate_if_it_runs)
+
+    def _estimate_if_it_runs(self, config: Config, rows: int) -> Estimate | None:
+        """A model whose code runs on fake tensors when it is whole must also run on its pieces."""
+        estimate, policy = self.estimate(config, rows), self._splits[0]
+        return (
+            estimate if policy.tracer().has_failed or not policy.tracer(config.parallel).has_failed else None
+        )
+
+    def _memory(self, config: Config, rows: int, rank: int) -> Memory:
+        parallel, checkpointing = config.parallel, config.model.activation_checkpointing
+        (models, footprints), (_, own_rows, rollout) = self._holding(config, rank), self.workload(config)
+        micro_batches, within = own_rows.micro_batches(rows), _within_a_stage(parallel)
+        learners = []
+        for index, model in enumerate(models.learners):
+            changes = self._changes(index, within, rows, checkpointing)
+            phases = self._splits[index].phases(parallel, rank, changes, micro_batches)
+            messages = self._splits[index].message_bytes(parallel, rows * own_rows.tokens, micro_batches)
+            phases = [phase._replace(activations=phase.activations + messages) for phase in phases]
+            learners.append(Learning(model, footprints[index], phases))
+        frozen = footprints[len(learners) :]
+        return step_memory(
+            learners,
+            frozen,
+            micro_batches,
+            inference=self._inference(within, rows) if frozen or models.policy_is_reference else None,
+            sampling=rollout.moment(footprints[0], self.hardware.device) if rollout else None,
+            infers_between_micro_batches=parallel.pipeline == 1
+            and (rollout is None or models.policy.teacher is not None),
+        )
+
+    def _rough_peak(self, config: Config, rows: int) -> float:
+        """The first rank's state, and its share of an unsplit pass's activations, with no further trace."""
+        parallel, (_, own_rows, rollout) = config.parallel, self.workload(config)
+        models, footprints = self._holding(config, 0)
+        micro_batches = own_rows.micro_batches(rows)
+        kept, working = self._per_token(config.model.activation_checkpointing)
+        blocks = len(models.policy.blocks) / parallel.virtual_stages * passes_held(parallel, 0, micro_batches)
+        activations = (blocks * kept + working) * rows * own_rows.tokens / parallel.context / parallel.tensor
+        last_block = Phase("backward", len(models.policy.blocks) - 1, activations)
+        training = activations + sum(footprints[0].in_pass(last_block, 0, micro_batches > 1))
+        sampling = sum(rollout.moment(footprints[0], self.hardware.device).values()) if rollout else 0
+        return sum(map(resting_bytes, footprints)) + max(training, sampling)
+
+    def _activations_per_token(self, checkpointing: str) -> tuple[float, float]:
+        """What a block keeps for backward, and what its backward pass adds beside the weights' gradients."""
+        changes, blocks = self._changes(0, UNSPLIT, 1, checkpointing), self.models.policy.blocks
+        if not blocks:
+            return 0, 0
+        tokens, last = self.rows.prompt + sum(self.rows.answers), len(blocks) - 1
+        kept = sum(changes["forward", place].net for place in range(len(blocks))) / len(blocks)
+        rise = changes["backward", last].rise if ("backward", last) in changes else 0
+        return kept / tokens, max(0, rise - blocks[last].trained * self.precision.working.itemsize) / tokens
+
+    def _step_s(self, config: Config, rows: int) -> float:
+        (models, footprints), (_, own_rows, rollout) = self._holding(config, 0), self.workload(config)
+        learners = [
+            Learning(model, each, ()) for model, each in zip(models.learners, footprints, strict=False)
+        ]
+        clock = StepClock(config, self.hardware, self.precision, own_rows, rows)
+        return step_seconds(clock, models, learners, footprints[len(learners) :], rollout)
+
+    def _holding(self, config: Config, rank: int) -> Holding:
+        key = config.engine, config.ds_config, config.fsdp, config.parallel, rank
+        if key not in self._holdings:
+            parts = [each.part(config.parallel, rank) for each in self._splits]
+            count = len(self.models.learners)
+            models = replace(
+                self.workload(config).models,
+                policy=parts[0],
+                also_trained=parts[1:count],
+                frozen=parts[count:],
+            )
+            self._holdings[key] = Holding(
+                models, [footprint(part, config, self.precision, self.hardware) for part in parts]
+            )
+        return self._holdings[key]
+
+    def _make_workload(self, data_ranks: int) -> Workload:
+        config, policy = self.config, self.models.policy
+        step = self.models.plan_step(rows_per_rank(config, data_ranks))
+        rollout = None
+        if step.samples:
+            tracer, width = self._splits[0].tracer(), self.precision.working.itemsize
+            rollout = SamplingCost.of(config, policy, tracer, data_ranks, width, step.per_prompt)
+        return Workload(
+            replace(self.models, step=step), Rows.of(step, policy.path.isolation == "packed"), rollout
+        )
+
+    def _trace_training(
+        self, learner: int, parallel: ParallelConfig, rows: int, checkpointing: str
+    ) -> Changes:
+        return self._splits[learner].tracer(parallel).changes(self.rows.groups(rows), checkpointing)
+
+    def _trace_inference(self, parallel: ParallelConfig, rows: int) -> float:
+        return self._scorer.tracer(parallel).inference(self.rows.groups(rows))
 
 
-def _merit(estimate: Estimate) -> tuple[bool, float]:
-    return not estimate.fits, estimate.step_s if estimate.fits else estimate.memory.peak
+def _with_splits(config: Config, parallel: ParallelConfig) -> Config:
+    return config.model_copy(update={"parallel": parallel})
+
+
+def _within_a_stage(parallel: ParallelConfig) -> ParallelConfig:
+    return parallel.model_copy(update={"pipeline": 1, "virtual_stages": 1})
+
+
+def _first_close(preferred: list[Estimate], other: Estimate | None) -> Estimate:
+    best = min([*preferred, *filter(None, [other])], key=merit)
+    close = (each for each in preferred if each.is_usable and each.step_s <= _WORTH_CHANGING * best.step_s)
+    return next(close, best)

@@ -1,16 +1,19 @@
-"""A plan as text."""
+"""A plan as text, and as JSON."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
 from megatrain.config.loading import flatten
 from megatrain.planning import timing
 from megatrain.planning.hardware import GIB, shown_size
 from megatrain.planning.memory import KINDS
-from megatrain.planning.planner import Estimate, Planner
+from megatrain.planning.planner import Planner
+from megatrain.planning.search import Estimate
 
-_LAYOUT_KEYS = ("fsdp.", "model.activation_checkpointing")
+_LAYOUT_KEYS = ("fsdp.", "parallel.", "model.activation_checkpointing")
 _OPTIONAL_KINDS = ("frozen", "value", "sampler")
 
 
@@ -18,7 +21,7 @@ def plan_report(planner: Planner) -> str:
     configured, alternatives = planner.configured(), planner.alternatives()
     recommended = planner.recommend(configured, alternatives)
     sections = [
-        _heading(planner),
+        _heading(planner, configured),
         _table(planner, configured, alternatives),
         _verdict(planner, configured, recommended),
         _costs(planner, recommended),
@@ -27,11 +30,52 @@ def plan_report(planner: Planner) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
+def plan_as_json(planner: Planner) -> dict[str, Any]:
+    configured, alternatives = planner.configured(), planner.alternatives()
+    recommended = planner.recommend(configured, alternatives)
+
+    def described(estimate: Estimate) -> dict[str, Any]:
+        config, memory = estimate.config, estimate.memory
+        sharding = "ds_config" if config.engine == "deepspeed" else "fsdp.sharding"
+        named = ("engine", sharding, "parallel.", "model.activation_checkpointing")
+        values = flatten(config.model_dump(mode="json"))
+        return {
+            "name": estimate.layout,
+            "settings": {key: value for key, value in values.items() if key.startswith(named)}
+            | _changes(planner, estimate),
+            "memory_gib": memory.peak / GIB,
+            "memory_by_kind_gib": {kind: size / GIB for kind, size in memory.most.items()},
+            "host_memory_gib": memory.host / GIB,
+            "fits": estimate.fits,
+            "idle_ranks": estimate.idle_ranks,
+            "step_s": estimate.step_s,
+        }
+
+    is_usable = recommended.is_usable
+    return {
+        "recommended": described(recommended) if is_usable else None,
+        "configured": described(configured),
+        "layouts": [described(each) for each in alternatives if not (is_usable and each == recommended)],
+        "advice": None if is_usable else " ".join(_advice(planner, recommended)),
+        "usable_memory_gib": planner.hardware.usable_memory / GIB,
+        "checkpoint_gib": checkpoint_size(planner) / GIB,
+        "assumptions": list(_assumptions(planner)),
+    }
+
+
 def flags_for(planner: Planner, estimate: Estimate) -> str:
     """What to add to the run's command."""
+    return shlex.join(
+        word
+        for key, v in _changes(planner, estimate).items()
+        for word in (f"--{key}", v if isinstance(v, str) else json.dumps(v))
+    )
+
+
+def _changes(planner: Planner, estimate: Estimate) -> dict[str, Any]:
     own, config = planner.config, estimate.config
     before, after = (flatten(each.model_dump(mode="json")) for each in (own, config))
-    changes: dict[str, object] = {}
+    changes: dict[str, Any] = {}
     if (config.engine, config.ds_config) != (own.engine, own.ds_config):
         changes = {"engine": config.engine, "ds_config": config.ds_config}
     changes |= {
@@ -42,21 +86,19 @@ def flags_for(planner: Planner, estimate: Estimate) -> str:
     changes["train.micro_batch_tokens"] = estimate.rows * planner.rows.tokens
     if config.engine == "fsdp":
         changes.pop("ds_config", None)
-    return shlex.join(
-        word
-        for key, v in changes.items()
-        for word in (f"--{key}", v if isinstance(v, str) else json.dumps(v))
-    )
+    return changes
 
 
-def _heading(planner: Planner) -> list[str]:
-    policy, hardware, rows = planner.models.policy, planner.hardware, planner.rows
+def _heading(planner: Planner, configured: Estimate) -> list[str]:
+    policy, hardware, rows = planner.models.policy, planner.hardware, planner.workload(configured.config).rows
+    together = configured.config.parallel.ranks_per_row
+    holder = "each has" if together == 1 else f"each group of {together} has"
     name, noun = planner.task.describe_stage().name, planner.models.step.noun
     return [
         f"{name}: {policy.size:,} parameters, {policy.trained:,} of them trained, "
         f"in {planner.precision.name}",
         f"{_counted(hardware.ranks, 'rank')} of {shown_size(hardware.memory)}, of which tensors may take "
-        f"{shown_size(hardware.usable_memory)}; each has {_counted(rows.count, noun)} "
+        f"{shown_size(hardware.usable_memory)}; {holder} {_counted(rows.count, noun)} "
         f"of {rows.tokens:,} tokens in an update",
     ]
 
@@ -73,16 +115,22 @@ def _table(planner: Planner, configured: Estimate, alternatives: list[Estimate])
             estimate.config.model.activation_checkpointing,
             str(estimate.rows),
             *(f"{size / unit:,.1f}" for size in sizes),
-            _shown_time(estimate.step_s) if estimate.fits else "too big",
+            _shown_time(estimate.step_s) + "*" * bool(estimate.idle_ranks) if estimate.fits else "too big",
         ]
 
     table = [
         [f"{unit_name} per rank", "recompute", "rows", *kinds, "peak", "host", "step"],
         cells("As configured", configured),
-        *(cells(each.layout.removeprefix("DeepSpeed "), each) for each in alternatives),
+        *(cells(_short_name(each), each) for each in alternatives),
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in table]
+    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in table]
+    return lines + ["* Some ranks have no row."] * any(line.endswith("*") for line in lines)
+
+
+def _short_name(estimate: Estimate) -> str:
+    name = re.sub(r" with (\d+) stages each", r"×\1", estimate.layout.removeprefix("DeepSpeed "))
+    return name.replace("in groups of ", "") if estimate.config.parallel.ranks_per_row > 1 else name
 
 
 def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> Iterator[str]:
@@ -92,9 +140,10 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
         f"As configured ({configured.layout}), the run {fits if configured.fits else 'does not fit'}: "
         f"it peaks at {shown_size(memory.peak)}, during {memory.peak_during}."
     )
-    if not recommended.fits:
-        yield f"No layout fits; the smallest needs {shown_size(recommended.memory.peak)} on each rank."
-        yield f"Use more ranks, or {' or '.join(_ways_to_shrink(planner))}."
+    if configured.idle_ranks:
+        yield f"The batch has no row for {configured.idle_ranks:,} of its {planner.hardware.ranks:,} ranks."
+    if not recommended.is_usable:
+        yield from _advice(planner, recommended)
         return
     yield (
         f"{'Recommended' if planner.is_traced else 'Try first'}: {recommended.layout}, "
@@ -106,6 +155,22 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
     if recommended.memory.host:
         per_host = recommended.memory.host * planner.hardware.ranks_per_host
         yield f"Its offloaded state takes {shown_size(per_host)} of each host's memory."
+
+
+def _advice(planner: Planner, best: Estimate) -> Iterator[str]:
+    """Where there is no layout to recommend."""
+    ranks, batch = planner.hardware.ranks, planner.config.train.batch_size
+    if best.fits:
+        yield f"No layout that fits gives all {ranks:,} ranks a row of the batch's {batch:,}."
+        busy, needed = ranks - best.idle_ranks, planner.data_ranks(best.config)
+        yield f"Start {_counted(busy, 'rank')}, or raise train.batch_size to {needed:,}."
+        return
+    yield f"No layout fits; the smallest needs {shown_size(best.memory.peak)} on each rank."
+    ways = " or ".join(_ways_to_shrink(planner))
+    if enough := planner.ranks_that_fit():
+        yield f"It fits on {enough:,} ranks. On these, {ways}."
+    else:
+        yield f"A larger cluster doesn't help: {ways}."
 
 
 def _ways_to_shrink(planner: Planner) -> Iterator[str]:
@@ -122,7 +187,7 @@ def _ways_to_shrink(planner: Planner) -> Iterator[str]:
 def _costs(planner: Planner, estimate: Estimate) -> Iterator[str]:
     config, ranks = planner.config, planner.hardware.ranks
     tokens = config.train.batch_size * planner.rows.tokens * planner.models.step.per_prompt
-    if estimate.fits:
+    if estimate.is_usable:
         line = (
             f"Time: about {_shown_time(estimate.step_s)} a step, or {tokens / estimate.step_s:,.0f} tokens/s"
         )

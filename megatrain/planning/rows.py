@@ -11,7 +11,13 @@ from megatrain.training.language_task import StepPlan
 from megatrain.training.learner import AUTO_TOKENS, MicroBatchLimits
 
 MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}
-"""In an automatic micro-batch. Larger matrix products run no faster."""
+"""In an automatic micro-batch, of which a GPU may hold so many. Larger matrix products run no faster."""
+
+
+def automatic_limits(config: Config, device: str) -> MicroBatchLimits:
+    """The most that `train.micro_batch_size: auto` takes, whatever the run's own setting is."""
+    holders = config.parallel.context * config.parallel.tensor if device == "cuda" else 1
+    return MicroBatchLimits.automatic(config.parallel, MOST_TOKENS[device] * holders)
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,14 @@ class Rows:
         return math.ceil(self.prompt / self.per_prompt) + sum(self.answers)
 
     def allowed_by(self, limits: MicroBatchLimits) -> int:
-        return max(1, int(min(self.count, limits.rows, limits.tokens / self.tokens)))
+        return max(1, int(min(self.count, limits.most_rows(self.count), limits.tokens / self.tokens)))
 
     def micro_batches(self, rows: int) -> int:
         return math.ceil(self.count / rows)
 
-    def sizes_worth_trying(self, device: str) -> list[int]:
+    def sizes_worth_trying(self, limits: MicroBatchLimits) -> list[int]:
         """Rising, each the smallest micro-batch that gives its number of micro-batches."""
-        most = self.allowed_by(MicroBatchLimits(tokens=MOST_TOKENS[device]))
+        most = self.allowed_by(limits)
         return sorted({math.ceil(self.count / self.micro_batches(rows)) for rows in range(1, most + 1)})
 
     def groups(self, rows: int) -> list[Group]:

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
-from megatrain.config.schema import Config
-from megatrain.planning.footprint import Footprint, Traffic
+from megatrain.config.schema import Config, ParallelConfig
+from megatrain.engines.precision import Precision
+from megatrain.parallel.heads import deal_heads
+from megatrain.planning.footprint import Footprint, Traffic, ring
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.memory import Learning
 from megatrain.planning.models import PlannedModel, RunModels
@@ -21,20 +24,41 @@ _RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0}
 
 
 class StepClock:
-    def __init__(self, config: Config, hardware: Hardware, rows: Rows, micro_batch: int) -> None:
+    def __init__(
+        self, config: Config, hardware: Hardware, precision: Precision, rows: Rows, micro_batch: int
+    ) -> None:
         self._config, self._hardware, self._rows = config, hardware, rows
-        self._passes, tokens = rows.micro_batches(micro_batch), micro_batch * rows.tokens
+        self._passes, self._width = rows.micro_batches(micro_batch), precision.working.itemsize
+        tokens = micro_batch * rows.tokens / config.parallel.context
         self._flops_per_s = hardware.flops_per_s * tokens / (tokens + HALF_SPEED_TOKENS)
+        self._flops: dict[PlannedModel, float] = {}
 
     def update_s(self, learner: Learning) -> float:
         model, share = learner.model, _RECOMPUTED[self._config.model.activation_checkpointing]
         flops = self._training_flops(model) + share * self._forward_flops(model)
-        return flops / self._flops_per_s + self._transfer_s(learner.footprint.update_traffic(self._passes))
+        passes = self._passes_s(model, flops, exchanges=3 if share else 2, directions=2)
+        return passes + self._transfer_s(learner.footprint.update_traffic(self._passes))
 
     def scoring_s(self, model: PlannedModel, footprint: Footprint) -> float:
         """One update's rows, without gradients."""
         transfers = self._passes * self._transfer_s(footprint.inference_traffic())
-        return self._forward_flops(model) / self._flops_per_s + transfers
+        return self._passes_s(model, self._forward_flops(model), exchanges=1, directions=1) + transfers
+
+    def _passes_s(self, model: PlannedModel, flops: float, exchanges: int, directions: int) -> float:
+        """`exchanges` counts a block's runs, each with the context and tensor ranks' collectives."""
+        parallel, rows = model.parallel, self._rows
+        holders = parallel.context * parallel.tensor
+        per_feature = rows.count * rows.tokens / parallel.context * self._width
+        hidden = per_feature * model.text_config.hidden_size
+        tensor = 2 * model.regions * ring(hidden, parallel.tensor) / self._rate(parallel.tensor)
+        context = ring(per_feature * _traded_features(model), parallel.context) / self._rate(holders)
+        arithmetic = flops / holders * _unevenness(model, self._attention_share(model)) / self._flops_per_s
+        in_all_stages = arithmetic + exchanges * (tensor + context)
+        if parallel.pipeline == 1:
+            return in_all_stages
+        messages = directions * parallel.virtual_stages * hidden / parallel.tensor
+        busiest = in_all_stages * model.busiest_share + messages / self._rate(self._hardware.ranks)
+        return busiest * with_bubble(parallel, self._passes)
 
     def sampling_s(self, rollout: SamplingCost, footprint: Footprint) -> float:
         tokens = rollout.batches * self._config.rl.max_new_tokens
@@ -42,20 +66,65 @@ class StepClock:
         return tokens * DECODING_S + gathers * self._transfer_s(footprint.inference_traffic())
 
     def _training_flops(self, model: PlannedModel) -> float:
+        if model not in self._flops:
+            self._flops[model] = self._count_flops(model)
+        return self._flops[model]
+
+    def _count_flops(self, model: PlannedModel) -> float:
         rows, answers = self._rows, self._rows.answers
         counted = model.flops.count([rows.prompt + length for length in answers], sum(answers))
         shared = rows.prompt * (1 - 1 / rows.per_prompt) * model.flops.per_token
         return rows.count * (counted - shared)
 
+    def _attention_share(self, model: PlannedModel) -> float:
+        matmuls = self._rows.count * self._rows.tokens * (model.flops.per_token + model.flops.per_target)
+        return max(0, 1 - matmuls / self._training_flops(model))
+
     def _forward_flops(self, model: PlannedModel) -> float:
         return self._training_flops(model) / (2 + model.trained / model.size)
 
     def _transfer_s(self, traffic: Traffic) -> float:
-        def rate(ranks: int) -> float:
-            return BYTES_PER_S["within a host" if ranks <= self._hardware.ranks_per_host else "between hosts"]
-
-        among_ranks = sum(size / rate(ranks) for ranks, size in traffic.among.items())
+        stride = self._config.parallel.tensor
+        among_ranks = sum(size / self._rate(ranks * stride) for ranks, size in traffic.among.items())
         return among_ranks + traffic.host / BYTES_PER_S["to host memory"]
+
+    def _rate(self, span: int) -> float:
+        """In groups that each span so many consecutive ranks."""
+        return BYTES_PER_S["between hosts" if self._hardware.ranks_per_host % span else "within a host"]
+
+
+def with_bubble(parallel: ParallelConfig, micro_batches: int) -> float:
+    """A pipeline's time, as a multiple of the time that a rank works."""
+    ranks, virtual = parallel.pipeline, parallel.virtual_stages
+    # With fewer micro-batches than ranks, it lasts as long as the last one's way through every stage.
+    ticks = max(micro_batches * virtual + ranks - 1, ranks * virtual + micro_batches - 1)
+    return ticks / (micro_batches * virtual)
+
+
+@cache
+def _busiest_heads(heads: int, key_heads: int, context: int, tensor: int) -> float:
+    """The most query heads that a rank attends with, over the mean."""
+    hands = deal_heads(heads, key_heads, tensor)
+    most = max(len(own.queries) for hand in hands for own in deal_heads(*map(len, hand), context))
+    return most * context * tensor / heads
+
+
+def _unevenness(model: PlannedModel, attention_share: float) -> float:
+    """Ranks that don't divide the heads wait for the one with the most."""
+    parallel = model.parallel
+    if not model.attention or parallel.context * parallel.tensor == 1:
+        return 1
+    heads, key_heads, *_ = next(iter(model.attention))
+    return 1 + attention_share * (_busiest_heads(heads, key_heads, parallel.context, parallel.tensor) - 1)
+
+
+def _traded_features(model: PlannedModel) -> float:
+    """A token's queries, keys, values and outputs in all layers, with the copies of key-value heads."""
+    context, tensor = model.parallel.context, model.parallel.tensor
+    return sum(
+        count * shape.key_and_value_size * (shape.heads / tensor + max(shape.key_heads / tensor, context))
+        for shape, count in model.attention.items()
+    )
 
 
 def step_seconds(

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 from unittest.mock import patch
 
 import torch
@@ -51,29 +51,32 @@ Changes = dict[tuple[Work, int], Change]
 class Tracer:
     def __init__(self, model: PlannedModel, dtype: torch.dtype, device: str) -> None:
         self._model, self._dtype, self._device = model, dtype, device
-        self._forward = LanguageModel(model.model, model.path)
+        self._forward = model.spec.forward or LanguageModel(model.model, model.path)
         blocks = model.blocks
         self._stand_in = [index and blocks.index(block, 1) for index, block in enumerate(blocks)]
+        self._places = range(EMBEDDING, len(blocks) + 1)
         self._mode = fake_tensors()
         self._parameters = self._make_fake()
         self.has_failed = False
         """The model's shapes depend on its values, so its activations come from a formula."""
 
     def training(self, groups: Sequence[Group], checkpointing: str) -> list[Phase]:
-        return list(self._expand(self._changes(groups, checkpointing)))
+        return list(phases_of(self.changes(groups, checkpointing), self._places))
 
     def inference(self, groups: Sequence[Group]) -> float:
         """The most that a pass without gradients holds."""
-        return max(phase.activations for phase in self._expand(self._changes(groups, None)))
+        return max(phase.activations for phase in phases_of(self.changes(groups, None), self._places))
 
-    def _changes(self, groups: Sequence[Group], checkpointing: str | None) -> Changes:
+    def changes(self, groups: Sequence[Group], checkpointing: str | None) -> Changes:
         if not self.has_failed:
             try:
-                return self._trace(groups, checkpointing)
+                return self._for_every_block(self._trace(groups, checkpointing))
             except Exception:  # Each architecture fails on a tensor without values in its own way.
                 self.has_failed = True
         tokens = sum(len(prompt) + sum(map(len, answers)) for prompt, answers, _ in groups)
-        return _by_formula(self._model, tokens, self._dtype.itemsize, checkpointing)
+        return _by_formula(
+            self._model, tokens // self._model.mesh.context.size, self._dtype.itemsize, checkpointing
+        )
 
     def _make_fake(self) -> dict[nn.Parameter, int]:
         """The parameters that will run, each with its place."""
@@ -108,22 +111,26 @@ class Tracer:
                     hook = partial(recorder.take_gradient, place)
                     stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
             stack.enter_context(_as_on(self._device))
+            stack.enter_context(_few_chunks())
             stack.enter_context(_short_scans(model.model))
             stack.enter_context(traceable_groups())
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
                 shares_prompts = model.path.isolation == "packed" and model.head != "next_token"
                 packed = pack_groups(groups, torch.device("cpu"), shares_prompts)
-                teacher = self._teachers_prediction(len(packed.targets_N))  # Held until backward ends.
+                teacher = self._teachers_prediction(packed)  # Held until backward ends.
                 loss = root(partial(self._loss, packed, teacher))
                 if checkpointing is not None:
                     recorder.begin("backward", len(model.modules))
                     loss.backward()
                 return recorder.finish()
 
-    def _teachers_prediction(self, targets: int) -> Prediction | None:
+    def _teachers_prediction(self, packed: Packed) -> Prediction | None:
         if (teacher := self._model.teacher) is None:
             return None
+        peers = self._model.mesh.sequence
+        held_by = packed.host_sources // -(-len(packed.input_ids_T) // peers.size)
+        targets = int((held_by == peers.rank).sum())
         weight_VE = torch.empty(teacher.model.get_output_embeddings().weight.shape, dtype=self._dtype)
         if not teacher.path.fused_head:
             return Prediction(weight_VE.new_empty(targets, len(weight_VE)), None)
@@ -138,15 +145,26 @@ class Tracer:
             return self._forward.values(packed, packed.sources_N).sum()
         return self._forward.score(packed).log_probs_N.sum()
 
-    def _expand(self, changes: Changes) -> Iterator[Phase]:
-        head, level = len(self._stand_in), 0.0
-        order: list[tuple[Work, int]] = [("forward", place) for place in range(EMBEDDING, head + 1)]
-        for place in range(head, EMBEDDING - 1, -1):
-            order += [("backward", place), ("reduce", place)]
-        for work, place in order:
-            if change := changes.get((work, self._stand_in[place] if 0 <= place < head else place)):
-                yield Phase(work, place, level + change.rise)
-                level += change.net
+    def _for_every_block(self, traced: Changes) -> Changes:
+        stand_ins = dict(enumerate(self._stand_in))
+        return {
+            (work, place): change
+            for work in get_args(Work)
+            for place in self._places
+            if (change := traced.get((work, stand_ins.get(place, place))))
+        }
+
+
+def phases_of(changes: Changes, places: range) -> Iterator[Phase]:
+    """Forward through these places, and back."""
+    level = 0.0
+    order: list[tuple[Work, int]] = [("forward", place) for place in places]
+    for place in reversed(places):
+        order += [("backward", place), ("reduce", place)]
+    for work, place in order:
+        if change := changes.get((work, place)):
+            yield Phase(work, place, level + change.rise)
+            level += change.net
 
 
 @contextmanager
@@ -154,6 +172,26 @@ def _as_on(device: str) -> Iterator[None]:
     """Fake tensors are on the CPU, where the head has smaller chunks and attention may build a kernel."""
     chunks = fused_loss._CHUNK_LOGITS
     with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda: None):
+        yield
+
+
+@contextmanager
+def _few_chunks() -> Iterator[None]:
+    """The head's later chunks take the memory that its first ones did, and are most of a long row's trace."""
+    chunks_of, targets = fused_loss._chunks, [0]
+    in_16_bits = fused_loss._CHUNKS_SUMMED_IN_16_BITS
+
+    def first_chunks(hidden_NE: Tensor, head: fused_loss.Head) -> list[slice]:
+        chunks, targets[0] = chunks_of(hidden_NE, head), len(hidden_NE)
+        fused_loss._CHUNKS_SUMMED_IN_16_BITS = 1 if len(chunks) > in_16_bits else in_16_bits
+        return chunks[:2]
+
+    def for_all_targets(parts: list[Any]) -> Any:
+        return fused_loss.Scores(*(each if each is None else each.new_empty(targets[0]) for each in parts[0]))
+
+    with patch.multiple(
+        fused_loss, _chunks=first_chunks, _joined=for_all_targets, _CHUNKS_SUMMED_IN_16_BITS=in_16_bits
+    ):
         yield
 
 

@@ -51,9 +51,8 @@ class _Sizes:
 class ReplicatedFootprint:
     """Stages 0 and 1, where a rank keeps its whole gradient until the update."""
 
-    has_whole_weights = True
-
     def __init__(self, sizes: _Sizes) -> None:
+        self.has_whole_weights = sizes.model.parallel.tensor == 1
         self._sizes, self._trained = sizes, sizes.model.trained
         has_masters = sizes.stage or sizes.working < sizes.master
         self.weights = sizes.model.size * sizes.working + (sizes.device_masters if has_masters else 0)
@@ -104,9 +103,8 @@ class ReplicatedFootprint:
 
 
 class Zero2Footprint:
-    has_whole_weights = True
-
     def __init__(self, sizes: _Sizes) -> None:
+        self.has_whole_weights = sizes.model.parallel.tensor == 1
         self._sizes = sizes
         self.weights = sizes.model.size * sizes.working + sizes.device_masters
         self.optimizer, self.host = sizes.model.optimizer.states * sizes.device_masters, sizes.host

@@ -43,6 +43,8 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
     task, config, has_frozen = _configured(stage, model, checkpoint.state if checkpoint else {}, explicit)
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     with messages_on_terminal(mesh.world.is_first):
+        if config.parallel.auto:
+            logger.warning("parallel: auto is planned for training; to score on a split model, give degrees.")
         with mesh.world.together():
             task.configure_run(config)
             if checkpoint and has_frozen:

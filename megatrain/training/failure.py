@@ -85,11 +85,16 @@ def _is_on_host(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in _HOST_SIGNS)
 
 
-def memory_advice(error: BaseException, config: Config, mesh: Mesh, limits: MicroBatchLimits) -> str:
-    """Changes that the run hasn't made yet, and that bear on what it was doing. Empty for other errors."""
+def memory_advice(
+    error: BaseException, config: Config, mesh: Mesh, limits: MicroBatchLimits, heads: int = 0
+) -> str:
+    """Changes that the run hasn't made yet, and that bear on what it was doing. Empty for other errors.
+
+    `heads` is the most context and tensor ranks that the model takes together.
+    """
     if not _is_out_of_memory(error):
         return ""
-    ranks, on_gpu = mesh.data.size, mesh.device.type == "cuda" and not _is_on_host(error)
+    ranks, on_gpu = mesh.shard.size, mesh.device.type == "cuda" and not _is_on_host(error)
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
 
     def was_in(name: str) -> bool:
@@ -99,19 +104,30 @@ def memory_advice(error: BaseException, config: Config, mesh: Mesh, limits: Micr
     if was_in("training.saving"):
         doing, changes = "while saving", ["--checkpoint.background false"] * config.checkpoint.background
     elif was_in("inference"):
-        doing, changes = "while sampling", [*_smaller_rollout(config, ranks), *state]
+        doing, changes = "while sampling", [*_smaller_rollout(config, mesh), *state]
     elif was_in("training.loop"):
-        doing, changes = "in a step", [*_smaller_micro_batches(config, limits), *state]
+        doing, changes = (
+            "in a step",
+            [*_smaller_micro_batches(config, limits), *_wider_splits(config, mesh, heads), *state],
+        )
     else:
         doing, changes = "while building the models", state
     lines = [f"Out of memory {doing}. Any of these needs less, and the run resumes with it:"]
-    lines += [f"  {change}" for change in [*changes, "more ranks" if on_gpu else "more hosts"]]
+    if not on_gpu:
+        changes.append("more hosts")
+    elif _shards_over_all_ranks(config) and mesh.data.size < config.train.batch_size:
+        changes.append("more ranks, which share out weights and optimizer state, but not a row's activations")
+    lines += [f"  {change}" for change in changes]
     if on_gpu:
-        lines.append(f"`megatrain plan STAGE` with this run's flags and --gpus {ranks} compares the layouts.")
+        lines.append(
+            f"`megatrain plan STAGE` with this run's flags and --gpus {mesh.world.size} compares layouts."
+        )
     return "\n".join(lines)
 
 
 def _smaller_micro_batches(config: Config, limits: MicroBatchLimits) -> Iterator[str]:
+    if config.parallel.virtual_stages > 1:
+        yield "--parallel.virtual_stages 1"
     if 1 < limits.rows < math.inf:
         yield f"--train.micro_batch_size {int(limits.rows) // 2}"
     elif limits.rows > 1 and limits.tokens > 1:
@@ -122,12 +138,31 @@ def _smaller_micro_batches(config: Config, limits: MicroBatchLimits) -> Iterator
         yield "--model.fast_path true"
 
 
-def _smaller_rollout(config: Config, ranks: int) -> Iterator[str]:
-    rl = config.rl
+def _wider_splits(config: Config, mesh: Mesh, heads: int) -> Iterator[str]:
+    """Each halves a rank's activations, and takes half of the data ranks."""
+    parallel = config.parallel
+    if mesh.data.size % 2 == 0 and 2 * mesh.sequence.size <= heads:
+        flags = {axis: degree for axis, degree in parallel.degrees.items() if degree > 1}
+        # They name the other degrees too, as they may stand in for `parallel: auto`.
+        for axis in ("context", "tensor"):
+            yield " ".join(
+                f"--parallel.{key} {each}"
+                for key, each in (flags | {axis: 2 * parallel.degrees[axis]}).items()
+            )
+
+
+def _shards_over_all_ranks(config: Config) -> bool:
+    if config.engine == "fsdp":
+        return config.fsdp.sharding == "full"
+    return zero_stage(load_ds_config(config.ds_config or DEFAULT_DS_CONFIG)) > 0
+
+
+def _smaller_rollout(config: Config, mesh: Mesh) -> Iterator[str]:
+    rl, ranks = config.rl, mesh.data.size
     sequences = min(rl.max_sequences, math.ceil(config.train.batch_size / ranks) * rl.group_size)
     if sequences >= 2 * rl.group_size:
         yield f"--rl.max_sequences {sequences // 2}"
-    if rl.sampler == "gathered" and ranks > 1:
+    if rl.sampler == "gathered" and ranks > 1 and mesh.replica.size == 1:
         yield "--rl.sampler sharded  # under FSDP or ZeRO-3"
 
 
@@ -142,7 +177,7 @@ def _smaller_state(config: Config, ranks: int, on_gpu: bool) -> Iterator[str]:
         fsdp = config.fsdp
         if ranks > 1 and fsdp.sharding != "full":
             yield "--fsdp.sharding full" + " --fsdp.shard_size null" * bool(fsdp.shard_size)
-        if ranks > 1 and not fsdp.reshard_after_forward:
+        if ranks > 1 and not fsdp.reshard_after_forward and config.parallel.pipeline == 1:
             yield "--fsdp.reshard_after_forward true"
         if on_gpu and not fsdp.cpu_offload:
             yield "--fsdp.cpu_offload true"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from megatrain.config.schema import Config, TrainConfig
+from megatrain.config.schema import Config, ParallelConfig, TrainConfig
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.collate import map_tensors
 from megatrain.data.loaders import eval_sets
@@ -52,11 +52,16 @@ class MicroBatchLimits:
 
     @classmethod
     def of(cls, config: Config, auto_tokens: int) -> "MicroBatchLimits":
-        train, pipeline = config.train, config.parallel.pipeline
-        if train.micro_batch_size != "auto":
-            return cls(train.micro_batch_size, train.micro_batch_tokens or math.inf)
-        fewest = _MICRO_BATCHES_PER_PIPELINE_RANK * pipeline if pipeline > 1 and is_automatic(train) else 1
-        return cls(tokens=train.micro_batch_tokens or auto_tokens, fewest=fewest)
+        train = config.train
+        if is_automatic(train):
+            return cls.automatic(config.parallel, auto_tokens)
+        rows = math.inf if train.micro_batch_size == "auto" else train.micro_batch_size
+        return cls(rows, train.micro_batch_tokens or math.inf)
+
+    @classmethod
+    def automatic(cls, parallel: ParallelConfig, tokens: int) -> "MicroBatchLimits":
+        pipeline = parallel.pipeline
+        return cls(tokens=tokens, fewest=_MICRO_BATCHES_PER_PIPELINE_RANK * pipeline if pipeline > 1 else 1)
 
     def most_rows(self, of: int) -> float:
         return min(self.rows, max(1, of // self.fewest))

@@ -18,6 +18,8 @@ from megatrain.data.loaders import eval_sets, fingerprint
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
+from megatrain.models.hf.flops import attention_shapes
+from megatrain.models.language_model import ForwardPath
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.records import METRICS, last_figures
@@ -81,6 +83,13 @@ def check_data(config: Config) -> dict[str, Any]:
     return fingerprint(config.data) | {"seed": config.seed}
 
 
+def _splittable_heads(task: Task) -> int:
+    forward = getattr(task, "forward", None) if isinstance(task, LanguageTask) else None
+    if forward is None or forward.path != ForwardPath():
+        return 0
+    return min((shape.heads for shape in attention_shapes(forward.model.config.get_text_config())), default=0)
+
+
 class _Run:
     def __init__(
         self,
@@ -119,7 +128,9 @@ class _Run:
                     raise
                 step, advice = (
                     self._state.progress.step,
-                    memory_advice(error, self._config, self._mesh, self._limits),
+                    memory_advice(
+                        error, self._config, self._mesh, self._limits, _splittable_heads(self._task)
+                    ),
                 )
                 raise record_failure(error, self._folder, self._ranks, step, advice) from None
 

@@ -128,7 +128,7 @@ def advice_for(module, settings, error=None):
             {"fsdp.cpu_offload": True},
             ["train.micro_batch_tokens", "model.activation_checkpointing"],
         ),
-        ("sampling.decoding", {"fsdp.cpu_offload": True}, ["rl.max_sequences", "rl.sampler"]),
+        ("inference.decoding", {"fsdp.cpu_offload": True}, ["rl.max_sequences", "rl.sampler"]),
     ],
 )
 def test_advice_fits_what_the_run_was_doing_and_can_be_pasted(module, settings, flags):
