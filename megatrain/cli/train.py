@@ -1,11 +1,13 @@
 """Starting a run: `megatrain.train`, and each stage's command."""
 
+import gc
 import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,11 +79,22 @@ def command(stage: str, arguments: list[str]) -> None:
         return
     launcher_chain()  # Now, since the launcher could end during the slow imports.
     config, explicit, is_demo = read_command(stage, arguments)
+    _import_libraries()
     with leaving_the_world():
         if is_demo:
             _demo(stage, config, explicit)
         else:
             _run(load_task(stage), config, is_program=True)
+
+
+def _import_libraries() -> None:
+    """Their millions of objects never die, so collecting garbage among them only takes time."""
+    if "megatrain.training.run" in sys.modules:
+        return
+    gc.disable()
+    import_module("megatrain.training.run")
+    gc.freeze()
+    gc.enable()
 
 
 def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome":

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,9 @@ PACKED_ATTENTION = "megatrain_packed"
 
 # Releases without this argument take grouped heads unasked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-# Not `dynamic=True`: it would make the soft cap a symbol, which FlexAttention's kernels can't take.
-_compiled_flex_attention = torch.compile(flex_attention)
-_compiled_block_mask = torch.compile(create_block_mask)
+# On first use, since it loads the compiler. Not `dynamic=True`: that would make the soft cap a symbol, which
+# FlexAttention's kernels can't take.
+_compiled = cache(torch.compile)
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,7 @@ def _flex(
     def cap(score: Tensor, *_: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap) if softcap else score
 
-    attend = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention
+    attend = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
     options: dict[str, Any] = {"score_mod": cap, "block_mask": mask, "scale": scale, "enable_gqa": True}
     if sinks_H is None:
         return attend(query, key, value, **options)
@@ -215,7 +216,7 @@ def visibility(packed: Packed, window: int) -> Any:
 
 def _block_mask(packed: Packed, window: int) -> BlockMask:
     length = len(packed.input_ids_T)
-    return _compiled_block_mask(
+    return _compiled(create_block_mask)(
         visibility(packed, window), None, None, length, length, packed.input_ids_T.device
     )
 

@@ -127,8 +127,7 @@ def test_our_call_to_flash_attention_gives_the_formulas_output_and_gradients(win
 
 def test_flex_attention_with_a_shared_prompt_a_window_a_cap_and_sinks_equals_blocked_attention(monkeypatch):
     """The CPU runs FlexAttention's forward pass only, and gives the softmax's sums only uncompiled."""
-    monkeypatch.setattr(attention, "_compiled_block_mask", attention.create_block_mask)
-    monkeypatch.setattr(attention, "_compiled_flex_attention", attention.flex_attention)
+    monkeypatch.setattr(attention, "_compiled", lambda function: function)
     packed = pack_groups([Group(np.zeros(9), [np.zeros(140), np.zeros(3)])], CPU, share_prompts=True)
     inputs = [torch.randn(1, heads, 152, 16) for heads in (4, 2, 2)]
     blocked = attention.attention_layout(packed, torch.float32, 20, needs_flex=True)
