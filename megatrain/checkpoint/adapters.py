@@ -23,13 +23,16 @@ from megatrain.models.hf.weight_files import (
     read_pretrained,
     tensor_shapes,
 )
-from megatrain.models.lora import is_adapter, name_in_base
+from megatrain.models.lora import is_adapter, name_in_base, weight_under
+from megatrain.models.quantization import as_quantized, quantizable
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 TRAINED_CONFIG = "trained_config.json"
 """In an exported adapter, the model's `config.json`, which may differ from the base's."""
+NF4_BASE = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+"""There, the `quantization_config` of an adapter that was trained under `model.quantize`."""
 
 _PEFT_PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
@@ -45,19 +48,23 @@ class Adapter:
     tensors: LazyTensors
     has_peft_keys: bool
     """Otherwise the tensors are named as in the adapted module."""
+    on_nf4: bool = False
+    """It was trained on its base's quantized values."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Adapter":
         if (text := checkpoint.model_files().get(ADAPTER_CONFIG)) is None:
             raise UserError(f"{checkpoint.path} names a base model but has no {ADAPTER_CONFIG}")
         tensors = {name: partial(checkpoint.read, f"model/{name}") for name in checkpoint.weight_shapes()}
-        return cls(checkpoint.path, json.loads(text), tensors, has_peft_keys=False)
+        on_nf4 = bool(checkpoint.state["base"].get("quantize"))
+        return cls(checkpoint.path, json.loads(text), tensors, has_peft_keys=False, on_nf4=on_nf4)
 
 
 def peft_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     """The trained tensors under the keys of peft's own files."""
     for name in checkpoint.weight_shapes():
         key = name.replace(".default.", ".").removesuffix(".default") if is_adapter(name) else name
+        key = key.removesuffix(".weight") if weight_under(name) else key
         yield _PEFT_PREFIX + key, checkpoint.read(f"model/{name}")
 
 
@@ -122,7 +129,10 @@ class Merge:
                 yield name, read()
             else:
                 from_base.setdefault(self._owners[name], []).append(name)
+        quantized = quantizable(self.model) if self._adapter.on_nf4 else {}
         for owner, weight in read_pretrained(self.model, base):
+            if quantized.get(owner):
+                weight = as_quantized(self.model, owner, weight)
             yield from ((name, weight) for name in from_base.get(owner, ()))
 
     def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from megatrain.checkpoint.adapters import ADAPTER_CONFIG, TRAINED_CONFIG, peft_config, peft_tensors
+from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, peft_config, peft_tensors
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.checkpoint.weights import ModelWeights, cast_floats
@@ -69,6 +69,8 @@ def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | 
     }
     # With a config.json beside it, transformers would take the folder for a whole model.
     if config := files.pop("config.json", None):
+        if checkpoint.state["base"].get("quantize"):
+            config = json.dumps(json.loads(config) | {"quantization_config": NF4_BASE}, indent=2).encode()
         files[TRAINED_CONFIG] = config
     write_safetensors(folder, ADAPTER_FILE, dict(cast_floats(peft_tensors(checkpoint), dtype, set())))
     return files

@@ -13,7 +13,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from megatrain.checkpoint.adapters import ADAPTER_CONFIG, TRAINED_CONFIG, Adapter, Merge
+from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, Adapter, Merge
 from megatrain.checkpoint.export import export_weights
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
@@ -29,6 +29,7 @@ from megatrain.models.hf.architecture import (
     set_tied,
     with_overrides,
 )
+from megatrain.models.hf.quantized_files import drop_quantization
 from megatrain.models.hf.weight_files import (
     ADAPTER_FILE,
     ADAPTER_PICKLE,
@@ -146,12 +147,17 @@ class ModelSource:
 
     def _stored_architecture(self) -> PreTrainedConfig:
         trusted = self._settings.trust_remote_code
-        if self._own != self._base and (trained := fetch_file(*self._own, TRAINED_CONFIG)):
-            return read_architecture(str(trained), None, trusted)
-        config = read_architecture(*self._place_of("config.json"), trusted)
-        if self.has_adapter_files and self._adapter:
+        trained = self._trained_config
+        place = (str(trained), None) if trained else self._place_of("config.json")
+        config = read_architecture(*place, trusted)
+        drop_quantization(config, is_read=not (self._settings.from_scratch or self.checkpoint))
+        if self.has_adapter_files and self._adapter and not trained:
             _fit_to_adapter(config, self._adapter)
         return config
+
+    @property
+    def _trained_config(self) -> Path | None:
+        return fetch_file(*self._own, TRAINED_CONFIG) if self._own != self._base else None
 
     @cached_property
     def _adapter(self) -> Adapter | None:
@@ -160,7 +166,9 @@ class ModelSource:
         if self._adapter_settings is None or self._settings.from_scratch:
             return None
         tensors = read_adapter_file(*self._own, self._settings.allow_pickle)
-        return Adapter(self._path, self._adapter_settings, tensors, has_peft_keys=True)
+        trained = json.loads(self._trained_config.read_bytes()) if self._trained_config else {}
+        on_nf4 = trained.get("quantization_config") == NF4_BASE
+        return Adapter(self._path, self._adapter_settings, tensors, has_peft_keys=True, on_nf4=on_nf4)
 
     @cached_property
     def _merge(self) -> Merge:

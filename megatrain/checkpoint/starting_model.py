@@ -19,6 +19,7 @@ from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.errors import UserError, listed
+from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
 from megatrain.models import lora
 from megatrain.models.hf.architecture import (
     adopt_special_tokens,
@@ -33,7 +34,9 @@ from megatrain.models.hf.architecture import (
 )
 from megatrain.models.hf.path_check import choose_path, confirm_path
 from megatrain.models.hf.rotary import raise_position_count
+from megatrain.models.hf.weight_files import owner_names
 from megatrain.models.language_model import ForwardPath, LanguageModel
+from megatrain.models.quantization import as_quantized, quantizable
 from megatrain.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -140,7 +143,7 @@ class StartingModel:
     @classmethod
     def beside(cls, main: "StartingModel", path: str, key: str) -> "StartingModel":
         """Another model that reads the same token ids. `key` names its setting, for errors."""
-        changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None}
+        changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None, "quantize": None}
         settings = main.config.model.model_copy(update=changes)
         config = main.config.model_copy(update={"model": settings})
         try:
@@ -170,6 +173,8 @@ class StartingModel:
             self.follow(resumed)
         self._warn_of_lost_towers(scalar_head)
         self._fit_positions(length, resumed)
+        if self.config.model.quantize:
+            self._check_quantization(scalar_head)
         if not self.config.lora.rank or scalar_head or self.has_new_tokens:
             return
         if tokens := self._untrained_tokens():
@@ -185,6 +190,8 @@ class StartingModel:
     def follow(self, checkpoint: Checkpoint) -> None:
         """Take over what that checkpoint's run settled at its start."""
         saved, overrides = checkpoint.state["model"], self.config.model.overrides
+        if stated := saved.get("architecture", {}).get("quantization_config"):
+            self.architecture.quantization_config = stated  # Older runs from scratch kept it.
         was_tied = saved.get("architecture", {}).get("tie_word_embeddings")
         if was_tied and not is_tied(self.architecture) and "tie_word_embeddings" not in overrides:
             set_tied(self.architecture, True)  # Merging the run's adapters may have untied them.
@@ -314,7 +321,24 @@ class StartingModel:
         if changed or any(map(lora.is_adapter, shapes)):
             path = confirm_path(model, path, device)
         weights, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
-        return ModelSpec(model, find_blocks(text_backbone(model)), weights, bool(self.chat), forward)
+        blocks, quantized = find_blocks(text_backbone(model)), self.quantized_names(model)
+        return ModelSpec(model, blocks, weights, bool(self.chat), forward, quantized=quantized)
+
+    def quantized_names(self, model: PreTrainedModel) -> list[str]:
+        """Of one of its meta models. A reference is quantized like the policy, so that both start equal."""
+        if not self.config.model.quantize:
+            return []
+        has_adapters = any(lora.is_adapter(name) for name, _ in model.named_parameters())
+        names = [name for name, fits in quantizable(model).items() if fits]
+        return [name for name in names if not (has_adapters and model.get_parameter(name).requires_grad)]
+
+    def _check_quantization(self, scalar_head: bool) -> None:
+        load_bitsandbytes()
+        weights = quantizable(self._plain(scalar_head))
+        if not any(weights.values()):
+            raise UserError(f"model.quantize: no matrix in the blocks has rows that divide by {BLOCK}")
+        if unfit := [name for name, fits in weights.items() if not fits]:
+            logger.warning("Not quantized, as their rows don't divide by %d: %s", BLOCK, listed(unfit))
 
     def _plain(self, scalar_head: bool, architecture: PreTrainedConfig | None = None) -> PreTrainedModel:
         return build_model(
@@ -325,14 +349,22 @@ class StartingModel:
         self, construct: Any, shapes: dict[str, torch.Size], device: torch.device, names: Collection[str]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         seed, meta_model = self.config.seed, construct()
-        yield from (
-            (name, lora.initial_adapter(name, shapes[name], seed)) for name in names if lora.is_adapter(name)
-        )
+        owners = owner_names(meta_model)
+        magnitudes = {name: weight for name in names if (weight := lora.weight_under(name))}
+        for name in names:
+            if lora.is_adapter(name) and not lora.weight_under(name):
+                yield name, lora.initial_adapter(name, shapes[name], seed)
+        quantized = self.quantized_names(meta_model) if magnitudes else []
         wanted = {lora.name_in_base(name): name for name in names if not lora.is_adapter(name)}
         if self.source.has_weights:
             for plain, tensor in self.source.read(meta_model):
-                if name := wanted.pop(plain, None):
-                    yield name, self._fitted(plain, tensor, shapes.get(name, tensor.shape))
+                for name in [name for name, weight in magnitudes.items() if owners[weight] == plain]:
+                    weight = self._fitted(plain, tensor, meta_model.get_parameter(plain).shape)
+                    weight = as_quantized(meta_model, plain, weight) if plain in quantized else weight
+                    layer = meta_model.get_submodule(magnitudes[name].removesuffix(".weight"))
+                    yield name, lora.initial_magnitudes(layer, weight).view(shapes[name])
+                if own := wanted.pop(plain, None):
+                    yield own, self._fitted(plain, tensor, shapes.get(own, tensor.shape))
             if missing := [
                 plain for plain, name in wanted.items() if name in shapes and not plain.startswith("score.")
             ]:

@@ -91,6 +91,10 @@ def _check(stage: Stage, config: Config) -> None:
     if stage.name != "distill" and config.distill != Config().distill:
         raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
     check_splits(config)
+    if config.model.quantize and not config.lora.rank:
+        raise UserError("model.quantize keeps the weights frozen, so it needs adapters; set lora.rank")
+    if config.model.quantize and config.model.float8:
+        raise UserError("model.quantize and model.float8 both replace the linear layers; turn one off")
     if not config.lora.rank and config.lora != Config().lora:
         raise UserError(
             "lora.rank is not set, so the other lora keys would do nothing; set it, to 16 for example"
@@ -103,6 +107,10 @@ def check_splits(config: Config) -> None:
         raise UserError(
             "parallel.pipeline needs engine: fsdp, since ZeRO reduces gradients in each backward pass and "
             "takes one micro-batch at a time; DeepSpeed works with parallel.context and parallel.tensor"
+        )
+    if parallel.tensor > 1 and config.lora.dora:
+        raise UserError(
+            "lora.dora needs a weight's whole rows, which parallel.tensor cuts; use another split"
         )
     if parallel.virtual_stages > 1 and parallel.pipeline == 1:
         raise UserError("parallel.virtual_stages would do nothing without parallel.pipeline; set that too")

@@ -67,6 +67,8 @@ class ModelConfig(Section):
     """Grow the embeddings if the tokenizer has more tokens than they have rows."""
     fast_path: bool = True
     """Use per-document attention and the fused loss where they agree with the model's own forward pass."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the frozen matrices in the blocks in 4 bits, under `lora.rank`."""
     float8: bool = False
     """Run the blocks' linear layers in float8, through `torchao`."""
     activation_checkpointing: Annotated[
@@ -84,6 +86,10 @@ class LoraConfig(Section):
     """Dropout on the adapters' input."""
     targets: list[str] | str = "all-linear"
     """Names of the modules to adapt, or a regular expression, as `peft` takes them."""
+    dora: bool = False
+    """DoRA: also train the length of each row of an adapted weight, apart from its direction."""
+    rslora: bool = False
+    """Rank-stabilised LoRA: scale the adapters' output by `alpha / sqrt(rank)` instead."""
 
 
 class MoeConfig(Section):

@@ -56,6 +56,8 @@ class Placement:
     is_trained: bool
     is_held: bool
     """Or it is another pipeline stage's."""
+    dtype: torch.dtype | None = None
+    """Of a quantized one."""
 
     @property
     def slices(self) -> tuple[slice, ...]:

@@ -16,7 +16,7 @@ from megatrain.engines.gradients import excess_over, squared_norm
 from megatrain.engines.pieces import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
 from megatrain.errors import UserError
-from megatrain.models.spec import ModelSpec, set_storage
+from megatrain.models.spec import ModelSpec, set_storage, stored_as
 
 T = TypeVar("T")
 
@@ -67,7 +67,9 @@ class DeepSpeedEngine:
     def _allocate(self, config: dict[str, Any]) -> None:
         device, dtype = self.mesh.device, self._settings.precision.working
         for parameter in self._parameters.values():
-            set_storage(parameter, torch.zeros(parameter.shape, dtype=dtype, device=device))
+            set_storage(
+                parameter, torch.zeros(parameter.shape, dtype=stored_as(parameter, dtype), device=device)
+            )
             if self._stage == 3:
                 internals.partition(self._deepspeed, parameter, config, self._mpu)
         for owner in self.module.modules():

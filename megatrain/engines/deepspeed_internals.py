@@ -79,7 +79,9 @@ def count_in_norm(tensor: Any, counts_here: bool) -> None:
 def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any], mpu: Any) -> None:
     """Turn one parameter into a ZeRO-3 shard."""
     holder, group = torch.nn.ParameterList([parameter]), mpu and mpu.get_data_parallel_group()
-    deepspeed.zero.Init(holder, group, config_dict_or_path=config, dtype=parameter.dtype, mpu=mpu)
+    # It takes only floating types, and converts nothing that exists already.
+    dtype = parameter.dtype if parameter.is_floating_point() else None
+    deepspeed.zero.Init(holder, group, config_dict_or_path=config, dtype=dtype, mpu=mpu)
 
 
 def reducing_by_parameter() -> AbstractContextManager[Any]:

@@ -17,7 +17,7 @@ from megatrain.engines.pieces import counts_here, joined, sum_over_copies
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.engines.updates import Updates
 from megatrain.errors import UserError
-from megatrain.models.spec import ModelSpec, set_storage
+from megatrain.models.spec import ModelSpec, set_storage, stored_as
 from megatrain.parallel.pipeline import PipelineStep
 from megatrain.parallel.schedule import Pass
 
@@ -58,7 +58,7 @@ class FsdpEngine(Updates):
     def _shard(self, spec: ModelSpec) -> None:
         precision, device = self._settings.precision, self.mesh.device
         for parameter in self.module.parameters():
-            dtype = precision.master if parameter.requires_grad else precision.working
+            dtype = precision.master if parameter.requires_grad else stored_as(parameter, precision.working)
             # FSDP can't shard a scalar, so it gets one dimension.
             set_storage(parameter, torch.empty(parameter.shape or (1,), dtype=dtype, device="meta"))
         offload = (
@@ -177,8 +177,11 @@ class FsdpEngine(Updates):
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         device, dtype = self.mesh.device, self._settings.precision.working
         pieces = (
-            (name, parameter.detach().to(device, dtype).full_tensor().view(self._piece_shapes[name]))
-            for name, parameter in self._parameters.items()
+            (
+                name,
+                each.detach().to(device, stored_as(each, dtype)).full_tensor().view(self._piece_shapes[name]),
+            )
+            for name, each in self._parameters.items()
         )
         return joined(pieces, self._placements, self.mesh, dtype)
 

@@ -55,7 +55,7 @@ def joined(
     if not placements:
         yield from pieces
     for name, placement in placements.items():
-        whole = torch.zeros(placement.shape, dtype=dtype, device=mesh.device)
+        whole = torch.zeros(placement.shape, dtype=placement.dtype or dtype, device=mesh.device)
         if placement.is_held:
             own_name, piece = next(pieces)
             assert own_name == name

@@ -35,6 +35,8 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
         lora_dropout=config.dropout,
         target_modules=[each for each in listed if each not in experts] if experts else config.targets,
         target_parameters=experts or None,
+        use_dora=config.dora,
+        use_rslora=config.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         # A scalar head is new, so it trains whole.
         exclude_modules=["score"] if hasattr(model, "score") else None,
@@ -42,7 +44,7 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
     try:
         peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
     except ValueError as error:
-        raise UserError(f"lora.targets: {error}") from None
+        raise UserError(f"lora.{'dora' if 'dora' in str(error).lower() else 'targets'}: {error}") from None
     return json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
 
 
@@ -61,6 +63,18 @@ def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         if ".lora_A." in name:
             return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
         return torch.randn(shape) if ".lora_embedding_B." in name else torch.zeros(shape)
+
+
+def weight_under(name: str) -> str | None:
+    """For DoRA's row lengths, the name in the base of the weight that they start from."""
+    layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
+    return f"{layer}.weight" if is_magnitude else None
+
+
+def initial_magnitudes(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """Those that leave the layer's output as it was."""
+    rows = weight.T if isinstance(layer, Conv1D | nn.Embedding) else weight.flatten(1)
+    return rows.float().norm(dim=1)
 
 
 def untrained_rows(head_VD: torch.Tensor, ids: list[int]) -> list[int]:

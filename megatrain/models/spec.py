@@ -36,6 +36,8 @@ class ModelSpec:
     """Where the model is split: of every parameter, those of other pipeline stages too."""
     stages: Any = None
     """Of a pipeline. `blocks` are then this rank's."""
+    quantized: Collection[str] = ()
+    """The frozen parameters that are to be kept in 4 bits."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -80,6 +82,11 @@ class _HugeOnMeta(TorchFunctionMode):
 def set_storage(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Give a parameter other memory, on any device, keeping its identity and so its ties."""
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def stored_as(parameter: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
+    """A quantized parameter keeps its own type in every precision."""
+    return dtype if parameter.is_floating_point() else parameter.dtype
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:

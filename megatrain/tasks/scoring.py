@@ -98,6 +98,7 @@ def _configured(
     has_frozen = is_own and _needs_starting_weights(saved["model"], given)
     if has_frozen and "lora" in saved["model"]:
         settings["lora"] = run["lora"]
+        settings["model"].setdefault("quantize", saved["model"].get("quantize"))
     data = settings["data"]
     if any(key.startswith("data.eval") for key in given):
         data |= {"eval": explicit["data"]["eval"], "held_out": 0}

@@ -28,6 +28,7 @@ from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
+from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.parallel.stages import results_on_last_stage
 from megatrain.training.balancing import Balancer
@@ -229,6 +230,10 @@ class LanguageTask(Task):
                     "lora.rank: adapters need trained weights to adapt, and model.path gives none"
                 )
             model["lora"] = config.lora.model_dump(mode="json", exclude={"dropout"})
+            # Only what is on, as checkpoints from before these keys don't have them.
+            model["lora"] = {key: value for key, value in model["lora"].items() if value is not False}
+        if config.model.quantize and base:
+            model["quantize"] = base["quantize"] = config.model.quantize
         with world.together():
             model |= {name: each.source.fingerprint() for name, each in self._frozen_starts.items()}
         data = {
@@ -287,6 +292,7 @@ class LanguageTask(Task):
         if not gathered:
             return LockstepSampler(learner.model, learner.engine, self.runtime.mesh, max_sequences)
         twin = LanguageModel(self.model(), learner.model.path)
+        pack_weights(twin.model, self.start.quantized_names(twin.model), self.runtime.precision.working)
         return GatheredSampler(twin, learner.engine, self.runtime.mesh, max_sequences)
 
     def _freeze(self, start: StartingModel) -> FrozenModel:

@@ -20,6 +20,7 @@ from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import use_float8
+from megatrain.models.quantization import quantized_spec
 from megatrain.models.spec import ModelSpec
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.progress import Progress, RunLength
@@ -90,7 +91,7 @@ class Runtime:
             raise UserError("model.float8: this model has no list of blocks, whose linear layers it converts")
         matrices = muon_matrices(self.config.optim, spec)
         spec = task.split_model_spec(spec)
-        self._tune(spec, self.config.model.activation_checkpointing)
+        spec = self._tune(spec, self.config.model.activation_checkpointing)
         engine = create_engine(
             spec,
             self._settings,
@@ -105,8 +106,7 @@ class Runtime:
 
     def frozen(self, spec: ModelSpec) -> Engine:
         """Collective. A reference or reward model, with its weights loaded."""
-        self._tune(spec, "none")
-        return create_frozen_engine(spec, self._settings)
+        return create_frozen_engine(self._tune(spec, "none"), self._settings)
 
     def compiles(self, spec: ModelSpec) -> bool:
         """It depends on the whole run and not on what is left, so that a resume computes the same way."""
@@ -133,16 +133,20 @@ class Runtime:
             per_unit["epochs"] = stored_bytes(data) / _BYTES_PER_TOKEN
         return min(limit * per_unit[unit] for unit, limit in limits.items())
 
-    def _tune(self, spec: ModelSpec, checkpointing: str) -> None:
+    def _tune(self, spec: ModelSpec, checkpointing: str) -> ModelSpec:
         if self.config.model.float8:
             if self.precision.working != torch.bfloat16:
                 raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
             use_float8(spec.blocks, self.mesh.device)
         compiled = self.compiles(spec)
+        if spec.quantized:
+            with self.mesh.world.together():
+                spec = quantized_spec(spec, self.precision.working, self.mesh.device)
         if spec.forward is not None:
             spec.forward.compiled = compiled
         for block in spec.blocks:
             tune_block(block, checkpointing, compiled, spec.shapes_vary)
+        return spec
 
     def micro_batch_limits(self) -> MicroBatchLimits:
         return MicroBatchLimits.of(self.config, self._auto_tokens)

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
 from megatrain.models.hf.internals import LazyTensors, to_module_layout
+from megatrain.models.hf.quantized_files import dequantized, require_plain
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -63,9 +64,11 @@ def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> 
 
 def read_pretrained(model: PreTrainedModel, files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
     """The files' tensors under the model's own names, tied ones once. The model is left as it is."""
-    if getattr(model.config, "quantization_config", None):
-        raise UserError("the model's weights are quantized; set model.path to its unquantized release")
-    return under_model_names(model, _tensors_in(files))
+    parameters = dict(model.named_parameters())
+    for name, tensor in under_model_names(model, dequantized(_tensors_in(files))):
+        if name in parameters:
+            require_plain(name, tensor)
+        yield name, tensor
 
 
 def fingerprint_weights(files: list[Path]) -> str:

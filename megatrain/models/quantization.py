@@ -1,0 +1,146 @@
+"""`model.quantize`: a meta model's frozen matrices, replaced by packed ones that engines can shard."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from megatrain.distributed.shards import Placement
+from megatrain.errors import UserError
+from megatrain.kernels import nf4
+from megatrain.models.hf.architecture import find_blocks, text_backbone
+from megatrain.models.lora import is_adapter
+from megatrain.models.spec import ModelSpec
+
+_PACKED = "_nf4"
+
+
+def quantizable(model: PreTrainedModel) -> dict[str, bool]:
+    """The blocks' linear layers and experts, each weight with whether its rows are whole NF4 blocks.
+
+    Routers are left out: they are small, and their choices are sensitive.
+    """
+    in_blocks = {inner for block in find_blocks(text_backbone(model)) for inner in block.modules()}
+    found = {}
+    for path, owner in model.named_modules():
+        is_router = not {"gate", "router"}.isdisjoint(path.split("."))
+        if owner not in in_blocks or is_adapter(path) or is_router:
+            continue
+        axes = 2 if isinstance(owner, nn.Linear | Conv1D) else 3 if hasattr(owner, "has_gate") else None
+        for name, weight in owner.named_parameters(recurse=False):
+            if weight.ndim == axes:
+                found[f"{path}.{name}"] = _by_rows(owner, weight).shape[-1] % nf4.BLOCK == 0
+    return found
+
+
+def as_quantized(model: nn.Module, name: str, weight: Tensor) -> Tensor:
+    """In fp32, the values that the model's weight of that name has once it is quantized."""
+    owner = _owner(model, name)
+    values = nf4.dequantize(nf4.quantize(_by_rows(owner, weight)), weight.new_empty(0, dtype=torch.float32))
+    return _by_rows(owner, values).contiguous()
+
+
+def quantized_spec(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> ModelSpec:
+    """Of a model that is already split. Its weights are quantized whole, one at a time, as they are read."""
+    owners = {name: _owner(spec.module, name) for name in spec.quantized}
+    placements = dict(
+        (name + _PACKED, _packed_placement(name, owners[name], at)) if name in owners else (name, at)
+        for name, at in spec.placements.items()
+    )
+    pack_weights(spec.module, spec.quantized, dtype)
+
+    def weights(names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in spec.weights(dict.fromkeys(name.removesuffix(_PACKED) for name in names).keys()):
+            if name in owners:
+                yield name + _PACKED, nf4.quantize(_by_rows(owners[name], weight.to(device)))
+            else:
+                yield name, weight
+
+    return replace(spec, weights=weights, placements=placements)
+
+
+def pack_weights(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
+    """Give a meta model's weights their packed shapes. Its code goes on reading them, in `dtype`."""
+    experts: dict[str, list[str]] = {}
+    for name in names:
+        owner, (path, _, attribute) = _owner(model, name), name.rpartition(".")
+        if attribute not in owner._parameters:  # Another pipeline stage's.
+            continue
+        *rows, columns = _by_rows(owner, owner._parameters[attribute]).shape
+        packed = torch.empty(*rows, _bytes(columns), dtype=torch.uint8, device="meta")
+        # In the weight's own place, since a split model's parameters are joined in their order.
+        owner._parameters = dict(
+            (key + _PACKED, nn.Parameter(packed, False)) if key == attribute else (key, each)
+            for key, each in owner._parameters.items()
+        )
+        if isinstance(owner, nn.Linear | Conv1D):
+            owner.__class__ = _packed_class(type(owner), dtype)
+        else:
+            experts.setdefault(path, []).append(attribute)
+    for path, attributes in experts.items():
+        # peft's wrappers read the weights too, so they run inside.
+        outer = model.get_submodule(path.partition(".base_layer")[0])
+        outer.forward = partial(_run_experts, outer.forward, model.get_submodule(path), attributes)
+
+
+@cache
+def _packed_class(kind: Any, dtype: torch.dtype) -> type:
+    def weight(layer: Any) -> Tensor:
+        return _by_rows(layer, nf4.dequantize(layer.weight_nf4, layer.weight_nf4.new_empty(0, dtype=dtype)))
+
+    def forward(layer: Any, inputs: Tensor) -> Tensor:
+        return nf4.linear(inputs, layer.weight_nf4, layer.bias)
+
+    is_plain = kind.forward in (nn.Linear.forward, Conv1D.forward)
+    return type(
+        kind.__name__, (kind,), {"weight": property(weight), **({"forward": forward} if is_plain else {})}
+    )
+
+
+@torch.compiler.disable
+def _run_experts(
+    forward: Callable[..., Any], experts: Any, names: list[str], *args: Any, **kwargs: Any
+) -> Any:
+    """Backward runs them again, or each layer's whole experts would be kept for it."""
+
+    def on_whole_weights(hidden: Tensor, *rest: Any, **named: Any) -> Any:
+        like = hidden.new_empty(0)
+        whole = {name: nf4.dequantize(getattr(experts, name + _PACKED), like) for name in names}
+        with patch.dict(experts._buffers, whole):
+            return forward(hidden, *rest, **named)
+
+    if not torch.is_grad_enabled():
+        return on_whole_weights(*args, **kwargs)
+    return checkpoint(on_whole_weights, *args, use_reentrant=False, **kwargs)
+
+
+def _packed_placement(name: str, owner: nn.Module, at: Placement) -> Placement:
+    order = -1 if isinstance(owner, Conv1D) else 1
+    (*rows, columns), (*own_rows, own) = at.shape[::order], at.region[::order]
+    if own.start % nf4.BLOCK or own.stop % nf4.BLOCK:
+        raise UserError(
+            f"model.quantize: parallel.tensor cuts the {columns} columns of {name} inside a block of "
+            f"{nf4.BLOCK} values; pick a degree that divides {columns // nf4.BLOCK}, or another split"
+        )
+    region = (*own_rows, range(_bytes(own.start), _bytes(own.stop)))
+    return replace(at, shape=(*rows, _bytes(columns)), region=region, is_trained=False, dtype=torch.uint8)
+
+
+def _bytes(columns: int) -> int:
+    return columns // nf4.BLOCK * nf4.BLOCK_BYTES
+
+
+def _owner(model: nn.Module, name: str) -> Any:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _by_rows(owner: nn.Module, weight: Any) -> Tensor:
+    """GPT-2 stores its matrices transposed."""
+    return weight.T if isinstance(owner, Conv1D) else weight
