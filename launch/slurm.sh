@@ -8,6 +8,7 @@
 #SBATCH --job-name=megatrain
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
@@ -28,10 +29,12 @@ trap 'out_of_time=true; touch -- "$run_folder/STOP"' USR1
 # On preemption Slurm signals torchrun too, and requeues by itself. This script only has to outlast the save.
 trap : TERM
 
+# As a variable, since older versions of torchrun refuse the flag.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE_S:-600}
 srun --kill-on-bad-exit=1 torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-auto}" \
     --rdzv-backend c10d --rdzv-endpoint "$first_host:${PORT:-29400}" --rdzv-id "$SLURM_JOB_ID" \
-    --max-restarts "${MAX_RESTARTS:-3}" --shutdown-timeout "${GRACE_S:-600}" \
+    --max-restarts "${MAX_RESTARTS:-3}" \
     "$@" --output_dir "$run_folder" &
 training=$!
 

@@ -23,3 +23,10 @@ def printable(text: str) -> str:
 def listed(items: Iterable[str], most: int = 12) -> str:
     shown = [item if item.isprintable() else repr(item) for item in items]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def in_lines(items: Iterable[str], most: int = 12) -> str:
+    """Each on an indented line of its own."""
+    lines = list(items)
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {one_line(line)}" for line in lines[:most] + more)

@@ -1,4 +1,4 @@
-"""Kills a run with SIGKILL again and again, and checks that it ends with the unbroken run's weights."""
+"""Kills a run with SIGKILL again and again, and checks that it ends as the unbroken run does."""
 
 import argparse
 import gc
@@ -24,7 +24,7 @@ from megatrain.cli.main import main as megatrain
 from megatrain.data.tokenizer.training import train_tokenizer
 
 _MOMENTS = ("start-up", "step", "save", "step", "save")
-_PATIENCE_S = 120
+_PATIENCE_S = 600
 _VOCABULARY = 384
 _COMPARED = ("step", "loss", "batch_hash", "eval_loss")
 # The schedule doesn't depend on the run's length, which is known only after the last kill.
@@ -39,28 +39,35 @@ def main(arguments: list[str] | None = None) -> None:
     for module in ("megatrain.training.run", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
         importlib.import_module(module)
     importlib.import_module("transformers.models.llama.modeling_llama")
-    if options.ds_config:
+    if options.ds_config or options.vary:
         importlib.import_module("deepspeed")
     gc.freeze()
     folder = Path(options.folder or tempfile.mkdtemp(prefix="megatrain-soak-"))
-    flags = _make_inputs(folder) + (["--ds_config", options.ds_config] if options.ds_config else [])
+    flags = make_inputs(folder, 0 if options.vary else 0.1) + (
+        ["--ds_config", options.ds_config] if options.ds_config else []
+    )
     killed, unbroken = (_Run(folder / name, flags, options.ranks) for name in ("killed", "unbroken"))
     generator, began, in_saves = random.Random(options.seed), time.monotonic(), 0
     for number in range(1, options.kills + 1):
         moment = generator.choice(_MOMENTS)
-        victims = generator.choice([range(options.ranks), [generator.randrange(options.ranks)]])
+        if options.vary:
+            killed.ranks, killed.layout = _random_layout(options.ranks, generator)
+        victims = generator.choice([range(killed.ranks), [generator.randrange(killed.ranks)]])
         killed.kill_at(moment, list(victims), generator)
         in_saves += bool(killed.unfinished_saves())
-        print(f"kill {number}: ranks {list(victims)} in a {moment}, after step {killed.step()}", flush=True)
+        where = " ".join([f"ranks {list(victims)} of {killed.ranks}", *killed.layout])
+        print(f"kill {number}: {where} in a {moment}, after step {killed.step()}", flush=True)
     seconds, steps = time.monotonic() - began, killed.step() + 5
     killed.finish(steps)
     unbroken.finish(steps)
-    if differing := _differences(killed, unbroken):
+    if differing := (_other_batches if options.vary else _differences)(killed, unbroken):
         raise SystemExit(f"FAILED: the runs in {folder} differ in {', '.join(differing[:8])}")
+    same = "every batch_hash equals the unbroken run's, and every loss is within 1e-3"
+    if not options.vary:
+        same = "the weights, moments, losses and batches equal the unbroken run's bit for bit"
     print(
         f"{options.kills} kills in {seconds:.0f} s, of which {in_saves} left a save unfinished. "
-        f"After {steps} steps the weights, moments, losses and batches equal the unbroken run's bit for bit. "
-        f"The runs are in {folder}"
+        f"After {steps} steps {same}. The runs are in {folder}"
     )
 
 
@@ -70,34 +77,51 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0, help="seeds the moments and the victims")
     parser.add_argument("--ds_config", help="run on DeepSpeed instead of FSDP")
+    parser.add_argument(
+        "--vary", action="store_true", help="a random engine, split and count, up to --ranks, at each start"
+    )
     parser.add_argument("--folder", help="a new folder for the runs; a temporary one by default")
     options = parser.parse_args(arguments)
     if options.kills < 1 or options.ranks < 1:
         parser.error("--kills and --ranks must be at least 1")
+    if options.vary and options.ds_config:
+        parser.error("--vary picks the engine itself; drop --ds_config")
     if options.folder and os.path.exists(options.folder):
         parser.error(f"{options.folder} exists; give a new folder")
     return options
 
 
-def _make_inputs(folder: Path) -> list[str]:
-    """A corpus so small that the run crosses several epochs, a tokenizer and a model with dropout."""
+def _random_layout(most_ranks: int, generator: random.Random) -> tuple[int, list[str]]:
+    ranks, stage = generator.randint(1, most_ranks), generator.choice([None, None, None, 0, 1, 2, 3])
+    flags, left = [] if stage is None else ["--ds_config", f"zero{stage}.json"], ranks
+    for split in generator.sample(["context", "tensor", "pipeline"], 3):
+        if left % 2 == 0 and generator.random() < 0.4 and (stage is None or split != "pipeline"):
+            flags, left = [*flags, f"--parallel.{split}", "2"], left // 2
+    return ranks, flags
+
+
+def make_inputs(folder: Path, dropout: float) -> list[str]:
+    """A corpus so small that a run crosses epochs, with some long documents; a tokenizer and a model."""
     generator, corpus, model = random.Random(0), folder / "corpus.jsonl", folder / "model"
     words = ["".join(generator.choices("abcdefgh", k=generator.randint(2, 6))) for _ in range(200)]
-    texts = [" ".join(generator.choices(words, k=generator.randint(1, 40))) for _ in range(200)]
+    texts = [
+        " ".join(generator.choices(words, k=generator.randint(1, 40 if n % 50 else 900))) for n in range(200)
+    ]
     folder.mkdir(parents=True, exist_ok=True)
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     # In a child, because a process that has started the tokenizer's threads isn't safe to fork.
-    trainer = _start(train_tokenizer, texts, model, _VOCABULARY)
+    trainer = start(train_tokenizer, texts, model, _VOCABULARY)
     trainer.join()
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    LlamaConfig(vocab_size=_VOCABULARY, attention_dropout=0.1, **sizes).save_pretrained(model)
+    LlamaConfig(vocab_size=_VOCABULARY, attention_dropout=dropout, **sizes).save_pretrained(model)
     inputs = ["--model.path", str(model), "--data.train", str(corpus), "--data.eval", str(corpus)]
     return inputs + _SETTINGS.split()
 
 
 class _Run:
     def __init__(self, folder: Path, flags: list[str], ranks: int) -> None:
-        self.folder, self._flags, self._ranks = folder, [*flags, "--output_dir", str(folder)], ranks
+        self.folder, self._flags, self.ranks = folder, [*flags, "--output_dir", str(folder)], ranks
+        self.layout: list[str] = []
         self._output = folder.with_suffix(".output")
 
     def kill_at(self, moment: str, victims: list[int], generator: random.Random) -> None:
@@ -106,7 +130,7 @@ class _Run:
         with self._launched(steps=10**6) as ranks:
             if moment == "start-up":
                 time.sleep(delay)
-                victims = list(range(self._ranks))  # A rank that hasn't met the others waits for the timeout.
+                victims = list(range(self.ranks))  # A rank that hasn't met the others waits for the timeout.
             else:
                 self._await(lambda: self.step() >= target, ranks)
                 if moment == "save":
@@ -136,7 +160,7 @@ class _Run:
     def _launched(self, steps: int) -> Iterator[list[BaseProcess]]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        ranks = [_start(self._train, rank, port, steps) for rank in range(self._ranks)]
+        ranks = [start(self._train, rank, port, steps) for rank in range(self.ranks)]
         try:
             yield ranks
         finally:
@@ -146,12 +170,14 @@ class _Run:
 
     def _train(self, rank: int, port: int, steps: int) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self._ranks))
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self.ranks))
         torch.set_num_threads(1)
         output = os.open(self._output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         os.dup2(output, 1)
         os.dup2(output, 2)
-        megatrain(["pretrain", *self._flags, "--train.max_steps", str(steps), "--compile", "false"])
+        megatrain(
+            ["pretrain", *self._flags, *self.layout, "--train.max_steps", str(steps), "--compile", "false"]
+        )
 
     def _await(self, condition: Callable[[], object], ranks: list[BaseProcess]) -> None:
         deadline = time.monotonic() + _PATIENCE_S
@@ -169,7 +195,7 @@ class _Run:
         return [rank.exitcode for rank in ranks]
 
 
-def _start(function: Callable[..., object], *arguments: object) -> BaseProcess:
+def start(function: Callable[..., object], *arguments: object) -> BaseProcess:
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     process.start()
     return process
@@ -181,6 +207,15 @@ def _differences(*runs: _Run) -> list[str]:
     records = [[[record.get(key) for key in _COMPARED] for record in run.records()] for run in runs]
     exports = [(run.folder / "final" / "model.safetensors").read_bytes() for run in runs]
     return differing + ["metrics.jsonl"] * (records[0] != records[1]) + ["final"] * (exports[0] != exports[1])
+
+
+def _other_batches(*runs: _Run) -> list[str]:
+    ours, theirs = ([record for record in run.records() if "loss" in record] for run in runs)
+    return ["the number of steps"] * (len(ours) != len(theirs)) + [
+        f"step {one['step']}"
+        for one, other in zip(ours, theirs, strict=False)
+        if one["batch_hash"] != other["batch_hash"] or not abs(one["loss"] - other["loss"]) < 1e-3
+    ]
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -109,13 +109,13 @@ class Merge:
         self.is_untied = any(self._owners[name] in tied for name in {*self._layers, *self._copies})
         self.names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
 
-    def tensors(self, base: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(self, base: list[Path], names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """The base's weights with the adapter in them, one at a time."""
         shapes, found = tensor_shapes(self.model), {}
         expected = {name: shapes[self._owners[name]] for name in self.names}
         for name, weight in self._unmerged(base):
             found[name] = tuple(weight.shape)
-            if found[name] == expected[name]:
+            if found[name] == expected[name] and name in names:
                 yield name, self._merged(name, weight)
         if differences := describe_differences(found, "the weights", expected, "the architecture"):
             raise UserError(f"{self._adapter.path} and its base don't make a whole model:\n{differences}")

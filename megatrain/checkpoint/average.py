@@ -38,7 +38,7 @@ def _check_alike(one: Checkpoint, other: Checkpoint) -> None:
 
 
 def _means(models: list[ModelWeights]) -> Iterator[tuple[str, torch.Tensor]]:
-    *earlier, newest = (iter(model.tensors) for model in models)
+    *earlier, newest = (iter(model.read(model.shapes)) for model in models)
     for name, tensor in newest:
         total = tensor.to(torch.float64, copy=True)
         for stream in earlier:

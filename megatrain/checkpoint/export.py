@@ -1,8 +1,12 @@
 """Writing a checkpoint as a Hugging Face folder."""
 
 import json
+import math
 import os
-from collections.abc import Iterable
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import chain, pairwise
 from pathlib import Path
 
 import torch
@@ -11,11 +15,13 @@ from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONF
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.checkpoint.weights import ModelWeights, cast_floats
-from megatrain.checkpoint.writer import in_batches, written_aside
+from megatrain.checkpoint.writer import aside_of, in_batches, written_aside
 from megatrain.data.tokenizer.portable import with_portable_model
+from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
-from megatrain.io.storage import Folder
-from megatrain.models.hf.internals import to_file_layout
+from megatrain.io.shared_folder import ranks_sharing
+from megatrain.io.storage import Folder, storage_errors
+from megatrain.models.hf.internals import converted_together, to_file_layout
 from megatrain.models.hf.weight_files import ADAPTER_FILE
 
 SHARD_BYTES = 2 * 10**9
@@ -24,6 +30,10 @@ EXPORT_DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16"), torch.float16),
 }
+_MOST_WRITERS = 256
+
+_Part = tuple[str, dict[str, int]]
+"""A file that has yet to be numbered, and the bytes of each tensor in it."""
 
 
 def export_checkpoint(
@@ -46,20 +56,65 @@ def export_checkpoint(
     with written_aside(Path(out), replace) as aside:
         folder = Folder.at(aside)
         if adapter:
-            files = _write_adapter(checkpoint, folder, target)
+            for name, data in _write_adapter(checkpoint, folder, target).items():
+                folder.write(name, [data])
         else:
             weights = ModelWeights.of(checkpoint, trust_remote_code, allow_pickle)
-            files = _write_model(weights, folder, target, shard_bytes)
-        for name, data in files.items():
-            folder.write(name, [data])
+            _complete(
+                weights,
+                folder,
+                target,
+                _write_parts(weights, list(weights.shapes), folder, 0, target, shard_bytes),
+            )
 
 
-def export_weights(weights: ModelWeights, out: Path) -> None:
-    """In their own type, replacing what is there."""
-    with written_aside(out, replace=True) as aside:
-        folder = Folder.at(aside)
-        for name, data in _write_model(weights, folder, None, SHARD_BYTES).items():
-            folder.write(name, [data])
+def export_together(
+    open_weights: Callable[[], ModelWeights], out: Path, ranks: Ranks, is_wanted: bool
+) -> None:
+    """Collective. The ranks that share a folder divide its files, and replace what is there.
+
+    `is_wanted` counts on the first rank of those that share one.
+    """
+    sharing = ranks_sharing(out.parent, ranks)[:_MOST_WRITERS]
+    wanted, token = ranks.gather_integers([is_wanted])[sharing[0]][0], ranks.broadcast(secrets.token_hex(4))
+    writer = sharing.index(ranks.rank) if wanted and ranks.rank in sharing else None
+    with ExitStack() as stack:
+        with ranks.patiently():
+            if writer == 0:
+                stack.enter_context(written_aside(out, replace=True, token=token))
+        folder = Folder.at(aside_of(out, token))
+        with ranks.patiently(), storage_errors(f"write {out}"):
+            if writer is not None:
+                weights = open_weights()
+                shares = _shares(weights, len(sharing), SHARD_BYTES)
+                for names in shares[writer : writer + 1]:
+                    parts = _write_parts(weights, names, folder, writer, None, SHARD_BYTES)
+                    folder.write(f"{writer}.parts", [json.dumps(parts).encode()])
+        with ranks.patiently(), storage_errors(f"write {out}"):
+            if writer == 0:
+                lists = [Path(folder.inner, f"{each}.parts") for each in range(len(shares))]
+                _complete(
+                    weights, folder, None, [part for path in lists for part in json.loads(path.read_bytes())]
+                )
+                for path in lists:
+                    path.unlink()
+                stack.close()
+
+
+def _shares(weights: ModelWeights, writers: int, shard_bytes: int) -> list[list[str]]:
+    """Each writer's tensors, about whole files of them. A small model needs only the first writer."""
+    model, shapes = weights.model, weights.shapes
+    files: list[list[str]] = [[]]
+    size = 0
+    for group in converted_together(model, shapes) if model else [[name] for name in shapes]:
+        more = sum(math.prod(shapes[name]) for name in group) * weights.dtype.itemsize
+        if files[-1] and size + more > shard_bytes:
+            files, size = [*files, []], 0
+        files[-1] += group
+        size += more
+    count = min(writers, len(files))
+    bounds = [len(files) * each // count for each in range(count + 1)]
+    return [list(chain(*files[first:end])) for first, end in pairwise(bounds)]
 
 
 def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | None) -> dict[str, bytes]:
@@ -76,30 +131,34 @@ def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | 
     return files
 
 
-def _write_model(
-    weights: ModelWeights, folder: Folder, dtype: torch.dtype | None, shard_bytes: int
-) -> dict[str, bytes]:
-    weights.change_config(dtype=str(dtype or weights.dtype).removeprefix("torch."))
-    tensors = weights.in_dtype(dtype)
+def _write_parts(
+    weights: ModelWeights,
+    names: list[str],
+    folder: Folder,
+    writer: int,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+) -> list[_Part]:
+    tensors, parts = weights.in_dtype(dtype, set(names)), []
     if weights.model is not None:
-        tensors = to_file_layout(weights.model, weights.names, tensors)
-    _write_shards(folder, tensors, shard_bytes)
-    return with_portable_model(weights.files)
+        tensors = to_file_layout(weights.model, names, tensors)
+    for number, batch in enumerate(in_batches(tensors, shard_bytes)):
+        write_safetensors(folder, f"{writer}-{number}.part", batch)
+        parts.append((f"{writer}-{number}.part", {key: tensor.nbytes for key, tensor in batch.items()}))
+    return parts
 
 
-def _write_shards(folder: Folder, tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
-    total_bytes = 0
-    for batch in in_batches(tensors, shard_bytes):
-        write_safetensors(folder, f"{len(shards)}.part", batch)
-        shards.append(list(batch))
-        total_bytes += sum(tensor.nbytes for tensor in batch.values())
+def _complete(weights: ModelWeights, folder: Folder, dtype: torch.dtype | None, parts: list[_Part]) -> None:
     # The files' names hold their count, which is known only now.
-    count, weight_map = len(shards), {}
-    for index, keys in enumerate(shards):
+    count, weight_map = len(parts), {}
+    for index, (part, sizes) in enumerate(parts):
         name = "model.safetensors" if count == 1 else f"model-{index + 1:05d}-of-{count:05d}.safetensors"
-        os.rename(Path(folder.inner, f"{index}.part"), Path(folder.inner, name))
-        weight_map.update(dict.fromkeys(keys, name))
+        os.rename(Path(folder.inner, part), Path(folder.inner, name))
+        weight_map.update(dict.fromkeys(sizes, name))
     if count > 1:
+        total_bytes = sum(sum(sizes.values()) for _, sizes in parts)
         content = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         folder.write("model.safetensors.index.json", [json.dumps(content, indent=2).encode()])
+    weights.change_config(dtype=str(dtype or weights.dtype).removeprefix("torch."))
+    for name, data in with_portable_model(weights.files).items():
+        folder.write(name, [data])

@@ -1,19 +1,31 @@
 """The manifest: what a checkpoint holds, where each box of a tensor lies, and every file's checksum."""
 
+import base64
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from megatrain.errors import UserError
+from megatrain.io.integer_table import Table, pack_table, unpack_table
 
 MANIFEST = "manifest.json"
 STATE = "state.json"
 MODEL_FOLDER = "model"
 FORMAT = "megatrain"
-VERSION = 1
+VERSION = 2
+_PARTS_PER_TABLE = 128
+
+Shape = Sequence[int]
 
 
 class DamagedCheckpoint(UserError):
@@ -28,41 +40,34 @@ class StoredFile(NamedTuple):
 
 
 class StoredBox(NamedTuple):
-    file: str
+    tensor: int
+    file: int
     start: int
-    offsets: list[int]
-    shape: list[int]
+    offsets: Shape
+    shape: Shape
 
 
 @dataclass
 class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
-    boxes: list[StoredBox]
+    tables: list[str] = field(default_factory=list)
+    """Packed, as thousands of ranks make millions of boxes."""
+
+    def boxes(self) -> Table:
+        """A row for each: its file's two numbers, its first byte, its offsets and its shape."""
+        columns = 3 + 2 * len(self.shape)
+        return np.concatenate(
+            [np.zeros((0, columns), np.int64), *(unpack_table(t, columns) for t in self.tables)]
+        )
 
 
 @dataclass
 class Manifest:
-    """Of a whole checkpoint, or of one rank's part while it is being saved."""
-
-    files: dict[str, StoredFile]
-    tensors: dict[str, StoredTensor]
-
-    def absorb(self, part: "Manifest") -> None:
-        self.files.update(part.files)
-        for key, tensor in part.tensors.items():
-            known = self.tensors.setdefault(key, StoredTensor(tensor.shape, tensor.dtype, []))
-            if not known.boxes:
-                known.dtype = tensor.dtype
-            if known.shape != tensor.shape or (tensor.boxes and known.dtype != tensor.dtype):
-                raise ValueError(f"the ranks disagree on the shape or type of {key}")
-            known.boxes += tensor.boxes
-
-    def check_coverage(self) -> None:
-        for key, tensor in self.tensors.items():
-            stored, whole = sum(math.prod(box.shape) for box in tensor.boxes), math.prod(tensor.shape)
-            if stored != whole:
-                raise ValueError(f"the ranks hold {stored} elements of {key}, which has {whole}")
+    files: dict[str, StoredFile] = field(default_factory=dict)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    entries: dict[str, int] = field(default_factory=dict)
+    """For each value that a rank saved by itself, that rank."""
 
     def encode(self) -> bytes:
         content = {
@@ -70,6 +75,7 @@ class Manifest:
             "version": VERSION,
             "files": {name: file._asdict() for name, file in self.files.items()},
             "tensors": {key: vars(tensor) for key, tensor in self.tensors.items()},
+            "entries": self.entries,
         }
         return _canonical({**content, "sha256": hashlib.sha256(_canonical(content)).hexdigest()})
 
@@ -80,15 +86,111 @@ class Manifest:
             checksum = content.pop("sha256")
             if checksum != hashlib.sha256(_canonical(content)).hexdigest():
                 raise DamagedCheckpoint(path, f"{MANIFEST} doesn't match its own checksum")
-            if (content["format"], content["version"]) != (FORMAT, VERSION):
+            if content["format"] != FORMAT or content["version"] not in range(1, VERSION + 1):
                 raise UserError(
                     f"the checkpoint {path} has format version {content['version']!r}, and this megatrain "
-                    f"reads version {VERSION}; upgrade megatrain"
+                    f"reads up to version {VERSION}; upgrade megatrain"
                 )
             files = {_inside(name): StoredFile(**file) for name, file in content["files"].items()}
-            return cls(files, {key: _tensor(entry, files) for key, entry in content["tensors"].items()})
+            tensors = {key: _tensor(entry) for key, entry in content["tensors"].items()}
+            return cls(files, tensors, content.get("entries", {}))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(path, f"{MANIFEST} can't be read ({error!r})") from None
+
+
+class Part(NamedTuple):
+    """What one rank has written."""
+
+    number: int
+    files: dict[str, StoredFile]
+    entries: list[str]
+    tensors: str
+    """Each one's key, shape and type, as compressed JSON. Most ranks have the same."""
+    boxes: str
+    """A packed table of a tensor's place in that list and then `StoredTensor.boxes`, padded to `axes`."""
+    axes: int
+
+    @classmethod
+    def of(
+        cls,
+        number: int,
+        files: dict[str, StoredFile],
+        tensors: list[tuple[str, Shape, str | None]],
+        boxes: list[StoredBox],
+    ) -> "Part":
+        axes = max((len(shape) for _, shape, _ in tensors), default=0)
+        rows = [
+            [box.tensor, number, box.file, box.start, *box.offsets, *[0] * gap, *box.shape, *[1] * gap]
+            for box in boxes
+            for gap in [axes - len(box.shape)]
+        ]
+        listing = base64.b64encode(zlib.compress(json.dumps(tensors).encode())).decode()
+        return cls(number, files, [], listing, pack_table(np.reshape(rows, (-1, 4 + 2 * axes))), axes)
+
+
+class ManifestBuilder:
+    """Joins the ranks' parts, and never has a Python object for each box."""
+
+    def __init__(self) -> None:
+        self._manifest = Manifest()
+        self._numbers: dict[str, int] = {}
+        self._listings: dict[str, Table] = {}
+        self._typed: set[str] = set()
+        self._elements: Counter[str] = Counter()
+        self._pending: list[Table] = []
+
+    def add(self, part: Part) -> None:
+        manifest = self._manifest
+        manifest.files.update({name: StoredFile(*file) for name, file in part.files.items()})
+        for key in part.entries:
+            manifest.entries.setdefault(key, part.number)
+        if part.tensors not in self._listings:
+            listing = json.loads(zlib.decompress(base64.b64decode(part.tensors)))
+            self._listings[part.tensors] = np.array([self._enter(*tensor) for tensor in listing], np.int64)
+        boxes = unpack_table(part.boxes, 4 + 2 * part.axes)
+        boxes[:, 0] = self._listings[part.tensors][boxes[:, 0]]
+        if self._pending and (
+            len(self._pending) >= _PARTS_PER_TABLE or self._pending[0].shape[1] != boxes.shape[1]
+        ):
+            self._pack()
+        self._pending.append(boxes)
+
+    def finish(self) -> Manifest:
+        self._pack()
+        for key, tensor in self._manifest.tensors.items():
+            if self._elements[key] != (whole := math.prod(tensor.shape)):
+                raise ValueError(f"the ranks hold {self._elements[key]} elements of {key}, which has {whole}")
+        return self._manifest
+
+    def _enter(self, key: str, shape: Shape, dtype: str | None) -> int:
+        known = self._manifest.tensors.setdefault(key, StoredTensor(tuple(shape), "F32"))
+        if dtype and key not in self._typed:
+            known.dtype = dtype
+            self._typed.add(key)
+        if known.shape != tuple(shape) or dtype not in (None, known.dtype):
+            raise ValueError(f"the ranks disagree on the shape or type of {key}")
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _pack(self) -> None:
+        if not self._pending:
+            return
+        boxes, self._pending = np.concatenate(self._pending), []
+        boxes, axes = boxes[np.argsort(boxes[:, 0], kind="stable")], (boxes.shape[1] - 4) // 2
+        bounds = np.searchsorted(boxes[:, 0], np.arange(len(self._numbers) + 1)).tolist()
+        for (key, tensor), (first, end) in zip(self._manifest.tensors.items(), pairwise(bounds), strict=True):
+            if first < end:
+                own, count = boxes[first:end], len(tensor.shape)
+                shapes = own[:, 4 + axes : 4 + axes + count]
+                tensor.tables.append(pack_table(np.hstack([own[:, 1 : 4 + count], shapes])))
+                self._elements[key] += int(shapes.prod(axis=1).sum())
+
+
+def tensor_file(part: int, index: int) -> str:
+    return f"rank_{part:05d}_{index}.safetensors"
+
+
+def entry_file(part: int) -> str:
+    return f"rank_{part:05d}.json"
 
 
 def _canonical(content: dict[str, Any]) -> bytes:
@@ -101,8 +203,12 @@ def _inside(name: str) -> str:
     return name
 
 
-def _tensor(entry: dict[str, Any], files: dict[str, StoredFile]) -> StoredTensor:
-    boxes = [StoredBox(*box) for box in entry["boxes"]]
-    if any(box.file not in files for box in boxes):
-        raise ValueError("a tensor lies in a file that is not listed")
-    return StoredTensor(tuple(entry["shape"]), entry["dtype"], boxes)
+def _tensor(entry: dict[str, Any]) -> StoredTensor:
+    tensor = StoredTensor(tuple(entry["shape"]), entry["dtype"], entry.get("tables", []))
+    if boxes := entry.get("boxes"):  # Version 1 lists them one by one.
+        rows = [
+            [*map(int, re.findall(r"\d+", file)), start, *offsets, *shape]
+            for file, start, offsets, shape in boxes
+        ]
+        tensor.tables = [pack_table(rows)]
+    return tensor

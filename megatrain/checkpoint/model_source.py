@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,15 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, Adapter, Merge
-from megatrain.checkpoint.export import export_weights
+from megatrain.checkpoint.export import export_together
+from megatrain.checkpoint.locations import located
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.config.stages import CUSTOM
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import (
     is_tied,
@@ -37,6 +39,7 @@ from megatrain.models.hf.weight_files import (
     find_weight_files,
     fingerprint_weights,
     has_weight_files,
+    owner_names,
     read_adapter_file,
     read_pretrained,
     tied_once,
@@ -50,7 +53,7 @@ class ModelSource:
     def __init__(self, path: str, settings: ModelConfig, with_adapter: bool = True) -> None:
         """Without `with_adapter`, one that lies beside the weights is passed over."""
         self._settings, self._path = settings, os.path.expanduser(path)
-        path = self._path
+        path = located(self._path)
         if os.path.isfile(path):
             raise UserError(
                 f"model.path: {path} is a file; give the folder that holds the model's config.json"
@@ -85,7 +88,9 @@ class ModelSource:
             origin = folder / "base" / _ORIGIN
             if origin.is_file() and origin.read_text() == path:
                 return cls(str(origin.parent), config.model)
-            if _is_missing_folder(path) and any(folder.glob("checkpoints/latest")):
+            if _is_missing_folder(located(os.path.expanduser(path))) and any(
+                folder.glob("checkpoints/latest")
+            ):
                 return cls(str(folder), config.model)
         return cls(path, config.model)
 
@@ -188,11 +193,35 @@ class ModelSource:
     def has_weights(self) -> bool:
         return not self._settings.from_scratch and bool(self.checkpoint or self._adapter or self.files)
 
-    def read(self, meta_model: PreTrainedModel) -> Iterable[tuple[str, torch.Tensor]]:
-        """The tensors that an export of it would hold."""
+    def read(
+        self, meta_model: PreTrainedModel, names: Collection[str] | None = None
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that an export of it would hold. It may leave out those that aren't in `names`."""
         if self.checkpoint is None and self._adapter is None:
             return read_pretrained(meta_model, self.files)
-        return tied_once(meta_model, self._whole_model().in_dtype())
+        if names is not None:
+            names = {*names, *(name for name, owner in owner_names(meta_model).items() if owner in names)}
+        return tied_once(meta_model, self._whole_model().in_dtype(names=names))
+
+    def fill(self, meta_model: PreTrainedModel, shards: Mapping[str, Shard]) -> list[str]:
+        """Reads just the shards' bytes of those tensors that a checkpoint has as they are; names them."""
+        if self.checkpoint is None or self._adapter or not self.has_weights:
+            return []
+        stored, dtype = self.checkpoint, self._whole_model().dtype
+        twice = {
+            owner
+            for name, owner in owner_names(meta_model).items()
+            if name != owner and f"model/{name}" in stored.shapes
+        }
+        fitting = {
+            key: shard
+            for name, shard in shards.items()
+            if stored.shapes.get(key := f"model/{name}") == tuple(shard.shape)
+            and stored.dtype_of(key) == dtype
+            and name not in twice
+        }
+        stored.fill(fitting)
+        return [key.removeprefix("model/") for key in fitting]
 
     def _whole_model(self) -> ModelWeights:
         if self.checkpoint:
@@ -211,20 +240,23 @@ class ModelSource:
 
     def kept_in(self, folder: Path, ranks: Ranks) -> "ModelSource":
         """Collective. The same model in plain weight files: pruning can remove a checkpoint's weights."""
-        if not ((self.checkpoint or self._adapter) and self.has_weights):
+        with ranks.patiently():
+            needs_copy = bool((self.checkpoint or self._adapter) and self.has_weights)
+        # A host that a resume adds lacks the copy that the others have.
+        if not ranks.reduce_integers([needs_copy], "max")[0]:
             return self
+        export_together(self._weights_to_keep, folder, ranks, needs_copy)
+        with ranks.together():
+            return ModelSource(str(folder), self._settings)
 
-        def copy() -> None:
-            weights = self._whole_model()
-            if self.checkpoint is None:
-                weights.files["generation_config.json"] = self.generation_config().to_json_string().encode()
-                with suppress(UserError):  # Then the run has a `model.tokenizer`.
-                    weights.files |= tokenizer_files(self.tokenizer(), self._merge.model.config.model_type)
-            weights.files[_ORIGIN] = str(self._settings.path).encode()
-            export_weights(weights, folder)
-
-        ranks.on_rank_zero(copy)
-        return ModelSource(str(folder), self._settings)
+    def _weights_to_keep(self) -> ModelWeights:
+        weights = self._whole_model()
+        if self.checkpoint is None:
+            weights.files["generation_config.json"] = self.generation_config().to_json_string().encode()
+            with suppress(UserError):  # Then the run has a `model.tokenizer`.
+                weights.files |= tokenizer_files(self.tokenizer(), self._merge.model.config.model_type)
+        weights.files[_ORIGIN] = str(self._settings.path).encode()
+        return weights
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.location, self.revision, self._settings.trust_remote_code)

@@ -6,7 +6,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,10 +16,18 @@ from typing import Any
 import torch
 import yaml
 
-from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, DamagedCheckpoint, Manifest
+from megatrain.checkpoint.manifest import (
+    MANIFEST,
+    MODEL_FOLDER,
+    STATE,
+    DamagedCheckpoint,
+    Manifest,
+    entry_file,
+)
 from megatrain.checkpoint.series import STEP_NAME, Series
 from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
 from megatrain.io.storage import CHUNK_BYTES, Folder, storage_errors
@@ -27,10 +36,24 @@ PARALLEL_READS = 8
 ALONE = Ranks()
 
 
+class _Entries(Mapping[str, Any]):
+    def __init__(self, keys: dict[str, str], read: Callable[[str], Any]) -> None:
+        self._keys, self._read = keys, read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(self._keys[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
 class Checkpoint:
     """A complete checkpoint. Opening one checks its files' lengths; `verify` checks their contents."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, checks_lengths: bool = True) -> None:
         self.folder = folder
         self.path = folder.path
         with self._read_errors():
@@ -38,10 +61,12 @@ class Checkpoint:
             if data is None:
                 raise DamagedCheckpoint(self.path, f"{MANIFEST} is missing")
             self.manifest = Manifest.decode(data, self.path)
-            self._check_lengths()
+            if checks_lengths and is_first_on_host():
+                self._check_lengths()
             self.state: dict[str, Any] = json.loads(self._read_file(STATE))
         self.shapes = {key: tensor.shape for key, tensor in self.manifest.tensors.items()}
         self._downloaded: Path | None = None
+        self._entries: dict[int, dict[str, Any]] = {}
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Checkpoint":
@@ -80,7 +105,7 @@ class Checkpoint:
     def read(self, key: str) -> torch.Tensor:
         """One whole tensor, in its stored type."""
         tensor = torch.empty(self.shapes[key], dtype=self.dtype_of(key), device="cpu")
-        self._fill({key: Shard.whole(tensor)})
+        self.fill({key: Shard.whole(tensor)})
         return tensor
 
     def load_into(self, shards: Mapping[str, Shard], prefix: str) -> None:
@@ -90,7 +115,22 @@ class Checkpoint:
         shapes = {key: tuple(shard.shape) for key, shard in wanted.items()}
         if differences := describe_differences(stored, "the checkpoint", shapes, "the model"):
             raise UserError(f"the checkpoint {self.path} doesn't fit the model:\n{differences}")
-        self._fill(wanted)
+        self.fill(wanted)
+
+    def entries(self, prefix: str) -> Mapping[str, Any]:
+        """What ranks saved by themselves under keys that start so. A file is read when it is needed."""
+        keys = {key.removeprefix(prefix): key for key in self.manifest.entries if key.startswith(prefix)}
+        return _Entries(keys, lambda key: self._entries_of(self.manifest.entries[key])[key])
+
+    def _entries_of(self, rank: int) -> dict[str, Any]:
+        if rank not in self._entries:
+            with self._read_errors():
+                self._entries[rank] = json.loads(self._read_file(entry_file(rank)))
+        return self._entries[rank]
+
+    def data_position(self) -> Mapping[str, Any] | None:
+        shared = (self.state.get("data") or {}).get("position")
+        return None if shared is None else ChainMap(shared, self.entries("position/"))  # type: ignore[arg-type]
 
     def model_files(self) -> dict[str, bytes]:
         """The model's config and tokenizer files, by their names in a Hugging Face folder."""
@@ -114,15 +154,15 @@ class Checkpoint:
     def verify(self, ranks: Ranks = ALONE) -> None:
         """Check every file against its checksum. The ranks divide the files, and all raise if one fails."""
         largest_first = sorted(self.manifest.files, key=lambda name: (-self.manifest.files[name].size, name))
-        with ranks.together(), self._read_errors(), ThreadPoolExecutor(PARALLEL_READS) as pool:
+        with ranks.patiently(), self._read_errors(), ThreadPoolExecutor(PARALLEL_READS) as pool:
             ours = list(pool.map(self._fault_of, largest_first[ranks.rank :: ranks.size]))
         if faults := [fault for part in ranks.gather(ours) for fault in part if fault]:
             raise DamagedCheckpoint(self.path, listed(faults))
 
-    def _fill(self, shards: Mapping[str, Shard]) -> None:
+    def fill(self, shards: Mapping[str, Shard]) -> None:
         tensors = self.manifest.tensors
-        boxes = [(key, box) for key, shard in shards.items() for box in shard.boxes]
-        reads = [read for key, box in boxes for read in plan_reads(tensors[key], box)]
+        held = {key: shard.boxes for key, shard in shards.items() if shard.boxes}
+        reads = (read for key, boxes in held.items() for read in plan_reads(tensors[key], boxes))
         with self._read_errors():
             if self.folder.is_local:
                 for read in reads:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +18,7 @@ from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
+from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
 from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
 from megatrain.models import lora
@@ -37,7 +38,7 @@ from megatrain.models.hf.rotary import raise_position_count
 from megatrain.models.hf.weight_files import owner_names
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.quantization import as_quantized, quantizable
-from megatrain.models.spec import ModelSpec
+from megatrain.models.spec import DivisibleWeights, ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -248,7 +249,7 @@ class StartingModel:
         ids += self.tokenizer.convert_tokens_to_ids(list(self.config.chat.special_tokens))
         model = self._plain(scalar_head=False)
         head = _name_of(model, model.get_output_embeddings())
-        weight = next((tensor for name, tensor in self.source.read(model) if name == head), None)
+        weight = next((tensor for name, tensor in self.source.read(model, [str(head)]) if name == head), None)
         untrained = [] if weight is None else lora.untrained_rows(weight, sorted(set(ids)))
         return list(self.tokenizer.convert_ids_to_tokens(untrained))
 
@@ -320,7 +321,8 @@ class StartingModel:
         path = self._paths[scalar_head]
         if changed or any(map(lora.is_adapter, shapes)):
             path = confirm_path(model, path, device)
-        weights, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
+        whole, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
+        weights = DivisibleWeights(whole, partial(self._fill, construct), partial(self._drawn, construct))
         blocks, quantized = find_blocks(text_backbone(model)), self.quantized_names(model)
         return ModelSpec(model, blocks, weights, bool(self.chat), forward, quantized=quantized)
 
@@ -357,7 +359,8 @@ class StartingModel:
         quantized = self.quantized_names(meta_model) if magnitudes else []
         wanted = {lora.name_in_base(name): name for name in names if not lora.is_adapter(name)}
         if self.source.has_weights:
-            for plain, tensor in self.source.read(meta_model):
+            needed = {*wanted, *(owners[weight] for weight in magnitudes.values())}
+            for plain, tensor in self.source.read(meta_model, needed):
                 for name in [name for name, weight in magnitudes.items() if owners[weight] == plain]:
                     weight = self._fitted(plain, tensor, meta_model.get_parameter(plain).shape)
                     weight = as_quantized(meta_model, plain, weight) if plain in quantized else weight
@@ -372,6 +375,16 @@ class StartingModel:
         yield from (
             (wanted[plain], tensor) for plain, tensor in initial_weights(meta_model, wanted, seed, device)
         )
+
+    def _fill(self, construct: Any, shards: Mapping[str, Shard]) -> list[str]:
+        names = {lora.name_in_base(name): name for name in shards if not lora.is_adapter(name)}
+        filled = self.source.fill(construct(), {plain: shards[name] for plain, name in names.items()})
+        return [names[plain] for plain in filled]
+
+    def _drawn(self, construct: Any, names: Collection[str]) -> list[str]:
+        if self.source.has_weights:
+            return []
+        return [name for name, _ in construct().named_parameters() if name in names]
 
     def _fitted(self, name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         if tensor.shape == shape:

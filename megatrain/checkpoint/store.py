@@ -1,6 +1,7 @@
 """A run's checkpoints: saving them in the background, and finding the one to resume from."""
 
 import contextlib
+import json
 import logging
 import secrets
 import threading
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatrain.checkpoint.lease import Lease, read_owner
-from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, ManifestBuilder, entry_file
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.series import Retention, Series
 from megatrain.checkpoint.writer import HostCopy, Receipts, seal, small_files, write_part
@@ -81,17 +82,27 @@ class CheckpointStore:
         return None
 
     def save(
-        self, step: int, tensors: Mapping[str, Shard], state: Mapping[str, Any], files: Mapping[str, bytes]
+        self,
+        step: int,
+        tensors: Mapping[str, Shard],
+        state: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        entries: Mapping[str, Any] | None = None,
     ) -> None:
-        """Start a save. On return the tensors may change. `state` and `files` count on the first rank."""
+        """Start a save. On return the tensors may change.
+
+        `state` and `files` count on the first rank. `entries` are JSON values that each rank saves by itself.
+        """
         self.claim()
         self.wait()
         name, token = self._ranks.on_rank_zero(lambda: self._begin(step))
         with self._ranks.together():
             small = small_files(state, files) if self._ranks.is_first else {}
+            if entries:
+                small[entry_file(self._ranks.rank)] = json.dumps(entries).encode()
             source = self._host_copy.take(tensors) if self._config.background else tensors
         self._save = _Save(step, name, Receipts(self._root / name, token))
-        arguments = (self._save, source, small)
+        arguments = (self._save, source, small, list(entries or ()))
         threading.Thread(target=self._write, args=arguments, name="checkpoint-save", daemon=True).start()
         if not self._config.background:
             self.wait()
@@ -104,12 +115,13 @@ class CheckpointStore:
         """Return when the last save is complete, or raise its error on every rank."""
         if (save := self._save) is None:
             return
-        save.part_written.wait()
         try:
-            self._ranks.raise_any(save.error)
-            save.receipts.give_up_in(VISIBILITY_S)
-            save.ended.wait()
-            self._ranks.raise_any(save.error)
+            for event in (save.part_written, save.ended):
+                with self._ranks.patiently():
+                    event.wait()
+                    if save.error:
+                        raise save.error
+                save.receipts.give_up_in(VISIBILITY_S)
         except Exception:
             self._end(save, patience_s=0)
             raise
@@ -145,9 +157,9 @@ class CheckpointStore:
 
     def _open_verified(self, step: int) -> Checkpoint:
         checkpoint, fault = None, None
-        with self._ranks.together():
+        with self._ranks.patiently():
             try:
-                checkpoint = Checkpoint(self._series.folder_of(step))
+                checkpoint = Checkpoint(self._series.folder_of(step), checks_lengths=self._ranks.is_first)
             except DamagedCheckpoint as damage:
                 fault = damage.fault
         fault = next(filter(None, self._ranks.gather(fault)), None)
@@ -162,18 +174,22 @@ class CheckpointStore:
             self._lease.check()
             return [self._series.begin(step, token), token]
 
-    def _write(self, save: _Save, tensors: Mapping[str, Shard], small: Mapping[str, bytes]) -> None:
+    def _write(
+        self, save: _Save, tensors: Mapping[str, Shard], small: Mapping[str, bytes], entries: list[str]
+    ) -> None:
         folder = self._root / save.name
         try:
             with self._save_errors(save.step):
-                part = write_part(folder, self._ranks.rank, tensors, small)
+                part = write_part(folder, self._ranks.rank, tensors, small, entries)
                 if not self._ranks.is_first:
-                    save.receipts.leave(self._ranks.rank, part)
+                    save.receipts.leave(part)
                     return
                 save.part_written.set()
-                save.receipts.collect(part, self._ranks.size)
+                manifest = ManifestBuilder()
+                manifest.add(part)
+                save.receipts.collect(manifest, self._ranks.size)
                 self._lease.check()
-                seal(folder, part)
+                seal(folder, manifest)
                 self._series.commit(save.step, save.name)
             self._prune(save.step)
         except Exception as error:

@@ -7,9 +7,18 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest, StoredBox, StoredFile, StoredTensor
+from megatrain.checkpoint.manifest import (
+    DamagedCheckpoint,
+    Part,
+    Shape,
+    StoredBox,
+    StoredFile,
+    StoredTensor,
+    tensor_file,
+)
 from megatrain.distributed.shards import Box, Shard
 from megatrain.io.storage import CHUNK_BYTES, Folder
 
@@ -35,18 +44,27 @@ def boxes_to_save(shard: Shard) -> list[Box]:
     return [] if shard.is_replica else [box for box in shard.boxes if box.values.numel()]
 
 
-def write_shards(folder: Folder, tensors: Mapping[str, Shard], part: int) -> Manifest:
+def write_shards(folder: Folder, tensors: Mapping[str, Shard], part: int) -> Part:
     """Write one rank's shards. A file holds a key once, so a tensor's k-th box goes to the k-th file."""
-    manifest = Manifest({}, {})
-    files: dict[int, dict[str, Box]] = {}
+    by_file: dict[int, dict[str, Box]] = {}
+    listing: list[tuple[str, Shape, str | None]] = []
     for key, shard in tensors.items():
-        dtype = shard.boxes[0].values.dtype if shard.boxes else torch.float32
-        manifest.tensors[key] = StoredTensor(tuple(shard.shape), DTYPE_NAMES[dtype], [])
-        for index, box in enumerate(boxes_to_save(shard)):
-            files.setdefault(index, {})[key] = box
-    for index, boxes in files.items():
-        _write_boxes(folder, f"rank_{part:05d}_{index}.safetensors", boxes, manifest)
-    return manifest
+        saved = boxes_to_save(shard)
+        typed = saved if math.prod(shard.shape) else shard.boxes
+        listing.append((key, tuple(shard.shape), DTYPE_NAMES[typed[0].values.dtype] if typed else None))
+        for index, box in enumerate(saved):
+            by_file.setdefault(index, {})[key] = box
+    files, stored, numbers = {}, [], {key: number for number, key in enumerate(tensors)}
+    for index, boxes in by_file.items():
+        sharding = json.dumps({key: {"saved_offsets": box.offsets} for key, box in boxes.items()})
+        values, name = {key: box.values for key, box in boxes.items()}, tensor_file(part, index)
+        header, starts = _lay_out(values, {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding})
+        files[name] = write_checksummed(folder, name, _chunks(header, [values[key] for key in starts]))
+        stored += [
+            StoredBox(numbers[key], index, starts[key], box.offsets, box.values.shape)
+            for key, box in boxes.items()
+        ]
+    return Part.of(part, files, listing, stored)
 
 
 def write_checksummed(folder: Folder, name: str, chunks: Iterable[bytes | memoryview]) -> StoredFile:
@@ -67,16 +85,6 @@ def write_safetensors(folder: Folder, name: str, tensors: Mapping[str, torch.Ten
     """An ordinary safetensors file, written straight from the tensors' memory and synced."""
     header, starts = _lay_out(tensors, {})
     folder.write(name, _chunks(header, [tensors[key] for key in starts]))
-
-
-def _write_boxes(folder: Folder, name: str, boxes: dict[str, Box], manifest: Manifest) -> None:
-    sharding = json.dumps({key: {"saved_offsets": box.offsets} for key, box in boxes.items()})
-    values = {key: box.values for key, box in boxes.items()}
-    header, starts = _lay_out(values, {"DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding})
-    manifest.files[name] = write_checksummed(folder, name, _chunks(header, [values[key] for key in starts]))
-    for key, box in boxes.items():
-        stored = StoredBox(name, starts[key], list(box.offsets), list(box.values.shape))
-        manifest.tensors[key].boxes.append(stored)
 
 
 def _lay_out(tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> tuple[bytes, dict[str, int]]:
@@ -122,24 +130,21 @@ class RangedRead(NamedTuple):
         self.target.copy_(values.as_strided(self.target.shape, self.strides))
 
 
-def plan_reads(tensor: StoredTensor, wanted: Box) -> Iterator[RangedRead]:
-    """The reads that fill `wanted`: one for each stored box that it overlaps, cut up where that is large."""
-    dtype = DTYPES[tensor.dtype]
-    for stored in tensor.boxes:
-        lows = [max(ours.start, at) for ours, at in zip(wanted.slices, stored.offsets, strict=True)]
-        ends = [at + size for at, size in zip(stored.offsets, stored.shape, strict=True)]
-        highs = [min(ours.stop, end) for ours, end in zip(wanted.slices, ends, strict=True)]
-        if any(low >= high for low, high in zip(lows, highs, strict=True)):
-            continue
-        overlap = zip(lows, highs, wanted.offsets, strict=True)
-        target = wanted.values.detach()[tuple(slice(low - at, high - at) for low, high, at in overlap)]
-        strides = [math.prod(stored.shape[axis + 1 :]) for axis in range(len(stored.shape))]
-        first = sum(
-            (low - at) * stride for low, at, stride in zip(lows, stored.offsets, strides, strict=True)
-        )
-        yield from _in_chunks(
-            RangedRead(stored.file, stored.start + first * dtype.itemsize, dtype, strides, target)
-        )
+def plan_reads(tensor: StoredTensor, wanted: Iterable[Box]) -> Iterator[RangedRead]:
+    """The reads that fill boxes: one for each stored box that they overlap, cut up where that is large."""
+    dtype, stored = DTYPES[tensor.dtype], tensor.boxes()
+    offsets, shapes = np.split(stored[:, 3:], 2, axis=1)
+    for box in wanted:
+        corner = np.array(box.offsets, np.int64)
+        lows = np.maximum(offsets, corner)
+        highs = np.minimum(offsets + shapes, corner + np.array(box.values.shape, np.int64))
+        for row in np.flatnonzero((lows < highs).all(axis=1)).tolist():
+            part, index, start = stored[row, :3].tolist()
+            sides = map(slice, (lows[row] - corner).tolist(), (highs[row] - corner).tolist())
+            strides = [math.prod(shapes[row, axis + 1 :].tolist()) for axis in range(len(corner))]
+            start += int(((lows[row] - offsets[row]) * strides).sum()) * dtype.itemsize
+            target = box.values.detach()[tuple(sides)]
+            yield from _in_chunks(RangedRead(tensor_file(part, index), start, dtype, strides, target))
 
 
 def _in_chunks(read: RangedRead) -> Iterator[RangedRead]:

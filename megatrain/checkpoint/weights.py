@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from megatrain.models.hf.weight_files import tensor_shapes
 class ModelWeights:
     model: PreTrainedModel | None
     """On the meta device. None for a model whose code is the user's own, which keeps its names."""
-    names: list[str]
-    tensors: Iterable[tuple[str, torch.Tensor]]
+    shapes: dict[str, tuple[int, ...]]
+    read: Callable[[Collection[str]], Iterable[tuple[str, torch.Tensor]]]
+    """Gives the tensors of these names, and reads little of the others."""
     files: dict[str, bytes]
     dtype: torch.dtype
     """The type that the model was trained in."""
@@ -36,8 +38,11 @@ class ModelWeights:
             raise UserError(f"{checkpoint.path} holds no model weights")
         dtype = _commonest_float(checkpoint)
         if not checkpoint.state.get("base"):
-            tensors = ((name, checkpoint.read(f"model/{name}")) for name in shapes)
-            return cls(_matching_model(checkpoint, files), list(shapes), tensors, files, dtype)
+
+            def read(names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+                return ((name, checkpoint.read(f"model/{name}")) for name in shapes if name in names)
+
+            return cls(_matching_model(checkpoint, files), shapes, read, files, dtype)
         model = empty_model(checkpoint.model_folder(), trust_remote_code=trust_remote_code)
         merge = Merge(Adapter.of(checkpoint), model)
         del files[ADAPTER_CONFIG]
@@ -47,19 +52,24 @@ class ModelWeights:
     def merged(
         cls, merge: Merge, base: list[Path], files: dict[str, bytes], dtype: torch.dtype
     ) -> "ModelWeights":
-        weights = cls(merge.model, merge.names, merge.tensors(base), files, dtype)
+        tensors = merge.model.state_dict()
+        shapes = {name: tuple(tensors[name].shape) for name in merge.names}
+        weights = cls(merge.model, shapes, partial(merge.tensors, base), files, dtype)
         if merge.is_untied:
             text = json.loads(files["config.json"]).get("text_config") or {}
             untied = {"tie_word_embeddings": False}
             weights.change_config(**untied, **({"text_config": text | untied} if text else {}))
         return weights
 
-    def in_dtype(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    def in_dtype(
+        self, dtype: torch.dtype | None = None, names: Collection[str] | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        tensors = self.read(self.shapes if names is None else names)
         if self.model is None:
-            return cast_floats(self.tensors, dtype, set())
+            return cast_floats(tensors, dtype, set())
         # Buffers, such as a router's bias, keep their precision in a 16-bit model.
         buffers = {name for name, _ in self.model.named_buffers()}
-        return cast_floats(self.tensors, dtype or self.dtype, buffers)
+        return cast_floats(tensors, dtype or self.dtype, buffers)
 
     def change_config(self, **changes: Any) -> None:
         if "config.json" in self.files:

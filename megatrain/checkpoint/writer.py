@@ -7,53 +7,67 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, Manifest
+from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, ManifestBuilder, Part
 from megatrain.checkpoint.tensor_files import boxes_to_save, write_checksummed, write_shards
 from megatrain.distributed.shards import Box, Shard
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder, storage_errors
 
 PART_BYTES = 1 << 30
+_ALIGNMENT = 64
+_PARALLEL_REQUESTS = 32
+_RECEIPTS_AT_ONCE = 256
 
 
 class HostCopy:
     """A rank's shards in host memory, from which a save is written while training goes on.
 
-    Buffers are kept between saves: faulting in or pinning fresh pages takes longer than the copy.
+    The buffer is kept between saves: faulting in or pinning fresh pages takes longer than the copy.
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def take(self, tensors: Mapping[str, Shard]) -> dict[str, Shard]:
-        spare, self._buffers = self._buffers, {}
-        copies, devices = {}, set()
-        for key, shard in tensors.items():
-            boxes = []
-            for index, box in enumerate(boxes_to_save(shard)):
-                buffer = self._buffers[key, index] = _buffer_for(box.values, spare.pop((key, index), None))
-                boxes.append(
-                    Box(box.offsets, buffer.copy_(box.values.detach(), non_blocking=box.values.is_cuda))
-                )
-                devices.add(box.values.device)
-            copies[key] = Shard(shard.shape, tuple(boxes))
+        saved = {key: boxes_to_save(shard) for key, shard in tensors.items()}
+        values = [box.values for boxes in saved.values() for box in boxes]
+        starts = list(accumulate((-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in values), initial=0))
+        devices = {each.device for each in values if each.is_cuda}
+        if len(self._buffer) < starts[-1]:
+            self._buffer = torch.empty(starts[-1], dtype=torch.uint8, device="cpu")
+            if devices:
+                _pin(self._buffer)
+        copies = (
+            self._buffer[at : at + each.nbytes]
+            .view(each.dtype)
+            .view(each.shape)
+            .copy_(each.detach(), each.is_cuda)
+            for at, each in zip(starts, values, strict=False)
+        )
+        shards = {
+            key: Shard(tensors[key].shape, tuple(Box(box.offsets, next(copies)) for box in boxes))
+            for key, boxes in saved.items()
+        }
         for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        return copies
+            torch.cuda.synchronize(device)
+        return shards
 
 
-def _buffer_for(values: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
-    if spare is not None and (spare.shape, spare.dtype) == (values.shape, values.dtype):
-        return spare
-    return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda)
+def _pin(buffer: torch.Tensor) -> None:
+    """In place, since PyTorch's pinned allocator rounds each size up to a power of two."""
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+    weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
 
 
 def small_files(state: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -62,16 +76,21 @@ def small_files(state: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[st
 
 
 def write_part(
-    folder: Folder, part: int, tensors: Mapping[str, Shard], files: Mapping[str, bytes]
-) -> Manifest:
-    manifest = write_shards(folder, tensors, part)
-    manifest.files.update({name: write_checksummed(folder, name, [data]) for name, data in files.items()})
-    return manifest
+    folder: Folder,
+    number: int,
+    tensors: Mapping[str, Shard],
+    files: Mapping[str, bytes],
+    entries: Sequence[str] = (),
+) -> Part:
+    """`entries` are the keys in the rank's own JSON file, which is among `files`."""
+    part = write_shards(folder, tensors, number)
+    part.files.update({name: write_checksummed(folder, name, [data]) for name, data in files.items()})
+    return part._replace(entries=list(entries))
 
 
-def seal(folder: Folder, manifest: Manifest) -> None:
+def seal(folder: Folder, parts: ManifestBuilder) -> None:
     """Write the manifest, which makes the checkpoint complete."""
-    manifest.check_coverage()
+    manifest = parts.finish()
     (folder / MODEL_FOLDER).sync()
     folder.sync()
     folder.publish(MANIFEST, manifest.encode())
@@ -79,19 +98,19 @@ def seal(folder: Folder, manifest: Manifest) -> None:
 
 
 class Receipts:
-    """Each rank but the first leaves the manifest of its part, once that part is safely written."""
+    """Each rank but the first leaves the description of its part, once that part is safely written."""
 
     def __init__(self, folder: Folder, token: str) -> None:
         self._folder, self._token = folder, token
         self._deadline = math.inf
 
-    def leave(self, rank: int, part: Manifest) -> None:
-        self._folder.publish(self._name(rank), part.encode())
+    def leave(self, part: Part) -> None:
+        self._folder.publish(self._name(part.number), json.dumps(part).encode())
 
     def give_up_in(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
-    def collect(self, manifest: Manifest, rank_count: int) -> None:
+    def collect(self, manifest: ManifestBuilder, rank_count: int) -> None:
         """Wait for the other ranks, and add their parts to `manifest`."""
         names = [self._name(rank) for rank in range(1, rank_count)]
         pause_s = 0.005
@@ -100,9 +119,15 @@ class Receipts:
                 raise TimeoutError(f"the files of {len(missing)} of {rank_count} ranks never appeared")
             time.sleep(pause_s)
             pause_s = min(1.3 * pause_s, 0.5)
-        for name in names:
-            manifest.absorb(Manifest.decode(self._folder.read(name) or b"", self._folder.path))
-            self._folder.remove_file(name)
+        with ThreadPoolExecutor(1 if self._folder.is_local else _PARALLEL_REQUESTS) as pool:
+            for first in range(0, len(names), _RECEIPTS_AT_ONCE):
+                for receipt in list(pool.map(self._take, names[first : first + _RECEIPTS_AT_ONCE])):
+                    manifest.add(Part(*json.loads(receipt)))
+
+    def _take(self, name: str) -> bytes:
+        receipt = self._folder.read(name) or b""
+        self._folder.remove_file(name)
+        return receipt
 
     def _name(self, rank: int) -> str:
         return f"rank_{rank:05d}.{self._token}.done"
@@ -116,10 +141,10 @@ def write_checkpoint(
 ) -> None:
     """Write whole tensors as a checkpoint, from one process that holds only one file's worth at a time."""
     with written_aside(out) as aside:
-        folder, manifest = Folder.at(aside), Manifest({}, {})
+        folder, manifest = Folder.at(aside), ManifestBuilder()
         for part, batch in enumerate(in_batches(tensors, PART_BYTES)):
-            manifest.absorb(write_part(folder, part, {key: Shard.whole(batch[key]) for key in batch}, {}))
-        manifest.absorb(write_part(folder, 0, {}, small_files(state, files)))
+            manifest.add(write_part(folder, part, {key: Shard.whole(batch[key]) for key in batch}, {}))
+        manifest.add(write_part(folder, 0, {}, small_files(state, files)))
         seal(folder, manifest)
 
 
@@ -145,20 +170,23 @@ def refuse_occupied(out: Path) -> None:
         raise UserError(f"{out} already exists and is not an empty folder; remove it or choose another")
 
 
+def aside_of(out: Path, token: str) -> Path:
+    target = out.resolve()
+    return target.parent / f".{target.name}.{token}.writing"
+
+
 @contextmanager
-def written_aside(out: Path, replace: bool = False) -> Iterator[Path]:
+def written_aside(out: Path, replace: bool = False, token: str | None = None) -> Iterator[Path]:
     """A folder that becomes `out` if the block succeeds, and vanishes if it doesn't."""
     with storage_errors(f"write {out}"):
         target = out.resolve()
-        if replace:
-            _clear_leftovers(target)
-        else:
+        _clear_leftovers(target)
+        if not replace:
             refuse_occupied(out)
         # A mount point can't be renamed over, and the working folder shouldn't be.
         fills_in_place = not replace and (target.is_mount() or target == Path.cwd())
-        aside = (
-            target if fills_in_place else target.parent
-        ) / f".{target.name}.{secrets.token_hex(4)}.writing"
+        aside = aside_of(out, token or secrets.token_hex(4))
+        aside = target / aside.name if fills_in_place else aside
         aside.mkdir(parents=True)
         try:
             yield aside
@@ -183,5 +211,7 @@ def _rename_over(aside: Path, target: Path, replace: bool) -> None:
 
 def _clear_leftovers(target: Path) -> None:
     """Remove what a killed process had written aside."""
-    for path in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.writing"):
+    pattern = f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}"
+    places = [(target.parent, "writing"), (target.parent, "old"), (target, "writing")]
+    for path in [path for folder, kind in places for path in folder.glob(f"{pattern}.{kind}")]:
         shutil.rmtree(path, ignore_errors=True)

@@ -64,7 +64,7 @@ def _open_preview(stage: str, arguments: list[str]) -> _Preview:
             stage, merge(explicit, nest(dict.fromkeys(keys, f"{DEMO_ASSETS}/model"))), is_demo
         )
     task.configure_run(config)
-    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1)
+    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1, exact_lines=True)
     return _Preview(task, task.open_data_loader(config.data, plan))
 
 

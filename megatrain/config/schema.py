@@ -369,8 +369,8 @@ class Config(Section):
     """Seeds the initial weights, the data order and every random draw."""
     resume: Annotated[str, BeforeValidator(_resume_mode)] = "auto"
     """`auto`, `never`, `required`, or the path of a checkpoint to branch from."""
-    new_data: bool = False
-    """On resume, accept changed data: keep weights, optimizer and schedule, and read it from its start."""
+    new_data: Literal["continue"] | bool = False
+    """On resume, accept changed data: `true` reads it from its start, `continue` keeps the place."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block. `auto` compiles where the run is long enough to gain."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -88,6 +88,14 @@ class LoaderPlan:
     """The whole position to go on from; None starts at the beginning."""
     digest: Callable[[Any], bytes] | None = None
     """Applied to each row in the background, since a row of images is slow to digest."""
+    catalog: Any = None
+    """The files that the order was laid out over; by default those that are there now."""
+    order: int | None = None
+    """The order's version; by default the position's, or the newest."""
+    most_rows: int | None = None
+    """No more than this will be asked for."""
+    exact_lines: bool = False
+    """Name skipped rows by their line, even if that means reading a file twice."""
 
 
 class Loader(Protocol[Row]):

@@ -32,7 +32,7 @@ _MOST_TRIED = 10_000
 def open_packed_loader(data: DataConfig, tokenizer: Any, plan: LoaderPlan) -> Loader[TokenRow]:
     """Rows of `seq_len` tokens for pretraining, from a `transformers` tokenizer."""
     return BackgroundLoader(
-        PackedBatches(data, DocumentEncoder(tokenizer), plan), data.queue_size, plan.digest
+        PackedBatches(data, DocumentEncoder(tokenizer, data.seq_len), plan), data.queue_size, plan.digest
     )
 
 

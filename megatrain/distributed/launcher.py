@@ -14,8 +14,26 @@ def is_restart() -> bool:
     )
 
 
+def is_first_on_host() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def torchrun_chose_one_thread() -> bool:
+    """As it does unless the user has set a number. A process's first environment shows which."""
+    if not is_under_torchrun() or os.environ.get("OMP_NUM_THREADS") != "1":
+        return False
+    try:
+        return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return False
+
+
+def core_count() -> int:
+    return min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
 
 
 @cache

@@ -4,11 +4,15 @@ import contextlib
 import io
 import logging
 import os
+import random
 import re
 import secrets
 import shutil
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import tenacity
@@ -20,9 +24,16 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 16 << 20
 RETRY_DELAYS_S = (0.25, 1, 2, 4, 8, 15, 30, 60)
+STALL_S = 20.0
+"""A wait for data is reported after this long."""
+SILENCE_S = 60.0
+"""A request is made again after this long without a byte."""
+_LONGEST_ASKED_WAIT_S = 900
 _MOST_BYTES_WITHOUT_RANGES = 256 << 20
 
 _log = logging.getLogger(__name__)
+pending_reads: dict[int, str] = {}
+"""For each thread that waits for a remote request, what it is reading."""
 
 
 def shown_path(path: str) -> str:
@@ -52,36 +63,100 @@ def open_file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
     with storage_errors(f"open {shown_path(url)}"):
+        if url.startswith(("http://", "https://")):
+            from aiohttp import ClientTimeout
+
+            timeout = ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
+            configured = fsspec.config.conf.get(url.partition(":")[0], {}).get("client_kwargs", {})
+            return fsspec.core.url_to_fs(url, client_kwargs={"timeout": timeout} | configured)
         return fsspec.core.url_to_fs(url)
 
 
 def with_retries(action: Callable[[], T], name: str, retries: int | None = None) -> T:
     """Runs a remote request, with longer and longer waits after failures that may pass."""
-
-    def warn(state: Any) -> None:
-        cause = describe(state.outcome.exception())
-        _log.warning("reading %s failed (%s); trying again in %g s", name, cause, state.next_action.sleep)
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: not _is_permanent(error)),
-        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_DELAYS_S)),
-        stop=tenacity.stop_after_attempt(1 + len(RETRY_DELAYS_S[:retries])),
-        before_sleep=warn,
-        reraise=True,
-    )
     try:
-        return retrying(action)
+        return retried(action, name, lambda error: not _is_permanent(error), retries)
+    except UserError:
+        raise
     except Exception as error:  # each file system raises its own client's errors
         cause = describe(error.__cause__ or error)
         raise UserError(f"can't read {name}: {cause}. Check the address and your access.") from error
 
 
+def retried(
+    action: Callable[[], T], name: str, may_pass: Callable[[BaseException], bool], retries: int | None = None
+) -> T:
+    def wait_s(state: Any) -> float:
+        # Spread out, or all ranks would be refused again together.
+        asked_s = _asked_wait_s(state.outcome.exception()) * random.SystemRandom().uniform(1, 1.2)
+        return max(RETRY_DELAYS_S[min(state.attempt_number, len(RETRY_DELAYS_S)) - 1], asked_s)
+
+    def is_over(state: Any) -> bool:
+        is_told_to_wait = status_of(state.outcome.exception()) == 429
+        return state.attempt_number > len(RETRY_DELAYS_S[: None if is_told_to_wait else retries])
+
+    def warn(state: Any) -> None:
+        cause = describe(state.outcome.exception())
+        _log.warning("reading %s failed (%s); trying again in %.3g s", name, cause, state.next_action.sleep)
+
+    retry = tenacity.retry_if_exception(may_pass)
+    with _pending(name):
+        return tenacity.Retrying(retry=retry, wait=wait_s, stop=is_over, before_sleep=warn, reraise=True)(
+            action
+        )
+
+
+@contextlib.contextmanager
+def _pending(name: str) -> Iterator[None]:
+    thread = threading.current_thread()
+    notice = threading.Timer(STALL_S, _log.warning, ("Waiting for %s, for %g s so far", name, STALL_S))
+    if thread is threading.main_thread():  # The loop speaks for the threads that make batches.
+        notice.start()
+    pending_reads[id(thread)] = name
+    try:
+        yield
+    finally:
+        notice.cancel()
+        pending_reads.pop(id(thread), None)
+
+
+def _reply(error: BaseException | None) -> tuple[int, Any] | None:
+    """The status and headers of the HTTP reply behind an error, however a library has wrapped it."""
+    while error is not None:
+        reply: Any = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
+        if isinstance(status := getattr(reply, "status", None) or getattr(reply, "status_code", None), int):
+            return status, getattr(reply, "headers", None) or {}
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def status_of(error: BaseException) -> int | None:
+    return (_reply(error) or [None])[0]
+
+
+def is_busy(error: BaseException) -> bool:
+    return status_of(error) in (408, 429, 500, 502, 503, 504)
+
+
+def _asked_wait_s(error: BaseException) -> float:
+    status, headers = _reply(error) or (0, {})
+    asked = headers.get("Retry-After", "")
+    if not asked and status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))):
+        asked = reset[1]
+    try:
+        seconds = int(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
+    except ValueError:
+        return 0
+    return min(seconds, _LONGEST_ASKED_WAIT_S)
+
+
 def _is_permanent(error: BaseException) -> bool:
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         return _is_permanent(error.__cause__)  # fsspec reports any failed HTTP look-up as a missing file
-    status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
-    refused = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-    lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
+    if (status := status_of(error)) in (408, 429):
+        return False
+    refused = status is not None and 400 <= status < 500
+    lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError | UserError)
     return refused or lasting or not isinstance(error, Exception)  # such as Ctrl-C
 
 
@@ -97,6 +172,8 @@ class File:
     """The fsspec file system, unless the file is local."""
     content: bytes | None = field(default=None, repr=False)
     """The whole file, where its server can't send a part."""
+    samples: dict[tuple[int, int], str] = field(default_factory=dict, repr=False)
+    """The digests taken of it so far."""
 
     @property
     def name(self) -> str:

@@ -26,8 +26,15 @@ _BYTES = "bytes of the targets"
 
 class Evaluator:
     def __init__(
-        self, learner: Learner, intake: Intake, config: Config, mesh: Mesh, benchmarks: Benchmarks | None
+        self,
+        learner: Learner,
+        intake: Intake,
+        config: Config,
+        mesh: Mesh,
+        benchmarks: Benchmarks | None,
+        order: int | None = None,
     ) -> None:
+        self._order = order
         self._learner, self._intake, self._config, self._mesh = learner, intake, config, mesh
         self.sets, self._benchmarks = eval_sets(config.data), benchmarks
         with mesh.world.together():
@@ -78,6 +85,8 @@ class Evaluator:
             mesh.data.size,
             epochs=1,
             digest=task.digest_row,
+            order=self._order,
+            most_rows=config.eval.max_batches and config.eval.max_batches * config.train.batch_size,
         )
         sums: Counter[str] = Counter()
         own_bytes = 0

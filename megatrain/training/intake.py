@@ -1,6 +1,8 @@
 """Taking a batch, and the agreement on it that opens every step."""
 
 import hashlib
+import logging
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,12 +12,17 @@ from typing import Any, NamedTuple
 
 from megatrain.data.batch import Batch
 from megatrain.data.events import EventWarnings, without_notes
+from megatrain.data.stream.background import BackgroundLoader
+from megatrain.distributed.agreement import MEETING_S
 from megatrain.distributed.mesh import Mesh
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
+from megatrain.io import storage
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.learner import Learner
 from megatrain.training.stopping import REASONS, StopAgreed
 from megatrain.training.task import GlobalBatch
+
+logger = logging.getLogger(__name__)
 
 _HASH_RANGE = 2**63
 BAD_ROWS = "bad_rows.jsonl"
@@ -25,6 +32,7 @@ class _Report(NamedTuple):
     """What each rank tells the others."""
 
     failed: int = 0
+    waiting: int = 0
     stop: int = -1
     weight: int = 0
     micro_batches: int = 0
@@ -113,6 +121,7 @@ class Intake:
     def __init__(self, learner: Learner, mesh: Mesh, bad_rows: BadRowBook) -> None:
         self._task, self._limits, self._mesh, self._bad_rows = learner.task, learner.limits, mesh, bad_rows
         self._warnings = EventWarnings()
+        self.on_meeting: Callable[[int, float], None] = lambda tokens, waited_s: None
         self._started = time.monotonic()
 
     def take(
@@ -123,22 +132,25 @@ class Intake:
         error: Exception | None = None,
     ) -> Taken:
         """Collective. Every rank raises if any asks to stop, or has an error of its own or its loader's."""
-        report = _Report(failed=1)
-        if error is None:
+        began, notice_s, batch = time.monotonic(), storage.STALL_S, None
+        while True:  # The ranks keep meeting while one waits, so that all of them hear a stop request.
             try:
-                began = time.monotonic()
-                batch = next(loader)
-                report = self._report(batch, time.monotonic() - began)
+                if error is None and batch is None and _is_ready(loader):
+                    batch = next(loader)
+                    report = self._report(batch, time.monotonic() - began)
+                elif batch is None:
+                    report = _Report(waiting=1, waited_us=round((time.monotonic() - began) * 1e6))
             except Exception as caught:
                 error = caught
-        if reason := stop_request():
-            report = report._replace(stop=REASONS.index(reason))
-        reports = [_Report(*values) for values in self._mesh.world.gather_integers(report)]
-        # Before errors, since the signal that stops a run may also have ended its loader's worker processes.
-        if (stop := max(report.stop for report in reports)) >= 0:
-            raise StopAgreed(REASONS[stop])
-        if any(report.failed for report in reports):
-            self._mesh.world.raise_any(error)
+            reports = self._agree(report if error is None else _Report(failed=1), stop_request(), error)
+            if not (waiting := [rank for rank, each in enumerate(reports) if each.waiting]):
+                break
+            self.on_meeting(0, 0)
+            if (waited_s := reports[waiting[0]].waited_us / 1e6) >= notice_s:
+                self._say_what_is_awaited(waiting, step, waited_s)
+                notice_s = 2 * waited_s
+        assert batch is not None
+        self.on_meeting(report.tokens, report.waited_us / 1e6)
         most = _Report(*map(max, zip(*reports, strict=True)))
         reports = [_same_rows(replica, step) for replica in self._mesh.by_data_rank(reports)]
         total = _Report(*map(sum, zip(*reports, strict=True)))
@@ -150,6 +162,31 @@ class Intake:
             self._warnings.warn(chain(*self._mesh.data.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
         return replace(batch, counts=without_notes(batch.counts)), agreed, _totals(reports, total, most)
+
+    def _agree(self, report: _Report, stop: str | None, error: Exception | None) -> list[_Report]:
+        report = report._replace(stop=REASONS.index(stop)) if stop else report
+        reports = list(map(_Report._make, self._mesh.world.gather_integers(report)))
+        # Before errors, since the signal that stops a run may also have ended its loader's worker processes.
+        if (agreed := max(report.stop for report in reports)) >= 0:
+            raise StopAgreed(REASONS[agreed])
+        if any(report.failed for report in reports):
+            self._mesh.world.raise_any(error)
+        return reports
+
+    def _say_what_is_awaited(self, ranks: list[int], step: int, waited_s: float) -> None:
+        own = [socket.gethostname(), sorted(set(storage.pending_reads.copy().values()))]
+        host, reads = self._mesh.world.broadcast(own, ranks[0])
+        others = f" and {len(ranks) - 1} more" * (len(ranks) > 1)
+        cause = f"no answer from {listed(reads)}" if reads else "still reading or transforming records"
+        logger.warning(
+            "Step %d has waited %.0f s for data on rank %d (%s)%s: %s",
+            step,
+            waited_s,
+            ranks[0],
+            host,
+            others,
+            cause,
+        )
 
     def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
         sizes = [self._task.measure_row(row) for row in batch.rows]
@@ -173,6 +210,10 @@ class Intake:
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),
         )
+
+
+def _is_ready(loader: Iterator[Batch[Any]]) -> bool:
+    return not isinstance(loader, BackgroundLoader) or loader.is_ready(MEETING_S)
 
 
 def _same_rows(replica: list[_Report], step: int) -> _Report:

@@ -21,6 +21,7 @@ from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
 from megatrain.training.stopping import StopAgreed, StopWatcher
 from megatrain.training.task import GlobalBatch, StepResult
+from megatrain.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Loop:
     reporter: Reporter
     saver: Saver
     watcher: StopWatcher
+    watchdog: Watchdog
     after_step: Sequence[Callable[[Progress, Progress, StepResult], None]]
 
     def run(self, loader: Iterator[Batch[Any]]) -> str | None:
@@ -51,12 +53,12 @@ class Loop:
                 return "train.stop_after"
             try:
                 data = self._take(loader, before.step + 1)
-                lr = state.schedule.rate(_covered(before, data.totals))
+                lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
                 result = self._update(data.agreed, lr)
             except StopAgreed as reason:  # A task may raise it too, before it has changed anything.
                 return str(reason)
 
-            batch, totals = data.batch, data.totals
+            batch, totals = data.batch, state.with_exact_end(data.totals)
             if not result.skipped:
                 state.schedule.advance(_covered(before, totals) + Clock(tokens=result.generated_tokens))
             if result.skipped != LISTED:
@@ -65,6 +67,7 @@ class Loop:
             state.position = batch.position
             state.counts.update(batch.counts)
 
+            self.watchdog.after_update(totals.elapsed_s)
             logged = self.reporter.step(before, batch, totals, result, lr)
             if state.guard.has_given_up or (
                 state.is_finished and result.skipped == NO_TARGET and not before.updates

@@ -89,9 +89,8 @@ class Reporter:
         }
         if by_source:
             metrics |= {f"share/{name}": count / sum(by_source.values()) for name, count in by_source.items()}
-            for epochs in self._data_ranks.gather(batch.source_epochs):
-                for name, epoch in epochs.items():
-                    metrics[f"epoch/{name}"] = min(epoch, metrics.get(f"epoch/{name}", epoch))
+            behind = {f"epoch/{name}": -epoch for name, epoch in batch.source_epochs.items()}
+            metrics |= {key: -n for key, n in self._data_ranks.reduce_counts(behind, "max").items()}
         if self._state.bad_rows.origins:
             metrics["data/bad_rows"] = len(self._state.bad_rows.origins)
         return metrics

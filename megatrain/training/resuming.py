@@ -11,13 +11,11 @@ from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
-from megatrain.errors import UserError
+from megatrain.errors import UserError, in_lines
 from megatrain.models.hf.rotary import is_rotary_key
 from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
-
-_MOST_LISTED = 12
 
 
 def check_fresh_start(config: Config, store: CheckpointStore) -> None:
@@ -64,11 +62,11 @@ def _refuse_to_start_over(config: Config) -> None:
         )
 
 
-def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], data: dict[str, Any]) -> bool:
-    """Refuse what contradicts the checkpoint, list what else changed, and say whether the data is new."""
+def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) -> None:
+    """Refuse a model or method that contradicts the checkpoint, and list the settings that changed."""
     saved = checkpoint.state
     if "config" not in saved:  # Imported or averaged: the tensors' shapes are the check.
-        return True
+        return
     rotary, changed = rotary_changes(checkpoint, model), differences(saved["model"], model)
     if any("rope_parameters" in key for key in flatten(model)):
         changed = {key: line for key, line in changed.items() if not key.endswith("max_position_embeddings")}
@@ -82,22 +80,12 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any], 
             f"can't resume from {checkpoint.path}, made with other rotary positions:{_listed(rotary)}\n"
             "Restore them, or name the new ones in model.overrides."
         )
-    changed = differences(saved["data"]["fingerprint"], data)
-    if changed and not config.new_data:
-        raise UserError(
-            f"can't resume from {checkpoint.path}, as the data or its order has changed:{_listed(changed)}\n"
-            "Restore it, pass --new_data true to keep the weights and optimizer and read the new data "
-            "from its start, or pass --resume never to start afresh."
-        )
     if rotary:
         logger.warning("The weights and optimizer go on under other rotary positions:%s", _listed(rotary))
-    if changed:
-        logger.warning("The data has changed, and is read from its start:%s", _listed(changed))
     if settings := differences(saved["config"], config.model_dump(mode="json")):
         logger.info(
             "Settings changed since the checkpoint:%s", "".join(f"\n  {line}" for line in settings.values())
         )
-    return bool(changed)
 
 
 def rotary_changes(checkpoint: Checkpoint, model: dict[str, Any]) -> dict[str, str]:
@@ -111,13 +99,11 @@ def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
         any(map(is_rotary_key, flatten(overrides)))
         for overrides in (saved["model"]["overrides"], config.model.overrides)
     )
-    return now or (config.new_data and not before)
+    return now or (bool(config.new_data) and not before)
 
 
 def _listed(changes: dict[str, str]) -> str:
-    lines = list(changes.values())
-    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
-    return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)
+    return in_lines(changes.values())
 
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:

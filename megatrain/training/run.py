@@ -1,6 +1,8 @@
 """A whole run: set-up, the loop, and its ending."""
 
+import json
 import logging
+import socket
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,14 +11,19 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.export import export_checkpoint
+from megatrain.checkpoint.export import export_together
+from megatrain.checkpoint.locations import asking_hub_once, locating_on_first_rank
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
+from megatrain.checkpoint.weights import ModelWeights
+from megatrain.config.loading import differences
 from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
-from megatrain.data.loaders import eval_sets, fingerprint
+from megatrain.data.catalog import Catalog
+from megatrain.data.sources.sharing import adopt_listings, listing_once, listings_as_json
 from megatrain.distributed.mesh import Mesh, join_mesh
-from megatrain.errors import UserError
+from megatrain.errors import UserError, in_lines
+from megatrain.io.storage import Folder
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.models.hf.flops import attention_shapes
 from megatrain.models.language_model import ForwardPath
@@ -46,8 +53,10 @@ from megatrain.training.resuming import (
 from megatrain.training.run_state import Learners, RunState
 from megatrain.training.runtime import MicroBatchFit, Runtime
 from megatrain.training.saving import Saver
+from megatrain.training.sources import DataStart, Survey, compare_hosts
 from megatrain.training.stopping import STOP_FILE, StopWatcher
 from megatrain.training.task import Identity, Task
+from megatrain.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -70,17 +79,15 @@ def run_task(
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
-    with mesh.world.together():
-        task.configure_run(config)
-    return _Run(task, config, mesh, resume_command, fit).execute()
+    with locating_on_first_rank(config, mesh.world):
+        asking_hub_once(partial(task.configure_run, config), config.model.path, mesh.world)
+        return _Run(task, config, mesh, resume_command, fit).execute()
 
 
-def check_data(config: Config) -> dict[str, Any]:
-    """Find what is wrong with the sources before a model loads, and give the training data's fingerprint."""
+def check_data(config: Config) -> Survey:
+    """Find what is wrong with the sources and trackers before a model loads."""
     check_trackers(config)
-    for data in eval_sets(config.data).values():
-        fingerprint(data)
-    return fingerprint(config.data) | {"seed": config.seed}
+    return Survey(config)
 
 
 def _splittable_heads(task: Task) -> int:
@@ -107,14 +114,20 @@ class _Run:
         self._state = RunState(config, mesh, bad_rows)
         self._watcher = StopWatcher(self._folder if mesh.world.is_first else None, config.train.time_limit)
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
-        self._cleanup = ExitStack()
+        self._watchdog = Watchdog(mesh)
+        self._cleanup, self._records = ExitStack(), ExitStack()
         self._owns_status = False
+        self._survey: Survey | None = None
 
     def execute(self) -> Outcome:
         with self._cleanup as cleanup:
             cleanup.enter_context(self._watcher.catching_signals())
             cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
-            sources = self._ranks.on_rank_zero(lambda: check_data(self._config))
+            cleanup.enter_context(listing_once())
+            sources, listings = self._ranks.on_rank_zero(self._survey_data)
+            with self._ranks.together():
+                adopt_listings(listings)
+            compare_hosts(self._config, self._mesh, self._survey)
             cleanup.callback(self._folder.unlock)
             self._ranks.on_rank_zero(self._folder.lock)
             cleanup.callback(self._store.close)
@@ -132,7 +145,32 @@ class _Run:
                         error, self._config, self._mesh, self._limits, _splittable_heads(self._task)
                     ),
                 )
-                raise record_failure(error, self._folder, self._ranks, step, advice) from None
+                raise record_failure(
+                    error, self._folder, self._ranks, step, advice or self._watchdog.finding
+                ) from None
+
+    def _survey_data(self) -> list[dict[str, Any]]:
+        self._survey = check_data(self._config)
+        return [self._survey.fingerprint, listings_as_json()]
+
+    def _require_same_model(self, identity: Identity) -> None:
+        own = {"model": identity.model, "rows": identity.data}
+        first = self._ranks.broadcast(own)
+        with self._ranks.together():
+            if not self._ranks.is_first and (changed := differences(first, json.loads(json.dumps(own)))):
+                raise UserError(
+                    f"the model or tokenizer on {socket.gethostname()} (rank {self._ranks.rank}) differs "
+                    f"from the first rank's:{in_lines(changed.values())}\nGive every host the same files."
+                )
+
+    def _start_data(self, checkpoint: Checkpoint | None, identity: Identity) -> DataStart:
+        def decide() -> dict[str, Any]:
+            assert self._survey is not None
+            start = self._survey.start(checkpoint, identity.data)
+            return vars(start) | {"catalog": start.catalog.as_json()}
+
+        start = self._ranks.on_rank_zero(decide)
+        return DataStart(**start | {"catalog": Catalog.from_json(start["catalog"])})
 
     def _open_log(self) -> None:
         aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None
@@ -148,8 +186,13 @@ class _Run:
         checkpoint = runtime.resumed = find_start(config, self._store, self._ranks)
         identity = self._task.identify_run(runtime)
         identity = replace(identity, data=identity.data | sources)
+        self._require_same_model(identity)
         if checkpoint:
-            state.restore(checkpoint.state, check_resume(checkpoint, config, identity.model, identity.data))
+            check_resume(checkpoint, config, identity.model)
+        start = self._start_data(checkpoint, identity)
+        state.catalog = start.catalog
+        if checkpoint:
+            state.restore(checkpoint, start)
             if rotary_changes(checkpoint, identity.model):
                 state.guard.restart(state.progress.step)
         is_own = checkpoint is not None and checkpoint.path == self._store.path_of(state.progress.step)
@@ -184,7 +227,7 @@ class _Run:
             logger.info("Resuming from %s", checkpoint.path)
         if checkpoint and is_own:
             loop.saver.go_on_from(checkpoint.state)
-        with closing(loop.reporter):
+        with closing(loop.reporter), self._watchdog.watching():
             reason = loop.run(loader)
         loop.saver.save_now()
         return self._stop(reason) if reason else self._finish(was_finished=False)
@@ -200,6 +243,7 @@ class _Run:
             first_step=state.progress.step + 1,
             position=state.position,
             digest=self._task.digest_row,
+            catalog=state.catalog,
         )
 
     def _open_records(self, runtime: Runtime) -> None:
@@ -209,7 +253,7 @@ class _Run:
         for name in (SKIPPED, BAD_ROWS):
             self._folder.forget_after(name, step)
         runtime.metrics = MetricsLog(self._folder, step, self._config)
-        self._cleanup.callback(runtime.metrics.close)
+        self._cleanup.enter_context(self._records).callback(runtime.metrics.close)
 
     def _build_loop(
         self,
@@ -232,12 +276,22 @@ class _Run:
             f"rank{'s' * (ranks.size > 1)}{split} in {runtime.precision.name}, into {self._folder.path}"
         )
         intake = Intake(learner, self._mesh, state.bad_rows)
-        evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks)
+        intake.on_meeting = self._watchdog.met
+        evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
         reporter = Reporter(runtime, state, self._folder, self._task)
         saver = Saver(config, self._store, state, learners, identity, layout, best)
         runtime.after_step.append(partial(call_hooks, learner, runtime))
         return Loop(
-            config, state, learner, intake, evaluator, reporter, saver, self._watcher, runtime.after_step
+            config,
+            state,
+            learner,
+            intake,
+            evaluator,
+            reporter,
+            saver,
+            self._watcher,
+            self._watchdog,
+            runtime.after_step,
         )
 
     def _stop(self, reason: str) -> Outcome:
@@ -251,32 +305,34 @@ class _Run:
         return Outcome(False, step, None, self._last_metrics())
 
     def _finish(self, was_finished: bool) -> Outcome:
-        """The first rank exports. The others don't wait, as a large model could outlast their timeout."""
-        step, folder, model = self._state.progress.step, self._folder, self._config.model
-        metrics = self._last_metrics()
-        status = folder.status()
-        if (
-            was_finished
-            and (status.get("status"), status.get("step")) == ("finished", step)
-            and folder.final.exists()
-        ):
+        """No rank leaves before the end, since a launcher kills those that stay behind."""
+        step, folder, ranks = self._state.progress.step, self._folder, self._ranks
+        metrics, status = self._last_metrics(), folder.status()
+        is_exported = (status.get("status"), status.get("step")) == (
+            "finished",
+            step,
+        ) and folder.final.exists()
+        if ranks.broadcast(was_finished and is_exported):
             logger.info(
                 "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) "
                 "to extend it; to start afresh, pass --resume never or another --output_dir.",
                 *(step, folder.final),
             )
-        elif self._ranks.is_first:
-            self._owns_status = True
-            export_checkpoint(
-                Checkpoint.open(self._store.path_of(step)),
-                folder.final,
-                replace=True,
-                trust_remote_code=model.trust_remote_code,
-                allow_pickle=model.allow_pickle,
-            )
+            return Outcome(True, step, folder.final, metrics)
+        self._owns_status, model = True, self._config.model
+
+        def open_weights() -> ModelWeights:
+            checkpoint = Checkpoint(Folder.at(self._store.path_of(step)), checks_lengths=ranks.is_first)
+            return ModelWeights.of(checkpoint, model.trust_remote_code, model.allow_pickle)
+
+        def conclude() -> None:
             folder.clear_stop_request()
             folder.write_status("finished", step, "reached the run's length")
             logger.info("Finished at step %d. The model is in %s", step, folder.final)
+            self._records.close()  # Trackers upload the model as they close.
+
+        export_together(open_weights, folder.final, ranks, is_wanted=ranks.is_first)
+        ranks.on_rank_zero(conclude)
         return Outcome(True, step, folder.final, metrics)
 
     def _last_metrics(self) -> dict[str, Any]:

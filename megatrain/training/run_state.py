@@ -1,13 +1,17 @@
 """Everything that a resume restores, and how it goes into and out of a checkpoint."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.durations import EPOCH
 from megatrain.config.schema import Config
 from megatrain.data.batch import Position
+from megatrain.data.catalog import Catalog
+from megatrain.data.stream.layout import ORDER_VERSION
+from megatrain.data.stream.mix import SKIPS
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators, seed_generators
 from megatrain.distributed.shards import Shard
@@ -18,8 +22,9 @@ from megatrain.optim.optimizers import check_patterns
 from megatrain.optim.schedule import Schedule
 from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_shards
 from megatrain.training.guard import SpikeGuard
-from megatrain.training.intake import BadRowBook
+from megatrain.training.intake import BadRowBook, BatchTotals
 from megatrain.training.learner import Learner
+from megatrain.training.sources import DataStart
 
 Learners = Mapping[str, Learner]
 """By their prefix in a checkpoint."""
@@ -33,8 +38,10 @@ class RunState:
         self.schedule = Schedule(config.optim, self.length)
         self.guard = SpikeGuard(config.guard)
         self.bad_rows = bad_rows
+        self.catalog = Catalog(ORDER_VERSION, [])
         self.position: Position | None = None
         """After the last batch trained on: whole just after a resume, and from then on this rank's part."""
+        self._restored: Position | None = None
         self.counts: Counter[str] = Counter()
         """This rank's part of the data's events so far."""
 
@@ -42,20 +49,28 @@ class RunState:
     def is_finished(self) -> bool:
         return self.length.share(self.progress.clock) >= 1
 
+    def with_exact_end(self, totals: BatchTotals) -> BatchTotals:
+        """Over changed data the share consumed is an estimate, but the last epoch ends when the data does."""
+        if not (self.catalog.is_revised and (epochs := self.length.whole_epochs)):
+            return totals
+        return replace(
+            totals, consumed=epochs * EPOCH if totals.last else min(totals.consumed, epochs * EPOCH - 1)
+        )
+
     def gather_counts(self) -> dict[str, int]:
-        return self._mesh.data.add_up(+self.counts)
+        return self._mesh.data.reduce_counts(+self.counts, "sum")
 
     def gather(self, learners: Learners) -> dict[str, Any]:
-        """Collective: the whole state but for tensors, as JSON."""
-        positions = self._mesh.data.gather(self.position)
-        whole = None if positions[0] is None else {key: part[key] for part in positions for key in part}
+        """Collective: the state that all ranks share, as JSON."""
+        position = self.position and {
+            key: self.position[key] for key in self.position if not key.startswith("lane ")
+        }
         state: dict[str, Any] = {
             "progress": asdict(self.progress),
             "schedule": self.schedule.state(),
             "guard": self.guard.state(),
-            "random": self._mesh.activations.gather(capture_generators(self._mesh.device)),
             "data": {
-                "position": whole,
+                "position": position,
                 "counts": self.gather_counts(),
                 "bad_rows": sorted(self.bad_rows.origins),
             },
@@ -68,6 +83,15 @@ class RunState:
                 state[f"{prefix}moe"] = learner.balancer.state()
         return state
 
+    def own_entries(self) -> dict[str, Any]:
+        """What each rank saves by itself, so that none has to hold or parse the others'."""
+        mesh, ranks = self._mesh, self._mesh.activations
+        reports = mesh.world.is_first if self.position is self._restored else mesh.replica.is_first
+        position = self.position if reports and self.position else {}
+        entries = {f"position/{key}": value for key, value in position.items()}
+        entries[f"random/{ranks.rank}"] = capture_generators(mesh.device)
+        return entries | ({"data/catalog": self.catalog.as_json()} if mesh.world.is_first else {})
+
     def tensors(self, learners: Learners) -> dict[str, Shard]:
         tensors: dict[str, Shard] = {}
         for prefix, learner in learners.items():
@@ -77,8 +101,9 @@ class RunState:
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
         return tensors
 
-    def restore(self, saved: dict[str, Any], data_changed: bool) -> None:
+    def restore(self, checkpoint: Checkpoint, start: DataStart) -> None:
         """Imported and averaged checkpoints lack most of this, which then starts afresh."""
+        saved = checkpoint.state
         known = {field.name for field in fields(Progress)}
         self.progress = Progress(**{key: value for key, value in saved["progress"].items() if key in known})
         if "schedule" not in saved:
@@ -87,12 +112,18 @@ class RunState:
             return
         self.schedule.load(saved["schedule"])
         self.guard.load(saved["guard"])
-        if data_changed:
+        if start.is_afresh:
             self.progress = self.progress.at_start_of_data()
             self.schedule.restart_epochs()
             self.guard.restart(self.progress.step)
             return
-        self.position = saved["data"]["position"]
+        if start.has_changed:
+            self.guard.restart(self.progress.step)
+        if stored := checkpoint.data_position():
+            skips = {SKIPS: stored.get(SKIPS, {}) | start.skips} if start.skips else {}
+            # A loader of the task's own gets a plain dictionary.
+            whole: Any = ChainMap(skips, stored) if "lanes" in stored else dict(stored) | skips  # type: ignore[arg-type]
+            self.position = self._restored = whole
         self.bad_rows.origins = set(saved["data"]["bad_rows"])
         if self._mesh.data.is_first:
             self.counts = Counter(saved["data"]["counts"])
@@ -101,14 +132,15 @@ class RunState:
         """Collective. Last of all start-up, since it also sets the random generators."""
         check_patterns(self._config.optim, [learner.engine for learner in learners.values()])
         for prefix, learner in learners.items():
-            with self._mesh.world.together():
-                self._load_learner(learner, checkpoint, prefix)
+            self._load_learner(learner, checkpoint, prefix)
             learner.engine.refresh()
         ranks = self._mesh.activations
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
-        saved = checkpoint.state.get("random", []) if checkpoint else []
-        if len(saved) == ranks.size:
-            restore_generators(saved[ranks.rank], self._mesh.device)
+        if checkpoint:
+            listed = checkpoint.state.get("random", [])  # As format 1 has them.
+            saved = checkpoint.entries("random/") or {str(rank): each for rank, each in enumerate(listed)}
+            if len(saved) == ranks.size:
+                restore_generators(saved[str(ranks.rank)], self._mesh.device)
 
     def _load_learner(self, learner: Learner, checkpoint: Checkpoint | None, prefix: str) -> None:
         engine, weights, initial = learner.engine, f"{prefix}model/", learner.initial_weights
@@ -122,10 +154,11 @@ class RunState:
         )
         if not has_frozen:
             load_weights(engine, initial, engine.frozen_shards.keys())
-        checkpoint.load_into(_keyed(weights, weight_shards(engine, has_frozen)), weights)
-        load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
-        if scaler := checkpoint.state.get(f"{prefix}scaler"):
-            engine.set_loss_scale(LossScale(**scaler))
+        with self._mesh.world.patiently():
+            checkpoint.load_into(_keyed(weights, weight_shards(engine, has_frozen)), weights)
+            load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
+            if scaler := checkpoint.state.get(f"{prefix}scaler"):
+                engine.set_loss_scale(LossScale(**scaler))
 
 
 def _keyed(prefix: str, shards: dict[str, Shard]) -> dict[str, Shard]:

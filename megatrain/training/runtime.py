@@ -10,9 +10,10 @@ from functools import cached_property, partial
 import torch
 
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config
+from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloads
 from megatrain.config.schema import Config
 from megatrain.data.loaders import stored_bytes
+from megatrain.distributed.launcher import core_count, torchrun_chose_one_thread
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine, EngineSettings
 from megatrain.engines.loading import create_engine, create_frozen_engine
@@ -57,6 +58,9 @@ class Runtime:
             mesh, self.precision, config.optim.clip or 0.0, config.fsdp, ds_config
         )
         allow_tf32(config.tf32, mesh.device)
+        is_offloaded = offloads(ds_config, "optimizer") if ds_config else config.fsdp.cpu_offload
+        if is_offloaded and torchrun_chose_one_thread():
+            torch.set_num_threads(max(1, core_count() // mesh.local_size))
         self._specs: dict[int, ModelSpec] = {}
         self._auto_tokens = AUTO_TOKENS[mesh.device.type]
         self.resumed: Checkpoint | None = None

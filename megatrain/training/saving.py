@@ -75,5 +75,6 @@ class Saver:
             "permanent": permanent,
         }
         logger.info("Saving %s", self._store.path_of(step))
-        self._store.save(step, self._state.tensors(self._learners), state, self._identity.files)
+        tensors = self._state.tensors(self._learners)
+        self._store.save(step, tensors, state, self._identity.files, self._state.own_entries())
         self.saved_step = step

@@ -10,6 +10,8 @@ from types import FrameType
 
 from megatrain.config.durations import Span
 from megatrain.distributed.launcher import is_under_torchrun, launcher_has_ended
+from megatrain.errors import UserError
+from megatrain.io.storage import pending_reads
 from megatrain.monitor.run_folder import RunFolder
 
 STOP_FILE = "the STOP file"
@@ -73,6 +75,9 @@ class StopWatcher:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signal = self._signal or signal.Signals(number).name
+        # Only start-up reads data on this thread, and then there is nothing to save.
+        if awaited := pending_reads.get(id(threading.main_thread())):
+            raise UserError(f"stopped by {self._signal} while waiting for {awaited}")
 
 
 @contextmanager

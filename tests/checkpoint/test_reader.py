@@ -130,7 +130,7 @@ def test_a_run_that_hasnt_saved_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade megatrain"),
+        ({"version": 3}, "upgrade megatrain"),
         ({"files": {"model/../../x": {"size": 0, "sha256": ""}}}, "outside"),
     ],
 )

@@ -79,7 +79,7 @@ def test_a_blocking_save_is_complete_on_return(tmp_path):
 def test_host_buffers_are_reused():
     host, shards = HostCopy(), {"model/a": Shard.whole(torch.ones(3, 4).T)}
     first, second = (host.take(shards)["model/a"].boxes[0].values for _ in range(2))
-    assert first is second
+    assert first.data_ptr() == second.data_ptr()
     assert first.is_contiguous()
 
 
@@ -108,7 +108,7 @@ DAMAGE = {
     "a changed state": lambda folder: flip(folder, "state.json", 5),
     "a changed config": lambda folder: flip(folder, "model/config.json", 0),
     "a changed offset": lambda folder: flip(
-        folder, "manifest.json", folder.read("manifest.json").index(b"[0,0]") + 1
+        folder, "manifest.json", folder.read("manifest.json").index(b"tables") + 12
     ),
     "a short manifest": lambda folder: folder.write("manifest.json", [b"{"]),
     "a lost manifest": lambda folder: folder.remove_file("manifest.json"),

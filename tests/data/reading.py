@@ -49,10 +49,10 @@ class Step:
 def run(data, *, batch=4, ranks=1, steps=None, epochs=1, seed=0, position=None, first_step=1, **how):
     """Packs with `tokenizer` (by default the byte tokenizer), or deals records to `encode`."""
     size_at = batch if callable(batch) else lambda step: batch
-    loaders = []
+    loaders, laid_out = [], {key: how[key] for key in ("catalog", "order") if key in how}
     try:
         for rank in range(ranks):
-            plan = LoaderPlan(seed, size_at, rank, ranks, epochs, first_step, position)
+            plan = LoaderPlan(seed, size_at, rank, ranks, epochs, first_step, position, **laid_out)
             if "encode" in how:
                 loaders.append(open_record_loader(data, how["encode"], plan))
             else:

@@ -53,6 +53,10 @@ def open_part(file: File, source: SourceConfig, seq_len: int | None, alone: bool
     return WholeText(text, seq_len and max(least, _PIECE_BYTES_PER_TOKEN * seq_len))
 
 
+def is_compressed(name: str) -> bool:
+    return name.lower().rpartition(".")[2] in _COMPRESSED
+
+
 def format_by_name(name: str) -> Format | None:
     suffixes = name.lower().rpartition("/")[2].split(".")[1:]
     if suffixes and suffixes[-1] in _COMPRESSED:

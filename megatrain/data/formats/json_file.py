@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from megatrain.data.batch import BadRecord, Record
@@ -24,6 +24,8 @@ _DECODER = json.JSONDecoder(strict=False)  # a raw form feed or tab in a string 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
+# Every rank makes an item of every line, and this is twice as fast as `Item(...)`.
+_new_item = partial(tuple.__new__, Item)
 
 
 class JsonFile(TextFile):
@@ -70,7 +72,7 @@ class JsonFile(TextFile):
             at += len(stream.readline(-1 if stop is None else stop - at + 1)) - 1
         while (stop is None or at < stop) and (raw := stream.readline(MAX_RECORD_BYTES + 1)):
             payload = raw.removeprefix(codecs.BOM_UTF8).strip()  # files joined by `cat` keep their marks
-            item = Item(self, at, line, payload, len(payload))
+            item = _new_item((self, at, line, payload, len(payload), True, True, None))
             if len(raw) > MAX_RECORD_BYTES:
                 raise too_large(self.locate(item, exact=True), "write one record on each line")
             if payload:

@@ -33,6 +33,8 @@ class Item(NamedTuple):
     opens: bool = True
     """False for a piece that goes on from the one before."""
     closes: bool = True
+    cut: tuple[int, int, int] | None = None
+    """For a piece of a long record: from which to which of so many equal slices."""
 
 
 class Reading(NamedTuple):

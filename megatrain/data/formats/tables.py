@@ -1,6 +1,7 @@
 """Parquet and Arrow. A cursor is the number of rows before."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -19,9 +20,13 @@ from megatrain.data.formats.part import (
     value_size,
 )
 from megatrain.errors import UserError
-from megatrain.io.storage import File, FileReader, describe
+from megatrain.io.storage import File, FileReader, describe, storage_errors
 
 _ROWS_AT_ONCE = 128
+_ROWS_IN_A_PAGE = 1024
+"""Writers look at a page's size only after so many rows."""
+_MOST_PAGE_BYTES = 8 << 20
+_BYTES_AT_ONCE = 256 << 10
 
 
 class Table:
@@ -45,8 +50,6 @@ class ParquetFile(Table):
         self._footer: Any = None
 
     def spans(self, span_bytes: int) -> list[Extent]:
-        with _damage_reported(self.name, "Parquet"):
-            self._footer = self._open().metadata  # kept only for a file that each of its spans will open
         bounds, rows = self._group_bounds, self._group_bounds[-1]
         if rows == 0:
             return [Extent(0, None, self.size)]
@@ -79,9 +82,15 @@ class ParquetFile(Table):
     def _items(self, at: int, stop: int | None) -> Iterator[Item]:
         with _damage_reported(self.name, "Parquet"):
             table = self._open()
+            if stop is not None:  # kept only for a file that each of its spans will open
+                self._footer = table.metadata
             for group, (first, end) in enumerate(pairwise(self._group_bounds)):
-                if end > at and (stop is None or first < stop):
-                    batches = table.iter_batches(_ROWS_AT_ONCE, row_groups=[group], use_threads=False)
+                if end > max(at, first) and (stop is None or first < stop):
+                    row_bytes = table.metadata.row_group(group).total_byte_size // (end - first) + 1
+                    at_once = min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // row_bytes + 1)
+                    batches = table.iter_batches(at_once, row_groups=[group], use_threads=False)
+                    if row_bytes * min(end - first, _ROWS_IN_A_PAGE) > _MOST_PAGE_BYTES:
+                        batches = _through_a_file(batches, table.schema_arrow)
                     yield from _rows(self, batches, first, at, stop)
 
 
@@ -127,13 +136,32 @@ class ArrowFile(Table):
             yield from _rows(self, self._batches(stored), 0, at, stop)
 
 
+def _through_a_file(batches: Iterator[Any], schema: Any) -> Iterator[Any]:
+    """A reader holds its page twice over, and dozens are open. With books, a page is the whole row group."""
+    import pyarrow
+
+    with storage_errors("write to the temporary folder", "Set TMPDIR"):
+        aside = tempfile.TemporaryFile()  # noqa: SIM115
+    with aside:
+        with pyarrow.ipc.new_stream(aside, schema) as writer:
+            for batch in batches:
+                with storage_errors(f"write to {tempfile.gettempdir()}", "Set TMPDIR to a larger disk"):
+                    writer.write_batch(batch)
+        aside.seek(0)
+        pyarrow.default_memory_pool().release_unused()
+        yield from pyarrow.ipc.open_stream(aside)
+
+
 def _rows(part: Part, batches: Iterator[Any], first: int, at: int, stop: int | None) -> Iterator[Item]:
     for batch in batches:
         end = first + batch.num_rows if stop is None else min(stop, first + batch.num_rows)
         if end > at:
             batch.validate(full=True)  # damaged offsets would otherwise crash the process
-        for start in range(max(at, first), end, _ROWS_AT_ONCE):
-            records = batch.slice(start - first, min(_ROWS_AT_ONCE, end - start)).to_pylist()
+        at_once = (
+            min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * batch.num_rows // (batch.nbytes + 1) + 1) if end > at else 1
+        )
+        for start in range(max(at, first), end, at_once):
+            records = batch.slice(start - first, min(at_once, end - start)).to_pylist()
             for row, record in enumerate(records, start):
                 if (size := value_size(record)) > MAX_RECORD_BYTES:
                     raise too_large(f"{part.name}:{row + 1}", "split it or leave out the large column")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from megatrain.errors import UserError
 Ids = NDArray[np.int32]
 
 _SHORT_TEXT = 256
+# Where to cut, best first. Tokenizers merge runs of white space, but nothing across a lone line end.
+_CUTS = [re.compile(pattern) for pattern in (r"\S\r?\n(?=\S)", r"\n(?=\S)", r"\S(?= \S)", r"")]
 
 _private_backends: "weakref.WeakKeyDictionary[Any, tuple[int, Any]]" = weakref.WeakKeyDictionary()
 
@@ -50,7 +53,8 @@ def text_of(record: Record) -> str:
 class DocumentEncoder:
     """Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, seq_len: int = 0) -> None:
+        self._seq_len = seq_len
         if tokenizer.eos_token_id is None:
             raise UserError("the tokenizer has no end token to close documents with; set its eos_token")
         self.end_id: int = tokenizer.eos_token_id
@@ -79,18 +83,41 @@ class DocumentEncoder:
         return Document(ids.astype(np.int32), targets=None if targets.all() else targets), events
 
     def documents(self, contents: list[Content], items: list[Item]) -> list[Document | None]:
+        pieces = [self._cut(content, item) for content, item in zip(contents, items, strict=True)]
+        encoded = iter(self._documents([piece for piece in pieces if piece is not None]))
+        return [piece and next(encoded) for piece in pieces]
+
+    def _cut(self, content: Content, item: Item) -> tuple[Content, Item] | None:
+        """A record may be long for its other fields. Its first piece then has all of the content."""
+        if item.cut is None:
+            return content, item
+        first, end, count = item.cut
+        length = len(content) if isinstance(content, str) else len(content.ids)
+        if length < 2 * self._seq_len:
+            return (content, item._replace(cut=None)) if first == 0 else None
+        if not isinstance(content, str):
+            return content, item
+
+        def bound(index: int) -> int:
+            low, high = length * index // count, length * (index + 1) // count
+            if index in (0, count):
+                return low
+            return next(found for cut in _CUTS if (found := cut.search(content, low, high))).end()
+
+        ends = {"opens": item.opens and first == 0, "closes": item.closes and end == count}
+        return content[bound(first) : bound(end)], item._replace(**ends)  # type: ignore[arg-type]
+
+    def _documents(self, pieces: list[tuple[Content, Item]]) -> list[Document | None]:
         # A later piece of a text follows a line end, so that it gets no leading space of its own.
         texts = [
-            content if item.opens else "\n" + content
-            for content, item in zip(contents, items, strict=True)
-            if isinstance(content, str)
+            content if item.opens else "\n" + content for content, item in pieces if isinstance(content, str)
         ]
         encoded = iter(self._encode_texts(texts))
         return [
             self._from_text(content, next(encoded), item)
             if isinstance(content, str)
             else self._from_ids(content, item)
-            for content, item in zip(contents, items, strict=True)
+            for content, item in pieces
         ]
 
     def _encode_texts(self, texts: list[str]) -> list[list[int]]:
@@ -119,14 +146,18 @@ class DocumentEncoder:
         encoded = zip(spelling, self._encode(["\n" + letter for letter in spelling]), strict=True)
         return [each for letter, ids in encoded for each in self._without_line_end(letter, ids)]
 
-    def _from_ids(self, given: Document, item: Item) -> Document:
+    def _from_ids(self, given: Document, item: Item) -> Document | None:
         ids, targets = given.ids, given.targets
         start = self._start if item.opens and ids[:1].tolist() != self._start else []
         end = [self.end_id] if item.closes and ids[-1] != self.end_id else []
         whole = np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)])
         if targets is not None:  # An added token is a target if its neighbour is.
             targets = np.pad(targets, (len(start), len(end)), mode="edge")
-        return Document(whole, holds_several=not item.opens, targets=targets)
+        first, stop, count = item.cut or (0, 1, 1)
+        kept = slice(len(whole) * first // count, len(whole) * stop // count)
+        if kept.start == kept.stop:
+            return None
+        return Document(whole[kept].copy(), not item.opens, None if targets is None else targets[kept].copy())
 
 
 def _start_ids(tokenizer: Any) -> list[int]:

@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import json
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData
@@ -31,6 +32,9 @@ class Prepared:
     is_newly_bad: bool = False
 
 
+UNREAD = Prepared("unread")
+
+
 class Preparer:
     """Gives `Document`s if there is an encoder, else records. Safe to call from several threads."""
 
@@ -42,6 +46,10 @@ class Preparer:
         processes: TransformProcesses | None = None,
     ) -> None:
         self.source = source
+        self.leaves_unread = not (encoder or source.config.transform or data.held_out or data.max_bad_rows)
+        """Every record gives a row or stops the run, so only the rank that gets it need parse it."""
+        self._long_record: tuple[Item | None, Prepared] = (None, Prepared())
+        self._cutting = threading.Lock()
         self._data, self._encoder, self._processes = data, encoder, processes
         self._shape = Shaper(source.config)
         self._transform = load_transform(source.config.transform) if source.config.transform else None
@@ -49,23 +57,37 @@ class Preparer:
         self._has_rows = isinstance(data, EvalData) and data.held_out > 0
 
     def __call__(self, items: list[Item]) -> list[Prepared]:
-        outcomes = [self._read(item) for item in items]
-        if self._transform is not None:
-            self._apply_transform([outcome for outcome in outcomes if outcome.value is not None])
+        wholes = iter(self._contents([item for item in items if item.cut is None]))
+        outcomes = [self._piece(item) if item.cut else next(wholes) for item in items]
         if self._encoder is not None:
-            for outcome in outcomes:
-                _keep_content(self._encoder, outcome)
             kept = [index for index, outcome in enumerate(outcomes) if outcome.value is not None]
             documents = self._encoder.documents([outcomes[i].value for i in kept], [items[i] for i in kept])
             for index, document in zip(kept, documents, strict=True):
                 outcomes[index].value = document
         return outcomes
 
+    def _piece(self, item: Item) -> Prepared:
+        """A record's first piece speaks for it. Its pieces tend to come together, and share one parsing."""
+        with self._cutting:
+            known, whole = self._long_record
+            if known is None or known.payload is not item.payload:
+                self._long_record = _, whole = item, self._contents([item])[0]
+        return replace(whole) if item.cut and item.cut[0] == 0 else Prepared(whole.value)
+
+    def _contents(self, items: list[Item]) -> list[Prepared]:
+        outcomes = [self._read(item) for item in items]
+        if self._transform is not None:
+            self._apply_transform([outcome for outcome in outcomes if outcome.value is not None])
+        if self._encoder is not None:
+            for outcome in outcomes:
+                _keep_content(self._encoder, outcome)
+        return outcomes
+
     def require_rows(self) -> None:
         """Looks through the source until a record gives a row. An empty lane alone proves nothing."""
         items, cause = self.source.items(), "each record is empty or dropped by the transform"
         while not self._has_rows and (some := list(itertools.islice(items, 32))):
-            for item, outcome in zip(some, self(some), strict=True):
+            for item, outcome in zip(some, self._contents(some), strict=True):
                 self._has_rows |= outcome.value is not None
                 if outcome.fault is not None:
                     cause = f"{item.part.locate(item, exact=True)}: {outcome.fault}"
@@ -93,9 +115,12 @@ class Preparer:
             _keep_content(self._encoder, outcome)
         return outcome.fault is not None
 
+    def record_of(self, item: Item) -> Record:
+        return self._shape(item.part.parse(item))
+
     def _read(self, item: Item) -> Prepared:
         try:
-            record = self._shape(item.part.parse(item))
+            record = self.record_of(item)
         except BadRecord as error:
             return Prepared(fault=str(error))
         share = self._data.held_out

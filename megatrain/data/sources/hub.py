@@ -15,7 +15,7 @@ from megatrain.data.formats.part import Extent, Item, Reading, value_size
 from megatrain.data.formats.tables import Table
 from megatrain.data.sources.listing import choose_split, list_remote
 from megatrain.errors import UserError
-from megatrain.io.storage import File, describe, shown_path, with_retries
+from megatrain.io.storage import File, describe, is_busy, retried, shown_path, with_retries
 
 _BUILDERS_WE_READ = ("parquet", "arrow", "json", "csv", "text")
 _SETTINGS_OF_ANY_BUILDER = ("name", "version", "data_dir", "data_files", "description", "features")
@@ -84,7 +84,12 @@ def open_dataset(name: str, source: SourceConfig, evaluation: bool) -> HubDatase
     name, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
     resolve = _resolve if os.path.isdir(name) else _resolve_once
     try:
-        return resolve(name, source.config, source.split, source.revision or revision or None, evaluation)
+        asked = (name, source.config, source.split, source.revision or revision or None, evaluation)
+        return retried(
+            lambda: resolve(*asked),
+            shown_path(source.path),
+            lambda error: is_busy(error) and not isinstance(error, UserError),
+        )
     except UserError:
         raise
     except Exception as error:  # datasets raises a dozen unrelated types

@@ -1,5 +1,6 @@
 """From a path, glob, folder or URL to files in a fixed order."""
 
+import functools
 import glob
 import json
 import logging
@@ -11,6 +12,7 @@ from collections.abc import Collection
 from megatrain.config.data import SourceConfig
 from megatrain.data.formats.choice import format_by_name
 from megatrain.errors import UserError, one_line
+from megatrain.io.hub_file import HubFile
 from megatrain.io.storage import File, describe, open_file_system, shown_path, with_retries
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -91,6 +93,10 @@ def list_remote(url: str) -> tuple[list[File], bool]:
     for file in files:
         if is_http and not file.size:
             _measure(file)
+        if url.startswith("hf://"):
+            file.remote = HubFile(
+                with_retries(functools.partial(system.url, file.path), name, _LOOKUP_RETRIES)
+            )
     return files, is_folder
 
 

@@ -26,6 +26,7 @@ class BackgroundLoader(Generic[Row]):
     def __init__(self, batches: Batches[Row], queue_size: int, digest: Digest = None) -> None:
         self._queue: queue.Queue[Batch[Row] | BaseException] = queue.Queue(queue_size)
         self._failure: BaseException | None = None
+        self._taken: Batch[Row] | BaseException | None = None
         stop = threading.Event()
         thread = threading.Thread(
             target=_produce, args=(batches, digest, self._queue, stop), name="megatrain-batches", daemon=True
@@ -37,9 +38,16 @@ class BackgroundLoader(Generic[Row]):
     def __iter__(self) -> Iterator[Batch[Row]]:
         return self
 
+    def is_ready(self, patience_s: float) -> bool:
+        """Whether `next` would return or raise at once."""
+        if self._failure is None and self._taken is None:
+            with contextlib.suppress(queue.Empty):
+                self._taken = self._queue.get(timeout=patience_s)
+        return self._failure is not None or self._taken is not None
+
     def __next__(self) -> Batch[Row]:
         if self._failure is None:
-            batch = self._queue.get()
+            batch, self._taken = self._queue.get() if self._taken is None else self._taken, None
             if isinstance(batch, Batch):
                 return batch
             self._failure = batch

@@ -1,5 +1,6 @@
 """One lane's place in one source, with the records after it being prepared in the background."""
 
+import bisect
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -9,24 +10,33 @@ from typing import Any, NamedTuple
 from megatrain.data.batch import BadRow
 from megatrain.data.events import NEWLY_BAD
 from megatrain.data.formats.part import Item
-from megatrain.data.records.preparation import Prepared, Preparer
-from megatrain.data.stream.windows import Address, TeamShare
+from megatrain.data.records.preparation import UNREAD, Prepared, Preparer
+from megatrain.data.stream.teams import TeamShare
+from megatrain.data.stream.windows import Address
 from megatrain.errors import UserError, one_line
 
 MOST_BAD_ROWS_IN_A_ROW = 100
+_MOST_BYTES_TO_COUNT_LINES_IN = 4 << 20
+
+
+def cheap_origin(item: Item) -> str:
+    """`file:line`, or the byte where finding the line would mean reading much of the file again."""
+    return item.part.locate(item, exact=item.line > 0 or item.at <= _MOST_BYTES_TO_COUNT_LINES_IN)
 
 
 @dataclass
 class Events:
     """What happened on the way to one batch."""
 
+    exact_lines: bool = False
     counts: Counter[str] = field(default_factory=Counter)
     bad_rows: list[BadRow] = field(default_factory=list)
 
     def skip(self, item: Item, cause: str, passes: int) -> None:
         """A bad row counts against the limit once, however many epochs pass over it."""
         if passes == 0:
-            self.bad_rows.append(BadRow(item.part.locate(item, exact=True), cause))
+            origin = item.part.locate(item, exact=True) if self.exact_lines else cheap_origin(item)
+            self.bad_rows.append(BadRow(origin, cause))
         else:
             self.counts["bad_rows_in_later_epochs"] += 1
 
@@ -45,14 +55,22 @@ class CursorState(NamedTuple):
     tokens: int = 0
     """Tokens of the next item that are behind it."""
     consumed: int = 0
+    key: int = 0
+    """The lane has touched no item of that window with this key or a higher one."""
 
     def as_json(self) -> list[Any]:
-        return [*self.address[:3], [list(each) for each in self.address.cursors], *self[1:]]
+        address = self.address
+        return [*address[:3], [list(each) for each in address.cursors], *self[1:], address.turn]
 
     @staticmethod
     def from_json(stored: list[Any]) -> "CursorState":
-        passes, group, window, cursors, *rest = stored
-        return CursorState(Address(passes, group, window, tuple(map(tuple, cursors))), *rest)
+        passes, group, window, cursors, items, tokens, consumed, key, turn = [*stored, 0, 0][:9]
+        address = Address(passes, group, window, tuple(map(tuple, cursors)), turn)
+        return CursorState(address, items, tokens, consumed, key)
+
+
+BY_KEY = -1
+"""As `CursorState.items`: the window has lost a file, so only the key tells where to go on."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +106,7 @@ class Cursor:
     ) -> None:
         self._next_share, self._prepare, self._workers = next_share, prepare, workers
         self._start, self._end_pass = start, end_pass
-        self._address, self._index, self.tokens, self._consumed = start
+        self._address, self._index, self.tokens, self._consumed, self._key = start
         self.ended = False
         self._failure: UserError | None = None
         self._share: TeamShare | None = None
@@ -113,8 +131,9 @@ class Cursor:
         return self._share.items[self._index]
 
     @property
-    def starts_share(self) -> bool:
-        return self._index == 0
+    def previous_item(self) -> Item | None:
+        """In the same share."""
+        return self._share.items[self._index - 1] if self._share and self._index else None
 
     @property
     def passes(self) -> int:
@@ -132,7 +151,24 @@ class Cursor:
         return self._consumed + self._gain() * self.tokens // len(self._outcomes[0].value.ids)
 
     def state(self) -> CursorState:
-        return CursorState(self._address, self._index, self.tokens, self._consumed)
+        key = self._key
+        if self._share is not None and self._share.keys and self._share.address == self._address:
+            keys, touched = self._share.keys, self._index + (self.tokens > 0)
+            key = max(key, keys[touched - 1] + 1) if touched else key
+        return CursorState(self._address, self._index, self.tokens, self._consumed, key)
+
+    def take_unread(self, most: int, events: Events) -> list[Item]:
+        """At least one item, where preparing leaves them as they are."""
+        if self._failure is not None:
+            raise self._failure
+        assert self._share is not None
+        first, end = self._index, self._index + min(most, len(self._outcomes))
+        items, marks = self._share.items[first:end], self._share.marks
+        for _ in range(len(items) - 1):
+            self._outcomes.popleft()
+        self._index, self._consumed = end - 1, self._consumed + marks[end - 1] - marks[first]
+        self.advance(events)
+        return items
 
     def advance(self, events: Events) -> None:
         self._pass_of_last_row, self._bad_in_a_row = self.passes, 0
@@ -180,7 +216,7 @@ class Cursor:
 
     def _load(self) -> bool:
         while not self._outcomes and not self.ended:
-            self._send_jobs(self._workers.jobs_ahead + 1)
+            self._send_jobs(1 if self._prepare.leaves_unread else self._workers.jobs_ahead + 1)
             job = self._jobs.popleft()
             if isinstance(job, UserError):
                 raise job
@@ -190,8 +226,9 @@ class Cursor:
             if job is None:
                 self.ended = True
                 if reached > self.passes:
-                    self._address, self._index = Address(reached), 0
+                    self._address, self._index, self._key = Address(reached), 0, 0
             elif job.share.items:
+                self._key = self._key if job.share.address == self._address else 0
                 self._share, self._address, self._index = job.share, job.share.address, job.first
                 self._outcomes.extend(job.outcomes.result())
             else:
@@ -213,8 +250,15 @@ class Cursor:
         if self._unsent is None:
             if (share := self._next_share()) is None:
                 return None
-            self._unsent = (share, self._start.items if share.address == self._start.address else 0)
+            first = self._start.items if share.address == self._start.address else 0
+            if first == BY_KEY:
+                first = bisect.bisect_left(share.keys, self._start.key) if share.keys else len(share.items)
+            self._unsent = (share, first)
         share, first = self._unsent
+        if self._prepare.leaves_unread:
+            self._unsent, outcomes = None, Future[list[Prepared]]()
+            outcomes.set_result([UNREAD] * (len(share.items) - first))
+            return _Job(share, first, outcomes)
         end, size = first, 0
         while end < min(len(share.items), first + self._workers.job_items) and size < self._job_bytes:
             end, size = end + 1, size + share.items[end].size

@@ -5,81 +5,92 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
 from megatrain.data.events import NEWLY_BAD, NewlyBadRecord
 from megatrain.data.formats.part import Item
-from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error
+from megatrain.data.sources.source import open_sources
+from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error, cheap_origin
 from megatrain.data.stream.mix import Mix
 from megatrain.errors import UserError
 from megatrain.io.storage import describe
 
 _BYTES_PER_TOKEN = 5
-_MOST_BYTES_TO_COUNT_LINES_IN = 256 << 20
 
 
 class _Drawn(NamedTuple):
-    record: Record
-    item: Item
-    source: int
+    """Records that follow each other in one file set."""
+
+    items: list[Item]
+    record: Record | None
+    """Of a lone item that is parsed already."""
+    file_set: int
     passes: int
 
 
-def deal(lengths: list[int], ranks: int) -> list[list[int]]:
-    """Each rank's indices: the longest first, each to the rank that has least so far."""
-    loads = [(0, rank) for rank in range(ranks)]
-    hands: list[list[int]] = [[] for _ in range(ranks)]
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        load, rank = loads[0]
-        hands[rank].append(index)
-        heapq.heapreplace(loads, (load + max(1, lengths[index]), rank))
-    return [sorted(hand) for hand in hands]
+def deal(lengths: NDArray[np.int64], ranks: int, rank: int) -> list[int]:
+    """A rank's indices: the longest first, each to the rank that has least so far."""
+    order = np.argsort(-lengths, kind="stable")
+    hand, steps = order[rank : rank + 1].tolist(), lengths[order] * ranks
+    loads = np.sort(steps[:ranks] + np.arange(len(steps[:ranks]))).tolist()  # A load and its rank in one.
+    for index, step in zip(order[ranks:].tolist(), steps[ranks:].tolist(), strict=True):
+        if heapq.heapreplace(loads, loads[0] + step) % ranks == rank:
+            hand.append(index)
+    return sorted(hand)
 
 
 class DealtBatches(Generic[Row]):
     def __init__(self, data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: LoaderPlan) -> None:
         self._data, self._encode, self._plan = data, encode, plan
         self._row: int = (plan.position or {}).get("row", 0)
-        self._mix = Mix(data, plan, lanes=1, own=[0], encoder=None)
-        self._exact_origins = (
-            sum(source.size for source in self._mix.sources) <= _MOST_BYTES_TO_COUNT_LINES_IN
-        )
+        self._mix = Mix(data, plan, open_sources(data, packed=False), lanes=1, own=[0], encoder=None)
         self._bad_in_a_row = 0
 
     def __iter__(self) -> Iterator[Batch[Row]]:
         self._mix.start()
-        events = Events()
+        events = Events(self._plan.exact_lines)
         self._mix.skip_to_row(events)
         for step in itertools.count(self._plan.first_step):
             drawn = self._draw(step, events)
             # Every rank saw the same events while drawing, and one reports them.
-            yield self._batch(drawn, events if self._plan.rank == 0 else Events())
-            events = Events()
+            yield self._batch(drawn, events if self._plan.rank == 0 else Events(self._plan.exact_lines))
+            events = Events(self._plan.exact_lines)
 
     def close(self) -> None:
         self._mix.close()
 
     def _draw(self, step: int, events: Events) -> list[_Drawn]:
         drawn: list[_Drawn] = []
-        size = self._plan.batch_size_at(step)
-        while len(drawn) < size and (source := self._mix.choose(0, self._row, step)) is not None:
-            cursor = self._mix.cursors[0][source]
-            drawn.append(_Drawn(cursor.value, cursor.item, source, cursor.passes))
-            cursor.advance(events)
-            self._row += 1
+        mix, end = self._mix, self._row + self._plan.batch_size_at(step)
+        while self._row < end and (number := mix.choose(0, self._row, step)) is not None:
+            cursor = mix.cursors[0][number]
+            passes = cursor.passes
+            if mix.preparers[number].leaves_unread:
+                most = end - self._row if len(mix.source_of) == 1 else 1
+                drawn.append(_Drawn(cursor.take_unread(most, events), None, number, passes))
+            else:
+                record = cursor.value
+                drawn.append(_Drawn([cursor.item], record, number, passes))
+                cursor.advance(events)
+            self._row += len(drawn[-1].items)
         return drawn
 
     def _batch(self, drawn: list[_Drawn], events: Events) -> Batch[Row]:
-        mix, plan = self._mix, self._plan
-        lengths = [min(each.item.size, _BYTES_PER_TOKEN * self._data.seq_len) for each in drawn]
+        mix, plan, longest = self._mix, self._plan, _BYTES_PER_TOKEN * self._data.seq_len
+        items = [item for each in drawn for item in each.items]
+        runs = [each for each in drawn for _ in each.items]
+        lengths = np.array([item.size for item in items], np.int64).clip(1, longest)
         rows, indices, origins = [], [], []
-        for index in deal(lengths, plan.ranks)[plan.rank]:
-            if (row := self._encoded(drawn[index], events)) is not None:
-                item = drawn[index].item
+        for index in deal(lengths, plan.ranks, plan.rank):
+            item = items[index]
+            if (row := self._encoded(item, runs[index], events)) is not None:
                 rows.append(row)
                 indices.append(index)
-                origins.append(item.part.locate(item, self._exact_origins))
-                mix.count(events, drawn[index].source, 1)
+                origins.append(item.part.locate(item, exact=True) if plan.exact_lines else cheap_origin(item))
+                mix.count(events, runs[index].file_set, 1)
         return Batch(
             rows,
             indices,
@@ -93,10 +104,10 @@ class DealtBatches(Generic[Row]):
             bad_rows=events.bad_rows,
         )
 
-    def _encoded(self, drawn: _Drawn, events: Events) -> Row | None:
-        item = drawn.item
+    def _encoded(self, item: Item, drawn: _Drawn, events: Events) -> Row | None:
         try:
-            encoded = self._encode(drawn.record)
+            preparer = self._mix.preparers[drawn.file_set]
+            encoded = self._encode(preparer.record_of(item) if drawn.record is None else drawn.record)
         except BadRecord as error:
             self._bad_in_a_row += 1
             in_a_row = self._bad_in_a_row >= MOST_BAD_ROWS_IN_A_ROW

@@ -1,38 +1,36 @@
-"""How a source is cut into units and shared out. Nothing here depends on the number of ranks.
+"""How files are cut into units and shared out. Nothing here depends on the number of ranks.
 
-Lanes form equal teams. Each epoch the units are permuted and cut into one run per team. A team reads its run
-in groups of units, a window at a time, and each lane of the team gets a share of every window.
+Lanes form teams. Each epoch the units are permuted and cut into one run per team. A team reads its run in
+groups of units, a window at a time, and deals each window to its lanes.
 """
 
 import hashlib
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from megatrain.data.formats.part import Extent, Part
-from megatrain.data.sources.source import Source
+from megatrain.io.integer_table import Table
 
-ORDER_VERSION = 1
-"""Raise it with any change to the order of the data, the numbers below included."""
+ORDER_VERSION = 2
+"""Of new runs. Raise it with any change to the order of the data, the numbers below included."""
 
 WINDOW_BYTES = 32 << 20
-"""The most that the windows of all teams and sources hold together."""
+"""About what the windows of all teams and sources hold together."""
 UNSHUFFLED_WINDOW_BYTES = 256 << 10
 UNIT_BYTES = 128 << 10
 MOST_FILES_TO_CUT = 256
 """Cutting a file means opening it, and with more files than this there are units enough."""
 UNITS_PER_TEAM = 32
-"""The least, counted in largest units, so that teams end an epoch within a few percent of each other."""
+"""In order 1, the least, counted in largest units, so that teams end an epoch at about the same time."""
+BYTES_PER_TOKEN = 4
 _MOST_UNITS = 1 << 15
 _MOST_TEAMS = 32
+_LANES_PER_TEAM = 32
 _LARGE_UNITS_OPEN = 32
 _SMALL_UNITS_OPEN = 1024
-
-
-class Unit(NamedTuple):
-    part: Part
-    span: Extent
+_NEAR_ENOUGH = 0.01
+"""A team's run ends at a unit's edge if that changes its length by no more than this share."""
 
 
 class Run(NamedTuple):
@@ -41,53 +39,104 @@ class Run(NamedTuple):
     groups: list[NDArray[np.intp]]
     offsets: list[int]
     """The bytes of this pass, over all teams, before each group and after the last."""
+    shared: dict[int, tuple[float, float]]
+    """For a unit that other teams read too, the range of each long record and of the lots of short ones."""
 
 
 def keyed_number(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
 
 
-def permutation(count: int, *key: object) -> NDArray[np.intp]:
-    """Sorts by SplitMix64, since NumPy's generators may change their streams between versions."""
-    mixed = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(keyed_number(*key))
+def lots(numbers: ArrayLike, *key: object) -> NDArray[np.uint64]:
+    """SplitMix64, since NumPy's generators may change their streams between versions."""
+    mixed = np.asarray(numbers, np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(keyed_number(*key))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(mixed ^ (mixed >> np.uint64(31)))
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def permutation(count: int, *key: object) -> NDArray[np.intp]:
+    return np.argsort(lots(np.arange(count), *key))
+
+
+def unit_bytes(file_sizes: list[int], source_count: int, order: int) -> int | None:
+    """What shuffled files are cut to, if they are cut."""
+    size = sum(max(1, each) for each in file_sizes)
+    is_cut = size > _budget(source_count, order) // 2 and len(file_sizes) <= MOST_FILES_TO_CUT
+    return max(UNIT_BYTES, size // _MOST_UNITS) if is_cut else None
+
+
+def _budget(source_count: int, order: int) -> int:
+    return WINDOW_BYTES // min(source_count, 8 if order == 1 else 16)
 
 
 class Layout:
-    def __init__(self, source: Source, lanes: int, key: tuple[int, int] | None, source_count: int) -> None:
-        """`key` seeds the shuffle; None keeps the files' order."""
-        self.key = key
-        budget = WINDOW_BYTES // min(source_count, 8)
-        cut = key is not None and source.size > budget // 2 and len(source.parts) <= MOST_FILES_TO_CUT
-        self.units = _units(source, max(UNIT_BYTES, source.size // _MOST_UNITS) if cut else None)
-        self.sizes = np.array([max(1, unit.span.size) for unit in self.units], np.int64)
+    def __init__(
+        self,
+        units: Table,
+        lanes: int,
+        key: tuple[int, int] | None,
+        source_count: int,
+        order: int,
+        seq_len: int | None,
+    ) -> None:
+        """`key` seeds the shuffle; None keeps the files' order. Without `seq_len`, records stay whole."""
+        self.units, self.lanes, self.key, self.order = units, lanes, key, order
+        self.row_bytes = seq_len and BYTES_PER_TOKEN * seq_len
+        self.sizes = np.maximum(1, units[:, 3])
         self.size = int(self.sizes.sum())
+        budget = _budget(source_count, order)
         shareable = key is not None and self.size > budget // 2
-        most_teams = (
-            min(_MOST_TEAMS, self.size // (UNITS_PER_TEAM * int(self.sizes.max()))) if shareable else 1
-        )
-        self.teams = max(count for count in range(1, max(1, most_teams) + 1) if lanes % count == 0)
-        self.members = lanes // self.teams
+        self.teams = 1 if not shareable else self._equal_teams() if order == 1 else self._nested_teams()
         self.window_bytes = budget // self.teams if key else UNSHUFFLED_WINDOW_BYTES * -(-lanes // 16)
         # Half is left for what records take beyond their stored bytes.
-        fitting = min(budget // 2 * len(self.units) // self.size, _SMALL_UNITS_OPEN)
-        self._group_units = max(1, max(_LARGE_UNITS_OPEN, fitting) // self.teams) if key else 1
-        self._newest_order = (-1, np.arange(len(self.units)))
+        fitting = min(budget // 2 * len(units) // self.size, _SMALL_UNITS_OPEN)
+        if order == 1:
+            self._group_units = max(1, max(_LARGE_UNITS_OPEN, fitting) // self.teams) if key else 1
+        else:  # Three, so that a sliver of a shared unit is never scanned alone.
+            large = _LARGE_UNITS_OPEN // min(source_count, 8)
+            self._group_units = max(3, max(large, fitting) // self.teams) if key else 1
+        self._newest_order = (-1, np.arange(len(units)))
+
+    def members(self, team: int) -> int:
+        return len(range(team, self.lanes, self.teams))
 
     def run(self, team: int, passes: int) -> Run:
         if self.key and self._newest_order[0] != passes:
             self._newest_order = (passes, permutation(len(self.units), self.key, "units", passes))
         order = self._newest_order[1]
         before = np.concatenate([[0], np.cumsum(self.sizes[order])])
-        first, end = np.searchsorted(before, [self.size * each // self.teams for each in (team, team + 1)])
+        low, high = (self._start_of(each, before) for each in (team, team + 1))
+        first, end = np.searchsorted(before, low, "right") - 1, np.searchsorted(before, high)
         count = max(1, -(-(end - first) // self._group_units))
         bounds = first + np.arange(count + 1) * (end - first) // count
-        return Run(np.split(order[first:end], bounds[1:-1] - first), before[bounds].tolist())
+        shared = {
+            int(order[at]): (max(0, low - start) / (stop - start), min(1, (high - start) / (stop - start)))
+            for at in ({first, end - 1} if first < end else ())
+            for start, stop in [before[at : at + 2].tolist()]
+            if start < low or high < stop
+        }
+        offsets = before[bounds].clip(low, high).tolist()
+        return Run(np.split(order[first:end], bounds[1:-1] - first), offsets, shared)
 
+    def _start_of(self, team: int, before: NDArray[np.int64]) -> int:
+        even, larger = divmod(self.lanes, self.teams)
+        exact = self.size * (team * even + min(team, larger)) // self.lanes
+        after = int(np.searchsorted(before, exact))
+        if self.order == 1:
+            return int(before[after])
+        edge = min(before[max(0, after - 1) : after + 1].tolist(), key=lambda edge: abs(edge - exact))
+        return edge if abs(edge - exact) <= _NEAR_ENOUGH * self.size / self.teams else exact
 
-def _units(source: Source, unit_bytes: int | None) -> list[Unit]:
-    if unit_bytes is None:
-        return [Unit(part, Extent(0, None, part.size)) for part in source.parts]
-    return [Unit(part, span) for part in source.parts for span in part.spans(unit_bytes)]
+    def _equal_teams(self) -> int:
+        most = min(_MOST_TEAMS, self.size // (UNITS_PER_TEAM * int(self.sizes.max())))
+        return max(count for count in range(1, max(1, most) + 1) if self.lanes % count == 0)
+
+    def _nested_teams(self) -> int:
+        """A power of two, so that lanes which share a team in one source share one in the others."""
+        units = round(self.size / int(self.sizes.max()))
+        most = max(min(8, self.lanes, units // 8), min(self.lanes // _LANES_PER_TEAM, 2 * units - 1))
+        # A record counts for the unit in which it starts, so a team's run must dwarf a book.
+        is_cut = (self.units[:, 1] > 0).any()
+        most = min(most, self.size // (2 * WINDOW_BYTES if is_cut else WINDOW_BYTES // 32))
+        return 1 << (max(1, most).bit_length() - 1)

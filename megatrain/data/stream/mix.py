@@ -1,85 +1,133 @@
-"""The lanes of one rank, each with a cursor in every source, and the choice among the sources."""
+"""The lanes of one rank, each with a cursor in every file set, and the choice among them."""
 
+import bisect
 import functools
 import math
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from megatrain.config.data import DataConfig
-from megatrain.config.durations import EPOCH
 from megatrain.data.batch import LoaderPlan
+from megatrain.data.catalog import Catalog, Cataloguer, FileSet, worths_of
 from megatrain.data.events import CORRECTED, ROW_RULES
+from megatrain.data.formats.part import Part
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.records.transform import TransformProcesses
-from megatrain.data.sources.source import open_sources
-from megatrain.data.stream.cursor import Cursor, CursorState, Events, Workers
-from megatrain.data.stream.layout import Layout
-from megatrain.data.stream.windows import Team
-from megatrain.errors import UserError
+from megatrain.data.sources.source import Source, open_sources
+from megatrain.data.stream.cursor import BY_KEY, Cursor, CursorState, Events, Workers
+from megatrain.data.stream.layout import ORDER_VERSION, Layout
+from megatrain.data.stream.teams import Team
+from megatrain.data.stream.windows import Address
+from megatrain.errors import UserError, one_line
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
+SKIPS = "skips"
+"""In a position: for each `FILE_SET TEAM` whose window has lost a file, where its lanes go on."""
+
+
+def order_of(plan: LoaderPlan) -> int:
+    return plan.order or (plan.position.get("order", 1) if plan.position else ORDER_VERSION)
 
 
 class Mix:
+    """Cursors go by the number of their file set, and `source_of` gives its source."""
+
     def __init__(
-        self, data: DataConfig, plan: LoaderPlan, lanes: int, own: list[int], encoder: DocumentEncoder | None
+        self,
+        data: DataConfig,
+        plan: LoaderPlan,
+        sources: list[Source],
+        lanes: int,
+        own: list[int],
+        encoder: DocumentEncoder | None,
     ) -> None:
-        self.sources = open_sources(data, packed=encoder is not None)
-        self.cursors: dict[int, list[Cursor]] = {lane: [] for lane in own}
-        self._data, self._plan, self._lanes = data, plan, lanes
+        self.sources = sources
+        self.cursors: dict[int, dict[int, Cursor]] = {lane: {} for lane in own}
+        self.source_of: dict[int, int] = {}
+        self.preparers: dict[int, Preparer] = {}
+        self._data, self._plan, self._lanes, self._encoder = data, plan, lanes, encoder
         self._row_rules: int = plan.position.get("row_rules", 1) if plan.position else ROW_RULES
         self.has_older_rules = self._row_rules < ROW_RULES
         """The run began when some records gave other rows."""
-        self._weighted = any(source.config.weight is not None for source in self.sources)
-        self._starts = {lane: self._stored_states(lane) for lane in own}
-        if data.processes and not any(source.config.transform for source in self.sources):
+        self._weighted = any(source.config.weight is not None for source in sources)
+        self._weights: tuple[int, list[float]] = (-1, [])
+        if data.processes and not any(source.config.transform for source in sources):
             raise UserError("data.processes is for running data.transform, and none is set")
         self._processes = TransformProcesses(data.workers) if data.processes else None
-        self._preparers = [Preparer(source, data, encoder, self._processes) for source in self.sources]
+        self._worths: dict[int, int] = {}
         self._pool = ThreadPoolExecutor(data.workers, thread_name_prefix="megatrain-data")
 
     def start(self) -> None:
         """Reads the first windows, so it belongs in the background."""
-        sizes = [0, *accumulate(source.size * source.config.repeat for source in self.sources)]
-        worths = [b * EPOCH // sizes[-1] - a * EPOCH // sizes[-1] for a, b in pairwise(sizes)]
-        for index, worth in enumerate(worths):
-            self._open_cursors(index, worth)
+        self._catalog = self._find_catalog()
+        self._starts = {lane: self._stored_states(lane) for lane in self.cursors}
+        for number, file_set in enumerate(self._catalog.file_sets):
+            if file_set.source is not None:
+                source = replace(self.sources[file_set.source], parts=self._parts_of(file_set))
+                self.source_of[number] = file_set.source
+                self.preparers[number] = Preparer(source, self._data, self._encoder, self._processes)
+        sizes = [self._open_cursors(number) * self._repeat(number) for number in self.source_of]
+        self._worths = dict(zip(self.source_of, worths_of(sizes), strict=True))
 
     def skip_to_row(self, events: Events) -> None:
         for cursors in self.cursors.values():
-            for cursor in cursors:
+            for cursor in cursors.values():
                 cursor.skip_to_row(events)
 
     def choose(self, lane: int, row: int, step: int) -> int | None:
-        """The source to take from next for a global row; None when the lane has ended."""
+        """The file set to take from next for a global row; None when the lane has ended."""
         cursors = self.cursors[lane]
-        live = [index for index, cursor in enumerate(cursors) if not cursor.ended]
+        live = [number for number, cursor in cursors.items() if not cursor.ended]
+        if self._weighted and len(live) > 1:
+            live = self._drawn_by_weight(live, lane, row, step)
         if len(live) <= 1:
             return live[0] if live else None
-        weights = [self.sources[index].config.weight_at(step) for index in live] if self._weighted else []
+        return min(live, key=lambda number: self._urgency(number, cursors[number]))
+
+    def _drawn_by_weight(self, live: list[int], lane: int, row: int, step: int) -> list[int]:
+        if self._weights[0] != step:
+            self._weights = (step, [source.config.weight_at(step) for source in self.sources])
+        sources = sorted({self.source_of[number] for number in live})
+        weights = [self._weights[1][source] for source in sources]
         if not any(weights):
-            return min(live, key=lambda index: self._urgency(index, cursors[index]))
+            return live
         # Evenly spaced over the lanes, and by the golden ratio over time: close to the weights in every
         # batch and in every lane, with nothing to store.
         draw = ((row // self._lanes * _GOLDEN_STEP % 2**64) / 2**64 + lane / self._lanes) % 1
         bounds = list(accumulate(weights))
-        drawn = (index for index, bound in zip(live, bounds, strict=True) if draw * bounds[-1] < bound)
-        return next(drawn, live[weights.index(max(weights))])
+        drawn = bisect.bisect_right(bounds, draw * bounds[-1])
+        source = sources[drawn if drawn < len(sources) else weights.index(max(weights))]
+        return [number for number in live if self.source_of[number] == source]
 
     def position(self, lane: int) -> dict[str, Any]:
-        states = [cursor.state().as_json() for cursor in self.cursors[lane]]
-        return {f"lane {lane}": states, "row_rules": self._row_rules}
+        cursors = self.cursors[lane]
+        states = [
+            (cursors[number].state() if number in cursors else start).as_json()
+            for number, start in enumerate(self._starts[lane])
+        ]
+        return {f"lane {lane}": states, "row_rules": self._row_rules, "order": self._catalog.order}
 
     def reported(self, events: Events) -> dict[str, int]:
         return {key: n for key, n in events.counts.items() if key != CORRECTED or self.has_older_rules}
 
     def consumed(self) -> int:
-        return sum(cursor.consumed() for cursors in self.cursors.values() for cursor in cursors)
+        total = 0
+        for number, worth in self._worths.items():
+            file_set = self._catalog.file_sets[number]
+            consumed = sum(cursors[number].consumed() for cursors in self.cursors.values())
+            if self._catalog.is_revised:
+                passes = consumed * file_set.repeat / max(1, file_set.worth)
+                passes += int(file_set.joined) * len(self.cursors) / self._lanes
+                consumed = int(passes * worth / self._repeat(number))
+            total += consumed
+        return total
 
     def ended(self) -> bool:
-        return all(cursor.ended for cursors in self.cursors.values() for cursor in cursors)
+        return all(cursor.ended for cursors in self.cursors.values() for cursor in cursors.values())
 
     def epoch(self) -> int:
         passes = self._passes()
@@ -88,9 +136,9 @@ class Mix:
     def source_epochs(self) -> dict[str, int]:
         return self._passes() if len(self.sources) > 1 else {}
 
-    def count(self, events: Events, source: int, amount: int) -> None:
+    def count(self, events: Events, file_set: int, amount: int) -> None:
         if len(self.sources) > 1:
-            events.counts[f"source/{self.sources[source].name}"] += amount
+            events.counts[f"source/{self.sources[self.source_of[file_set]].name}"] += amount
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -98,50 +146,92 @@ class Mix:
             self._processes.close()
 
     def _passes(self) -> dict[str, int]:
-        return {
-            source.name: min(cursors[index].passes for cursors in self.cursors.values())
-            for index, source in enumerate(self.sources)
-        }
+        passes: dict[str, int] = {}
+        for number, source in self.source_of.items():
+            least, name = (
+                min(each[number].passes for each in self.cursors.values()),
+                self.sources[source].name,
+            )
+            passes[name] = min(least, passes.get(name, least))
+        return passes
 
-    def _urgency(self, index: int, cursor: Cursor) -> tuple[bool, float]:
-        """Without weights: finish the document, then keep the sources level, or in the order given."""
-        repeat = self.sources[index].config.repeat
-        return (
-            not cursor.tokens,
-            cursor.place_in_source / repeat if self._data.shuffle else cursor.passes // repeat,
-        )
+    def _repeat(self, number: int) -> int:
+        return self.sources[self.source_of[number]].config.repeat
+
+    def _urgency(self, number: int, cursor: Cursor) -> tuple[bool, float, int]:
+        """Finish the document, then keep the file sets level, or in the order given."""
+        repeat, place = self._repeat(number), cursor.place_in_source
+        if not self._data.shuffle:
+            return not cursor.tokens, cursor.passes // repeat, self.source_of[number]
+        joined = self._catalog.file_sets[number].joined
+        if joined % 1 and place < math.ceil(joined):  # Its first pass is spread over the rest of the others'.
+            place = joined + place % 1 * (1 - joined % 1)
+        return not cursor.tokens, place / repeat, 0
+
+    def _find_catalog(self) -> Catalog:
+        data, catalog = self._data, self._plan.catalog
+        if catalog is not None and catalog.describes(data):
+            return catalog
+        sources = self.sources if self._encoder else open_sources(data, packed=True)
+        return Cataloguer(data, sources, order_of(self._plan), samples=False).catalog()
+
+    def _parts_of(self, file_set: FileSet) -> list[Part]:
+        source = self.sources[file_set.source or 0]
+        present = [(entry.part, entry.file) for entry in file_set.entries if entry.part is not None]
+        for part, file in present:
+            if part >= len(source.parts) or source.parts[part].size != file.size:
+                raise UserError(
+                    f"{one_line(file.label)} of {source.name} has changed since the run started, or differs "
+                    f"on {socket.gethostname()}; give every host the same files, and run again"
+                )
+        return [source.parts[part] for part, _ in present]
 
     def _stored_states(self, lane: int) -> list[CursorState]:
-        if not self._plan.position:
-            return [CursorState()] * len(self.sources)
-        stored = self._plan.position.get(f"lane {lane}")
-        if not isinstance(stored, list) or len(stored) != len(self.sources):
+        file_sets, position = self._catalog.file_sets, self._plan.position
+        stored = position.get(f"lane {lane}") if position else []
+        if not isinstance(stored, list) or len(stored) > len(file_sets):
             raise UserError("the checkpoint's data position is for other data; set new_data to start afresh")
-        return [CursorState.from_json(each) for each in stored]
+        fresh = [CursorState(Address(int(file_set.joined))) for file_set in file_sets[len(stored) :]]
+        return [*map(CursorState.from_json, stored), *fresh]
 
-    def _open_cursors(self, index: int, worth: int) -> None:
-        source, plan = self.sources[index], self._plan
-        layout = Layout(
-            source, self._lanes, (plan.seed, index) if self._data.shuffle else None, len(self.sources)
+    def _open_cursors(self, number: int) -> int:
+        """Gives the bytes that are left of the file set."""
+        file_set, plan = self._catalog.file_sets[number], self._plan
+        source = self.sources[self.source_of[number]]
+        seq_len = self._data.seq_len if self._encoder else None
+        layout = layout_of(
+            self._catalog, number, self._lanes, plan.seed if self._data.shuffle else None, seq_len
         )
         end_pass = None if plan.epochs is None else plan.epochs * source.config.repeat
         workers = self._workers(has_transform=bool(source.config.transform))
-        for number in sorted({lane % layout.teams for lane in self.cursors}):
-            lanes = {lane // layout.teams: lane for lane in self.cursors if lane % layout.teams == number}
-            starts = {member: self._starts[lane][index].address for member, lane in lanes.items()}
-            team = Team(layout, number, starts, end_pass, (worth, source.config.repeat))
-            for member, lane in lanes.items():
-                shares, start = functools.partial(team.next_share, member), self._starts[lane][index]
-                self.cursors[lane].append(Cursor(shares, self._preparers[index], workers, start, end_pass))
+        for index in sorted({lane % layout.teams for lane in self.cursors}):
+            own = [lane for lane in self.cursors if lane % layout.teams == index]
+            starts = {lane: self._starts[lane][number] for lane in own}
+            if skip := (plan.position or {}).get(SKIPS, {}).get(f"{number} {index}"):
+                onward = CursorState.from_json(skip)._replace(items=BY_KEY)
+                starts = {lane: onward._replace(consumed=start.consumed) for lane, start in starts.items()}
+            addresses = {lane // layout.teams: start.address for lane, start in starts.items()}
+            team = Team(layout, source.parts, index, addresses, end_pass, (file_set.worth, file_set.repeat))
+            for lane, start in starts.items():
+                shares = functools.partial(team.next_share, lane // layout.teams)
+                self.cursors[lane][number] = Cursor(shares, self.preparers[number], workers, start, end_pass)
+        return int(layout.sizes[layout.units[:, 0] >= 0].sum())
 
     def _workers(self, has_transform: bool) -> Workers:
         data, lanes = self._data, len(self.cursors)
         return Workers(
             self._pool,
             first_job_bytes=5 * data.seq_len,
-            job_bytes=max(6 * data.seq_len, min(64 << 10, (1 << 20) // lanes)),
+            job_bytes=max(6 * data.seq_len, min(64 << 10, (1 << 20) // self._lanes)),
             job_items=32 if has_transform else 512,
-            jobs_ahead=math.ceil(2 * data.workers / lanes),
+            jobs_ahead=math.ceil(2 * data.workers / lanes / len(self.source_of)),
             skip_bad_rows=data.max_bad_rows > 0,
             skip_newly_bad_rows=self.has_older_rules,
         )
+
+
+def layout_of(catalog: Catalog, number: int, lanes: int, seed: int | None, seq_len: int | None) -> Layout:
+    file_set, key = catalog.file_sets[number], None if seed is None else (seed, number)
+    return Layout(
+        file_set.units(seq_len is not None), lanes, key, file_set.source_count, catalog.order, seq_len
+    )

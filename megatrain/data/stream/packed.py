@@ -5,11 +5,42 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from megatrain.config.data import DataConfig
+from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import Batch, LoaderPlan, Position, TokenRow
 from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.sources.source import Source, open_sources
 from megatrain.data.stream.cursor import Cursor, Events
-from megatrain.data.stream.mix import Mix
+from megatrain.data.stream.layout import BYTES_PER_TOKEN
+from megatrain.data.stream.mix import Mix, order_of
+
+_EVALUATION_ROWS_PER_LANE = 32
+_MOST_EVALUATION_LANES = 4096
+
+
+def _lane_count(data: DataConfig, plan: LoaderPlan, sources: list[Source]) -> int:
+    if not isinstance(data, EvalData):
+        return data.lanes or plan.batch_size_at(plan.first_step)
+    if order_of(plan) == 1:
+        return 1
+    # By the set's size, so that its figures depend on neither the batch size nor the ranks.
+    rows = sum(source.size for source in sources) * (data.held_out or 1) / (BYTES_PER_TOKEN * data.seq_len)
+    return max(
+        1,
+        min(
+            int(rows) // _EVALUATION_ROWS_PER_LANE,
+            plan.most_rows or _MOST_EVALUATION_LANES,
+            _MOST_EVALUATION_LANES,
+        ),
+    )
+
+
+def _own_lanes(lanes: int, plan: LoaderPlan) -> list[int]:
+    """A lane's team is its low bits, so sorting by those gives a rank the lanes of few teams."""
+    if plan.batch_size_at(plan.first_step) % lanes:  # In turn, a part of a round is spread most evenly.
+        return list(range(plan.rank % lanes, lanes, plan.ranks))
+    by_team, ranks = sorted(range(lanes), key=lambda lane: f"{lane:032b}"[::-1]), min(plan.ranks, lanes)
+    first, end = (-(-lanes * (plan.rank % lanes + each) // ranks) for each in (0, 1))
+    return sorted(by_team[first:end])
 
 
 class PackedBatches:
@@ -18,19 +49,20 @@ class PackedBatches:
     def __init__(self, data: DataConfig, encoder: DocumentEncoder, plan: LoaderPlan) -> None:
         self._data, self._plan, self._end_id = data, plan, encoder.end_id
         stored = plan.position or {}
-        self._lanes: int = stored.get("lanes") or data.lanes or plan.batch_size_at(plan.first_step)
+        sources = open_sources(data, packed=True)
+        self._lanes: int = stored.get("lanes") or _lane_count(data, plan, sources)
         self._row: int = stored.get("row", 0)
         self._turn, first_lane = divmod(plan.rank, self._lanes)
         self._turns = len(range(first_lane, plan.ranks, self._lanes))
-        self._mix = Mix(data, plan, self._lanes, list(range(first_lane, self._lanes, plan.ranks)), encoder)
+        self._mix = Mix(data, plan, sources, self._lanes, _own_lanes(self._lanes, plan), encoder)
 
     def __iter__(self) -> Iterator[Batch[TokenRow]]:
         self._mix.start()
-        events = Events()
+        events = Events(self._plan.exact_lines)
         self._mix.skip_to_row(events)
         for step in itertools.count(self._plan.first_step):
             yield self._batch(step, events)
-            events = Events()
+            events = Events(self._plan.exact_lines)
 
     def close(self) -> None:
         self._mix.close()
@@ -38,9 +70,10 @@ class PackedBatches:
     def _batch(self, step: int, events: Events) -> Batch[TokenRow]:
         mix, size = self._mix, self._plan.batch_size_at(step)
         rows, indices, origins = [], [], []
-        for index, row in enumerate(range(self._row, self._row + size)):
-            turn, lane = divmod(row, self._lanes)
-            packed = self._pack(lane, row, step, events) if lane in mix.cursors else None
+        places = (range((lane - self._row) % self._lanes, size, self._lanes) for lane in mix.cursors)
+        for index in sorted(itertools.chain(*places)):
+            turn, lane = divmod(self._row + index, self._lanes)
+            packed = self._pack(lane, self._row + index, step, events)
             if packed is not None and turn % self._turns == self._turn:
                 rows.append(packed[0])
                 origins.append(packed[1])
@@ -87,10 +120,13 @@ class PackedBatches:
         return (self._row_of(ids[:filled], starts[:filled], targets[:filled]), origin) if filled else None
 
     def _goes_on(self, cursor: Cursor) -> bool:
-        """Whether this is a later piece of a file, and the lane has just had the one before it."""
-        item = cursor.item
+        """Whether this is a later piece of a record or file, and the lane has just had the one before."""
+        item, previous = cursor.item, cursor.previous_item
+        if item.cut and item.cut[0]:
+            is_same = previous is not None and previous.payload is item.payload
+            return bool(is_same and previous and previous.cut and previous.cut[1] == item.cut[0])
         in_order = not (self._data.shuffle or self._data.held_out)
-        return in_order and not item.opens and item.at > 0 and (self._lanes == 1 or not cursor.starts_share)
+        return in_order and not item.opens and item.at > 0 and (self._lanes == 1 or previous is not None)
 
     def _row_of(self, ids: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> TokenRow:
         positions = np.arange(len(ids), dtype=np.int64)

@@ -1,16 +1,17 @@
-"""A team reads a source in windows, which a few integers find again, and deals them to its lanes."""
+"""A team reads its units in windows, which a few integers find again."""
 
-from collections import deque
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from megatrain.data.formats.part import Item
-from megatrain.data.stream.layout import Layout, Unit, keyed_number, permutation
-from megatrain.errors import UserError
+from megatrain.data.formats.part import Extent, Item, Part, Reading
+from megatrain.data.stream.layout import Layout, Run, keyed_number, lots
 
 _ITEM_OVERHEAD_BYTES = 64
+SLICES_PER_ROW = 4
+_LEAST_LONG_BYTES = 1 << 10
 
 
 class Address(NamedTuple):
@@ -21,11 +22,15 @@ class Address(NamedTuple):
     window: int = 0
     cursors: tuple[tuple[int, ...], ...] = ()
     """After a group's first window: (place in the group, cursor, line) of each unit that has more."""
+    turn: int = 0
+    """How far dealing has gone round the team in this pass."""
 
 
 class Window(NamedTuple):
     address: Address
     items: list[Item]
+    takes: list[tuple[int, int]]
+    """Each unit that gave items, and how many."""
     start: int
     """The stored bytes that it stands for, counted over the whole pass."""
     stop: int
@@ -33,137 +38,111 @@ class Window(NamedTuple):
     """The same, as shares of this team's part of the pass."""
 
 
+def long_bytes(layout: Layout) -> float:
+    """The size from which a record may be cut."""
+    if layout.order == 1 or layout.row_bytes is None:
+        return math.inf
+    return max(2 * layout.row_bytes, _LEAST_LONG_BYTES)
+
+
+def slices_of(item: Item, layout: Layout) -> tuple[int, int, int]:
+    if item.cut or item.size < long_bytes(layout):
+        return item.cut or (0, 1, 1)
+    count = item.size * SLICES_PER_ROW // (layout.row_bytes or 1)
+    return 0, count, count
+
+
+def piece(item: Item, slices: tuple[int, int, int], first: int, end: int) -> Item:
+    if (first, end) == slices[:2]:
+        return item
+    return item._replace(
+        cut=(first, end, slices[2]), size=item.size * (end - first) // (slices[1] - slices[0])
+    )
+
+
 class _OpenUnit:
-    def __init__(self, unit: Unit, size: int, cursor: tuple[int, ...] | None) -> None:
-        at, line = cursor or (unit.span.start, int(unit.span.start == 0))
-        self.size = size
-        self._items, self._progress = unit.part.read(unit.span, at, line)
+    def __init__(
+        self, layout: Layout, parts: Sequence[Part], run: Run, unit: int, cursor: tuple[int, ...] | None
+    ) -> None:
+        part, start, stop, size = layout.units[unit].tolist()
+        at, line = cursor or (start, int(start == 0))
+        self._layout, self._range, self._phase = layout, run.shared.get(unit), keyed_number(layout.key, unit)
+        low, high = self._range or (0, 1)
+        self._size = int(max(1, size) * (high - low))
+        span = Extent(start, None if stop < 0 else stop, size)
+        self._items, self._progress = (
+            parts[part].read(span, at, line) if part >= 0 else Reading(iter(()), float)
+        )
         self.head = next(self._items, None)
 
-    def take(self, quota: int, into: list[Item]) -> None:
-        item = self.head
+    def take(self, quota: int) -> list[Item]:
+        item, taken = self.head, []
         while item is not None and quota > 0:
-            into.append(item)
+            taken.append(item)
             quota -= item.size + _ITEM_OVERHEAD_BYTES
             item = next(self._items, None)
         self.head = item
+        return list(self._own(taken, *self._range)) if self._range else taken
+
+    def _own(self, items: list[Item], low: float, high: float) -> Iterator[Item]:
+        for item, lot in zip(items, lots([item.at for item in items], self._phase) >> 40, strict=True):
+            slices = slices_of(item, self._layout)
+            first, end = (math.ceil(bound * slices[2] - int(lot) / 2**24) for bound in (low, high))
+            if first < end:
+                yield piece(item, slices, first, end)
 
     def bytes_left(self) -> int:
-        return 0 if self.head is None else self.size - int(self.size * min(1.0, self._progress(self.head.at)))
+        if self.head is None:
+            return 0
+        return self._size - int(self._size * min(1.0, self._progress(self.head.at)))
 
 
-def read_windows(layout: Layout, team: int, start: Address, end_pass: int | None) -> Iterator[Window]:
+def read_windows(
+    layout: Layout, parts: Sequence[Part], team: int, start: Address, end_pass: int | None
+) -> Iterator[Window]:
     address = start
     while end_pass is None or address.passes < end_pass:
         run = layout.run(team, address.passes)
         first, length = run.offsets[0], max(1, run.offsets[-1] - run.offsets[0])
         for group in range(address.group, len(run.groups)):
             begin, end = run.offsets[group : group + 2]
-            for found, items, before, after in _group_windows(layout, run.groups[group], address):
+            for found, items, takes, before, after in _group_windows(layout, parts, run, address):
                 low, high = end - before if found.window else begin, end - after
-                if layout.key:
-                    order = permutation(len(items), layout.key, "items", team, *found[:3])
-                    items = [items[index] for index in order.tolist()]
-                yield Window(found, items, low, high, ((low - first) / length, (high - first) / length))
+                yield Window(
+                    found, items, takes, low, high, ((low - first) / length, (high - first) / length)
+                )
             address = Address(address.passes, group + 1)
         address = Address(address.passes + 1)
 
 
 def _group_windows(
-    layout: Layout, group: np.ndarray, address: Address
-) -> Iterator[tuple[Address, list[Item], int, int]]:
-    """Each window's address and items, and the group's bytes left before and after it."""
+    layout: Layout, parts: Sequence[Part], run: Run, address: Address
+) -> Iterator[tuple[Address, list[Item], list[tuple[int, int]], int, int]]:
+    """Each window's address, items and takes, and the group's bytes left before and after it."""
+    group = run.groups[address.group].tolist()
     cursors = {place: tuple(cursor) for place, *cursor in address.cursors}
     places = list(cursors) if address.window else range(len(group))
-    sizes = layout.sizes[group].tolist()
+    sizes = layout.sizes[np.array(group, np.intp)].tolist()
     units: dict[int, _OpenUnit] = {}
     before = 0
     while True:
         # In proportion to their sizes, so that the units end together and none fills the last windows alone.
         total = sum(sizes[place] for place in places)
         items: list[Item] = []
+        takes = []
         for place in places:
             if place not in units:
-                units[place] = _OpenUnit(layout.units[group[place]], sizes[place], cursors.get(place))
+                units[place] = _OpenUnit(layout, parts, run, group[place], cursors.get(place))
                 before += units[place].bytes_left()
-            units[place].take(max(1, layout.window_bytes * sizes[place] // total), items)
+            taken = units[place].take(max(1, layout.window_bytes * sizes[place] // total))
+            items += taken
+            takes.append((group[place], len(taken)))
             if units[place].head is None:
                 del units[place]
         after = sum(unit.bytes_left() for unit in units.values())
-        yield address, items, before, after
+        yield address, items, takes, before, after
         if not units:
             return
         heads = tuple((place, unit.head.at, unit.head.line) for place, unit in units.items() if unit.head)
-        address, places, before = (
-            address._replace(window=address.window + 1, cursors=heads),
-            list(units),
-            after,
-        )
-
-
-class TeamShare(NamedTuple):
-    """One lane's part of a window."""
-
-    address: Address
-    items: list[Item]
-    marks: list[int]
-    """The progress, in units of `EPOCH`, before each item and after the last."""
-    first_place: float
-    """How far into the source its first item is, in passes."""
-    place_step: float
-
-
-class Team:
-    def __init__(
-        self,
-        layout: Layout,
-        team: int,
-        starts: dict[int, Address],
-        end_pass: int | None,
-        worth: tuple[int, int],
-    ) -> None:
-        """`starts` has the members on this rank. `worth` is (progress, the passes that make it)."""
-        self._layout, self._team, self._starts, self._worth = layout, team, starts, worth
-        self._windows = read_windows(layout, team, min(starts.values()), end_pass)
-        self._shares: dict[int, deque[TeamShare]] = {member: deque() for member in starts}
-        self._failure: UserError | None = None
-
-    def next_share(self, member: int) -> TeamShare | None:
-        """None at the end. A failure to read is raised for each member when it gets that far."""
-        while not self._shares[member]:
-            if self._failure is not None:
-                raise self._failure
-            try:
-                window = next(self._windows, None)
-            except UserError as error:
-                self._failure = error
-                raise
-            if window is None:
-                return None
-            self._deal(window)
-        return self._shares[member].popleft()
-
-    def _deal(self, window: Window) -> None:
-        """By bytes, which keeps the lanes close together; which lane gets which part turns."""
-        address, items, members = window.address, window.items, self._layout.members
-        low, high = (self._mark(address.passes, offset) for offset in (window.start, window.stop))
-        ends = np.cumsum([0] + [item.size + 1 for item in items]) / max(1, sum(i.size + 1 for i in items))
-        marks = (low + (ends * (high - low)).astype(np.int64)).tolist() if items else [low, high]
-        slots, firsts = np.unique(((ends[:-1] + ends[1:]) / 2 * members).astype(np.int64), return_index=True)
-        bounds = [*firsts.tolist(), len(items)]
-        key = (self._layout.key, self._team, *address[:3])
-        turn = keyed_number(*key) if self._layout.key else sum(address[:3])
-        for index, slot in enumerate(slots.tolist() or [0]):
-            member = (slot + turn) % members
-            if member not in self._starts or address < self._starts[member]:
-                continue
-            first, end = bounds[index : index + 2] if items else (0, 1)
-            step = (window.place[1] - window.place[0]) / (end - first)
-            place = address.passes + window.place[0] + step * keyed_number(*key, member) / 2**64
-            self._shares[member].append(
-                TeamShare(address, items[first:end], marks[first : end + 1], place, step)
-            )
-
-    def _mark(self, passes: int, offset: int) -> int:
-        progress, repeat = self._worth
-        return (passes * self._layout.size + offset) * progress // (self._layout.size * repeat)
+        address = address._replace(window=address.window + 1, cursors=heads)
+        places, before = list(units), after

@@ -1,6 +1,6 @@
 """Every use of transformers' undocumented names: conversions of file keys, and grouped experts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from copy import deepcopy
@@ -58,10 +58,7 @@ def to_file_layout(
     model: PreTrainedModel, names: Iterable[str], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Convert a module's tensors as `save_pretrained` does, as they arrive. `names` says which will."""
-    # A prefix that loading strips where it finds one was not necessarily there, so none is added back.
-    forward = get_model_conversion_mapping(model, add_legacy=False)
-    backward = [step.reverse_transform() for step in reversed(forward) if not isinstance(step, PrefixChange)]
-    renamings, converters = _split(backward)
+    renamings, converters = _split(_backward_steps(model))
     routes = {name: apply_converters(name, converters) for name in names}
     input_counts = Counter(key for key, _ in routes.values())
     arrived: dict[str, dict[str, torch.Tensor]] = {}
@@ -78,6 +75,20 @@ def to_file_layout(
             yield from (
                 (apply_renamings(each, renamings), value) for each, value in _run(converter, key, model)
             )
+
+
+def converted_together(model: PreTrainedModel, names: Iterable[str]) -> list[list[str]]:
+    """The names, in the groups that `to_file_layout` needs whole."""
+    converters, groups = _split(_backward_steps(model))[1], defaultdict(list)
+    for name in names:
+        groups[apply_converters(name, converters)[0]].append(name)
+    return list(groups.values())
+
+
+def _backward_steps(model: PreTrainedModel) -> list[Any]:
+    # A prefix that loading strips where it finds one was not necessarily there, so none is added back.
+    forward = get_model_conversion_mapping(model, add_legacy=False)
+    return [step.reverse_transform() for step in reversed(forward) if not isinstance(step, PrefixChange)]
 
 
 def run_by_groups(experts: Any) -> None:

@@ -3,19 +3,24 @@ import json
 import re
 import tarfile
 import threading
+import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import fsspec
 import pytest
+import tenacity
+from huggingface_hub import get_session
 
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import EPOCH
 from megatrain.data.loaders import fingerprint
 from megatrain.data.sources import hub
+from megatrain.data.sources.sharing import adopt_listings, listing_once, listings_as_json
 from megatrain.data.stream import layout
 from megatrain.errors import UserError
 from megatrain.io import storage
+from megatrain.io.hub_file import HubFile
 from tests.data.reading import jsonl, lane_documents, make_texts, plain_rows, records, run, texts, write
 from tests.data.writers import WRITERS, parquet
 
@@ -33,6 +38,17 @@ class Handler(BaseHTTPRequestHandler):
         server, content = self.server, self.server.files.get(self.path.partition("?")[0])
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
         fault = server.faults.pop(0) if send_body and server.faults else None
+        server.requests.append((self.path, self.headers.get("Authorization")))
+        if isinstance(fault, tuple) or self.path in server.redirects:
+            status, headers = fault or (302, {"Location": server.redirects[self.path]})
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": "0"}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            return
+        if fault == "stall":
+            server.released.wait(300)
+            return
         if content is None or fault == "busy":
             self.send_error(404 if content is None else 503)
             return
@@ -52,9 +68,11 @@ def server(monkeypatch):
     monkeypatch.setattr(storage, "RETRY_DELAYS_S", (0.001,) * 3)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.files, running.faults, running.ranges = {}, [], True
+        running.requests, running.redirects, running.released = [], {}, threading.Event()
         running.url = f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
+        running.released.set()
         running.shutdown()
 
 
@@ -87,6 +105,50 @@ def test_a_lasting_failure_names_the_url_without_its_secret(server):
         with pytest.raises(UserError, match=f"can't read .*/{name}: .*{cause}") as caught:
             texts(f"{server.url}/{name}?signature=secret")
         assert "secret" not in str(caught.value)
+
+
+def test_a_rate_limit_is_waited_out_as_the_reply_asks(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(tenacity.nap, "time", types.SimpleNamespace(sleep=waits.append))
+    server.files["/a.jsonl"] = jsonl(DOCUMENTS)
+    limits = [(429, {"Retry-After": "70"}), (429, {"RateLimit": '"api";r=0;t=200'})]
+    server.faults += limits
+    assert texts(f"{server.url}/a.jsonl") == DOCUMENTS
+    real = datasets.load_dataset_builder
+
+    def resolve(name, config, revision):
+        try:
+            get_session().get(f"{server.url}/a.jsonl").raise_for_status()
+        except Exception as error:
+            raise ConnectionError("Couldn't reach the Hub") from error
+        return real("json", data_files=f"{server.url}/a.jsonl")
+
+    server.faults += limits
+    monkeypatch.setattr(datasets, "load_dataset_builder", resolve)
+    assert texts("hf://org/limited") == DOCUMENTS
+    assert [1 <= wait / asked <= 1.2 for wait, asked in zip(waits, [70, 200] * 2, strict=True)] == [True] * 4
+
+
+def test_a_hub_file_is_resolved_once_until_its_address_expires_and_its_token_stays_home(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    server.files["/stored"] = content = jsonl(DOCUMENTS)
+    server.redirects["/resolve"] = f"http://localhost:{server.server_port}/stored"
+    file = storage.File("a", len(content), "a", HubFile(f"{server.url}/resolve"))
+    server.faults += [None, None, None, (403, {})]
+    assert [file.read(start, 9) for start in (0, 50, 99)] == [content[at : at + 9] for at in (0, 50, 99)]
+    resolve, stored = ("/resolve", "Bearer secret"), ("/stored", None)
+    assert server.requests == [resolve, stored, stored, stored, resolve, stored]
+
+
+def test_a_rank_that_is_told_the_listing_asks_the_server_for_nothing_but_its_data(server):
+    server.files["/a.jsonl"], data = jsonl(DOCUMENTS), DataConfig(train=f"{server.url}/a.jsonl?sig=1")
+    with listing_once():
+        expected, told = fingerprint(data), json.dumps(listings_as_json())
+    server.requests.clear()
+    with listing_once():
+        adopt_listings(json.loads(told))
+        assert fingerprint(data) == expected and server.requests == []
+        assert texts(data.train) == DOCUMENTS
 
 
 def test_folders_and_globs_work_on_any_fsspec_file_system(tmp_path):

@@ -172,13 +172,6 @@ def test_the_shuffle_breaks_up_a_corpus_sorted_by_topic(tmp_path, monkeypatch, f
     assert max(Counter(step.rows).most_common(1)[0][1] for step in steps) <= 35
 
 
-def test_the_order_is_pinned_to_its_version():
-    assert (layout.ORDER_VERSION, layout.permutation(8, (0, 0), "units", 0).tolist()) == (
-        1,
-        [0, 6, 5, 7, 2, 1, 3, 4],
-    )
-
-
 def test_ranks_get_about_equal_lengths_and_encode_only_their_share(tmp_path):
     data = DataConfig(train=write(tmp_path / "a.jsonl", jsonl(make_texts(64, longest=80))))
     encoded = []

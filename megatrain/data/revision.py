@@ -1,0 +1,392 @@
+"""Fitting a run's catalog to data that has changed, so that the run keeps its place."""
+
+import itertools
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from megatrain.config.data import SourceConfig
+from megatrain.config.durations import EPOCH
+from megatrain.data.catalog import Catalog, Cataloguer, Entry, FileSet, paths_of, worths_of
+from megatrain.data.fingerprint import Sampled, describe_files, sampled_bytes, sampled_parts
+from megatrain.data.formats.choice import is_compressed
+from megatrain.data.formats.json_file import JsonFile
+from megatrain.data.formats.part import Extent
+from megatrain.data.formats.text_file import SeparatedText
+from megatrain.data.stream.cursor import CursorState
+from megatrain.data.stream.layout import UNIT_BYTES
+from megatrain.data.stream.mix import layout_of
+from megatrain.io.integer_table import pack_table
+
+_MIXING = ("weight", "repeat")
+_ARCHIVE_STARTS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
+_SOURCE_KEY = re.compile(r"(?:source (\d+) )?(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a checkpoint says of the data consumed."""
+
+    position: Mapping[str, Any]
+    step: int
+    consumed: int
+    seed: int
+
+
+@dataclass
+class Revision:
+    catalog: Catalog
+    skips: dict[str, Any] = field(default_factory=dict)
+    harmless: list[str] = field(default_factory=list)
+    """Changes under which the batches so far would have been the same."""
+    others: list[str] = field(default_factory=list)
+    costs: list[str] = field(default_factory=list)
+    """What going on reads again or passes over."""
+
+
+class _Reading:
+    """How far the lanes have come in one file set."""
+
+    def __init__(self, catalog: Catalog, number: int, past: Past, now: Cataloguer) -> None:
+        self._file_set, self.packed = catalog.file_sets[number], "lanes" in past.position
+        lanes = past.position.get("lanes", 1)
+        seed, seq_len = past.seed if now.data.shuffle else None, now.data.seq_len if self.packed else None
+        self.layout = layout_of(catalog, number, lanes, seed, seq_len)
+        stored = (past.position[f"lane {lane}"][number:] for lane in range(lanes))
+        self._states = [CursorState.from_json(each[0]) if each else CursorState() for each in stored]
+
+    @property
+    def passes(self) -> float:
+        file_set, whole = self._file_set, min(state.address.passes for state in self._states)
+        read = sum(state.consumed for state in self._states) * file_set.repeat / max(1, file_set.worth)
+        return min(max(whole, int(file_set.joined) + read), whole + 0.999)
+
+    @cached_property
+    def opened(self) -> set[int]:
+        """The units that any lane has reached."""
+        first, units = int(self._file_set.joined), set()
+        for team in range(self.layout.teams):
+            address = self.furthest(team).address
+            groups = self.layout.run(team, first).groups[
+                : address.group + 1 if address.passes == first else None
+            ]
+            units.update(unit for group in groups for unit in group.tolist())
+        return units
+
+    def in_use(self, team: int) -> set[int]:
+        """The units of the windows from the team's last lane to its first."""
+        low = min(state.address for state in self._states[team :: self.layout.teams])
+        high = self.furthest(team).address
+        return {
+            unit
+            for passes in range(low.passes, high.passes + 1)
+            for index, group in enumerate(self.layout.run(team, passes).groups)
+            if low[:2] <= (passes, index) <= high[:2]
+            for unit in group.tolist()
+        }
+
+    def furthest(self, team: int) -> CursorState:
+        return max(self._states[team :: self.layout.teams], key=lambda state: (state.address, state.key))
+
+
+class _Reviser:
+    def __init__(self, catalog: Catalog, past: Past, now: Cataloguer) -> None:
+        self._old, self._past, self._now = catalog, past, now
+        self._revision = Revision(catalog)
+        self._files = [sampled_parts(source) for source in now.sources]
+        self._unclaimed = [set(range(len(files))) for files in self._files]
+        self._by_name: list[dict[str, list[int]]] = [defaultdict(list) for _ in self._files]
+        for files, by_name in zip(self._files, self._by_name, strict=True):
+            for part, file in enumerate(files):
+                by_name[posixpath.basename(file.label)].append(part)
+        self._tails: dict[int, dict[int, Entry]] = defaultdict(dict)
+        self._passes: dict[int, float] = {}
+        self._is_exact = not catalog.is_revised
+
+    def revise(self) -> Revision:
+        kept = [self._fit(number, file_set) for number, file_set in enumerate(self._old.file_sets)]
+        added = [each for index in range(len(self._files)) if (each := self._newcomers(index))]
+        self._compare_mixing(kept)
+        is_exact = self._is_exact and not added and not self._revision.others
+        self._revision.catalog = Catalog(
+            self._old.order, kept + added, not is_exact, paths_of(self._now.data)
+        )
+        return self._revision
+
+    def _fit(self, number: int, file_set: FileSet) -> FileSet:
+        index, revision = self._source_of(file_set), self._revision
+        if index is None:
+            if file_set.source is not None:
+                self._is_exact = False
+                changes = revision.others if self._had_weight(file_set.settings) else revision.harmless
+                changes.append(
+                    f"the source with {file_set.entries[0].file.label} is gone, or is read otherwise"
+                )
+            return replace(file_set, source=None)
+        reading = _Reading(self._old, number, self._past, self._now)
+        if file_set.source is None:
+            revision.others.append(f"the source {self._now.sources[index].name} is back")
+        is_unread = not self._had_weight(file_set.settings) and reading.passes < 1 and not file_set.joined
+        self._passes[index] = min(reading.passes, self._passes.get(index, reading.passes))
+        entries, first, disturbed = [], 0, set()
+        for entry in file_set.entries:
+            units = range(first, first := first + len(entry.table(reading.packed)))
+            fitted, disturbs = self._fit_entry(index, entry, units, reading, is_unread)
+            entries.append(fitted)
+            disturbed.update(units if disturbs else ())
+        teams = [
+            team for team in range(reading.layout.teams) if disturbed and disturbed & reading.in_use(team)
+        ]
+        revision.skips |= {f"{number} {team}": reading.furthest(team).as_json() for team in teams}
+        if teams and (reading.layout.lanes > 1 or self._old.order == 1) and not is_unread:
+            revision.costs.append(
+                f"some records of {self._now.sources[index].name} that were shuffled with those files, "
+                "about a window at most, are passed over in this epoch"
+            )
+        is_left = any(entry.part is not None for entry in entries)
+        return replace(
+            file_set, source=index if is_left else None, settings=self._now.settings(index), entries=entries
+        )
+
+    def _source_of(self, file_set: FileSet) -> int | None:
+        """The source that is read the same way and has the most of its files."""
+
+        def score(index: int) -> tuple[int, int, bool]:
+            found = [
+                (entry, self._find(index, entry)) for entry in file_set.entries if entry.part is not None
+            ]
+            same = sum(self._is_same(index, part, entry.file) for entry, part in found if part is not None)
+            return same, sum(part is not None for _, part in found), index == file_set.source
+
+        alike = [
+            index
+            for index in range(len(self._files))
+            if _without_mixing(self._now.settings(index)) == _without_mixing(file_set.settings)
+        ]
+        scores = {index: score(index) for index in alike}
+        return max((index for index in alike if scores[index][1]), key=scores.__getitem__, default=None)
+
+    def _find(self, index: int, entry: Entry) -> int | None:
+        """By its label, or by its name and content, as a wider glob gives other labels."""
+        named = self._by_name[index].get(posixpath.basename(entry.file.label), [])
+        is_tail = entry.table(packed=True)[0, 0] > 0
+        free = [part for part in named if is_tail or part in self._unclaimed[index]]
+        labelled = [part for part in free if self._files[index][part].label == entry.file.label]
+        same = (part for part in labelled + free if self._is_same(index, part, entry.file))
+        grown = (part for part in free if entry.file.sample and self._starts(index, part, entry.file))
+        return next(itertools.chain(same, labelled, grown), None)
+
+    def _is_same(self, index: int, part: int, file: Sampled) -> bool:
+        return self._files[index][part].size == file.size and self._starts(index, part, file)
+
+    def _starts(self, index: int, part: int, file: Sampled) -> bool:
+        source = self._now.sources[index]
+        return file.starts(source.files[part]) if source.has_own_readers else file == self._files[index][part]
+
+    def _fit_entry(
+        self, index: int, entry: Entry, units: range, reading: _Reading, is_unread: bool
+    ) -> tuple[Entry, bool]:
+        """The entry as it is now, and whether the windows that hold its units have changed."""
+        if entry.part is None:
+            return entry, False
+        part, revision, source = self._find(index, entry), self._revision, self._now.sources[index]
+        if part is not None and self._is_same(index, part, entry.file):
+            self._unclaimed[index].discard(part)
+            return entry._replace(
+                part=part, file=entry.file._replace(label=self._files[index][part].label)
+            ), False
+        self._is_exact = False
+        is_opened = not is_unread and not reading.opened.isdisjoint(units)
+        changes = revision.others if is_opened else revision.harmless
+        if part is None:
+            changes.append(f"{entry.file.label} is gone from {source.name}")
+            return entry._replace(part=None), True
+        file, name = self._files[index][part], source.parts[part].name
+        change = f"{name} has changed: {entry.file.size} -> {file.size} bytes"
+        has_grown = file.size > entry.file.size and self._starts(index, part, entry.file)
+        if has_grown and (grown := self._with_tail(index, part, entry, reading.packed)):
+            is_end_opened = is_opened and units[-1] in reading.opened
+            (revision.others if is_end_opened else revision.harmless).append(change)
+            return grown, source.files[part].read(entry.file.size - 1, 1) != b"\n"
+        was_cut = has_grown and self._was_cut(index, part, entry.file.size)
+        if isinstance(entry.units, int) and (was_cut or not is_opened):
+            revision.harmless.append(change)
+            self._unclaimed[index].discard(part)
+            return entry._replace(part=part, file=file), is_unread
+        changes.append(change)
+        if is_opened:
+            revision.costs.append(f"{name} is read from its start")
+        return entry._replace(part=None), True
+
+    def _was_cut(self, index: int, part: int, size: int) -> bool:
+        """Reading such an archive fails before its end, so the run has only had what is still there."""
+        file = self._now.sources[index].files[part]
+        return file.read(0, 6).startswith(_ARCHIVE_STARTS) and not file.read(size, 6).startswith(
+            _ARCHIVE_STARTS
+        )
+
+    def _with_tail(self, index: int, part: int, entry: Entry, packed: bool) -> Entry | None:
+        """For a file of lines: what was there stays where it is, and the rest joins as new."""
+        reader, file, size = self._now.sources[index].parts[part], self._files[index][part], entry.file.size
+        if not (size and isinstance(reader, JsonFile | SeparatedText) and reader.spans(size)[0].stop == size):
+            return None
+        table = entry.table(packed).copy()
+        table[-1, 1] = size if table[-1, 1] < 0 else table[-1, 1]
+        self._unclaimed[index].discard(part)
+        # Earlier tails of the file come here in turn, and the last one tells where the new one starts.
+        start, step = int(table[-1, 1]), max(UNIT_BYTES, file.size >> 12)
+        rest = [
+            (at, min(at + step, file.size), min(step, file.size - at)) for at in range(start, file.size, step)
+        ]
+        self._tails[index][part] = Entry(file, part, pack_table(rest))
+        return Entry(file, part, pack_table(table))
+
+    def _newcomers(self, index: int) -> FileSet | None:
+        source, revision = self._now.sources[index], self._revision
+        file_set = self._now.file_set(index, sorted(self._unclaimed[index]))
+        entries = [
+            entry
+            for entry in [*file_set.entries, *self._tails[index].values()]
+            if self._has_items(index, entry)
+        ]
+        if not entries:
+            return None
+        changes = revision.others if self._had_weight(file_set.settings) else revision.harmless
+        if index in self._passes:
+            known = {
+                entry.file.label
+                for each in self._old.file_sets
+                for entry in each.entries
+                if entry.part is not None
+            }
+            changes += [
+                f"{source.parts[entry.part or 0].name} is new"
+                for entry in entries
+                if entry.file.label not in known
+            ]
+            return replace(file_set, entries=entries, joined=self._passes[index])
+        changes.append(f"the source {source.name} is new")
+        is_weighted = len(self._files) > 1 and any(
+            each.config.weight is not None for each in self._now.sources
+        )
+        joined = 0 if is_weighted else self._past.consumed * source.config.repeat / EPOCH
+        return replace(file_set, entries=entries, joined=joined)
+
+    def _has_items(self, index: int, entry: Entry) -> bool:
+        part, start = self._now.sources[index].parts[entry.part or 0], int(entry.table(packed=True)[0, 0])
+        if start == 0 and part.size > UNIT_BYTES:
+            return True
+        return next(part.read(Extent(start, None, part.size), start, 0).items, None) is not None
+
+    def _had_weight(self, settings: Mapping[str, Any]) -> bool:
+        config = _mixing(settings)
+        return any(config.weight_at(step) for step in self._steps([config]))
+
+    def _steps(self, configs: list[SourceConfig]) -> set[int]:
+        """One step of each stretch of the past in which the weights stood still."""
+        changes = {step for each in configs if isinstance(each.weight, dict) for step in each.weight}
+        return {1} | {step for step in changes if 1 < step <= self._past.step}
+
+    def _compare_mixing(self, kept: list[FileSet]) -> None:
+        pairs = {
+            new.source: (_mixing(old.settings), _mixing(new.settings))
+            for old, new in zip(self._old.file_sets, kept, strict=True)
+            if new.source is not None and old.source is not None
+        }
+        before = [_mixing(each.settings) for each in self._old.file_sets if each.source is not None]
+        now = [source.config for source in self._now.sources]
+        steps = self._steps(before + now)
+
+        def shares(side: int) -> list[list[float]]:
+            weights = [[pair[side].weight_at(step) for pair in pairs.values()] for step in sorted(steps)]
+            return [[round(weight / (sum(each) or 1), 12) for weight in each] for each in weights]
+
+        were_weighted, are_weighted = (
+            any(each.weight is not None for each in side) for side in (before, now)
+        )
+        is_same = len(pairs) < 2 or (were_weighted == are_weighted and shares(0) == shares(1))
+        for index, (old, new) in pairs.items():
+            name = self._now.sources[index].name
+            if old.repeat != new.repeat:
+                self._revision.others.append(f"repeat of {name}: {old.repeat} -> {new.repeat}")
+            if old.weight != new.weight:
+                changes = self._revision.harmless if is_same else self._revision.others
+                changes.append(f"weight of {name}: {old.weight} -> {new.weight}")
+        if not is_same and were_weighted != are_weighted:
+            self._revision.others.append(
+                f"the sources are now mixed by {'weight' if are_weighted else 'size'}"
+            )
+
+
+def revise(catalog: Catalog, past: Past, now: Cataloguer) -> Revision:
+    return _Reviser(catalog, past, now).revise()
+
+
+def _mixing(settings: Mapping[str, Any]) -> SourceConfig:
+    return SourceConfig(path="-", **{key: settings[key] for key in _MIXING if key in settings})
+
+
+def _without_mixing(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _MIXING}
+
+
+def is_source_key(key: str) -> bool:
+    """Of a fingerprint: whether a catalog covers it."""
+    name = re.sub(r"^source \d+ ", "", key)
+    return (
+        name.startswith("file ")
+        or name in ("files", "order of the files", "strict_transform")
+        or name.partition(".")[0] in SourceConfig.model_fields
+    )
+
+
+def catalog_of_order_1(fingerprint: Mapping[str, Any], now: Cataloguer) -> Catalog | None:
+    """For a checkpoint from before catalogs. None where its order rests on files that can't be seen now."""
+    described: dict[int, dict[str, Any]] = defaultdict(dict)
+    for key, value in fingerprint.items():
+        if is_source_key(key) and (found := _SOURCE_KEY.fullmatch(key)):
+            described[int(found[1] or 1) - 1][found[2]] = value
+    file_sets = []
+    for index, fields in sorted(described.items()):
+        files = {key: value for key, value in fields.items() if re.match("file |files$|order of the", key)}
+        entries = _earlier_entries(files, index, len(described), now)
+        if entries is None:
+            return None
+        settings = {key: value for key, value in fields.items() if key not in files}
+        file_sets.append(FileSet(index, settings, entries, len(described), 0, settings.get("repeat", 1)))
+    worths = worths_of(
+        sum(max(1, entry.file.size) for entry in each.entries) * each.repeat for each in file_sets
+    )
+    return Catalog(1, [replace(each, worth=worth) for each, worth in zip(file_sets, worths, strict=True)])
+
+
+def _earlier_entries(
+    described: dict[str, Any], index: int, count: int, now: Cataloguer
+) -> list[Entry] | None:
+    for each in sorted(range(len(now.sources)), key=lambda each: each != index):
+        if describe_files(now.sources[each]) == described:
+            files = sampled_parts(now.sources[each])
+            unit_bytes = now.unit_bytes([file.size for file in files], count)
+            return [now.entry(each, part, file, unit_bytes) for part, file in enumerate(files)]
+    if "files" in described or index >= len(now.sources) or not now.sources[index].has_own_readers:
+        return None
+    named = {key.removeprefix("file "): text for key, text in described.items() if key.startswith("file ")}
+    files = [
+        Sampled(label, int(text.split()[0]), text.partition("sample ")[2] or None, sampled_bytes(len(named)))
+        for label, text in named.items()
+    ]
+    unit_bytes, source = now.unit_bytes([file.size for file in files], count), now.sources[index]
+    present = {(file.label, file.size): part for part, file in enumerate(source.files)}
+    entries = []
+    for file in files:
+        if unit_bytes is None or is_compressed(file.label):
+            entries.append(Entry(file, len(entries), file.size))
+        elif (part := present.get(file[:2])) is not None and file.starts(source.files[part]):
+            entries.append(now.entry(index, part, file, unit_bytes))
+        else:
+            return None
+    return entries

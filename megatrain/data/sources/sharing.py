@@ -1,0 +1,58 @@
+"""Remote sources are listed once in a run, by its first rank, which tells the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from megatrain.io.hub_file import HubFile
+from megatrain.io.storage import File, open_file_system
+
+Listing = tuple[list[File], bool]
+"""Files, and whether they are text with a record on each line."""
+
+_listings: dict[str, Listing] | None = None
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    global _listings
+    _listings = {}
+    try:
+        yield
+    finally:
+        _listings = None
+
+
+def known_listing(key: str) -> Listing | None:
+    return (_listings or {}).get(key)
+
+
+def keep_listing(key: str, listing: Listing) -> None:
+    if _listings is not None and all(file.remote for file in listing[0]):
+        _listings[key] = listing
+
+
+def listings_as_json() -> dict[str, Any]:
+    def described(file: File) -> list[Any]:
+        url = file.remote.url if isinstance(file.remote, HubFile) else None
+        return [
+            file.remote.unstrip_protocol(file.path),
+            file.size,
+            file.label,
+            url,
+            list(file.samples.items()),
+        ]
+
+    return {
+        key: [list(map(described, files)), by_line] for key, (files, by_line) in (_listings or {}).items()
+    }
+
+
+def adopt_listings(stored: dict[str, Any]) -> None:
+    def file(name: str, size: int, label: str, url: str | None, samples: list[Any]) -> File:
+        system, path = (HubFile(url), name.removeprefix("hf://")) if url else open_file_system(name)
+        return File(path, size, label, system, samples={tuple(key): digest for key, digest in samples})
+
+    for key, (files, by_line) in stored.items():
+        if known_listing(key) is None:
+            keep_listing(key, ([file(*each) for each in files], by_line))

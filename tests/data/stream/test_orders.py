@@ -1,0 +1,161 @@
+"""Each order's batches are pinned, and the newest keeps the lanes level and a rank's work small."""
+
+import gzip
+import hashlib
+import random
+from collections import Counter
+
+import pytest
+
+from megatrain.config.data import DataConfig
+from megatrain.data.batch import Encoded, LoaderPlan
+from megatrain.data.catalog import Cataloguer
+from megatrain.data.formats.json_file import JsonFile
+from megatrain.data.loaders import eval_sets, open_packed_loader, open_record_loader
+from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.sources.source import open_sources
+from megatrain.data.stream import layout
+from tests.data.reading import END, byte_tokenizer, jsonl, make_texts, plain_rows, rows_of, run, write
+
+
+def digest_of_batches(folder, **how):
+    write(folder / "web/a.jsonl", jsonl(make_texts(300, 1)))
+    write(folder / "web/b.jsonl", jsonl(make_texts(4, 2, longest=400)))
+    write(folder / "book.txt", "\n".join(make_texts(99, 3)))
+    for number in range(6):
+        write(folder / f"many/{number}.jsonl", jsonl(make_texts(3, number)))
+    web, book, many = (str(folder / name) for name in ("web", "book.txt", "many"))
+    mixes = [web, [web, book, many], [{"path": web, "weight": 3}, {"path": book, "weight": {2: 1}}]]
+    digest = hashlib.sha256()
+    for mix, shuffle in [*((mix, True) for mix in mixes), (mixes[1], False)]:
+        data = DataConfig(train=mix, seq_len=128, shuffle=shuffle)
+        for steps in (
+            run(data, batch=12, ranks=1, epochs=2, **how),
+            run(data, batch=50, encode=lambda record: Encoded(record["text"]), **how),
+        ):
+            rows = rows_of(steps) if isinstance(steps[0].rows[0], str) else plain_rows(steps)
+            digest.update(repr([rows, [(step.consumed, step.epoch) for step in steps]]).encode())
+    return digest.hexdigest()[:16]
+
+
+@pytest.mark.parametrize(("order", "digest"), [(1, "300793b76fef91ef"), (2, "8bc2950fb8645c71")])
+def test_an_order_never_changes(tmp_path, small_windows, order, digest):
+    assert digest_of_batches(tmp_path, order=order) == digest
+
+
+def words(generator, size):
+    return generator.randbytes(size // 3).hex(" ")
+
+
+@pytest.mark.parametrize("name", ["equal books", "two books", "archives", "token ids"])
+def test_long_documents_leave_no_lane_idle_and_lose_no_token(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 17)
+    monkeypatch.setattr(layout, "BYTES_PER_TOKEN", 1)
+    generator = random.Random(0)
+    sizes = [3000] * 100 if name == "equal books" else [60] * 3000 + [50_000] * 2
+    texts = [words(generator, size) for size in generator.sample(sizes, len(sizes))]
+    if name == "archives":
+        for number in range(20):
+            write(tmp_path / f"{number}.jsonl.gz", gzip.compress(jsonl(texts[number::20]), 0))
+    else:
+        records = [{"input_ids": list(text.encode())} for text in texts] if name == "token ids" else texts
+        write(tmp_path / "a.jsonl", jsonl(records))
+    data = DataConfig(train=str(tmp_path), seq_len=128)
+    steps = run(data, batch=32)
+    resumed = run(data, batch=32, ranks=5, position=steps[20].position, first_step=22)
+    expected = Counter(token for text in texts for token in [*text.encode(), END])
+    assert Counter(token for ids, _ in plain_rows(steps) for token in ids) == expected
+    assert len(steps) <= 1.1 * expected.total() / (32 * 128) and len(
+        run(data, batch=32, order=1)
+    ) > 1.2 * len(steps)
+    assert plain_rows(resumed) == plain_rows(steps[21:])
+
+
+def test_a_lone_lane_gets_a_huge_record_whole_but_tokenizes_it_in_pieces(tmp_path, monkeypatch):
+    text, lengths, real = "\n".join(make_texts(9000)), [], DocumentEncoder._encode_texts
+    monkeypatch.setattr(
+        DocumentEncoder, "_encode_texts", lambda self, t: lengths.extend(map(len, t)) or real(self, t)
+    )
+    data = DataConfig(train=write(tmp_path / "a.jsonl", jsonl([text])), seq_len=5000, shuffle=False)
+    rows = plain_rows(run(data, batch=1))
+    assert [token for ids, _ in rows for token in ids] == [*text.encode(), END] and max(lengths) < len(
+        text
+    ) / 2
+    assert all(positions == list(range(len(positions))) for _, positions in rows)
+
+
+def test_a_record_that_is_long_for_its_other_fields_stays_whole_and_is_counted_once(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl([{"text": "short", "page": "x" * 9000}, {"other": "y" * 9000}]))
+    steps = run(DataConfig(train=path, seq_len=20, max_bad_rows=1))
+    assert [ids for ids, _ in plain_rows(steps)] == [[*b"short", END]]
+    assert (
+        sum(len(step.bad_rows) for step in steps)
+        == sum(step.counts["note/unused/page"] for step in steps)
+        == 1
+    )
+
+
+def first_batches(loader, count):
+    try:
+        return [next(loader) for _ in range(count)]
+    finally:
+        loader.close()
+
+
+@pytest.mark.parametrize("ranks", [64, 63])
+def test_a_rank_of_a_large_cluster_opens_few_of_the_shards(tmp_path, monkeypatch, ranks):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 16)
+    for number in range(32):
+        write(tmp_path / f"{number}.jsonl.gz", gzip.compress(jsonl(make_texts(400, number))))
+    data, opened, real = DataConfig(train=str(tmp_path), seq_len=8, queue_size=1), set(), JsonFile.read
+    loader = open_packed_loader(data, byte_tokenizer(), LoaderPlan(0, lambda _: 1024, 17, ranks))
+    monkeypatch.setattr(JsonFile, "read", lambda self, *given: opened.add(self.name) or real(self, *given))
+    assert [len(batch.rows) for batch in first_batches(loader, 2)] == [16, 16] and len(opened) <= 5
+
+
+def test_a_rank_parses_only_its_own_records(tmp_path, monkeypatch):
+    data, parsed, real = (
+        DataConfig(train=write(tmp_path / "a.jsonl", jsonl(make_texts(64)))),
+        [],
+        JsonFile.parse,
+    )
+    monkeypatch.setattr(JsonFile, "parse", lambda self, item: parsed.append(item) or real(self, item))
+    (batch,) = first_batches(
+        open_record_loader(data, Encoded, LoaderPlan(0, lambda _: 64, 3, 16, epochs=1)), 1
+    )
+    assert len(parsed) == len(batch.rows) < 8
+
+
+def test_a_rank_tokenizes_its_share_of_a_large_evaluation_set(tmp_path, monkeypatch):
+    texts, lengths, real = make_texts(2000), [], DocumentEncoder._encode_texts
+    data = eval_sets(DataConfig(eval=write(tmp_path / "a.jsonl", jsonl(texts)), seq_len=16))[""]
+    rows = [sorted(plain_rows(run(data, batch=batch, ranks=ranks))) for batch, ranks in ((500, 1), (64, 3))]
+    assert rows[0] == rows[1] and sum(len(ids) for ids, _ in rows[0]) == sum(
+        len(t.encode()) + 1 for t in texts
+    )
+    monkeypatch.setattr(
+        DocumentEncoder, "_encode_texts", lambda self, t: lengths.extend(map(len, t)) or real(self, t)
+    )
+    loader = open_packed_loader(data, byte_tokenizer(), LoaderPlan(0, lambda _: 10**5, 1, 16, epochs=1))
+    assert first_batches(loader, 1)[0].last and sum(lengths) < sum(map(len, texts)) / 10
+
+
+def test_a_skipped_row_deep_in_a_file_is_named_by_its_byte_rather_than_by_reading_again(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 20)
+    good = jsonl(["x" * 2000]) * 3000
+    data = DataConfig(train=write(tmp_path / "a.jsonl", good + b"{oops\n"), max_bad_rows=1)
+    steps = run(data, batch=4000, encode=Encoded)
+    assert [bad.origin for step in steps for bad in step.bad_rows] == [f"{data.train} at byte {len(good)}"]
+
+
+def test_one_large_archive_is_warned_of(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 10)
+    monkeypatch.setattr(layout, "UNIT_BYTES", 1 << 8)
+    content = jsonl(make_texts(400))
+    for name, stored in (("a.jsonl", content), ("a.jsonl.gz", gzip.compress(content))):
+        data = DataConfig(train=write(tmp_path / name, stored))
+        now = Cataloguer(data, open_sources(data, packed=True), 2)
+        now.warn_of_large_units(now.catalog())
+        assert ("topic by topic" in caplog.text) == name.endswith("gz")
