@@ -31,6 +31,8 @@ class Footprint(Protocol):
     optimizer: float
     host: float
     """All that is offloaded."""
+    saved: float
+    """The rank's part of a checkpoint."""
     has_whole_weights: bool
     """In the working precision, so that a sampler needs no copy."""
 
@@ -77,6 +79,7 @@ class FsdpFootprint:
         on_device = not config.cpu_offload
         self.weights, self._gradients = weights * on_device, masters * on_device
         self.optimizer = model.optimizer.states * self._gradients
+        self.saved = (1 + model.optimizer.states) * masters
         self.host = 0 if on_device else weights + (1 + model.optimizer.states) * masters
 
     def at_rest(self, accumulating: bool) -> Held:

@@ -24,6 +24,8 @@ class Memory:
     peak: float
     peak_during: str
     host: float
+    saved: float
+    """What a background save copies to host memory."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def step_memory(
     peak, during = max((sum(moment.values()), during) for during, moment in moments)
     most = {kind: max(moment.get(kind, 0) for _, moment in moments) for kind in KINDS}
     host = sum(each.footprint.host for each in learners) + sum(footprint.host for footprint in frozen)
-    return Memory(most, peak, during, host)
+    return Memory(most, peak, during, host, sum(each.footprint.saved for each in learners))
 
 
 def _training(learner: Learning, accumulates: bool) -> Iterator[tuple[str, Moment]]:

@@ -146,7 +146,8 @@ class Planner:
     def estimate(self, config: Config, rows: int) -> Estimate:
         """`config` may differ from the planner's in splits, sharding and checkpointing."""
         ranks = [self._memory(config, rows, rank) for rank in range(config.parallel.pipeline)]
-        memory = replace(max(ranks, key=lambda each: each.peak), host=max(each.host for each in ranks))
+        host, saved = max(each.host for each in ranks), max(each.saved for each in ranks)
+        memory = replace(max(ranks, key=lambda each: each.peak), host=host, saved=saved)
         idle = max(0, self.data_ranks(config) - config.train.batch_size) * config.parallel.ranks_per_row
         name, fits = layout_name(config, self.hardware), memory.peak <= self.hardware.usable_memory
         return Estimate(config, name, rows, memory, self._step_s(config, rows), fits, idle)

@@ -46,6 +46,7 @@ def plan_as_json(planner: Planner) -> dict[str, Any]:
             "memory_gib": memory.peak / GIB,
             "memory_by_kind_gib": {kind: size / GIB for kind, size in memory.most.items()},
             "host_memory_gib": memory.host / GIB,
+            "save_copy_gib": memory.saved * config.checkpoint.background / GIB,
             "fits": estimate.fits,
             "idle_ranks": estimate.idle_ranks,
             "step_s": estimate.step_s,
@@ -155,6 +156,9 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
     if recommended.memory.host:
         per_host = recommended.memory.host * planner.hardware.ranks_per_host
         yield f"Its offloaded state takes {shown_size(per_host)} of each host's memory."
+    if recommended.config.checkpoint.background:
+        per_host = recommended.memory.saved * planner.hardware.ranks_per_host
+        yield f"A background save holds up to {shown_size(per_host)} of each host's memory."
 
 
 def _advice(planner: Planner, best: Estimate) -> Iterator[str]:

@@ -36,6 +36,7 @@ class _Sizes:
         self.masters = model.trained * self.master / (ranks if self.stage else 1)
         """Bytes, as are the rest."""
         self.device_masters = 0 if self.offloads_optimizer else self.masters
+        self.saved = (1 + model.optimizer.states) * self.masters
         self.host = (2 + model.optimizer.states) * self.masters * self.offloads_optimizer
 
     def norm_copy(self, largest: float) -> float:
@@ -56,6 +57,7 @@ class ReplicatedFootprint:
         self._sizes, self._trained = sizes, sizes.model.trained
         has_masters = sizes.stage or sizes.working < sizes.master
         self.weights = sizes.model.size * sizes.working + (sizes.device_masters if has_masters else 0)
+        self.saved = sizes.saved
         self.optimizer, self.host = sizes.model.optimizer.states * sizes.device_masters, sizes.host
         # DeepSpeed has another optimizer for this case, which keeps both gradients for good.
         self._is_bf16_optimizer = (
@@ -107,6 +109,7 @@ class Zero2Footprint:
         self.has_whole_weights = sizes.model.parallel.tensor == 1
         self._sizes = sizes
         self.weights = sizes.model.size * sizes.working + sizes.device_masters
+        self.saved = sizes.saved
         self.optimizer, self.host = sizes.model.optimizer.states * sizes.device_masters, sizes.host
         # Mixed precision sums into one fp32 shard, on the device even under offload.
         self._is_mixed = sizes.working < sizes.master
@@ -156,6 +159,7 @@ class Zero3Footprint:
         self._shards = sizes.model.size * sizes.working / sizes.ranks
         self.weights = (0 if sizes.offloads_weights else self._shards) + sizes.device_masters
         self.optimizer = sizes.model.optimizer.states * sizes.device_masters
+        self.saved = sizes.saved
         self.host = (
             sizes.host + sizes.masters * sizes.offloads_optimizer + self._shards * sizes.offloads_weights
         )

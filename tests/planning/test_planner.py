@@ -13,7 +13,7 @@ from megatrain.planning.report import checkpoint_size, flags_for, plan_report
 from megatrain.planning.trace import Tracer
 from megatrain.tasks import load_task
 from tests.architectures import tiny_config
-from tests.runs import settings_for, tensors, train
+from tests.runs import ZERO, settings_for, tensors, train
 
 LARGE = {
     "model.overrides": {
@@ -124,3 +124,10 @@ def test_a_rough_formula_never_says_that_a_run_fits(make_planner, monkeypatch):
     monkeypatch.setattr(Tracer, "_trace", lambda *_: 1 / 0)
     report = plan_report(make_planner())
     assert "may or may not fit" in report and "run fits" not in report and "Recommended" not in report
+
+
+@pytest.mark.parametrize("layout", [{}, ZERO[1], ZERO[3]])
+def test_a_background_save_is_one_copy_of_a_ranks_weights_and_moments(make_planner, layout):
+    planner = make_planner(changes=layout, ranks=2)
+    size = sum(each.numel() for each in AutoModelForCausalLM.from_config(tiny_config("llama")).parameters())
+    assert planner.estimate(planner.config, 1).memory.saved == pytest.approx(3 * 4 * size / 2, rel=0.02)
