@@ -25,8 +25,7 @@ lint: .venv/installed-dev
 # It installs nothing, so that it also runs in a cluster's own environment. It needs pytest-xdist.
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu $$(grep -rl --include='test_*.py' 'mark.gpu' tests)
-	$(PYTHON) tools/benchmark.py llama1b --repeats 1
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 # PyTorch goes first, because DeepSpeed's build looks for it.
 .venv/installed: pyproject.toml constraints.txt

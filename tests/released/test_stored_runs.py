@@ -18,6 +18,9 @@ RESUMED = {
     for suffix, each in (("", run), ("-moved", run.moved()))
 }
 OTHER_MASKS = "dropout-moved"
+# Muon multiplies in bf16, which processors round differently: on one without bf16 the release itself ends
+# 1.8e-5 from its record. So half a bf16 spacing of the rate, in each of the four steps after the stop.
+_MUON_ROUNDING = 4 * STOPPED["muon"].settings["optim.lr"] * torch.finfo(torch.bfloat16).eps / 2
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +50,8 @@ def test_a_stopped_run_goes_on_from_its_step_with_the_recorded_batches_and_figur
 @pytest.mark.parametrize("name", [name for name in RESUMED if name != OTHER_MASKS])
 def test_a_stopped_run_ends_with_the_recorded_weights(folder, name):
     run, unbroken = folder / "runs" / name, folder / "unbroken" / RESUMED[name][0]
-    torch.testing.assert_close(weights(run / "final"), weights(unbroken / "final"), rtol=0, atol=1e-5)
+    limit = _MUON_ROUNDING if RESUMED[name][0] == "muon" else 1e-5
+    torch.testing.assert_close(weights(run / "final"), weights(unbroken / "final"), rtol=0, atol=limit)
 
 
 @pytest.mark.parametrize("name", STOPPED)
