@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -21,6 +21,7 @@ from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.fsdp import shard_axis
 from megatrain.errors import UserError
+from megatrain.kernels.nf4 import BLOCK, BLOCK_BYTES
 from megatrain.models.hf.architecture import (
     build_model,
     find_blocks,
@@ -56,8 +57,12 @@ class GatherUnit:
     """Each with whether it is trained."""
 
     @classmethod
-    def of(cls, parameters: Iterable[nn.Parameter]) -> "GatherUnit":
-        return cls(tuple((tuple(each.shape) or (1,), each.requires_grad) for each in parameters))
+    def of(
+        cls, parameters: Iterable[nn.Parameter], shares: Mapping[nn.Parameter, float] = {}
+    ) -> "GatherUnit":
+        """A quantized weight counts as that share of its columns."""
+        shapes = ((tuple(each.shape) or (1,), shares.get(each, 1), each.requires_grad) for each in parameters)
+        return cls(tuple(((*shape[:-1], math.ceil(shape[-1] * share)), t) for shape, share, t in shapes))
 
     @cached_property
     def size(self) -> int:
@@ -105,8 +110,13 @@ class PlannedModel:
         head: Head = "scores",
         path: ForwardPath | None = None,
         build: Callable[[], Any] | None = None,
+        quantized: Mapping[str, float] | None = None,
     ) -> None:
-        """One without an optimizer is frozen. `build` makes it again, and is given for one that is split."""
+        """One without an optimizer is frozen. `build` makes it again, and is given for one that is split.
+
+        `quantized` has such weights' sizes, as shares of those in the working precision.
+        """
+        self._quantized, self.parameters = quantized or {}, sum(each.numel() for each in model.parameters())
         self.head, self.path, self.build = head, path or ForwardPath(), build and cache(build)
         self.parallel, self.mesh = ParallelConfig(), Mesh(torch.device("cpu"))
         self.busiest_share = 1.0
@@ -155,7 +165,12 @@ class PlannedModel:
         self.spec = ModelSpec(model, self.modules, lambda names: iter(()))
         inside = {parameter for block in self.modules for parameter in block.parameters()}
         outside = [parameter for parameter in model.parameters() if parameter not in inside]
-        self._count(GatherUnit.of(outside), [GatherUnit.of(block.parameters()) for block in self.modules])
+        shares = {model.get_parameter(name): share for name, share in self._quantized.items()}
+        self._count(GatherUnit.of(outside), [GatherUnit.of(b.parameters(), shares) for b in self.modules])
+        self.expanded = max(
+            (each.numel() * (each.ndim - 1 + share) for each, share in shares.items()), default=0
+        )
+        """The most that is dequantized at once: a matrix, or both of a layer's stacks of experts."""
         ends = (model.get_input_embeddings(), model.get_output_embeddings() or getattr(model, "score", None))
         first, last = (set(layer.parameters()) if layer else set() for layer in ends)
         absent = {"first": last - first, "middle": first | last, "last": first - last}
@@ -189,8 +204,11 @@ class RunModels:
         return [self.policy, *self.also_trained]
 
 
-def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
-    """It asks the task, for a rank with so many rows. It reads configs and the tokenizer, and no weights."""
+def planned_models(task: LanguageTask, config: Config, rows: int, width: int) -> RunModels:
+    """It asks the task, for a rank with so many rows. It reads configs and the tokenizer, and no weights.
+
+    `width` is the working precision's, in bytes.
+    """
     start, notes = starting_model(config, task.chat)
     if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
         start.has_new_tokens |= running.has_new_tokens
@@ -201,9 +219,13 @@ def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     def path_of(of: StartingModel, scalar_head: bool) -> ForwardPath:
         return _forward_path(of.architecture, scalar_head, config.model)
 
+    def quantized(of: StartingModel, model: Any) -> dict[str, float]:
+        return dict.fromkeys(of.quantized_names(model), BLOCK_BYTES / BLOCK / width)
+
     def learner(of: LanguageTask, head: Head) -> PlannedModel:
         path = path_of(of.start, of.scalar_head)
-        return PlannedModel(of.model(), config.optim, "values" if of.scalar_head else head, path, of.model)
+        model, head = of.model(), "values" if of.scalar_head else head
+        return PlannedModel(model, config.optim, head, path, of.model, quantized(of.start, model))
 
     starts = [start] * (task.uses_reference and not task.policy_is_reference) + [
         *task.frozen_starts().values()
@@ -211,7 +233,10 @@ def planned_models(task: LanguageTask, config: Config, rows: int) -> RunModels:
     frozen = []
     for each in starts:
         build = partial(each.meta_model, dropout=False, adapters=False)
-        frozen.append(PlannedModel(build(), path=path_of(each, False), build=build))
+        model = build()
+        frozen.append(
+            PlannedModel(model, path=path_of(each, False), build=build, quantized=quantized(each, model))
+        )
     frozen += [
         PlannedModel(build_model(_reward_model(path, trusted), True, trusted)) for path in step.reward_models
     ]

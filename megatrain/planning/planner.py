@@ -51,7 +51,8 @@ class Planner:
     def __init__(self, task: LanguageTask, config: Config, hardware: Hardware, precision: Precision) -> None:
         self.task, self.config, self.hardware, self.precision = task, config, hardware, precision
         imagined_mesh(hardware.ranks, **config.parallel.degrees)
-        self.models = models = planned_models(task, config, rows_per_rank(config, self.data_ranks(config)))
+        rows = rows_per_rank(config, self.data_ranks(config))
+        self.models = models = planned_models(task, config, rows, precision.working.itemsize)
         self._splits = [
             SplitModel(each, config, precision.working, hardware.device, models.step.prompt > 1)
             for each in (*models.learners, *models.frozen)
@@ -219,7 +220,8 @@ class Planner:
             changes = self._changes(index, within, rows, checkpointing)
             phases = self._splits[index].phases(parallel, rank, changes, micro_batches)
             messages = self._splits[index].message_bytes(parallel, rows * own_rows.tokens, micro_batches)
-            phases = [phase._replace(activations=phase.activations + messages) for phase in phases]
+            untraced = messages + model.expanded * self.precision.working.itemsize
+            phases = [phase._replace(activations=phase.activations + untraced) for phase in phases]
             learners.append(Learning(model, footprints[index], phases))
         frozen = footprints[len(learners) :]
         return step_memory(

@@ -96,7 +96,7 @@ def _heading(planner: Planner, configured: Estimate) -> list[str]:
     holder = "each has" if together == 1 else f"each group of {together} has"
     name, noun = planner.task.describe_stage().name, planner.models.step.noun
     return [
-        f"{name}: {policy.size:,} parameters, {policy.trained:,} of them trained, "
+        f"{name}: {policy.parameters:,} parameters, {policy.trained:,} of them trained, "
         f"in {planner.precision.name}",
         f"{_counted(hardware.ranks, 'rank')} of {shown_size(hardware.memory)}, of which tensors may take "
         f"{shown_size(hardware.usable_memory)}; {holder} {_counted(rows.count, noun)} "

@@ -18,6 +18,7 @@ RECIPES = {
     "pretrain-1b": ("pretrain", 8, None, 1.07),
     "pretrain-8b": ("pretrain", 64, None, 8.03),
     "sft-70b-lora": ("sft", 16, "llama-70b", 70.8),
+    "sft-70b-qlora": ("sft", 2, "llama-70b", 70.8),
     "grpo-8b": ("rl", 8, "llama-8b", 8.03),
 }
 
@@ -34,7 +35,7 @@ def test_every_recipe_is_tested_and_documented():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_fits_its_80gb_gpus_in_its_own_layout(name):
+def test_a_recipe_fits_its_gpus_in_its_own_layout(name):
     stage, gpus, stand_in, billions = RECIPES[name]
     flags = [
         "--config",
@@ -45,9 +46,12 @@ def test_a_recipe_fits_its_80gb_gpus_in_its_own_layout(name):
     flags += ["--model.path", f"configs/recipes/architectures/{stand_in}"] if stand_in else []
     config = resolve_config(stage, read_settings(flags), ranks=gpus)
     planner = Planner(
-        load_task(stage), config, Hardware(gpus, 80 * GIB, min(8, gpus)), PRECISIONS["amp_bf16"]
+        load_task(stage),
+        config,
+        Hardware(gpus, (48 if "qlora" in name else 80) * GIB, min(8, gpus)),
+        PRECISIONS["amp_bf16"],
     )
-    assert planner.models.policy.size == pytest.approx(billions * 1e9, rel=0.005)
+    assert planner.models.policy.parameters == pytest.approx(billions * 1e9, rel=0.005)
     assert planner.configured().fits and planner.is_traced
 
 
