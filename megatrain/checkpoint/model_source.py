@@ -20,14 +20,17 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.config.stages import CUSTOM
+from megatrain.data.images.processor import PROCESSOR_FILES, TEMPLATE_FILE
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import (
+    has_text_half,
     is_tied,
     meta_model_of,
     read_architecture,
+    sees_images,
     set_tied,
     with_overrides,
 )
@@ -157,6 +160,8 @@ class ModelSource:
         config = read_architecture(*place, trusted)
         drop_quantization(config, is_read=not (self._settings.from_scratch or self.checkpoint))
         if self.has_adapter_files and self._adapter and not trained:
+            if has_text_half(config) and any(".model.layers." in key for key in self._adapter.tensors):
+                config = config.get_text_config()  # It was trained on that alone.
             _fit_to_adapter(config, self._adapter)
         return config
 
@@ -253,6 +258,7 @@ class ModelSource:
         weights = self._whole_model()
         if self.checkpoint is None:
             weights.files["generation_config.json"] = self.generation_config().to_json_string().encode()
+            weights.files |= self.processor_files() if sees_images(self._merge.model.config) else {}
             with suppress(UserError):  # Then the run has a `model.tokenizer`.
                 weights.files |= tokenizer_files(self.tokenizer(), self._merge.model.config.model_type)
         weights.files[_ORIGIN] = str(self._settings.path).encode()
@@ -260,6 +266,11 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.location, self.revision, self._settings.trust_remote_code)
+
+    def processor_files(self) -> dict[str, bytes]:
+        place = self._place_of(*PROCESSOR_FILES)
+        found = {name: fetch_file(*place, name) for name in (*PROCESSOR_FILES, TEMPLATE_FILE)}
+        return {name: path.read_bytes() for name, path in found.items() if path}
 
     def fingerprint(self) -> str:
         """Of all its weights, wherever they lie."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
@@ -17,23 +19,28 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
+from megatrain.data.images.processor import PROCESSOR_FILES, ImageProcessor, template_in
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
+from megatrain.io.storage import describe
 from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
 from megatrain.models import lora
 from megatrain.models.hf.architecture import (
     adopt_special_tokens,
     build_model,
     find_blocks,
+    has_text_half,
     initial_weights,
     is_dropout_key,
     is_tied,
+    sees_images,
     set_tied,
     text_backbone,
     without_dropout,
 )
-from megatrain.models.hf.path_check import choose_path, confirm_path
+from megatrain.models.hf.images import frozen_towers
+from megatrain.models.hf.path_check import choose_path, confirm_path, path_with_images
 from megatrain.models.hf.rotary import raise_position_count
 from megatrain.models.hf.weight_files import owner_names
 from megatrain.models.language_model import ForwardPath, LanguageModel
@@ -76,6 +83,12 @@ class StartingModel:
         self.chat: ChatSetup | None = None
         self.has_new_tokens = False
         self._paths: dict[bool, ForwardPath] = {}
+        self.images: ImageProcessor | None = None
+        self.image_refusal: str | None = "this model doesn't take them"
+        """Why records with images can't be trained on, if they can't."""
+        self.sees_images = sees_images(self.architecture)
+        self._processor_files = self.source.processor_files() if self.sees_images else {}
+        self._adapts_towers = self._has_checked_images = False
         if tokenizes:
             self._load_tokenizer(chat)
 
@@ -86,7 +99,8 @@ class StartingModel:
             if settings.tokenizer
             else self.source.tokenizer()
         )
-        self._own_template = self.tokenizer.chat_template = self.tokenizer.chat_template or self._own_template
+        own = self.tokenizer.chat_template or template_in(self._processor_files)
+        self._own_template = self.tokenizer.chat_template = own or self._own_template
         self._check_fit()
         self.chat = prepare_chat_tokenizer(self.tokenizer, config.chat) if chat else None
         text = self.architecture.get_text_config()
@@ -96,6 +110,42 @@ class StartingModel:
         text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         if settings.tokenizer:
             adopt_special_tokens(self.architecture, self.tokenizer, settings.trust_remote_code)
+
+    def load_image_processor(self) -> None:
+        """A run on text alone needs none, so what stands in its way is kept for the first image."""
+        settings = self.config.images
+        if self._processor_files.keys() & PROCESSOR_FILES:
+            try:
+                self.images = ImageProcessor(
+                    self._processor_files, self.architecture, self.tokenizer, settings
+                )
+                self.image_refusal = None
+            except UserError:
+                raise
+            except Exception as error:  # Such as a library that this one processor needs.
+                self.image_refusal = f"the model's processor can't be loaded ({describe(error)})"
+        elif self.sees_images:
+            self.image_refusal = f"{self.config.model.path} has no {PROCESSOR_FILES[1]}"
+        if self.image_refusal and settings != type(settings)():
+            raise UserError(f"the images keys would do nothing, as {self.image_refusal}")
+
+    def check_path_with_images(self, device: torch.device) -> None:
+        if self.images is None or self.image_refusal or self._has_checked_images:
+            return
+        self._has_checked_images = True
+        # Wide, so that a processor that tiles makes few tiles.
+        pixels = np.random.default_rng(0).integers(256, size=(64, 320, 3), dtype=np.uint8)
+        construct, path = partial(self._plain, False), self._path_of(False, device)
+        try:
+            image = self.images.process(Image.fromarray(pixels))
+            agreeing = path_with_images(self.architecture, construct, path, image, device)
+        except Exception as error:  # An architecture fails on what it doesn't take in its own way.
+            self.image_refusal = f"this model's code fails on its processor's output ({describe(error)})"
+            return
+        self._paths[False] = agreeing or path
+        if agreeing is None:
+            advice = "; try model.fast_path: false" if self.config.model.fast_path else ""
+            self.image_refusal = f"this model's output on them changes when rows are packed{advice}"
 
     def _check_fit(self) -> None:
         config, text = self.config, self.architecture.get_text_config()
@@ -139,14 +189,16 @@ class StartingModel:
         return [added[str(tokens[each])] for each in ids if each in tokens and str(tokens[each]) in added]
 
     def encoder(self, seq_len: int | None = None) -> ConversationEncoder:
-        return ConversationEncoder(self.tokenizer, self.config.chat, seq_len or self.config.data.seq_len)
+        return ConversationEncoder(
+            self.tokenizer, self.config.chat, seq_len or self.config.data.seq_len, self.images
+        )
 
     @classmethod
     def beside(cls, main: "StartingModel", path: str, key: str) -> "StartingModel":
         """Another model that reads the same token ids. `key` names its setting, for errors."""
         changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None, "quantize": None}
         settings = main.config.model.model_copy(update=changes)
-        config = main.config.model_copy(update={"model": settings})
+        config = main.config.model_copy(update={"model": settings, "images": type(main.config.images)()})
         try:
             source, tokenizes = ModelSource(path, settings), main.tokenizer is not None
             other = cls(config, main.chat is not None, source, tokenizes, main._own_template)
@@ -191,6 +243,13 @@ class StartingModel:
     def follow(self, checkpoint: Checkpoint) -> None:
         """Take over what that checkpoint's run settled at its start."""
         saved, overrides = checkpoint.state["model"], self.config.model.overrides
+        kind = saved.get("architecture", {}).get("model_type", self.architecture.model_type)
+        if has_text_half(self.architecture) and kind != self.architecture.model_type:
+            self.architecture, self._processor_files = self.architecture.get_text_config(), {}
+            self.images, self.image_refusal = (
+                None,
+                "this run began on the model's text half; a new one takes them",
+            )
         if stated := saved.get("architecture", {}).get("quantization_config"):
             self.architecture.quantization_config = stated  # Older runs from scratch kept it.
         was_tied = saved.get("architecture", {}).get("tie_word_embeddings")
@@ -208,6 +267,9 @@ class StartingModel:
             model = self._plain(scalar_head="score.weight" in checkpoint.weight_shapes())
             embeddings = _name_of(model, model.get_input_embeddings())
             self.has_new_tokens |= embeddings in set(map(lora.name_in_base, checkpoint.weight_shapes()))
+            if "tower" not in saved and (towers := frozen_towers(model, "frozen")):  # Older runs did.
+                adapters = filter(lora.is_adapter, checkpoint.weight_shapes())
+                self._adapts_towers = any(map(towers.fullmatch, adapters))
 
     def _warn_of_lost_towers(self, scalar_head: bool) -> None:
         whole = self.architecture
@@ -259,7 +321,7 @@ class StartingModel:
         files = self._files(model, scalar_head)
         described = json.loads(model.config.to_json_string(use_diff=False))
         if self.config.lora.rank:
-            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora)
+            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora, self._frozen_towers(model))
         return {
             k: v for k, v in described.items() if not (k.endswith(_INCIDENTAL) or is_dropout_key(k))
         }, files
@@ -279,6 +341,8 @@ class StartingModel:
             generation._from_model_config = False
             files["generation_config.json"] = generation.to_json_string().encode()
         files["config.json"] = meta_model.config.to_json_string().encode()
+        own = self.images.files if self.images else self._processor_files
+        files |= {name: own[name] for name in PROCESSOR_FILES if name in own}
         return files | tokenizer_files(self.tokenizer, meta_model.config.model_type)
 
     @property
@@ -297,14 +361,27 @@ class StartingModel:
         ]
         trained = [model.score] if scalar_head else []
         if adapters and self.config.lora.rank:
-            lora.add_adapters(model, self.config.lora)
+            lora.add_adapters(model, self.config.lora, self._frozen_towers(model))
             trained += embeddings if self.has_new_tokens else []
         elif text_backbone(model) is not model.base_model:
             model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
             trained += [text_backbone(model), *embeddings]
+            if self.config.images.tower != "frozen" and (frozen := self._frozen_towers(model)):
+                trained += [each for name, each in model.named_parameters() if not frozen.fullmatch(name)]
         for module in trained:
             module.requires_grad_(True)
         return model
+
+    def _frozen_towers(self, model: PreTrainedModel) -> re.Pattern[str] | None:
+        is_whole = sees_images(self.architecture) and not self._adapts_towers
+        return frozen_towers(model, self.config.images.tower) if is_whole else None
+
+    def _path_of(self, scalar_head: bool, device: torch.device) -> ForwardPath:
+        if scalar_head not in self._paths:
+            self._paths[scalar_head] = choose_path(
+                self.architecture, partial(self._plain, scalar_head), device, self.config.model.fast_path
+            )
+        return self._paths[scalar_head]
 
     def spec(self, model: PreTrainedModel, device: torch.device, changed: bool = False) -> ModelSpec:
         """One of its meta models, with the starting weights and the fastest forward pass that is right.
@@ -313,18 +390,18 @@ class StartingModel:
         """
         scalar_head = model.get_output_embeddings() is None
         construct = partial(self._plain, scalar_head)
-        if scalar_head not in self._paths:
-            self._paths[scalar_head] = choose_path(
-                self.architecture, construct, device, self.config.model.fast_path
-            )
+        self.check_path_with_images(device)
         shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        path = self._paths[scalar_head]
+        path = self._path_of(scalar_head, device)
         if changed or any(map(lora.is_adapter, shapes)):
             path = confirm_path(model, path, device)
         whole, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
         weights = DivisibleWeights(whole, partial(self._fill, construct), partial(self._drawn, construct))
         blocks, quantized = find_blocks(text_backbone(model)), self.quantized_names(model)
-        return ModelSpec(model, blocks, weights, bool(self.chat), forward, quantized=quantized)
+        towers = find_blocks(model.get_encoder("image")) if self.config.images.tower == "trained" else []
+        return ModelSpec(
+            model, blocks, weights, bool(self.chat), forward, quantized=quantized, tower_blocks=towers
+        )
 
     def quantized_names(self, model: PreTrainedModel) -> list[str]:
         """Of one of its meta models. A reference is quantized like the policy, so that both start equal."""
@@ -352,7 +429,7 @@ class StartingModel:
     ) -> Iterator[tuple[str, torch.Tensor]]:
         seed, meta_model = self.config.seed, construct()
         owners = owner_names(meta_model)
-        magnitudes = {name: weight for name in names if (weight := lora.weight_under(name))}
+        magnitudes = {name: under for name in names if (under := lora.weight_under(name))}
         for name in names:
             if lora.is_adapter(name) and not lora.weight_under(name):
                 yield name, lora.initial_adapter(name, shapes[name], seed)
@@ -361,7 +438,7 @@ class StartingModel:
         if self.source.has_weights:
             needed = {*wanted, *(owners[weight] for weight in magnitudes.values())}
             for plain, tensor in self.source.read(meta_model, needed):
-                for name in [name for name, weight in magnitudes.items() if owners[weight] == plain]:
+                for name in [name for name, under in magnitudes.items() if owners[under] == plain]:
                     weight = self._fitted(plain, tensor, meta_model.get_parameter(plain).shape)
                     weight = as_quantized(meta_model, plain, weight) if plain in quantized else weight
                     layer = meta_model.get_submodule(magnitudes[name].removesuffix(".weight"))

@@ -29,7 +29,7 @@ def generate(arguments: list[str]) -> None:
     from megatrain.inference.generation import Writer
     from megatrain.inference.interface import SamplingRules
 
-    writer = Writer(config, options.plain)
+    writer = Writer(config, options.plain, bool(options.image))
     if options.system and not writer.converses:
         raise UserError("--system needs a chat template, and this is plain text; put it in the prompt")
     writer.load()
@@ -49,7 +49,10 @@ def _converse(
     messages = [{"role": "system", "content": options.system}] if options.system else []
     for turn, prompt in enumerate(prompts):
         messages.append({"role": "user", "content": prompt})
-        record = {"prompt": messages if writer.converses else prompt}
+        record = {
+            "prompt": messages if writer.converses else prompt,
+            **({"images": options.image} if options.image else {}),
+        }
         seed = derive_seed(options.seed, "generate", turn)
         reply, was_cut = writer.write(
             record, rules, seed, lambda text: print(printable(text), end="", flush=True)
@@ -80,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", nargs="?", help="a hub id, Hugging Face folder, run folder or checkpoint")
     add("--model.path", metavar="MODEL", help="the same, as the other commands name it")
     add("--prompt", help="answer this and exit")
+    add("--image", action="append", help="a path or URL, for each <image> in the first message or before it")
     add("--system", help="a system message")
     add("--plain", action="store_true", help="continue the text as it is, without the chat template")
     add("--max_new_tokens", type=_between(int, 1, 2**24), default=512, help="the longest reply (512)")

@@ -18,6 +18,7 @@ from megatrain.config.chat import ChatConfig
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
+from megatrain.config.images import ImagesConfig
 from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
 from megatrain.config.rl import RlConfig
 from megatrain.config.section import Section, one_or_many
@@ -388,6 +389,7 @@ class Config(Section):
     moe: MoeConfig = Field(default_factory=MoeConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     chat: ChatConfig = Field(default_factory=ChatConfig)
+    images: ImagesConfig = Field(default_factory=ImagesConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     guard: GuardConfig = Field(default_factory=GuardConfig)

@@ -14,6 +14,24 @@ Position = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class RowImage:
+    """An image as the model's processor gives it."""
+
+    inputs: Mapping[str, Any]
+    """The model's arguments for it alone."""
+    text: str
+    """What stands for it in a row; `ids` are its tokens."""
+    ids: NDArray[np.int64]
+    token_id: int
+    """Of those among them that the model replaces with the image's features."""
+    digest: bytes
+
+    @property
+    def tokens(self) -> int:
+        return int(np.count_nonzero(self.ids == self.token_id))
+
+
+@dataclass(frozen=True)
 class TokenRow:
     """Documents laid end to end without padding. The three arrays have one length."""
 
@@ -24,6 +42,8 @@ class TokenRow:
     """True where the token is a target, predicted from the one before it; never at position 0."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else a task keeps with the row."""
+    images: tuple[RowImage, ...] = ()
+    """In the order of their tokens."""
 
 
 @dataclass(frozen=True)

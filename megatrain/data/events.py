@@ -69,8 +69,10 @@ def has_items(value: Any) -> bool:
 
 
 def no_media(field: str) -> BadRecord:
+    hint = " here (sft and dpo take a record's images, if the model does)" if "image" in field else ""
     return NewlyBadRecord(
-        f"it has `{field}`, and only text can be trained on; to do without, remove that with data.transform"
+        f"it has `{field}`, and only text can be trained on{hint}; "
+        "to do without, remove that with data.transform"
     )
 
 

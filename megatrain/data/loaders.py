@@ -11,7 +11,7 @@ from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.background import BackgroundLoader
-from megatrain.data.stream.dealt import DealtBatches
+from megatrain.data.stream.dealt import DealtBatches, Prepare
 from megatrain.data.stream.packed import PackedBatches
 from megatrain.errors import UserError
 
@@ -37,7 +37,10 @@ def open_packed_loader(data: DataConfig, tokenizer: Any, plan: LoaderPlan) -> Lo
 
 
 def open_record_loader(
-    data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: LoaderPlan
+    data: DataConfig,
+    encode: Callable[[Record], Encoded[Row]],
+    plan: LoaderPlan,
+    prepare: Prepare | None = None,
 ) -> Loader[Row]:
     """A row for each record. A record that `encode` leaves out or refuses makes its batch one row shorter.
 
@@ -45,7 +48,7 @@ def open_record_loader(
     """
     if data.lanes not in (None, 1):
         raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")
-    return BackgroundLoader(DealtBatches(data, encode, plan), data.queue_size, plan.digest)
+    return BackgroundLoader(DealtBatches(data, encode, plan, prepare), data.queue_size, plan.digest)
 
 
 def first_record(data: DataConfig) -> Record:

@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 
 from megatrain.inference.shared_cache import SHARED_ATTENTION, Past, SharedCache
 from megatrain.kernels.attention import layout_for_model
-from megatrain.kernels.packing import Group, Ids, pack_groups, to_device
+from megatrain.kernels.packing import Group, Ids, Image, pack_groups, to_device
+from megatrain.models.hf.images import image_inputs
 from megatrain.models.language_model import LanguageModel, own_attention
 
 
@@ -31,8 +32,13 @@ class Decoder(Protocol):
         """Go on with these sequences only, in this order."""
 
 
-def choose_decoder(language_model: LanguageModel, device: torch.device) -> Decoder:
+def choose_decoder(
+    language_model: LanguageModel, device: torch.device, images: Sequence[Image] = ()
+) -> Decoder:
+    """`images` are those of a lone prompt."""
     model = language_model.model
+    if images:
+        return OwnCacheDecoder(model, device, images)
     # The start-up check has shown that such a model's tokens meet only in the attention function.
     has_chunks = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     if language_model.path.isolation == "packed" and not has_chunks:
@@ -89,9 +95,10 @@ class SharedPromptDecoder:
 class OwnCacheDecoder:
     """The model's own cache on a batch padded on the left. A prompt is computed once and then copied."""
 
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._model, self._device = model, device
-        self._takes_positions = _takes(model, "position_ids")
+    def __init__(self, model: PreTrainedModel, device: torch.device, images: Sequence[Image] = ()) -> None:
+        self._model, self._device, self._images = model, device, images
+        # After an image, the model knows its own positions.
+        self._takes_positions = _takes(model, "position_ids") and not images
         self._options = {"logits_to_keep": 1} if _takes(model, "logits_to_keep") else {}
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
@@ -116,6 +123,10 @@ class OwnCacheDecoder:
         options: dict[str, Any] = {"attention_mask": self._mask_BL, "use_cache": True, **self._options}
         if self._takes_positions:
             options["position_ids"] = (self._mask_BL.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if self._images and self._cache is None:
+            options |= image_inputs(self._model, self._images, ids)
+        elif self._images:
+            del options["attention_mask"]  # From that, Qwen would give positions for all the tokens so far.
         inputs = self._model.prepare_inputs_for_generation(
             ids, cache=self._cache, is_first_iteration=self._cache is None, **options
         )

@@ -13,20 +13,19 @@ from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder, prepare_chat_tokenizer
+from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder, PromptRow, prepare_chat_tokenizer
 from megatrain.distributed.mesh import pick_device
 from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import opened_block
 from megatrain.inference.samplers import sample_plain
-from megatrain.kernels.packing import Ids
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.spec import persistent_buffers, set_storage
 
 
 class Writer:
-    def __init__(self, config: Config, plain: bool) -> None:
+    def __init__(self, config: Config, plain: bool, has_images: bool = False) -> None:
         """Loads no weights. It converses if the tokenizer has a chat template, unless `plain` is set."""
         path = str(config.model.path)
         self._config, self._text = config, StartingModel(config, False, ModelSource(path, config.model))
@@ -39,7 +38,13 @@ class Writer:
         self._stop_ids = tuple(
             {*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *self._text.stop_token_ids}
         )
-        self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT)
+        if has_images:
+            self._text.load_image_processor()
+            if self._text.image_refusal:
+                raise UserError(f"--image: {self._text.image_refusal}")
+        # The check is of packed rows, which a lone prompt is not.
+        self._images, self._text.images = self._text.images, None
+        self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT, self._images)
 
     def load(self) -> None:
         self._device = pick_device(self._config.device)
@@ -59,7 +64,8 @@ class Writer:
         self, record: Record, rules: SamplingRules, seed: int, show: Callable[[str], None]
     ) -> tuple[str, bool]:
         """The reply to a record's prompt, and whether a limit cut it. `show` gets its text as it comes."""
-        prompt = self._encode(record)
+        row = self._encode(record)
+        prompt = row.input_ids
         room = (self._text.position_limit or NO_LIMIT) - len(prompt)
         if room < 1:
             raise UserError(
@@ -72,19 +78,19 @@ class Writer:
         stream = _Stream(tokenizer, self._stop_ids, show, lead)
         stream.on_finalized_text(opened)
         ((completion,),) = sample_plain(
-            self._model, [Request(prompt, [seed])], rules, self._device, 1, stream.add
+            self._model, [Request(prompt, [seed])], rules, self._device, 1, stream.add, row.images
         )
         stream.end()
         _check_finite(completion)
         return stream.text, completion.truncated
 
-    def _encode(self, record: Record) -> Ids:
+    def _encode(self, record: Record) -> PromptRow:
         try:
-            row = self._encoder.prompt(record).row
+            row = self._encoder.prompt(self._images.prepare(record, "") if self._images else record).row
         except BadRecord as error:
             raise UserError(str(error)) from None
         assert row is not None
-        return row.input_ids
+        return row
 
 
 def _check_finite(completion: Completion) -> None:

@@ -19,6 +19,7 @@ from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.shared_cache import Past
 from megatrain.inference.transcript import Transcript
 from megatrain.kernels.cpu.onednn import prepacked_linears
+from megatrain.kernels.packing import Image
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import set_storage
 
@@ -67,9 +68,10 @@ def sample_plain(
     device: torch.device,
     max_sequences: int,
     on_tokens: Callable[[Tensor], None] | None = None,
+    images: Sequence[Image] = (),
 ) -> list[list[Completion]]:
     """From a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
-    turns = _Turns(model, rules, device, on_tokens=on_tokens)
+    turns = _Turns(model, rules, device, on_tokens=on_tokens, images=images)
     with torch.inference_mode(), prepacked_linears(model.model):
         return [group for batch in _batches(requests, max_sequences) for group in turns.run(batch)]
 
@@ -85,6 +87,7 @@ class _Turns:
     anyone: Callable[[bool], int] = int
     """Whether that holds on any of the ranks that decode in step."""
     on_tokens: Callable[[Tensor], None] | None = None
+    images: Sequence[Image] = ()
 
     def run(self, batch: list[Request]) -> list[list[Completion]]:
         has_partners = any(request.partners for request in batch)
@@ -108,7 +111,7 @@ class _Turns:
     def _decode(
         self, batch: list[Request], rooms: Sequence[int], pasts: list[Past], keeps_pasts: bool
     ) -> Decoding:
-        decoder = choose_decoder(self.model, self.device)
+        decoder = choose_decoder(self.model, self.device, self.images)
         if isinstance(decoder, SharedPromptDecoder):
             decoder.pasts = pasts
         decoding = Decoding(decoder, batch, self.rules, self.device, self.infer, rooms, keeps_pasts)

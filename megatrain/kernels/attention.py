@@ -16,6 +16,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from megatrain.kernels.blocked_attention import blocked_attention
 from megatrain.kernels.cpu.native_attention import native_attention, native_library
 from megatrain.kernels.even_attention import even_attention, even_length, has_cudnn_attention
+from megatrain.kernels.image_attention import ImageSpans, seeing_whole_images
 from megatrain.kernels.packing import Packed, Segment, to_device
 
 PACKED_ATTENTION = "megatrain_packed"
@@ -45,6 +46,8 @@ class AttentionLayout:
     """For FlexAttention, by sliding window (0 for none)."""
     chunked: "AttentionLayout | None" = None
     """For layers that attend only within chunks of a document."""
+    images: ImageSpans | None = None
+    """Where an image's tokens all see each other."""
 
 
 def attention_layout(packed: Packed, dtype: torch.dtype, window: int, needs_flex: bool) -> AttentionLayout:
@@ -134,7 +137,11 @@ def packed_attention(
     if missing > 0 and (layout.native or layout.boundaries is not None or layout.block_masks):
         value_BKTD = F.pad(value_BKTD, (0, missing))  # Latent attention's are shorter than the kernels take.
     options = (scale, sliding_window or 0, softcap, dropout, s_aux)
-    return _attend(query_BHTD, key_BKTD, value_BKTD, layout, *options)[..., :value_size], None
+    output = _attend(query_BHTD, key_BKTD, value_BKTD, layout, *options)
+    if spans := layout.images:
+        window = sliding_window or 0
+        output = seeing_whole_images(output, query_BHTD, key_BKTD, value_BKTD, spans, scale, window, dropout)
+    return output[..., :value_size], None
 
 
 def _attend(

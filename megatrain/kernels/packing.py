@@ -1,6 +1,6 @@
 """Sequences laid end to end as one micro-batch, with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,13 @@ class Documents(Protocol):
     def position_ids(self) -> Ids: ...
     @property
     def loss_mask(self) -> Mask: ...
+
+
+class Image(Protocol):
+    @property
+    def inputs(self) -> Mapping[str, torch.Tensor]: ...
+    @property
+    def ids(self) -> Ids: ...
 
 
 class Group(NamedTuple):
@@ -56,6 +63,8 @@ class Packed:
     """`sources_N` on the host, by which a rank finds its own targets without waiting for the device."""
     rows: Sequence[Any] = ()
     """The task's, from which it was made."""
+    images: Sequence[Image] = ()
+    """In the order of their tokens."""
 
     def sum_by_sequence(self, values_N: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in values_N.split(self.target_counts)])

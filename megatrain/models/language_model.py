@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,8 +20,10 @@ from megatrain.kernels.fused_loss import (
     summed_cross_entropy,
     summed_loss,
 )
-from megatrain.kernels.packing import Group, Packed, pack_groups, to_device
+from megatrain.kernels.image_attention import ImageSpans
+from megatrain.kernels.packing import Group, Image, Packed, pack_groups, to_device
 from megatrain.models.hf.architecture import base_model
+from megatrain.models.hf.images import image_inputs, packed_positions
 from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
 from megatrain.models.lora import as_one_product
 from megatrain.models.routing import Routing
@@ -35,6 +37,8 @@ class ForwardPath:
     """How documents are kept apart: by our attention; by that, with recurrent layers run on each document;
     by the model's own mask; or in a padded batch."""
     fused_head: bool = True
+    whole_images: bool = False
+    """An image's tokens all see each other."""
 
     @property
     def uses_our_attention(self) -> bool:
@@ -85,9 +89,14 @@ class LanguageModel:
         elif getattr(self._config, "attn_logit_softcapping", None):
             self._config._attn_implementation = "eager"  # PyTorch's kernel would leave the cap out.
 
-    def pack_groups(self, groups: Sequence[Group], device: torch.device) -> Packed:
-        """With each prompt computed once, where the model allows it."""
-        return pack_groups(groups, device, share_prompts=self.path.isolation == "packed")
+    def pack_groups(
+        self, groups: Sequence[Group], device: torch.device, images: Sequence[Sequence[Image]] = ()
+    ) -> Packed:
+        """With each prompt computed once, where the model allows it. `images` are each prompt's."""
+        shares = self.path.isolation == "packed"
+        copies = (1 if shares else len(group.answers) for group in groups)
+        ordered = [image for own, count in zip(images, copies, strict=False) for image in [*own] * count]
+        return replace(pack_groups(groups, device, shares), images=ordered)
 
     def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> dict[str, Tensor]:
         """The loss summed over targets; and where it has further terms, each part before weighting.
@@ -174,7 +183,8 @@ class LanguageModel:
             lengths = [segment.end - segment.start for segment in packed.segments]
             ids = nn.utils.rnn.pad_sequence(list(packed.input_ids_T.split(lengths)), batch_first=True)
             real = np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
-            return {"input_ids": ids}, to_device(real, ids.device)
+            images = image_inputs(self.model, packed.images, ids) if packed.images else {}
+            return {"input_ids": ids, **images}, to_device(real, ids.device)
         # With an attention mask, even of ones, transformers would let the documents see each other.
         inputs: dict[str, Any] = {
             "input_ids": packed.input_ids_T[None],
@@ -182,6 +192,12 @@ class LanguageModel:
         }
         if self.path.uses_our_attention:
             inputs["attention_layout"] = layout_for_model(self.model, packed)
+        if packed.images:
+            inputs |= image_inputs(self.model, packed.images, inputs["input_ids"])
+            inputs["position_ids"] = packed_positions(self._backbone, packed, inputs)
+            if self.path.whole_images:
+                spans = ImageSpans.of(packed, self.model.config.image_token_id)
+                inputs["attention_layout"] = replace(inputs["attention_layout"], images=spans)
         if self.path.isolation == "hybrid":
             inputs["documents"] = Documents.of(packed)
         return inputs, None

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ _INDISTINCT = 0.08
 _ROWS_AT_ONCE = 4096
 
 
-def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
+def add_adapters(model: nn.Module, config: LoraConfig, left_out: re.Pattern[str] | None = None) -> bytes:
     """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
     import peft
 
@@ -29,6 +30,7 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
     stacks = [name for name, each in model.named_parameters() if each.ndim == 3]
     listed = [] if isinstance(config.targets, str) else config.targets
     experts = [each for each in listed if "experts." in each and any(name.endswith(each) for name in stacks)]
+    heads = ["score"] if hasattr(model, "score") else []  # It is new, so it trains whole.
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
@@ -38,8 +40,7 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> bytes:
         use_dora=config.dora,
         use_rslora=config.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        # A scalar head is new, so it trains whole.
-        exclude_modules=["score"] if hasattr(model, "score") else None,
+        exclude_modules="|".join([left_out.pattern, *heads]) if left_out else heads or None,
     )
     try:
         peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)

@@ -81,7 +81,8 @@ def pack_weights(model: nn.Module, names: Collection[str], dtype: torch.dtype) -
             for key, each in owner._parameters.items()
         )
         if isinstance(owner, nn.Linear | Conv1D):
-            owner.__class__ = _packed_class(type(owner), dtype)
+            kind: Any = type(owner)
+            owner.__class__ = _packed_class(kind, dtype)
         else:
             experts.setdefault(path, []).append(attribute)
     for path, attributes in experts.items():

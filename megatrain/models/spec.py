@@ -52,6 +52,8 @@ class ModelSpec:
     """Of a pipeline. `blocks` are then this rank's."""
     quantized: Collection[str] = ()
     """The frozen parameters that are to be kept in 4 bits."""
+    tower_blocks: Collection[nn.Module] = ()
+    """Only some micro-batches run them, so they are recomputed like blocks but not gathered like them."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -46,6 +46,8 @@ def preference_loss(
 
 
 class Dpo(PairTask):
+    takes_images = True
+
     def describe_stage(self) -> Stage:
         return STAGES["dpo"]
 

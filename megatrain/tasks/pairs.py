@@ -26,14 +26,16 @@ class PairTask(LanguageTask):
     def collate(self, rows: list[PairRow]) -> Any:
         """A chosen and then a rejected sequence for each pair."""
         groups = [Group(r.prompt, [r.chosen, r.rejected], [r.chosen_mask, r.rejected_mask]) for r in rows]
-        return self.forward.pack_groups(groups, self.runtime.mesh.device)
+        return self.forward.pack_groups(groups, self.runtime.mesh.device, [row.images for row in rows])
 
     def measure_row(self, row: PairRow) -> RowSize:
         tokens = len(row.prompt) + len(row.chosen) + len(row.rejected)
         return RowSize(weight=1, tokens=tokens, targets=int(row.chosen_mask.sum() + row.rejected_mask.sum()))
 
     def digest_row(self, row: PairRow) -> bytes:
-        return np.r_[row.prompt, -1, row.chosen, -1, row.rejected].tobytes()
+        return np.r_[row.prompt, -1, row.chosen, -1, row.rejected].tobytes() + b"".join(
+            i.digest for i in row.images
+        )
 
     def filler_row(self) -> PairRow:
         ids, mask = np.zeros(1, np.int64), np.ones(1, np.bool_)

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # What a run's checkpoint lends to its own scoring: all that decides the rows, the loss and its rounding.
 _LENT_TO_ANY = ("precision", "tf32", "model.fast_path", "model.float8", "chat.template_kwargs")
 _LENT_TO_ITS_STAGE = (
-    *("data", "chat", "dpo", "distill", "rl", "seed", "eval.max_batches"),
+    *("data", "chat", "images", "dpo", "distill", "rl", "seed", "eval.max_batches"),
     *("train.batch_size", "train.micro_batch_size", "train.micro_batch_tokens"),
 )
 _LENT_TO_BENCHMARKS = tuple(f"eval.{key}" for key in EvalConfig.model_fields if key.startswith("benchmark"))

@@ -14,6 +14,7 @@ from megatrain.training.task import Step
 
 class Sft(LanguageTask):
     reports_bits_per_byte = True
+    takes_images = True
 
     def describe_stage(self) -> Stage:
         return STAGES["sft"]

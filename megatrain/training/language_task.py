@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -12,10 +13,13 @@ from torch import Tensor
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config
 from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
-from megatrain.data.batch import Encoded, Record, TokenRow
+from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow
 from megatrain.data.chat.records import VERDICT_FIELDS
 from megatrain.data.collate import digest
-from megatrain.data.events import without_unused_fields
+from megatrain.data.events import NewlyBadRecord, without_unused_fields
+from megatrain.data.images.marks import with_marks
+from megatrain.data.loaders import first_record
+from megatrain.data.stream.dealt import Prepare
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
 from megatrain.engines.engine import Engine
@@ -25,6 +29,7 @@ from megatrain.inference.samplers import GatheredSampler, LockstepSampler
 from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.models.hf.flops import FlopCounter
+from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
@@ -107,6 +112,8 @@ class LanguageTask(Task):
     dropout = True
     """As the model's config has it; otherwise there is none."""
     scalar_head = False
+    takes_images = False
+    """Records may have images, if the model takes them. They reach `loss` in its batch."""
     uses_reference = False
     """`self.reference` is then the frozen starting model."""
     reports_bits_per_byte = False
@@ -146,8 +153,9 @@ class LanguageTask(Task):
 
     def collate(self, rows: list[Any]) -> Any:
         """The rows' sequences, laid end to end."""
-        packed = pack_rows([part for row in rows for part in self.token_rows(row)], self.runtime.mesh.device)
-        return replace(packed, rows=rows)
+        parts = [part for row in rows for part in self.token_rows(row)]
+        images = [image for part in parts for image in part.images]
+        return replace(pack_rows(parts, self.runtime.mesh.device), rows=rows, images=images)
 
     def model(self) -> Any:
         """The `transformers` model on the meta device, with its adapters."""
@@ -165,8 +173,39 @@ class LanguageTask(Task):
         self.config, self.start = config, StartingModel(config, self.chat)
         self.tokenizer = self.start.tokenizer
         self._frozen_starts = self.frozen_starts()
+        if self.takes_images:
+            self._configure_images()
+        elif config.images != Config().images:
+            name = self.describe_stage().name
+            raise UserError(f"the images keys would do nothing in {name}; sft and dpo take images")
         if self.chat:
             self.encoder = self.start.encoder()
+
+    def _configure_images(self) -> None:
+        start, parallel = self.start, self.config.parallel
+        start.load_image_processor()
+        split = next(
+            (axis for axis in ("context", "tensor", "pipeline") if getattr(parallel, axis) > 1), None
+        )
+        if split and start.images:
+            start.image_refusal = f"parallel.{split} can't split rows that have them; data parallelism can"
+            with suppress(BadRecord):
+                if self.config.images != Config().images or with_marks(first_record(self.config.data))[1]:
+                    raise UserError(f"this run has images, but {start.image_refusal}")
+
+    def record_preparer(self) -> Prepare | None:
+        return self._with_images if self.takes_images and self.start.sees_images else None
+
+    def _with_images(self, record: Record, folder: str) -> Record:
+        start = self.start
+        if start.images and not start.image_refusal:
+            return start.images.prepare(record, folder)
+        if with_marks(record)[1]:
+            # Where the run could have taken them, leaving such rows out would be no cure.
+            raise (UserError if start.images else NewlyBadRecord)(
+                f"a record has images, but {start.image_refusal}"
+            )
+        return record
 
     def for_planning(self, config: Config, start: StartingModel) -> Self:
         """A copy that can give its `model` and `plan_step`, with no data, tokenizer or rewards."""
@@ -196,7 +235,7 @@ class LanguageTask(Task):
         parts = self.token_rows(row)
         return b"".join(
             part.input_ids.tobytes() + (digest(part.extras) if part.extras else b"") for part in parts
-        )
+        ) + b"".join(image.digest for part in parts for image in part.images)
 
     def count_row_flops(self, rows: Sequence[Any]) -> float | None:
         parts = [part for row in rows for part in self.token_rows(row)]
@@ -213,8 +252,11 @@ class LanguageTask(Task):
         config, start, world = self.config, self.start, runtime.mesh.world
         with world.together():
             start.prepare_run(runtime.resumed, self.longest_sequence, self.scalar_head)
+            start.check_path_with_images(runtime.mesh.device)
         architecture, files = start.describe(self.scalar_head)
         model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
+        if config.images.tower != "frozen":
+            model["tower"] = config.images.tower
         base = None
         if config.lora.rank or self.uses_reference:
             if runtime.folder:
@@ -239,6 +281,7 @@ class LanguageTask(Task):
         data = {
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             **(start.chat.fingerprint if start.chat else {}),
+            **({"images.processor": config.images.processor} if config.images.processor else {}),
         }
         return Identity(
             model, data, files, base if config.lora.rank else None, None if config.lora.rank else base
@@ -249,7 +292,9 @@ class LanguageTask(Task):
         spec = self.start.spec(self.model(), device, changed=type(self).model is not LanguageTask.model)
         # A loss of the user's own may read what the forward pass doesn't.
         is_built_in = type(self).loss.__module__.startswith("megatrain.")
-        if is_built_in and runtime.folder and (unreached := unreached_parameters(spec.forward, device)):
+        unreached = unreached_parameters(spec.forward, device) if is_built_in and runtime.folder else []
+        towers = tower_parameters(spec.module) if self.config.images.tower != "frozen" else ()
+        if unreached := [name for name in unreached if spec.module.get_parameter(name) not in towers]:
             logger.warning(
                 "No gradient reaches %s: the model's forward pass on text doesn't use them.",
                 listed(unreached),

@@ -150,6 +150,8 @@ class Runtime:
             spec.forward.compiled = compiled
         for block in spec.blocks:
             tune_block(block, checkpointing, compiled, spec.shapes_vary)
+        for block in spec.tower_blocks:
+            tune_block(block, checkpointing, compiled=False)
         return spec
 
     def micro_batch_limits(self) -> MicroBatchLimits:

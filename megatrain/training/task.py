@@ -21,6 +21,7 @@ from megatrain.config.stages import CUSTOM, Stage
 from megatrain.data.batch import BadRecord, Encoded, Loader, LoaderPlan, Record
 from megatrain.data.collate import collate, digest
 from megatrain.data.loaders import open_record_loader
+from megatrain.data.stream.dealt import Prepare
 from megatrain.distributed.agreement import describe
 from megatrain.distributed.seeds import derive_seed
 from megatrain.errors import UserError
@@ -199,7 +200,11 @@ class Task(ABC):
         return
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
-        return open_record_loader(data, partial(_encoded, self), plan)
+        return open_record_loader(data, partial(_encoded, self), plan, self.record_preparer())
+
+    def record_preparer(self) -> Prepare | None:
+        """What the data's workers do to each record before `encode`."""
+        return None
 
     def measure_row(self, row: Any) -> RowSize:
         weight = weight_of(self, row)

@@ -1,6 +1,6 @@
 """The one encoder of conversations, preference pairs and prompts."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.config.chat import ChatConfig
-from megatrain.data.batch import BadRecord, Encoded, Record, Row, TokenRow
+from megatrain.data.batch import BadRecord, Encoded, Record, Row, RowImage, TokenRow
 from megatrain.data.chat.formatter import ChatFormatter, Formatted
 from megatrain.data.chat.layout import common_prefix
 from megatrain.data.chat.messages import MARK_KEYS, MESSAGE_KEYS, Message, Span, without
@@ -29,6 +29,8 @@ from megatrain.data.chat.records import (
 from megatrain.data.chat.rows import Masked, PairRow, PromptRow, SpanTokenizer, single_document, start_token
 from megatrain.data.chat.turns import place_of
 from megatrain.data.events import CORRECTED, NewlyBadRecord, unused_fields
+from megatrain.data.images.processor import PROCESSED, ImageProcessor
+from megatrain.data.images.tokens import cut_between_images, require_own_tokens, spelled_out
 from megatrain.data.records.token_ids import TOKEN_FIELDS, read_token_ids
 
 __all__ = ["NO_LIMIT", "ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
@@ -42,17 +44,27 @@ class _Text:
     text: str
     targets: list[Span]
     counts: dict[str, int] = field(default_factory=dict)
+    images: tuple[RowImage, ...] = ()
+
+    def showing(self, images: Sequence[RowImage]) -> "_Text":
+        text, targets, ordered = spelled_out(self.text, self.targets, images)
+        return _Text(text, targets, self.counts | ({"images": len(ordered)} if ordered else {}), ordered)
 
 
 class ConversationEncoder:
     """Takes a tokenizer that `prepare_chat_tokenizer` has seen. Several threads may share one encoder."""
 
-    def __init__(self, tokenizer: Any, chat: ChatConfig, seq_len: int) -> None:
-        self._chat = chat
+    def __init__(
+        self, tokenizer: Any, chat: ChatConfig, seq_len: int, images: ImageProcessor | None = None
+    ) -> None:
+        """With `images`, it takes records that have been through their `prepare`."""
+        self._chat, self._images = chat, images
         self._seq_len = seq_len
         self._tokens = SpanTokenizer(tokenizer)
         self._formatter = None if chat.plain_text else ChatFormatter(tokenizer, chat)
         template = self._formatter.template if self._formatter else None
+        if template and images:
+            template.learn_images(images.token, images.bare_image)
         added = (template.after_reply, template.after_call) if template else ()
         self._added_ends = [self._tokens.encode(end)[0] for end in added if end]
         self._start = start_token(tokenizer)
@@ -86,32 +98,43 @@ class ConversationEncoder:
                 return ids[: -len(end)]
         return ids
 
-    def _conversation(self, record: Record) -> Encoded[TokenRow]:
+    def _conversation(self, record: Record, processed: Sequence[RowImage]) -> Encoded[TokenRow]:
         if is_undesirable(record):
             return Encoded(None, {"undesirable": 1, CORRECTED: 1})
         if record.get("input_ids") is not None and not has_conversation(record):
             given, mask, _ = read_token_ids(record, self._vocabulary)
-            ids = given.astype(np.int64)
+            ids, images = given.astype(np.int64), _Text("", []).showing(processed).images
             counts = unused_fields(record, (*TOKEN_FIELDS, "text"), ()) | {CORRECTED: 1}
         else:
-            written = self._write_for_sft(record)
+            written = self._write_for_sft(record).showing(processed)
             ids, mask = self._tokens.encode(written.text, written.targets)
-            counts = written.counts
+            counts, images = written.counts, written.images
+        self._check_image_tokens(ids, images)
         mask[:1] = False
         if len(ids) > self._seq_len:
             counts["truncated"] = 1
-            ids, mask = ids[: self._seq_len].copy(), mask[: self._seq_len].copy()
+            end, images = cut_between_images(ids, images, self._seq_len)
+            ids, mask = ids[:end].copy(), mask[:end].copy()
         if not mask.any():
             return Encoded(None, counts | {"no_target": 1})
-        return Encoded(single_document(ids, mask), counts)
+        return Encoded(single_document(ids, mask, images), counts)
 
-    def _pair(self, record: Record) -> Encoded[PairRow]:
+    def _pair(self, record: Record, processed: Sequence[RowImage]) -> Encoded[PairRow]:
         texts, counts = self._write_pair(record)
-        sides = [self._tokenize_answer(text) for text in texts]
+        texts = [text.showing(processed) for text in texts]
+        sides, images = [self._tokenize_answer(text) for text in texts], texts[0].images
         if not all(mask.any() for _, mask in sides):
             return Encoded(None, counts | {"no_target": 1})
         shared = _shared_tokens(*sides)
         prompt = sides[0][0][:shared] if shared else self._stand_in_prompt()
+        if images:
+            counts["images"] = len(images)
+            if not _have_one_prompt(*texts) or any(
+                image.token_id in ids[shared:] for ids, _ in sides for image in images[:1]
+            ):
+                raise NewlyBadRecord("a pair's images must all be in the prompt that its answers share")
+        for ids, _ in sides:
+            self._check_image_tokens(ids, images)
         if _have_one_prompt(*texts):
             # The prompt's last characters may have merged into one answer only; the other scores them too.
             for _, mask in sides:
@@ -124,9 +147,9 @@ class ConversationEncoder:
             return Encoded(None, counts | {"no_target": 1})
         if np.array_equal(chosen, rejected):
             counts["identical_answers"] = 1
-        return Encoded(PairRow(prompt, chosen, rejected, chosen_mask, rejected_mask), counts)
+        return Encoded(PairRow(prompt, chosen, rejected, chosen_mask, rejected_mask, images), counts)
 
-    def _prompt(self, record: Record) -> Encoded[PromptRow]:
+    def _prompt(self, record: Record, processed: Sequence[RowImage]) -> Encoded[PromptRow]:
         conversation, columns, drops_reply = read_prompt(record)
         counts = {"reply_dropped": 1} if drops_reply else {}
         read: Collection[str] = ()
@@ -138,14 +161,21 @@ class ConversationEncoder:
             counts |= _events(conversation, formatted)
         # Rewards get the other columns, so only what was meant for the prompt can be missed.
         counts |= unused_fields({name: record.get(name) for name in SETTING_FIELDS}, read, [text])
-        ids, _ = self._tokens.encode(text)
+        written = _Text(text, []).showing(processed)
+        ids, _ = self._tokens.encode(written.text)
+        self._check_image_tokens(ids, written.images)
         if not len(ids):
             raise BadRecord("the prompt is empty")
         if len(ids) > self._seq_len:
             return Encoded(None, counts | {"prompt_too_long": 1})
         given = record.get("prompt")
         messages = [{key: m[key] for key in m if key not in MARK_KEYS} for m in conversation.messages]
-        return Encoded(PromptRow(ids, given if isinstance(given, str) else messages, columns), counts)
+        row = PromptRow(ids, given if isinstance(given, str) else messages, columns, written.images)
+        return Encoded(row, counts)
+
+    def _check_image_tokens(self, ids: NDArray[np.int64], images: Sequence[RowImage]) -> None:
+        if self._images:
+            require_own_tokens(ids, images, self._images.token_id)
 
     def _is_plain(self, record: Record, *answers: str) -> bool:
         if not all(isinstance(record.get(name), str) for name in ("prompt", *answers)):
@@ -235,12 +265,14 @@ class ConversationEncoder:
         return np.array([self._boundary_id], dtype=np.int64)
 
 
-def _encode(encode: Callable[[Record], Encoded[Row]], record: Record) -> Encoded[Row]:
+def _encode(encode: Callable[[Record, Sequence[RowImage]], Encoded[Row]], record: Record) -> Encoded[Row]:
+    if images := record.get(PROCESSED, ()):
+        record = {name: value for name, value in record.items() if name != PROCESSED}
     parsed = with_messages_parsed(record)
     try:
-        encoded = encode(parsed)
+        encoded = encode(parsed, images)
     except BadRecord as error:
-        if parsed is not record or adds_to_prompt(record):
+        if parsed is not record or images or adds_to_prompt(record):
             raise NewlyBadRecord(str(error)) from None
         raise
     return encoded if parsed is record else replace(encoded, counts={**encoded.counts, CORRECTED: 1})

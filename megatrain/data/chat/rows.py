@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from megatrain.data.batch import TokenRow
+from megatrain.data.batch import RowImage, TokenRow
 from megatrain.data.chat.messages import Span
 from megatrain.errors import UserError
 
@@ -29,12 +29,16 @@ class PairRow:
     chosen_mask: NDArray[np.bool_]
     """True where the token is scored: everywhere, unless the answer spans several turns."""
     rejected_mask: NDArray[np.bool_]
+    images: tuple[RowImage, ...] = ()
+    """The prompt's."""
 
     def token_rows(self) -> list[TokenRow]:
         """The two whole sequences, the chosen one first."""
         unscored = np.zeros(len(self.prompt), dtype=np.bool_)
         return [
-            single_document(np.concatenate([self.prompt, answer]), np.concatenate([unscored, mask]))
+            single_document(
+                np.concatenate([self.prompt, answer]), np.concatenate([unscored, mask]), self.images
+            )
             for answer, mask in ((self.chosen, self.chosen_mask), (self.rejected, self.rejected_mask))
         ]
 
@@ -47,14 +51,17 @@ class PromptRow:
     """For reward functions: a string if the record's `prompt` is one, and otherwise messages."""
     columns: dict[str, Any]
     """The record's other fields."""
+    images: tuple[RowImage, ...] = ()
 
     @property
     def last_text(self) -> str:
         return self.prompt if isinstance(self.prompt, str) else str(self.prompt[-1].get("content", ""))
 
 
-def single_document(input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_]) -> TokenRow:
-    return TokenRow(input_ids, np.arange(len(input_ids), dtype=np.int64), loss_mask)
+def single_document(
+    input_ids: NDArray[np.int64], loss_mask: NDArray[np.bool_], images: tuple[RowImage, ...] = ()
+) -> TokenRow:
+    return TokenRow(input_ids, np.arange(len(input_ids), dtype=np.int64), loss_mask, images=images)
 
 
 class SpanTokenizer:

@@ -1,6 +1,7 @@
 """Rows as JSON, or as text with their targets and documents marked."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -36,10 +37,15 @@ def as_text(parts: list[TokenRow], number: int, origin: str, tokenizer: Any, col
         lines.append(
             _painted(f"--- {names[index] if names else f'document {index + 1}'}", _BOUNDARY, coloured)
         )
-        lines.append(
-            "".join(_marked(text, is_target, coloured) for text, is_target in _runs(ids, mask, tokenizer))
-        )
+        text = "".join(_marked(text, is_target, coloured) for text, is_target in _runs(ids, mask, tokenizer))
+        for image in parts[0].images[:1]:
+            text = _with_counted(text, tokenizer.convert_ids_to_tokens(image.token_id))
+        lines.append(text)
     return "\n".join(lines)
+
+
+def _with_counted(text: str, token: str) -> str:
+    return re.sub(f"(?:{re.escape(token)})+", lambda run: f"[{len(run[0]) // len(token)} image tokens]", text)
 
 
 def _documents(row: TokenRow) -> Iterator[tuple[np.ndarray, np.ndarray]]:

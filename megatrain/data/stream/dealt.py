@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+import posixpath
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -19,6 +21,9 @@ from megatrain.errors import UserError
 from megatrain.io.storage import describe
 
 _BYTES_PER_TOKEN = 5
+
+Prepare = Callable[[Record, str], Record]
+"""Slow work on a record, given its file's folder. It is done for a rank's own records, in several threads."""
 
 
 class _Drawn(NamedTuple):
@@ -43,7 +48,14 @@ def deal(lengths: NDArray[np.int64], ranks: int, rank: int) -> list[int]:
 
 
 class DealtBatches(Generic[Row]):
-    def __init__(self, data: DataConfig, encode: Callable[[Record], Encoded[Row]], plan: LoaderPlan) -> None:
+    def __init__(
+        self,
+        data: DataConfig,
+        encode: Callable[[Record], Encoded[Row]],
+        plan: LoaderPlan,
+        prepare: Prepare | None = None,
+    ) -> None:
+        self._prepare, self._pool = prepare, ThreadPoolExecutor(data.workers, "megatrain-images")
         self._data, self._encode, self._plan = data, encode, plan
         self._row: int = (plan.position or {}).get("row", 0)
         self._mix = Mix(data, plan, open_sources(data, packed=False), lanes=1, own=[0], encoder=None)
@@ -60,6 +72,7 @@ class DealtBatches(Generic[Row]):
             events = Events(self._plan.exact_lines)
 
     def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
         self._mix.close()
 
     def _draw(self, step: int, events: Events) -> list[_Drawn]:
@@ -84,9 +97,12 @@ class DealtBatches(Generic[Row]):
         runs = [each for each in drawn for _ in each.items]
         lengths = np.array([item.size for item in items], np.int64).clip(1, longest)
         rows, indices, origins = [], [], []
-        for index in deal(lengths, plan.ranks, plan.rank):
+        own = {
+            index: self._reader(items[index], runs[index]) for index in deal(lengths, plan.ranks, plan.rank)
+        }
+        for index, read in own.items():
             item = items[index]
-            if (row := self._encoded(item, runs[index], events)) is not None:
+            if (row := self._encoded(item, runs[index], read, events)) is not None:
                 rows.append(row)
                 indices.append(index)
                 origins.append(item.part.locate(item, exact=True) if plan.exact_lines else cheap_origin(item))
@@ -104,10 +120,19 @@ class DealtBatches(Generic[Row]):
             bad_rows=events.bad_rows,
         )
 
-    def _encoded(self, item: Item, drawn: _Drawn, events: Events) -> Row | None:
+    def _reader(self, item: Item, drawn: _Drawn) -> Callable[[], Record]:
+        def read() -> Record:
+            return (
+                self._mix.preparers[drawn.file_set].record_of(item) if drawn.record is None else drawn.record
+            )
+
+        if (prepare := self._prepare) is None:
+            return read
+        return self._pool.submit(lambda: prepare(read(), posixpath.dirname(item.part.name))).result
+
+    def _encoded(self, item: Item, drawn: _Drawn, read: Callable[[], Record], events: Events) -> Row | None:
         try:
-            preparer = self._mix.preparers[drawn.file_set]
-            encoded = self._encode(preparer.record_of(item) if drawn.record is None else drawn.record)
+            encoded = self._encode(read())
         except BadRecord as error:
             self._bad_in_a_row += 1
             in_a_row = self._bad_in_a_row >= MOST_BAD_ROWS_IN_A_ROW

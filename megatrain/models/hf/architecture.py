@@ -11,8 +11,11 @@ import torch
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 from torch import nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
@@ -24,6 +27,8 @@ from megatrain.models.hf.rotary import is_rotary_key, with_rotary_changes
 from megatrain.models.spec import build_on_meta, draw_initial_value
 
 _DROPOUT_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+# These also have a class for their text half, which is all that trains of the other models that have one.
+_WHOLE_OR_HALF = ("qwen3_5", "qwen3_5_moe")
 
 
 def read_architecture(source: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
@@ -120,12 +125,27 @@ def is_dropout_key(key: str) -> bool:
     return any(word in key for word in _DROPOUT_KEYS)
 
 
+def sees_images(config: PreTrainedConfig) -> bool:
+    """Whether it is built whole, as a decoder that reads images' features in place of some tokens."""
+    kind, wholes = type(config), MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if getattr(config, "image_token_id", None) is None or config.is_encoder_decoder or kind not in wholes:
+        return False
+    return (
+        config.model_type in _WHOLE_OR_HALF
+        or MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, wholes[kind]) is wholes[kind]
+    )
+
+
+def has_text_half(config: PreTrainedConfig) -> bool:
+    return config.model_type in _WHOLE_OR_HALF
+
+
 def build_model(
     config: PreTrainedConfig, scalar_head: bool = False, trust_remote_code: bool = False, labels: int = 1
 ) -> Any:
     """The causal LM on the meta device, or its twin that gives one score per token."""
     config = copy.deepcopy(config)
-    factory = AutoModelForCausalLM
+    factory = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
     if scalar_head:
         factory, config.num_labels = AutoModelForSequenceClassification, labels
     try:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.errors import UserError
-from megatrain.kernels.packing import Group
+from megatrain.kernels.packing import Group, Image
 from megatrain.models.hf.architecture import text_backbone
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
+from megatrain.models.hf.images import image_inputs
 from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import ForwardPath, Isolation, LanguageModel
 
@@ -41,10 +43,7 @@ def choose_path(
     fast: bool = True,
 ) -> ForwardPath:
     """Compare each path with the model's forward pass on one document at a time, in fp32."""
-    config = copy.deepcopy(config)
-    for key, value in _TIGHTENED.items():
-        if getattr(config.get_text_config(), key, None):
-            setattr(config.get_text_config(), key, value)
+    config = _tightened(config)
     if config.model_type == "gpt_neo":  # Its masks are tables that end there, also for several documents.
         config.max_position_embeddings = 16
     model = build(config)
@@ -64,6 +63,34 @@ def choose_path(
     return path
 
 
+def path_with_images(
+    config: PreTrainedConfig,
+    build: Callable[[PreTrainedConfig], PreTrainedModel],
+    path: ForwardPath,
+    image: Image,
+    device: torch.device,
+) -> ForwardPath | None:
+    """That path as it agrees on documents with images too, if it can. Only the decoder is in question."""
+    config = _tightened(config)
+    vision = getattr(config, "vision_config", None)
+    if vision and getattr(config, "vision_feature_layer", -1) in (-1, -2):
+        for key, value in (("depth", 1), ("num_hidden_layers", 1), ("deepstack_visual_indexes", [0])):
+            if key in vars(vision):
+                setattr(vision, key, value)
+    model = build(config)
+    other = replace(path, whole_images=True) if path.uses_our_attention else replace(path, isolation="padded")
+    with torch.no_grad(), running_on(model, cheap_weights(model, device), device):
+        return next(filter(_PathProbe(model, device, image).agrees, [path, other]), None)
+
+
+def _tightened(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    for key, value in _TIGHTENED.items():
+        if getattr(config.get_text_config(), key, None):
+            setattr(config.get_text_config(), key, value)
+    return config
+
+
 def confirm_path(model: PreTrainedModel, path: ForwardPath, device: torch.device) -> ForwardPath:
     """The same for a meta model as it will train, since a path may pass by an adapter or a task's change."""
     slower: list[Isolation] = ["padded"] if path.isolation == "padded" else ["masked", "padded"]
@@ -72,6 +99,7 @@ def confirm_path(model: PreTrainedModel, path: ForwardPath, device: torch.device
     with torch.no_grad(), running_on(model, cheap_weights(model, device), device):
         probe = _PathProbe(model, device)
         confirmed = next((each for each in paths if probe.agrees(each)), paths[-1])
+        confirmed = replace(confirmed, whole_images=path.whole_images and confirmed.uses_our_attention)
         probe.restore()
     if confirmed != path:
         _warn_of_fallback("the changed model", confirmed)
@@ -95,16 +123,22 @@ def unreached_parameters(model: LanguageModel, device: torch.device) -> list[str
         ]
 
 
-def probe_output(model: LanguageModel, device: torch.device) -> Tensor:
+def probe_output(model: LanguageModel, device: torch.device, image: Image | None = None) -> Tensor:
     """A number for each target of a few short conversations."""
-    packed = model.pack_groups(_groups(model.model), device)
+    packed = model.pack_groups(_groups(model.model, image), device, [[], [image]] if image else ())
     if model.model.get_output_embeddings() is None:
         return model.values(packed, packed.sources_N)
     return model.log_probs(packed)
 
 
-def _groups(model: PreTrainedModel) -> list[Group]:
+def _groups(model: PreTrainedModel, image: Image | None = None) -> list[Group]:
     ids = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=21)
+    if image:
+        ids[ids == model.config.image_token_id] //= 2
+        return [
+            Group(ids[:3], [ids[3:6]]),
+            Group(np.r_[ids[6:8], image.ids, ids[8:10]], [ids[10:14], ids[14:]]),
+        ]
     return [Group(ids[:3], [ids[3:8], ids[8:12]]), Group(ids[12:13], [ids[13:]])]
 
 
@@ -121,10 +155,10 @@ def _warn_of_fallback(model: str, path: ForwardPath) -> None:
 
 
 class _PathProbe:
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: PreTrainedModel, device: torch.device, image: Image | None = None) -> None:
+        self._model, self._device, self._image = model, device, image
         self._config = model.config.get_text_config()
-        self._groups = _groups(model)
+        self._groups = _groups(model, image)
         LanguageModel(model, ForwardPath("padded"))  # Selects the attention that the model itself needs.
         self._own_attention = self._config._attn_implementation
         self._scalar_head = model.get_output_embeddings() is None
@@ -138,7 +172,9 @@ class _PathProbe:
         if self._scalar_head:
             hidden = self._model.base_model(input_ids=ids[None], use_cache=False).last_hidden_state
             return self._model.score(hidden)[0, sources, 0]
-        logits = self._model(input_ids=ids[None], use_cache=False).logits[0, sources]
+        has_image = self._image and self._model.config.image_token_id in prompt
+        images = image_inputs(self._model, [self._image], ids[None]) if self._image and has_image else {}
+        logits = self._model(input_ids=ids[None], use_cache=False, **images).logits[0, sources]
         return logits.log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
 
     def require_causal(self) -> None:
@@ -163,7 +199,7 @@ class _PathProbe:
     def agrees(self, path: ForwardPath) -> bool:
         self.restore()
         try:
-            actual = probe_output(LanguageModel(self._model, path), self._device)
+            actual = probe_output(LanguageModel(self._model, path), self._device, self._image)
             return bool((actual - self._expected).abs().max() < TOLERANCE)
         except Exception as error:  # An architecture that can't take the path at all differs too.
             logger.debug("%s fails: %r", path, error)

@@ -1,0 +1,16 @@
+"""The `images` section."""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue, PositiveInt
+
+from megatrain.config.section import Section
+
+
+class ImagesConfig(Section):
+    tower: Literal["frozen", "projector", "trained"] = "frozen"
+    """What trains beside the decoder, or gets adapters: nothing, the projector, or the image encoder too."""
+    max_pixels: PositiveInt = 50_000_000
+    """An image with more is a bad row, and isn't decoded."""
+    processor: dict[str, JsonValue] = Field(default_factory=dict)
+    """Changes to the model's image processor, such as `size`. They are saved with the result."""

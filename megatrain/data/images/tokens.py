@@ -1,0 +1,48 @@
+"""A marked text's images as the tokens that stand for them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatrain.data.batch import RowImage
+from megatrain.data.chat.messages import Span, without
+from megatrain.data.events import NewlyBadRecord
+from megatrain.data.images.marks import MARK, index_of
+
+
+def spelled_out(
+    text: str, targets: list[Span], images: Sequence[RowImage]
+) -> tuple[str, list[Span], tuple[RowImage, ...]]:
+    """The text with each image as its processor writes it, the targets in that, and the images in order."""
+    marks = list(MARK.finditer(text)) if images else []
+    if len({mark[0] for mark in marks}) != len(images) or any(index_of(m[0]) >= len(images) for m in marks):
+        raise NewlyBadRecord("some of its images are not in the conversation that is trained on")
+    if not marks:
+        return text, targets, ()
+    ordered = tuple(images[index_of(mark[0])] for mark in marks)
+
+    def moved(place: int) -> int:
+        return place + sum(len(i.text) - 1 for m, i in zip(marks, ordered, strict=True) if m.start() < place)
+
+    spans = [(moved(start), moved(end)) for start, end in without(targets, [mark.span() for mark in marks])]
+    return MARK.sub(lambda mark: images[index_of(mark[0])].text, text), spans, ordered
+
+
+def require_own_tokens(ids: NDArray[np.int64], images: Sequence[RowImage], token_id: int) -> None:
+    """The model would look for an image at each further one."""
+    if np.count_nonzero(ids == token_id) != sum(image.tokens for image in images):
+        raise NewlyBadRecord("its text spells the model's image token where it has no image")
+
+
+def cut_between_images(
+    ids: NDArray[np.int64], images: tuple[RowImage, ...], limit: int
+) -> tuple[int, tuple[RowImage, ...]]:
+    """The longest start of at most `limit` tokens that ends in no image, and the images in it."""
+    places = np.flatnonzero(ids == images[0].token_id) if images else ids[:0]
+    for count, image in enumerate(images):
+        own, places = places[: image.tokens], places[image.tokens :]
+        if own[-1] >= limit:
+            opening = int(np.argmax(image.ids == image.token_id))
+            return min(limit, max(0, int(own[0]) - opening)), images[:count]
+    return limit, images

@@ -1,0 +1,198 @@
+"""From records with images to rows: every form, bad images, and the length limit."""
+
+import base64
+import io
+import json
+import threading
+from contextlib import closing
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import datasets
+import fsspec
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from megatrain.cli.main import main
+from megatrain.data.batch import LoaderPlan
+from megatrain.data.images.decoding import decode
+from megatrain.errors import UserError
+from tests.images.families import as_served, picture, processor_of, save_family
+from tests.runs import config_for, task_for
+
+REPLY = {"role": "assistant", "content": "a cat"}
+TEXT = {"type": "text", "text": "the dog"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    save_family("qwen3_vl", folder / "model")
+    picture(0).save(folder / "a.png")
+    picture(1, 16, 32).save(folder / "b.png")
+    return folder
+
+
+def settings(folder, records, changes=None):
+    if isinstance(records, list):
+        (folder / "rows.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    path = "rows.jsonl" if isinstance(records, list) else records
+    own = {"model.path": str(folder / "model"), "data.train": str(folder / path), "data.shuffle": False}
+    return own | (changes or {})
+
+
+def first_batch(folder, records, changes=None, stage="sft"):
+    config = config_for(stage, settings(folder, records, changes))
+    task = task_for(stage, config)
+    plan = LoaderPlan(0, lambda _: 99, epochs=1, digest=task.digest_row)
+    with closing(task.open_data_loader(config.data, plan)) as loader:
+        return next(loader)
+
+
+def chat(content, **fields):
+    return {"messages": [{"role": "user", "content": content}, REPLY], **fields}
+
+
+def assert_as_served(rows, folder):
+    expected = as_served(
+        processor_of("qwen3_vl"), folder, "<image><image>the dog", ["a.png", "b.png"], "a cat"
+    )
+    for index, row in enumerate(rows):
+        assert row.input_ids.tolist() == expected["input_ids"][0].tolist(), index
+        assert torch.equal(
+            torch.cat([each.inputs["pixel_values"] for each in row.images]), expected["pixel_values"]
+        )
+
+
+def test_every_form_of_record_gives_the_processors_own_tokens_and_pixels(folder):
+    both, inline = ["a.png", "b.png"], base64.b64encode((folder / "b.png").read_bytes()).decode()
+    fsspec.filesystem("memory").pipe("/pictures/a.png", (folder / "a.png").read_bytes())
+    turns = [{"from": "human", "value": "<image><image>the dog"}, {"from": "gpt", "value": "a cat"}]
+    openai = [
+        {"type": "image_url", "image_url": {"url": url}}
+        for url in ("a.png", f"data:image/png;base64,{inline}")
+    ]
+    records = [
+        chat("<image><image>the dog", images=both),
+        chat("the dog", images=["memory://pictures/a.png", str(folder / "b.png")]),
+        chat([{"type": "image", "text": None}, {"type": "image"}, TEXT], images=both),
+        chat([*openai, TEXT]),
+        chat([{"type": "image", "path": "a.png"}, {"type": "image", "base64": inline}, TEXT], images=[]),
+        {"messages": json.dumps(chat([*openai, TEXT])["messages"])},
+        {"conversations": turns, "image": both},
+        {"prompt": "the dog", "completion": "a cat", "images": json.dumps(both)},
+        {"instruction": "<image><image>the dog", "output": "a cat", "images": both},
+    ]
+    batch = first_batch(folder, records)
+    assert len(batch.rows) == 9 and len(set(batch.digests)) == 1 and batch.counts["images"] == 18
+    assert not [key for key in batch.counts if "unused" in key]
+    assert_as_served(batch.rows, folder)
+
+
+def test_image_columns_of_parquet_and_of_a_saved_dataset(folder):
+    images = [Image.open(folder / name).copy() for name in ("a.png", "b.png")]
+    table = datasets.Dataset.from_list([chat("the dog", images=images)])
+    table.to_parquet(folder / "rows.parquet")
+    table.save_to_disk(folder / "saved")
+    (one,), (other,) = (first_batch(folder, path).rows for path in ("rows.parquet", "saved"))
+    assert_as_served([one, other], folder)
+
+
+def test_a_pair_has_its_prompts_images_once_however_often_it_repeats_the_prompt(folder):
+    both, other = ["a.png", "b.png"], {"role": "assistant", "content": "a river"}
+
+    def whole(content):
+        question = {"role": "user", "content": content}
+        return {"chosen": [question, REPLY], "rejected": [question, other], "images": both}
+
+    records = [whole("<image><image>the dog"), whole("the dog") | {"prompt": "the dog"}]
+    records += [whole("<image><image>the dog") | {"prompt": "<image><image>the dog"}]
+    records += [{"prompt": "the dog", "chosen": "a cat", "rejected": "a river", "images": both}]
+    batch = first_batch(folder, records, stage="dpo")
+    assert len(batch.rows) == 4 and len(set(batch.digests)) == 1
+    assert [image.tokens for image in batch.rows[0].images] == [6, 8]
+    later = [REPLY, {"role": "user", "content": "<image>"}, REPLY]
+    unshared = {"prompt": "the dog", "chosen": later, "rejected": [other, *later[1:]], "images": both[:1]}
+    with pytest.raises(UserError, match="images must all be in the prompt"):
+        first_batch(folder, [unshared], stage="dpo")
+
+
+def test_bad_images_are_bad_rows_with_their_place(folder):
+    (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:200])
+    (folder / "text.png").write_text("not a picture")
+    picture(0, 64, 64).save(folder / "large.png")
+    cases = {
+        "there is no image file": chat("<image>", images=["missing.png"]),
+        "cut.png can't be read": chat("<image>", images=["cut.png"]),
+        "text.png is damaged": chat("<image>", images=["text.png"]),
+        "64 × 64 pixels, over images.max_pixels": chat("<image>", image="large.png"),
+        "it has 1 in `images`, but places for 2": chat("<image><image>", images=["a.png"]),
+        "but places for 1": chat([{"type": "image"}, TEXT]),
+        "a path, a URL or bytes, not int": chat("<image>", images=[3]),
+        "spells the model's image token": chat("<|image_pad|>"),
+        "a reply has an image": {
+            "prompt": "a",
+            "completion": [REPLY | {"content": [{"type": "image", "url": "a"}]}],
+        },
+        "it has `videos`": chat("<image>", images=["a.png"], videos=["a.mp4"]),
+    }
+    limits = {"data.max_bad_rows": 99, "images.max_pixels": 4000}
+    batch = first_batch(folder, [*cases.values(), chat("<image> is text here")], limits)
+    assert len(batch.rows) == 1
+    for line, (cause, bad) in enumerate(zip(cases, batch.bad_rows, strict=True), 1):
+        assert bad.origin.endswith(f"rows.jsonl:{line}") and cause in bad.cause
+
+
+def test_an_image_on_a_web_server(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        records = [chat("the dog", images=[f"{address}/a.png", f"{address}/{n}.png"]) for n in "bz"]
+        batch = first_batch(folder, records, {"data.max_bad_rows": 1})
+        server.shutdown()
+    assert_as_served(batch.rows, folder)
+    assert len(batch.rows) == 1 and "z.png can't be read" in batch.bad_rows[0].cause
+
+
+def test_pixels_are_upright_and_as_a_viewer_shows_them():
+    def decoded(image, **options):
+        image.save(file := io.BytesIO(), "PNG", **options)
+        return np.asarray(decode(file.getvalue(), "", 10**6))
+
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.array_equal(decoded(picture(0), exif=exif), np.rot90(picture(0), -1))
+    assert (decoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))) == 255).all()
+    assert (decoded(Image.fromarray(np.full((2, 2), 2**15, np.uint16))) == 128).all()
+
+
+def test_a_limit_inside_an_image_cuts_before_it_or_leaves_the_row_out(folder):
+    record = {"messages": 2 * chat("<image>the dog")["messages"], "images": ["a.png", "b.png"]}
+    (whole,) = first_batch(folder, [record], {"chat.train_on": "all"}).rows
+    places = np.flatnonzero(whole.input_ids == whole.images[0].token_id)
+    assert len(places) == 14 and not whole.loss_mask[places].any() and whole.loss_mask[places[-1] + 1]
+    for limit, kept, images in [(places[-1], places[6], 1), (places[-1] + 1, places[-1] + 1, 2)]:
+        (row,) = first_batch(folder, [record], {"data.seq_len": int(limit)}).rows
+        assert (len(row.input_ids), len(row.images)) == (kept, images)
+    batch = first_batch(folder, [record], {"data.seq_len": int(places[3])})
+    assert not batch.rows and batch.counts["no_target"] == batch.counts["truncated"] == 1
+
+
+def test_processor_settings_take_effect_and_are_saved_and_other_pixels_give_another_hash(folder):
+    picture(5).save(folder / "c.png")
+    records = [chat("<image>", images=[name]) for name in ("a.png", "c.png")]
+    smaller = {"images.processor": {"size": {"shortest_edge": 64, "longest_edge": 128}}}
+    batch = first_batch(folder, records, smaller)
+    assert batch.rows[0].images[0].tokens == 1 and len(set(batch.digests)) == 2
+    files = task_for("sft", config_for("sft", settings(folder, records, smaller))).start.describe(False)[1]
+    assert json.loads(files["processor_config.json"])["image_processor"]["size"]["longest_edge"] == 128
+    with pytest.raises(UserError, match="images.processor: it has no sise"):
+        first_batch(folder, records, {"images.processor": {"sise": 3}})
+
+
+def test_data_show_marks_image_tokens_also_under_a_template_without_images(folder, capsys):
+    own = settings(folder, [chat("<image>the dog", images=["a.png"])], {"chat.template": "chatml"})
+    main(["data", "show", "sft", *(f"--{key}={value}" for key, value in own.items())])
+    assert "<|vision_start|>[6 image tokens]<|vision_end|>the dog" in capsys.readouterr().out
