@@ -35,6 +35,7 @@ from megatrain.models.lora import is_adapter
 from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
+from megatrain.planning.tower import ASSUMED, TowerCost
 from megatrain.training.language_task import LanguageTask, StepPlan
 
 Head = Literal["next_token", "scores", "values", "divergence"]
@@ -198,6 +199,7 @@ class RunModels:
     """With its adapters off."""
     notes: list[str] = field(default_factory=list)
     """What had to be assumed."""
+    tower: TowerCost | None = None
 
     @property
     def learners(self) -> list[PlannedModel]:
@@ -242,6 +244,9 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     ]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
     models = RunModels(policy, step, task.plan_step, others, frozen, task.policy_is_reference, notes)
+    if task.takes_images and start.sees_images and (tower := TowerCost.of(start.architecture, config)):
+        models.tower = tower
+        notes.append(ASSUMED)
     if step.output == "divergence":
         policy.teacher = frozen[0]
     if config.model.fast_path and not models.policy.path.is_fast:

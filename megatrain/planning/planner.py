@@ -222,6 +222,9 @@ class Planner:
             messages = self._splits[index].message_bytes(parallel, rows * own_rows.tokens, micro_batches)
             untraced = messages + model.expanded * self.precision.working.itemsize
             phases = [phase._replace(activations=phase.activations + untraced) for phase in phases]
+            if models.tower:
+                image_bytes = rows * config.data.seq_len * self.precision.working.itemsize
+                phases = models.tower.added_to(phases, image_bytes, checkpointing)
             learners.append(Learning(model, footprints[index], phases))
         frozen = footprints[len(learners) :]
         return step_memory(
