@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import megatrain
 
-SIZE, PATCH, WIDTH = 24, 12, 64
+SIZE, PATCH, WIDTH = 24, 6, 64
 COLOURS, SHAPES = ("red", "lime", "blue", "yellow"), ("square", "circle", "triangle")
 QUESTION = "what is this ?"
 TEMPLATE = (
@@ -79,8 +79,8 @@ def prepare(folder: Path) -> dict[str, Any]:
         "model.path": str(folder / "model"),
         "data.train": str(folder / "shapes.jsonl"),
         "images.tower": "trained",
-        "train": {"batch_size": 16, "max_steps": 150},
-        "optim.lr": 3e-3,
+        "train": {"batch_size": 16, "max_steps": 200},
+        "optim.lr": 1.5e-3,
     }
 
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from tests.images.families import processor_of
 
 from megatrain.data.batch import RowImage
 from megatrain.data.chat.rows import single_document
+from tests.images.families import processor_of
 from tests.ranks import run_on_ranks
 from tools.benchmarks import plan
 
@@ -43,5 +43,4 @@ def test_a_trained_tower_is_planned_within_15_percent(tmp_path):
     configs = [plan.config_of(case, tmp_path, TOKENS + 2) for case in cases]
     (measured,) = run_on_ranks(1, measure, configs)
     peaks = [plan.planned(*each)[1].memory.peak for each in zip(cases, configs, strict=True)]
-    print(peaks, measured)
     assert peaks == pytest.approx(measured, rel=0.15)

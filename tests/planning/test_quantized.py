@@ -13,6 +13,5 @@ def test_a_4_bit_base_is_planned_within_15_percent(tmp_path):
     config = config_of(case, tmp_path, seq_len=32)
     (measured,) = max(run_on_ranks(2, measure_each, [("sft", config)]))
     peak, unquantized = (planned(c, config_of(c, tmp_path, 32))[1].memory.peak for c in (case, plain))
-    print(peak, measured, unquantized)
     assert peak == pytest.approx(measured, rel=0.15)
     assert unquantized > 1.3 * measured
