@@ -1,7 +1,10 @@
+import pytest
+
 from examples import shapes
 from tests.runs import train
 
 
+@pytest.mark.sweep
 def test_it_names_held_out_pictures_in_plain_transformers(tmp_path):
     train(
         1, "sft", shapes.prepare(tmp_path / "data") | {"output_dir": str(tmp_path / "run"), "device": "cpu"}

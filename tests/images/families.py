@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 from torch.nn import functional as F
 
-FAMILIES = ["qwen3_vl", "qwen3_5", "gemma3", "llava", "smolvlm"]
+FAMILIES = ["qwen3_vl", "gemma3", "qwen3_5", "llava", "smolvlm"]
 WORDS = "a cat dog sees the red green house river".split()  # noqa: SIM905
 
 _ENDS = {"eos_token": "<end>", "pad_token": "<pad>"}

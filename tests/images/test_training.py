@@ -65,7 +65,9 @@ def plain_run(stage, run, family, folder, records, model=None):
     return train_plainly(model or whole, batches, loss_of, config_for(stage, run).optim)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.sweep) for each in FAMILIES[2:])]
+)
 def test_each_family_on_both_engines_where_only_some_ranks_have_images(tmp_path, family, capsys):
     chats, pairs = write_records(tmp_path)
     shared = save_family(family, tmp_path / "model") | IN_ORDER | {"images.tower": "trained"}
@@ -122,6 +124,7 @@ def test_what_is_frozen_stays_as_it_was_also_off_the_fast_path(tmp_path, family,
     assert trained and all(torch.equal(value, model.get_parameter(name)) for name, value in trained.items())
 
 
+@pytest.mark.sweep
 def test_adapters_on_the_tower_if_asked_with_a_rate_of_their_own(tmp_path):
     chats, _ = write_records(tmp_path)
     shared = save_family("llava", tmp_path / "model") | IN_ORDER | {"lora.rank": 2}
@@ -172,6 +175,7 @@ def test_splits_train_the_whole_model_on_text_and_refuse_images_by_name(tmp_path
             task_for("sft", config_for("sft", run | {"data.train": str(tmp_path / "first/chats.jsonl")}))
 
 
+@pytest.mark.sweep
 def test_the_expert_split_takes_images_also_on_a_4_bit_base(tmp_path):
     write_records(tmp_path)
     shared = save_family("qwen3_vl_moe", tmp_path / "model", hidden_size=64) | IN_ORDER

@@ -98,8 +98,12 @@ def test_every_engine_and_split_gives_pefts_update_and_exports_what_it_trained(a
     ("family", "changes"),
     [
         ("llama", {"lora.dora": True, "lora.rslora": True} | QLORA),
-        ("llama", {"lora.dora": True, "lora.targets": ["v_proj", "embed_tokens", "lm_head"]}),
-        ("gpt2", QLORA),
+        pytest.param(
+            "llama",
+            {"lora.dora": True, "lora.targets": ["v_proj", "embed_tokens", "lm_head"]},
+            marks=pytest.mark.sweep,
+        ),
+        pytest.param("gpt2", QLORA, marks=pytest.mark.sweep),
         ("mixtral", QLORA | {"moe.balance": "none", "lora.targets": ["q_proj", "experts.down_proj"]}),
     ],
     ids=["dora-rslora-nf4", "dora-tied", "gpt2-nf4", "experts-nf4"],
@@ -130,6 +134,7 @@ def test_variants_and_other_kinds_of_layer(assets, tmp_path, family, changes):
         assert column(tmp_path / "1", "eval_loss") == [loss_on_all_rows(adapted.train(), runs[0])]
 
 
+@pytest.mark.sweep
 def test_the_other_stages_equal_lora_on_the_rounded_weights(assets, tmp_path):
     """DPO with new tokens has a reference of its own; PPO has a value model, and samples."""
     saved_model(assets, tmp_path / "base", "llama", **WIDE)
@@ -149,6 +154,15 @@ def test_the_other_stages_equal_lora_on_the_rounded_weights(assets, tmp_path):
         moments = (tensors(run["output_dir"], "optimizer/exp_avg/") for run in runs)
         assert relative_error(*moments) < 1e-4, stage
     assert metrics(tmp_path / "dpo/base")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_compiled_block_keeps_only_the_packed_weight():
+    packed, inputs, kept = nf4.quantize(torch.randn(8, 64)), torch.randn(3, 64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+        outputs = torch.compile(nf4.linear, backend="aot_eager", fullgraph=True)(inputs, packed, None)
+    outputs.sum().backward()
+    torch.testing.assert_close(inputs.grad[0], nf4.dequantize(packed, inputs).sum(0))
+    assert [each.dtype for each in kept] == [torch.uint8]
 
 
 def length(completions, **_):

@@ -26,6 +26,7 @@ def measure(configs):
         return list(map(partial(plan.measured_peak, "sft"), configs))
 
 
+@pytest.mark.sweep
 def test_a_trained_tower_is_planned_within_15_percent(tmp_path):
     processor_of("llava").tokenizer.save_pretrained(tmp_path / "tokenizer")
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
