@@ -21,7 +21,10 @@ fi
 run_folder=$1
 shift
 mkdir -p -- "$run_folder" || exit 2
-first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# slurm_vllm.sh keeps some of the job's hosts for its servers.
+hosts=${TRAINING_HOSTS:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -s -d ,)}
+first_host=${hosts%%,*}
+nodes=$(tr , '\n' <<<"$hosts" | wc -l)
 
 # Unlike a signal, the STOP file sets off no launcher's countdown to a kill.
 out_of_time=false
@@ -31,8 +34,8 @@ trap : TERM
 
 # As a variable, since older versions of torchrun refuse the flag.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${GRACE_S:-600}
-srun --kill-on-bad-exit=1 torchrun \
-    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-auto}" \
+srun --kill-on-bad-exit=1 --nodes="$nodes" --ntasks="$nodes" --nodelist="$hosts" torchrun \
+    --nnodes "$nodes" --nproc-per-node "${RANKS_PER_NODE:-auto}" \
     --rdzv-backend c10d --rdzv-endpoint "$first_host:${PORT:-29400}" --rdzv-id "$SLURM_JOB_ID" \
     --max-restarts "${MAX_RESTARTS:-3}" \
     "$@" --output_dir "$run_folder" &

@@ -63,9 +63,12 @@ class Adapter:
 def peft_tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     """The trained tensors under the keys of peft's own files."""
     for name in checkpoint.weight_shapes():
-        key = name.replace(".default.", ".").removesuffix(".default") if is_adapter(name) else name
-        key = key.removesuffix(".weight") if weight_under(name) else key
-        yield _PEFT_PREFIX + key, checkpoint.read(f"model/{name}")
+        yield peft_key(name), checkpoint.read(f"model/{name}")
+
+
+def peft_key(name: str) -> str:
+    key = name.replace(".default.", ".").removesuffix(".default") if is_adapter(name) else name
+    return _PEFT_PREFIX + (key.removesuffix(".weight") if weight_under(name) else key)
 
 
 def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -22,7 +22,15 @@ _OWN = {
     "sft": ["chat.template", "chat.train_on"],
     "dpo": ["dpo.loss", "dpo.beta"],
     "distill": ["distill.teacher", "distill.divergence", "distill.temperature", "distill.on_policy"],
-    "rl": ["rl.reward", "rl.algorithm", "rl.group_size", "rl.max_new_tokens", "rl.kl"],
+    "rl": [
+        "rl.reward",
+        "rl.algorithm",
+        "rl.group_size",
+        "rl.max_new_tokens",
+        "rl.kl",
+        "rl.tools",
+        "rl.server",
+    ],
 }
 _WIDTH = 100
 

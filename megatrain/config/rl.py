@@ -1,8 +1,10 @@
 """The `rl` section."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     JsonValue,
@@ -24,6 +26,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"normalize_advantages": False},
     "ppo": {"average": "token", "group_size": 1, "kl": 0.05, "epochs": 4},
 }
+_SERVER_CAP = 2.0
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
@@ -52,6 +55,12 @@ class RewardConfig(Section):
 def _as_list(value: object) -> object:
     items = value if isinstance(value, list | tuple) else [value]
     return [{"function": item} if isinstance(item, str) else item for item in items if item is not None]
+
+
+def _urls(urls: list[str]) -> list[str]:
+    if not all(re.match(r"https?://[^/\s]", url) for url in urls) or len(set(urls)) < len(urls):
+        raise ValueError("write each server once, as http://HOST:PORT")
+    return urls
 
 
 class PpoConfig(Section):
@@ -93,7 +102,7 @@ class RlConfig(Section):
     clip_high: PositiveFloat | None = None
     """Another distance for the upper side; 0.28 under `dapo`, 0.0004 under `gspo`."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weigh tokens by the trainer's probability over the sampler's, up to this."""
+    """Weigh tokens by the trainer's probability over the sampler's, up to this; 2 with `server`."""
     baseline: Literal["group", "batch"] = "group"
     """Whose mean and standard deviation a reward is compared with."""
     normalize_advantages: bool = True
@@ -115,7 +124,7 @@ class RlConfig(Section):
     sampler: Literal["gathered", "sharded"] = "gathered"
     """Sample from a whole copy of the weights on each rank, or, slowly, on the shards if that won't fit."""
     max_sequences: PositiveInt = 256
-    """Most sequences that a rank decodes at once, which bounds the key-value cache."""
+    """Most sequences that a rank decodes, or has on the servers, at once. It bounds the key-value cache."""
     tools: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
     """Functions that the model may call, each as `FILE.py:NAME` or `MODULE:NAME`."""
     environment: str | None = None
@@ -124,6 +133,16 @@ class RlConfig(Section):
     """The most turns of the model in an episode with tools."""
     tool_timeout: ClockTime = Span(60, "seconds")
     """How long the calls of one turn may take."""
+    server: Annotated[list[str], BeforeValidator(one_or_many), AfterValidator(_urls)] = Field(
+        default_factory=list
+    )
+    """Sample on this vLLM server, or these, and not on the training ranks."""
+    max_lag: NonNegativeInt = 0
+    """How many steps old a rollout's weights may be. Above 0, the servers sample while the ranks train."""
+    server_timeout: ClockTime = Span(1200, "seconds")
+    """How long a server may take over one turn, or to load weights, before it counts as stalled."""
+    server_wait: ClockTime = Span(300, "seconds")
+    """How long to keep trying while no server answers."""
     log_completions: NonNegativeInt = 4
     """Completions to record at each logged step."""
     ppo: PpoConfig = Field(default_factory=PpoConfig)
@@ -135,7 +154,10 @@ class RlConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_preset(cls, given: Any) -> Any:
-        return _PRESETS.get(str(given.get("algorithm")), {}) | given if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        corrected = {"importance_cap": _SERVER_CAP} if given.get("server") else {}
+        return _PRESETS.get(str(given.get("algorithm")), {}) | corrected | given
 
     @model_validator(mode="after")
     def _fits_the_algorithm(self) -> Self:
@@ -167,7 +189,15 @@ class RlConfig(Section):
 
     @model_validator(mode="after")
     def _every_key_has_an_effect(self) -> Self:
-        for key in ("max_turns", "tool_timeout") * (not self.uses_tools):
+        needs = dict.fromkeys(
+            ["max_turns", "tool_timeout"] * (not self.uses_tools), "rl.tools or rl.environment"
+        )
+        needs |= dict.fromkeys(["max_lag", "server_timeout", "server_wait"] * (not self.server), "rl.server")
+        for key, needed in needs.items():
             if getattr(self, key) != RlConfig.model_fields[key].default:
-                raise ValueError(f"{key} needs rl.tools or rl.environment")
+                raise ValueError(f"{key} needs {needed}")
+        if self.server and self.sampler == "sharded":
+            raise ValueError("the ranks don't sample when there is a server; remove rl.sampler")
+        if self.max_lag and self.resample:
+            raise ValueError("resample makes a step's prompts depend on its rewards, so max_lag must be 0")
         return self

@@ -58,6 +58,7 @@ THEIR_NAMES = {
     "rl.importance_cap": "vllm_importance_sampling_correction vllm_importance_sampling_clip_max",
     "rl.environment": "environment_factory",
     "rl.max_turns": "max_tool_calling_iterations",
+    "rl.server": "use_vllm vllm_mode vllm_server_base_url vllm_server_host",
     "rl.mask_truncated": "mask_truncated_completions",
 }
 

@@ -218,6 +218,8 @@ class _Run:
                 closing(self._task.open_data_loader(config.data, self._loader_plan()))
             )
         runtime.first_step = state.progress.step + 1
+        runtime.stop_request = self._watcher.urgent_request
+        self._cleanup.callback(self._task.release_run_resources)
         learners = self._task.build_learners(runtime)
         if benchmarks:
             benchmarks.attach(learners[""])

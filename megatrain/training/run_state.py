@@ -99,6 +99,7 @@ class RunState:
             weights = weight_shards(learner.engine, learner.is_plain or not self._config.lora.rank)
             tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
+            tensors |= _keyed(prefix, learner.task.extra_checkpoint_shards())
         return tensors
 
     def restore(self, checkpoint: Checkpoint, start: DataStart) -> None:

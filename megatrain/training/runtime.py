@@ -65,6 +65,8 @@ class Runtime:
         self._auto_tokens = AUTO_TOKENS[mesh.device.type]
         self.resumed: Checkpoint | None = None
         """The checkpoint that this launch goes on from."""
+        self.stop_request: Callable[[], str | None] = lambda: None
+        """This rank's reason to give up a long wait, such as a signal."""
         self.first_step = 1
         """Of this launch."""
         self.metrics: MetricsLog | None = None

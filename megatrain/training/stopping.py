@@ -26,7 +26,7 @@ _ECHO_S = 0.3
 
 
 class StopAgreed(Exception):
-    """Raised on every rank at once, with one of `REASONS`."""
+    """Raised on every rank at once, with one of `REASONS` or a task's own."""
 
 
 class StopWatcher:

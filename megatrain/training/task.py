@@ -24,6 +24,7 @@ from megatrain.data.loaders import open_record_loader
 from megatrain.data.stream.dealt import Prepare
 from megatrain.distributed.agreement import describe
 from megatrain.distributed.seeds import derive_seed
+from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.models.plain import construct_spec
 from megatrain.models.spec import ModelSpec
@@ -254,6 +255,14 @@ class Task(ABC):
     def score_global_batch(self, learner: "Learner", batch: GlobalBatch) -> dict[str, float]:
         """Collective. Sums over all ranks' rows of `loss` and other figures, reported as means."""
         return learner.score(batch)
+
+    def extra_checkpoint_shards(self) -> dict[str, Shard]:
+        """Tensors to save beside the learners'. A resume finds them in `runtime.resumed`."""
+        return {}
+
+    def release_run_resources(self) -> None:
+        """When the run ends, however it does. It needs no other rank."""
+        return
 
 
 def weight_of(task: Task, row: Any) -> int:

@@ -178,3 +178,20 @@ def test_the_slurm_script_requeues_no_run_that_ended_for_another_reason(tmp_path
     (tmp_path / "bin/srun").write_text(f"#!/bin/bash\nexit {code}\n")
     assert launch("launch/slurm.sh", tmp_path, "launch/pretrain.py", **job).process.wait() == code
     assert not (tmp_path / "asked").exists()
+
+
+def test_the_vllm_script_gives_the_last_hosts_to_servers_and_the_others_their_urls(tmp_path, launch):
+    job = fake_slurm(tmp_path) | {"SERVER_NODES": "2", "VLLM_FLAGS": "--enable-lora --max-lora-rank 8"}
+    (tmp_path / "bin/scontrol").write_text("#!/bin/bash\nprintf '%s\\n' a b c d\n")
+    (tmp_path / "bin/srun").write_text(
+        f'#!/bin/bash\necho "dev=$VLLM_SERVER_DEV_MODE $*" >> {tmp_path}/asked\n'
+    )
+    assert launch("launch/slurm_vllm.sh", "MODEL", tmp_path, "launch/rl.py", **job).process.wait() == 0
+    while len(lines := sorted((tmp_path / "asked").read_text().splitlines())) < 3:
+        time.sleep(0.05)
+    training, *servers = lines
+    assert "--nodelist=a,b torchrun --nnodes 2 " in training
+    assert 'launch/rl.py --rl.server ["http://c:8000","http://d:8000"]' in training
+    for host, line in zip("cd", servers, strict=True):
+        assert line.startswith("dev=1 ") and f"--nodelist={host} vllm serve MODEL --host {host}" in line
+        assert line.endswith("--generation-config vllm --enable-lora --max-lora-rank 8")

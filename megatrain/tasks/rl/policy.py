@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from megatrain.kernels.packing import Packed, to_device
+from megatrain.kernels.packing import Ids, Packed, to_device
 from megatrain.models.language_model import LanguageModel
+from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.episodes import Episode, EpisodeTask
 from megatrain.tasks.rl.losses import clipped_policy_loss, importance_weights, kl_estimate, kl_loss
 from megatrain.training.language_task import FrozenModel
@@ -38,6 +39,13 @@ class Policy(EpisodeTask):
             self.annotate(
                 episodes, "reference_log_probs", partial(self.reference.log_probs, temperature=temperature)
             )
+
+    def log_probs_of(self, prompt: Ids, answers: list[Ids], temperature: float) -> Floats:
+        """Collective. The answers' tokens', end to end."""
+        episodes = [Episode(prompt, 0, ids, np.zeros(len(ids)), 1, 1.0) for ids in answers]
+        policy = FrozenModel(self.forward, self.learner.engine)
+        self.annotate(episodes, "old_log_probs", partial(policy.log_probs, temperature=temperature))
+        return np.concatenate([episode.old_log_probs for episode in episodes])
 
     def kl_penalties(self, episode: Episode) -> np.ndarray:
         """What each token's reward loses."""

@@ -5,20 +5,25 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megatrain.checkpoint.starting_model import StartingModel
-from megatrain.config.data import listed
+from megatrain.config.data import DataConfig, EvalData, listed
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
-from megatrain.data.batch import Encoded, Record, TokenRow
+from megatrain.data.batch import Encoded, Loader, LoaderPlan, Record, TokenRow
 from megatrain.data.chat.rows import PromptRow, single_document
 from megatrain.distributed.seeds import derive_seed
+from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.inference.server.sampler import ServerSampler
+from megatrain.inference.server.weight_folder import WeightWriter
 from megatrain.tasks.rl.episodes import Episode
 from megatrain.tasks.rl.grpo import Grpo
+from megatrain.tasks.rl.overlap import Lookahead, Overlap
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.ppo import Ppo, ValueModel
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards
@@ -33,7 +38,13 @@ from megatrain.training.task import GlobalBatch, Identity, RowSize, SkipCheck, S
 logger = logging.getLogger(__name__)
 
 
+_PROBE_TEXT = "Here is a short question to answer: what is 12 + 30?"
+
+
 class Rl(Policy):
+    _servers: ServerSampler | None = None
+    _overlap: Overlap | None = None
+
     def describe_stage(self) -> Stage:
         return STAGES["rl"]
 
@@ -56,6 +67,12 @@ class Rl(Policy):
     def encode(self, record: Record) -> Encoded[PromptRow]:
         return self._dialogues.encode(record) if self._dialogues else self.encoder.prompt(record)
 
+    def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
+        loader = super().open_data_loader(data, plan)
+        if self.config.rl.max_lag and not isinstance(data, EvalData):
+            loader = self._lookahead = Lookahead(loader)
+        return loader
+
     def token_rows(self, row: PromptRow) -> list[TokenRow]:
         return [single_document(row.input_ids, np.zeros(len(row.input_ids), np.bool_))]
 
@@ -69,7 +86,7 @@ class Rl(Policy):
         self, learner: Learner, batch: GlobalBatch, lr: float, skip_reason: SkipCheck
     ) -> StepResult:
         rl, ranks = self.config.rl, self.runtime.mesh.data
-        sampled = self._sample(batch)
+        sampled, lag = self._sample(batch)
         rollout = sampled.with_overlong_penalty(rl)
         trained = rollout.of_prompts(sampled.with_signal()) if rl.resample else rollout
         prompts = sorted(index for indices in ranks.gather(trained.prompt_indices) for index in indices)
@@ -77,6 +94,7 @@ class Rl(Policy):
         updates = _merged([self._algorithm.learn(part, lr, skip_reason) for part in parts])
         sums = rollout_sums(rollout, ranks)
         metrics = means_of(sums, batch.weight) | ({"groups": len(prompts)} if rl.resample else {})
+        metrics |= {"lag": lag} if self._overlap else {}
         self._warn_if_idle(metrics)
         return replace(
             updates,
@@ -97,6 +115,7 @@ class Rl(Policy):
 
     def identify_run(self, runtime: Runtime) -> Identity:
         identity = super().identify_run(runtime)
+        self._model_files = identity.files
         if self._value is None:
             return identity
         value, described = self._value.start, "from the policy"
@@ -125,8 +144,20 @@ class Rl(Policy):
                 "Run sft first, or set chat.plain_text."
             )
         self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh)
-        self._sampler = self.build_sampler(self.learner)
+        if config.rl.server and runtime.folder:
+            self._use_servers(runtime, runtime.folder.path / "server_weights")
+        else:
+            if config.rl.server:
+                logger.info("A model is scored on the ranks themselves, so rl.server isn't used.")
+            self._sampler = self.build_sampler(self.learner)
         return learners
+
+    def extra_checkpoint_shards(self) -> dict[str, Shard]:
+        return self._overlap.checkpoint_shards() if self._overlap else {}
+
+    def release_run_resources(self) -> None:
+        if self._servers:
+            self._servers.close()
 
     def plan_step(self, rows: int) -> StepPlan:
         rl, value = self.config.rl, self._value_model()
@@ -144,9 +175,21 @@ class Rl(Policy):
             reward_models=[reward.model for reward in rl.reward if reward.model],
         )
 
-    def _sample(self, batch: GlobalBatch) -> Rollout:
-        """Under `rl.resample`, further batches too, until as many groups have signal as one has prompts."""
+    def _use_servers(self, runtime: Runtime, folder: Path) -> None:
+        config, engine = self.config, self.learner.engine
+        writer = WeightWriter(engine, self.model(), self._model_files)
+        self._servers = ServerSampler(config.rl, writer, folder, runtime.mesh.world, runtime.stop_request)
+        probe = np.array(self.tokenizer.encode(_PROBE_TEXT)[: self._longest_prompt()], np.int64)
+        self._overlap = Overlap(config, self._rollouts, self._servers, engine, (probe, self.log_probs_of))
+        if runtime.resumed and config.rl.max_lag:
+            self._overlap.restore(runtime.resumed)
+
+    def _sample(self, batch: GlobalBatch) -> tuple[Rollout, int]:
+        """With its lag. `rl.resample` takes further batches until a batch's worth of groups has signal."""
         ranks, step = self.runtime.mesh.data, batch.step
+        if self._overlap and self.config.rl.max_lag:
+            order, groups, lag = self._overlap.take(batch, self._lookahead)
+            return self._rollouts.score(order, groups, step - 1), lag
         rollout = self._roll_out(self._rollouts.for_training(batch, step), step - 1)
         for _ in range(self.config.rl.resample):
             if sum(ranks.gather(len(rollout.with_signal()))) >= batch.weight or not (
@@ -154,10 +197,14 @@ class Rl(Policy):
             ):
                 break
             rollout += self._roll_out(self._rollouts.for_training(more, step), step - 1)
-        return rollout
+        return rollout, 0
 
     def _roll_out(self, order: Order, steps_done: int) -> Rollout:
-        return self._rollouts.score(order, self._sampler.sample(order.requests, order.rules), steps_done)
+        if self._overlap:
+            groups = self._overlap.sample_now(order, steps_done + 1)
+        else:
+            groups = self._sampler.sample(order.requests, order.rules)
+        return self._rollouts.score(order, groups, steps_done)
 
     def _value_model(self) -> ValueModel | None:
         if self.config.rl.algorithm != "ppo":
@@ -237,7 +284,7 @@ def _check(config: Config) -> None:
             "weights by step can't go with it"
         )
     rl, limit_s = config.rl, config.distributed.timeout.amount
-    if rl.uses_tools and (rl.max_turns - 1) * rl.tool_timeout.amount >= limit_s:
+    if rl.uses_tools and not rl.server and (rl.max_turns - 1) * rl.tool_timeout.amount >= limit_s:
         raise UserError(
             "tools that hang could keep a rank for rl.max_turns times rl.tool_timeout; "
             f"raise distributed.timeout ({limit_s:g} s) above that"

@@ -1,0 +1,177 @@
+"""Rollouts on servers, sampled ahead of their steps on a schedule that doesn't depend on timing.
+
+A version is the weights as they are before the step of that number.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.schema import Config
+from megatrain.data.batch import Batch, Loader
+from megatrain.distributed.shards import Box, Shard
+from megatrain.engines.engine import Engine
+from megatrain.engines.loading import weight_shards
+from megatrain.inference.interface import Completion
+from megatrain.inference.server.sampler import Interrupted, LogProbs, ServerSampler
+from megatrain.kernels.packing import Ids
+from megatrain.tasks.rl.rollout import Order, Prompts, Rollouts
+from megatrain.training.stopping import StopAgreed
+from megatrain.training.task import GlobalBatch
+
+logger = logging.getLogger(__name__)
+
+_PREFIX = "lagged/"
+_NO_PROMPTS = GlobalBatch(0, [], [], 0, 0)
+Groups = list[list[Completion]]
+Shards = dict[str, Shard]
+
+
+def version_for(step: int, max_lag: int) -> int:
+    """Weights never change under an episode, so the steps that are sampled at once share a version."""
+    together = max(1, (max_lag + 1) // 2)
+    last = -(-step // together) * together
+    return max(1, last - max_lag)
+
+
+class Lookahead:
+    """A loader whose next batches can be seen. Only taking one moves the run's place in the data."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader, self._seen = loader, deque[Batch[Any]]()
+
+    def __iter__(self) -> Iterator[Batch[Any]]:
+        return self
+
+    def __next__(self) -> Batch[Any]:
+        return self._seen.popleft() if self._seen else next(self._loader)
+
+    def peek(self, ahead: int) -> Prompts:
+        with suppress(Exception):  # The loader raises it again, when that batch's step comes.
+            while len(self._seen) < ahead:
+                self._seen.append(next(self._loader))
+        return self._seen[ahead - 1] if len(self._seen) >= ahead else _NO_PROMPTS
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    order: Order
+    groups: Future[Groups]
+    version: int
+
+
+class Overlap:
+    """Its public methods are collective."""
+
+    def __init__(
+        self,
+        config: Config,
+        rollouts: Rollouts,
+        servers: ServerSampler,
+        engine: Engine,
+        check: tuple[Ids, LogProbs],
+    ) -> None:
+        self._config, self._rollouts, self._engine = config, rollouts, engine
+        self._servers, self._check = servers, check
+        self._published: int | None = None
+        self._in_flight: dict[int, _InFlight] = {}
+        self._kept: dict[int, Shards] = {}
+        """The versions that may sample steps still to come. Checkpoints hold them, to sample those again."""
+
+    def sample_now(self, order: Order, step: int) -> Groups:
+        """With the engine's weights, which are those before `step`."""
+        with _stopping_the_run():
+            self._publish(step, step)
+            return self._servers.wait(self._servers.submit(order.requests, order.rules))
+
+    def take(self, batch: GlobalBatch, loader: Lookahead) -> tuple[Order, Groups, int]:
+        """The step's rollout and its lag. Before it returns, the later ones that are due have been begun."""
+        now, max_lag, train = batch.step, self._config.rl.max_lag, self._config.train
+        with _stopping_the_run():
+            for step in range(now, min(now + max_lag, train.max_steps or now + max_lag) + 1):
+                is_listed = any(first <= step <= last for first, last in train.skip_batches)
+                if step not in self._in_flight and version_for(step, max_lag) <= now and not is_listed:
+                    self._begin(step, now, loader.peek(step - now) if step > now else batch)
+            own = self._in_flight[now]
+            groups = self._servers.wait(own.groups)
+        self._in_flight = {step: each for step, each in self._in_flight.items() if step > now}
+        oldest = version_for(now + 1, max_lag)
+        if max_lag:
+            self._kept[now] = _copied(weight_shards(self._engine))
+        self._kept = {version: each for version, each in self._kept.items() if version >= oldest}
+        return own.order, groups, now - own.version
+
+    def checkpoint_shards(self) -> Shards:
+        return {
+            f"{_PREFIX}{version}/{name}": s
+            for version, each in self._kept.items()
+            for name, s in each.items()
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        versions = {int(key.split("/")[1]) for key in checkpoint.shapes if key.startswith(_PREFIX)}
+        self._kept = {version: _copied(weight_shards(self._engine)) for version in sorted(versions)}
+        with self._engine.mesh.world.together():
+            checkpoint.load_into(self.checkpoint_shards(), _PREFIX)
+
+    def _begin(self, step: int, now: int, prompts: Prompts) -> None:
+        # Skipped steps change no weights, so the next version that exists is the same one.
+        wanted = version_for(step, self._config.rl.max_lag)
+        version = min((each for each in self._kept if each >= wanted), default=now)
+        order = self._rollouts.for_training(prompts, step)
+        self._publish(version, now)
+        self._in_flight[step] = _InFlight(order, self._servers.submit(order.requests, order.rules), version)
+
+    def _publish(self, version: int, now: int) -> None:
+        if version == self._published:
+            return
+        is_first, self._published = self._published is None, None
+        with self._holding(self._kept[version]) if version != now else nullcontext():
+            self._servers.publish(version, self._check)
+        self._published = version
+        longest = self._config.data.seq_len + self._config.rl.max_new_tokens
+        if is_first and (limit := self._servers.shortest_limit()) < longest:
+            logger.warning(
+                "A server cuts sequences off at %d tokens, and ours may have %d; raise its --max-model-len.",
+                *(limit, longest),
+            )
+
+    @contextmanager
+    def _holding(self, shards: Shards) -> Iterator[None]:
+        own = _copied(weight_shards(self._engine))
+        self._load(shards)
+        try:
+            yield
+        finally:
+            self._load(own)
+
+    def _load(self, shards: Shards) -> None:
+        for name, live in weight_shards(self._engine).items():
+            for box, source in zip(live.boxes, shards[name].boxes, strict=True):
+                box.values.copy_(source.values)
+        self._engine.refresh()
+
+
+def _copied(shards: Shards) -> Shards:
+    return {
+        name: replace(
+            shard, boxes=tuple(Box(box.offsets, box.values.to("cpu", copy=True)) for box in shard.boxes)
+        )
+        for name, shard in shards.items()
+    }
+
+
+@contextmanager
+def _stopping_the_run() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as reason:
+        raise StopAgreed(str(reason)) from None
