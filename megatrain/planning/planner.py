@@ -20,6 +20,7 @@ from megatrain.planning.models import RunModels, planned_models
 from megatrain.planning.rollout import SamplingCost
 from megatrain.planning.rows import Rows, automatic_limits, rows_per_rank
 from megatrain.planning.search import Candidate, Estimate, best_of, merit
+from megatrain.planning.servers import ServerShare
 from megatrain.planning.splits import UNSPLIT, SplitModel, every_split, imagined_mesh, passes_held
 from megatrain.planning.timing import StepClock, step_seconds
 from megatrain.planning.trace import Changes, Phase
@@ -75,7 +76,7 @@ class Planner:
         return self.hardware.ranks // config.parallel.ranks_per_row
 
     def workload(self, config: Config) -> Workload:
-        return self._workloads(self.data_ranks(config))
+        return self._workloads(self.data_ranks(config), config.rl.max_sequences)
 
     def configured(self) -> Estimate:
         """The run as it is set, with the splits and the micro-batch that it would use."""
@@ -125,7 +126,25 @@ class Planner:
         """
         own_layout = self._best_checkpointing(configured.config)
         simplest = sorted(alternatives, key=lambda each: (len(each.config.parallel.axes), merit(each)))
-        return _first_close([configured, own_layout, *simplest], None)
+        preferred = [configured, own_layout, *simplest]
+        best = _first_close(preferred, None)
+        return best if best.fits else self._with_fewer_sequences(preferred[1:]) or best
+
+    def server_share(self, estimate: Estimate) -> ServerShare | None:
+        if not (self.models.step.samples and self.config.rl.server):
+            return None
+        width = self.precision.working.itemsize
+        return ServerShare.of(self.config, self.models.policy, self.hardware, width, estimate.step_s)
+
+    def _with_fewer_sequences(self, estimates: list[Estimate]) -> Estimate | None:
+        """The largest batch for the sampler, by halving, with which one of these layouts fits."""
+        group = self.models.step.per_prompt
+        groups = min(self.config.rl.max_sequences // group, self.config.train.batch_size)
+        while self.rollout and (groups := groups // 2):
+            fewer = [self.largest(_with_sequences(each.config, groups * group)) for each in estimates]
+            if (best := _first_close(fewer, None)).fits:
+                return best
+        return None
 
     def ranks_that_fit(self) -> int | None:
         """The first doubling of the ranks on which some layout fits and uses them all."""
@@ -284,11 +303,11 @@ class Planner:
             )
         return self._holdings[key]
 
-    def _make_workload(self, data_ranks: int) -> Workload:
-        config, policy = self.config, self.models.policy
+    def _make_workload(self, data_ranks: int, max_sequences: int) -> Workload:
+        config, policy = _with_sequences(self.config, max_sequences), self.models.policy
         step = self.models.plan_step(rows_per_rank(config, data_ranks))
         rollout = None
-        if step.samples:
+        if step.samples and not config.rl.server:
             tracer, width = self._splits[0].tracer(), self.precision.working.itemsize
             rollout = SamplingCost.of(config, policy, tracer, data_ranks, width, step.per_prompt)
         return Workload(
@@ -306,6 +325,10 @@ class Planner:
 
 def _with_splits(config: Config, parallel: ParallelConfig) -> Config:
     return config.model_copy(update={"parallel": parallel})
+
+
+def _with_sequences(config: Config, count: int) -> Config:
+    return config.model_copy(update={"rl": config.rl.model_copy(update={"max_sequences": count})})
 
 
 def _within_a_stage(parallel: ParallelConfig) -> ParallelConfig:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from typing import Any
 
 from megatrain.config.loading import flatten
@@ -13,7 +14,7 @@ from megatrain.planning.memory import KINDS
 from megatrain.planning.planner import Planner
 from megatrain.planning.search import Estimate
 
-_LAYOUT_KEYS = ("fsdp.", "parallel.", "model.activation_checkpointing")
+_LAYOUT_KEYS = ("fsdp.", "parallel.", "model.activation_checkpointing", "rl.max_sequences")
 _OPTIONAL_KINDS = ("frozen", "value", "sampler")
 
 
@@ -58,6 +59,7 @@ def plan_as_json(planner: Planner) -> dict[str, Any]:
         "configured": described(configured),
         "layouts": [described(each) for each in alternatives if not (is_usable and each == recommended)],
         "advice": None if is_usable else " ".join(_advice(planner, recommended)),
+        **({"servers": asdict(share)} if (share := planner.server_share(recommended)) else {}),
         "usable_memory_gib": planner.hardware.usable_memory / GIB,
         "checkpoint_gib": checkpoint_size(planner) / GIB,
         "assumptions": list(_assumptions(planner)),
@@ -183,7 +185,7 @@ def _ways_to_shrink(planner: Planner) -> Iterator[str]:
     if not config.lora.rank and planner.task.chat:
         yield "set lora.rank"
     if planner.rollout:
-        yield "lower rl.max_sequences"
+        yield "lower rl.max_new_tokens"
         if config.rl.sampler == "gathered":
             yield "set rl.sampler: sharded"
 
@@ -191,6 +193,13 @@ def _ways_to_shrink(planner: Planner) -> Iterator[str]:
 def _costs(planner: Planner, estimate: Estimate) -> Iterator[str]:
     config, ranks = planner.config, planner.hardware.ranks
     tokens = config.train.batch_size * planner.rows.tokens * planner.models.step.per_prompt
+    if estimate.is_usable and (share := planner.server_share(estimate)):
+        split = f", with --tensor-parallel-size {share.tensor}" * (share.tensor > 1)
+        yield (
+            f"Servers: {_counted(share.gpus, 'more GPU')} of this kind{split}. They sample a step in "
+            f"{_shown_time(share.sampling_s)}, and the ranks train on it in {_shown_time(estimate.step_s)}."
+        )
+        estimate, ranks = replace(estimate, step_s=share.step_s), ranks + share.gpus
     if estimate.is_usable:
         line = (
             f"Time: about {_shown_time(estimate.step_s)} a step, or {tokens / estimate.step_s:,.0f} tokens/s"
@@ -222,7 +231,7 @@ def _assumptions(planner: Planner) -> Iterator[str]:
     tflops = planner.hardware.flops_per_s / 1e12
     yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large matmuls; transfers do not overlap that."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
-    if planner.rollout:
+    if planner.models.step.samples:
         yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."
     if not planner.is_traced:
         yield "This model can't run on fake tensors, so its activations come from a rough formula."

@@ -36,9 +36,8 @@ class SamplingCost:
         rl, length, share = config.rl, config.data.seq_len, rows_per_rank(config, ranks)
         prompts = min(share, rl.max_sequences // per_prompt)
         sequences = prompts * per_prompt
-        stored_prompts = prompts if policy.path.isolation == "packed" else sequences
-        cache = _cache_elements(policy) * width * (stored_prompts * length + sequences * rl.max_new_tokens)
-        cache += _state_bytes(policy) * sequences
+        # Between turns, what is kept of each episode lies beside the batch's cache.
+        cache = cache_bytes(config, policy, width, prompts, per_prompt) * (1 + rl.uses_tools)
         prefill = tracer.inference([Group(np.zeros(length, np.int64), [np.zeros(1, np.int64)])] * prompts)
         drawing = sequences * policy.text_config.vocab_size * (width + _BYTES_PER_LOGIT)
         whole = policy.size * width * (rl.sampler == "gathered")
@@ -50,6 +49,17 @@ class SamplingCost:
         # On the CPU the sampler also keeps the weights rearranged for its products.
         copies = (not footprint.has_whole_weights) + (device == "cpu")
         return {"sampler": self.cache + self.activations + copies * self.whole_weights}
+
+
+def cache_bytes(config: Config, policy: PlannedModel, width: int, prompts: int, per_prompt: int) -> int:
+    sequences, shares_prompts = (
+        prompts * per_prompt,
+        policy.path.isolation == "packed" and not config.rl.uses_tools,
+    )
+    tokens = (
+        prompts if shares_prompts else sequences
+    ) * config.data.seq_len + sequences * config.rl.max_new_tokens
+    return _cache_elements(policy) * width * tokens + _state_bytes(policy) * sequences
 
 
 def _state_bytes(model: PlannedModel) -> int:
