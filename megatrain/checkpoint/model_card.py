@@ -97,7 +97,7 @@ def _stages(checkpoint: Checkpoint) -> Iterator[_Stage]:
 def _scores(checkpoint: Checkpoint) -> dict[str, float]:
     """Those of the checkpoint's own step."""
     step, loss = checkpoint.state.get("progress", {}).get("step"), checkpoint.state.get("eval_loss")
-    scores = {"eval_loss": loss} if is_number(loss) else {}
+    scores: dict[str, Any] = {"eval_loss": loss} if is_number(loss) else {}
     for record in read_records(Path(checkpoint.path).parent.parent / METRICS):
         if record["step"] == step:
             scores |= {

@@ -59,7 +59,7 @@ class Decoding:
             stops, live = torch.isin(drawn, self._stop_ids).cpu().numpy(), self._live.cpu().numpy()
             if self._keeps_pasts and isinstance(self._decoder, SharedPromptDecoder):
                 for row in np.flatnonzero(stops.any(1)):
-                    self.pasts[live[row]] = self._decoder.past_of(row, first + stops[row].argmax())
+                    self.pasts[live[row]] = self._decoder.past_of(int(row), first + stops[row].argmax())
             self._end_early(live, self._length - first)
             self._drop(stops.any(1) | (self._rooms_B[live] <= self._length))
         return drawn

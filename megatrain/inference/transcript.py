@@ -1,5 +1,7 @@
 """One sequence over its turns. Tokens are only ever appended: none is rendered or tokenized again."""
 
+from itertools import zip_longest
+
 import numpy as np
 
 from megatrain.distributed.seeds import derive_seed
@@ -17,7 +19,7 @@ class Transcript:
 
     @classmethod
     def each_of(cls, request: Request, max_new_tokens: int) -> list["Transcript"]:
-        pairs = zip(request.seeds, request.partners or [None] * len(request.seeds), strict=True)
+        pairs = zip_longest(request.seeds, request.partners)
         return [cls(request.prompt, seed, partner, max_new_tokens) for seed, partner in pairs]
 
     @property

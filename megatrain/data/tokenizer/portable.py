@@ -111,6 +111,7 @@ def _replacing(rules: dict[str, str]) -> NormalizerSpec:
     """Changes nothing else in a text."""
     spec = NormalizerSpec(add_dummy_prefix=False, remove_extra_whitespaces=False, escape_whitespaces=False)
     if rules:
+        sentencepiece.set_min_log_level(1)  # Or it reports each compilation on the terminal.
         compiled = sentencepiece.SentencePieceNormalizer(norm_map=list(rules.items()))
         spec.precompiled_charsmap = NormalizerSpec.FromString(
             compiled.serialized_normalizer_spec()

@@ -104,7 +104,7 @@ class Dialogues:
                 self.toolbox.release(dialogue.environment)
 
     async def _begin(self, row: PromptRow, origin: str) -> Dialogue:
-        record = {"prompt": row.prompt} | row.columns
+        record: Record = {"prompt": row.prompt} | row.columns
         fields = {key: value for key, value in record.items() if key != "tools"}
         environment, observation = await self.toolbox.begin(fields, origin)
         if observation:

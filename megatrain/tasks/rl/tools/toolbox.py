@@ -83,7 +83,9 @@ class Toolbox:
         self._factories = _factories(config.environment) if config.environment else {}
         self._idle: dict[str | None, list[Environment]] = {kind: [] for kind in self._factories}
         self._warned: set[str] = set()
-        self._schemas = {} if self._factories else {None: _schemas(self._functions)}
+        self._schemas: dict[str | None, list[dict[str, Any]]] = (
+            {} if self._factories else {None: _schemas(self._functions)}
+        )
         self.has_rewards = False
         for kind in self._factories:
             environment = in_background(self._make(kind)).result()
