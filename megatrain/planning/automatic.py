@@ -1,6 +1,7 @@
 """`parallel: auto`, and `train.micro_batch_size: auto` on a GPU."""
 
 import logging
+import math
 import os
 from functools import partial
 from typing import Any
@@ -30,7 +31,8 @@ def with_planned_splits(task: LanguageTask, config: Config) -> Config:
         config.precision, mesh.device, all(mesh.world.gather(has_bf16(mesh.device)))
     )
     memory = min(mesh.world.gather(_device_memory(mesh)))
-    hardware = Hardware(mesh.world.size, memory, mesh.local_size, mesh.device.type)
+    per_host = math.gcd(*mesh.world.gather(mesh.local_size))
+    hardware = Hardware(mesh.world.size, memory, per_host, mesh.device.type)
     refused: list[tuple[str, ...]] = []
     while True:
         picked = mesh.world.on_rank_zero(partial(_pick_splits, task, config, hardware, precision, refused))

@@ -4,14 +4,14 @@ import pytest
 
 from tests.bf16 import bf16_products
 from tests.ranks import run_on_ranks
-from tools.benchmarks.plan import CASES, config_of, measured_peak, planned, write_models
+from tools.benchmarks.plan import CASES, config_of, measure, planned, write_models
 
-QUICK = CASES[:8]
+QUICK = [*CASES[:8], *CASES[23:26]]
 
 
 def measure_each(runs):
     with bf16_products():  # Beneath the memory count, which sees only their results.
-        return [measured_peak(stage, config) for stage, config in runs]
+        return [measure(stage, config).peak for stage, config in runs]
 
 
 def test_the_planned_peak_is_within_15_percent_of_the_measured_one(tmp_path):

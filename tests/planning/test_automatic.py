@@ -10,10 +10,10 @@ import torch
 
 from megatrain.config.loading import merge, nest, read_settings
 from megatrain.config.resolve import resolve_config
-from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.planning.automatic import fit_micro_batch
 from megatrain.planning.hardware import GIB
+from megatrain.planning.splits import imagined_mesh
 from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.failure import RunFailed, memory_advice
 from megatrain.training.learner import MicroBatchLimits
@@ -25,7 +25,6 @@ DEEP = {
     "model.overrides": {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 25},
     "data.seq_len": 1024,
 }
-GPUS = Mesh.data_parallel(Ranks(0, 8), torch.device("cuda"), 8)
 
 
 def fitted(planner):
@@ -106,12 +105,14 @@ def test_running_out_of_memory_in_a_step_ends_with_advice_for_this_run(assets, t
     assert not any(word in message for word in ("checkpointing", "offload", "sharding"))
 
 
-def advice_for(module, settings, error=None):
+def advice_for(module, settings, error=None, heads=0):
     namespace = {"__name__": module, "error": error or torch.OutOfMemoryError("CUDA out of memory")}
     with pytest.raises(RuntimeError) as caught:
         exec("raise error", namespace)
     config = resolve_config("rl", nest({"data.train": "unread"} | settings))
-    return memory_advice(caught.value, config, GPUS, MicroBatchLimits(tokens=8192))
+    mesh = imagined_mesh(8, **config.parallel.degrees)
+    mesh = replace(mesh, device=torch.device("cuda"))
+    return memory_advice(caught.value, config, mesh, MicroBatchLimits(tokens=8192), heads)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,19 @@ def test_advice_fits_what_the_run_was_doing_and_can_be_pasted(module, settings, 
     before = nest({"data.train": "unread"} | settings)
     for words in offered:
         assert resolve_config("rl", merge(before, read_settings(words))) != resolve_config("rl", before)
+
+
+def test_advice_offers_only_splits_and_ranks_that_the_run_can_use():
+    def advice(module, settings, heads=4):
+        return advice_for(f"megatrain.{module}", settings, heads=heads)
+
+    assert "--parallel.context 2 --parallel.tensor 2\n" in advice("training.loop", {"parallel.context": 2})
+    assert "--parallel" not in advice("training.loop", {"parallel.context": 4})
+    assert "--parallel" not in advice("training.loop", {"parallel.pipeline": 8})
+    assert "rl.sampler" not in advice("inference.decoding", {"parallel.tensor": 2})
+    assert "more ranks" in advice("training.loop", {"train.batch_size": 16})
+    assert "more ranks" not in advice("training.loop", {"train.batch_size": 8})
+    assert "more ranks" not in advice("training.loop", {"fsdp.sharding": "replicate"})
 
 
 def test_other_errors_get_no_advice():

@@ -17,6 +17,9 @@ RECIPES = {
     "pretrain-135m": ("pretrain", 1, None, 0.135),
     "pretrain-1b": ("pretrain", 8, None, 1.07),
     "pretrain-8b": ("pretrain", 64, None, 8.03),
+    "pretrain-8b-256k": ("pretrain", 64, None, 8.03),
+    "pretrain-70b-64k": ("pretrain", 512, None, 70.55),
+    "pretrain-405b": ("pretrain", 1024, None, 405.85),
     "sft-70b-lora": ("sft", 16, "llama-70b", 70.8),
     "sft-70b-qlora": ("sft", 2, "llama-70b", 70.8),
     "grpo-8b": ("rl", 8, "llama-8b", 8.03),
@@ -52,15 +55,21 @@ def test_a_recipe_fits_its_gpus_in_its_own_layout(name):
         PRECISIONS["amp_bf16"],
     )
     assert planner.models.policy.parameters == pytest.approx(billions * 1e9, rel=0.005)
-    assert planner.configured().fits and planner.is_traced
+    assert planner.configured().is_usable and planner.is_traced
 
 
 def test_the_command_plans_70b_on_512_ranks_without_data_weights_or_tokenizer(capsys):
     model = ["--model.path", "configs/recipes/architectures/llama-70b"]
-    main(["plan", "pretrain", *model, "--data.seq_len", "8192", "--train.batch_size", "512", "--gpus", "512"])
+    cluster = [
+        "--gpus",
+        "512",
+        "--gpus_per_host",
+        "1",
+    ]  # Which leaves out the tensor layouts, and their traces.
+    main(["plan", "pretrain", *model, "--data.seq_len", "8192", "--train.batch_size", "512", *cluster])
     report = capsys.readouterr().out
     lines = {line.split("  ")[0]: line for line in report.splitlines()}
     assert all(lines[name].endswith("too big") for name in ("As configured", "FSDP replicate", "ZeRO-2"))
     assert lines["FSDP full"].endswith(" s") and lines["ZeRO-3"].endswith(" s")
-    assert "--model.activation_checkpointing full" in report
+    assert "--model.activation_checkpointing" in report and "FSDP full, context" in report
     assert f"Checkpoint: {70_553_706_496 * 12 / GIB:.1f} GiB" in report

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 import multiprocessing
 import os
 import random
@@ -54,6 +55,8 @@ def _zero(stage: int) -> dict[str, Any]:
 _FP32, _ONE_PASS = {"precision": "fp32"}, {"train.micro_batch_size": 2}
 _RECOMPUTE, _LORA = {"model.activation_checkpointing": "full"}, {"lora.rank": 16}
 _RL = {"rl.group_size": 4, "rl.max_new_tokens": 8, "train.micro_batch_size": 4}
+_CONTEXT, _TENSOR = {"parallel.context": 2}, {"parallel.tensor": 2}
+_PIPELINE = {"parallel.pipeline": 2, "train.batch_size": 4}
 CASES = [
     Case("pretrain", "llama", 2, {}),
     Case("pretrain", "llama", 2, _zero(3)),
@@ -83,6 +86,16 @@ CASES = [
     Case("sft", "gpt_oss", 1, _ONE_PASS),
     Case("pretrain", "qwen3_5_text", 1, _ONE_PASS),
     Case("sft", "bamba", 2, _zero(3) | _RECOMPUTE | _ONE_PASS),
+    Case("pretrain", "llama", 2, _CONTEXT),
+    Case("pretrain", "qwen3", 2, _TENSOR),
+    Case("pretrain", "qwen3", 2, _PIPELINE),
+    Case("pretrain", "llama", 2, _PIPELINE | {"parallel.virtual_stages": 2} | _RECOMPUTE),
+    Case("dpo", "llama", 2, _TENSOR | _zero(3) | _RECOMPUTE),
+    Case("sft", "llama", 4, _CONTEXT | _PIPELINE),
+]
+LONG_DOCUMENT = [
+    Case("pretrain", "llama", degree, {"parallel.context": degree, "train.batch_size": 1} | _FP32)
+    for degree in (1, 4)
 ]
 
 
@@ -92,7 +105,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--seq_len", type=int, default=256)
     parser.add_argument("--cases", type=int, nargs="+", choices=range(len(CASES)), metavar="INDEX")
+    parser.add_argument(
+        "--document",
+        type=int,
+        metavar="TOKENS",
+        help="instead, one document's activations at context 1 and 4",
+    )
     options = parser.parse_args(arguments)
+    if options.document:
+        _compare_contexts(options.width, options.layers, options.document)
+        return
     print("| Stage | Model | Layout | Ranks | Settings | Planned MiB | Measured MiB | Error |")
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
@@ -100,7 +122,29 @@ def main(arguments: list[str]) -> None:
         for index in options.cases or range(len(CASES)):
             case = CASES[index]
             config = config_of(case, Path(folder), options.seq_len)
-            print(_line(case, *planned(case, config), max(_on_ranks(case, config))), flush=True)
+            print(
+                _line(case, *planned(case, config), max(each.peak for each in _on_ranks(case, config))),
+                flush=True,
+            )
+
+
+def _compare_contexts(width: int, layers: int, length: int) -> None:
+    print("| Context | Planned peak MiB | Measured peak MiB | Activations MiB | Of context 1's |")
+    print("|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_models(Path(folder), width, layers)
+        unsplit = 0
+        for case in LONG_DOCUMENT:
+            config = config_of(case, Path(folder), length)
+            peak, activations = map(max, zip(*_on_ranks(case, config), strict=True))
+            unsplit = unsplit or activations
+            sizes = (planned(case, config)[1].memory.peak, peak, activations)
+            cells = [
+                str(case.ranks),
+                *(f"{size / _MIB:.0f}" for size in sizes),
+                f"{activations / unsplit:.3f}",
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def write_models(folder: Path, width: int, layers: int) -> None:
@@ -144,13 +188,14 @@ def config_of(case: Case, folder: Path, seq_len: int) -> Config:
         "device": "cpu",
         "precision": "amp_bf16",
         "compile": False,
-        "train.batch_size": 2 * case.ranks,
         "train.micro_batch_size": 1,
     }
     if case.stage == "rl":
         settings["rl.reward"] = f"{folder / 'reward.py'}:score"
     if case.stage == "distill":
         settings |= {"distill.teacher": str(folder / "teacher"), "distill.rows": "conversations"}
+    together = math.prod(case.settings.get(f"parallel.{axis}", 1) for axis in ("context", "tensor"))
+    settings["train.batch_size"] = 2 * case.ranks // together
     return resolve_config(case.stage, nest(settings | case.settings), ranks=case.ranks)
 
 
@@ -160,9 +205,15 @@ def planned(case: Case, config: Config) -> tuple[Planner, Estimate]:
     return planner, planner.configured()
 
 
-def measured_peak(stage: str, config: Config) -> int:
+class Measured(NamedTuple):
+    peak: int
+    activations: int
+    """All that the step adds at its peak to what the rank holds between steps, gathered weights included."""
+
+
+def measure(stage: str, config: Config) -> Measured:
     """On each rank: the most bytes in live tensors during the second step, the first with optimizer state."""
-    mesh = join_mesh("cpu")
+    mesh = join_mesh("cpu").split(**config.parallel.degrees)
     task, runtime = load_task(stage), Runtime(config, mesh)
     task.configure_run(config)
     with _counting() as memory:
@@ -170,12 +221,12 @@ def measured_peak(stage: str, config: Config) -> int:
         RunState(config, mesh, BadRowBook(0, None)).load_models(learners, None)
         for step in (1, 2):
             gc.collect(1)
-            memory.peak = memory.now
+            memory.peak = between_steps = memory.now
             rows, indices = _longest_rows(stage, config, mesh, step)
             batch = replace(learners[""].batch_of(rows, indices, step), origins=[""] * len(rows))
             result = task.train_global_batch(learners[""], batch, 1e-5, lambda loss: None)
             assert not result.skipped
-    return memory.peak
+    return Measured(memory.peak, memory.peak - between_steps)
 
 
 @contextmanager
@@ -207,7 +258,7 @@ def _longest_rows(stage: str, config: Config, mesh: Mesh, step: int) -> tuple[li
     return [row() for _ in indices], indices
 
 
-def _on_ranks(case: Case, config: Config) -> Sequence[int]:
+def _on_ranks(case: Case, config: Config) -> Sequence[Measured]:
     os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
@@ -221,14 +272,14 @@ def _on_ranks(case: Case, config: Config) -> Sequence[int]:
         return [future.result() for future in futures]
 
 
-def _rank_main(rank: int, port: int, case: Case, config: Config) -> int:
+def _rank_main(rank: int, port: int, case: Case, config: Config) -> Measured:
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
     )
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(case.ranks))
     os.dup2(2, 1)  # Standard output is for the table.
     torch.set_num_threads(1)
-    return measured_peak(case.stage, config)
+    return measure(case.stage, config)
 
 
 def _line(case: Case, planner: Planner, estimate: Estimate, measured: int) -> str:
