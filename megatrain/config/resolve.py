@@ -118,5 +118,5 @@ def check_splits(config: Config) -> None:
         raise UserError(
             "parallel.context and parallel.tensor need model.fast_path; parallel.pipeline works without it"
         )
-    if parallel.ranks_per_row * parallel.expert > 1 and config.rl.sampler == "sharded":
+    if parallel.axes and config.rl.sampler == "sharded":
         raise UserError("rl.sampler: sharded can't decode on a split model; rl.sampler: gathered can")

@@ -144,6 +144,10 @@ class ParallelConfig(Section):
         return tuple(axis for axis, degree in self.degrees.items() if degree > 1)
 
     @property
+    def ranks_per_layer(self) -> int:
+        return max(self.tensor, self.expert)
+
+    @property
     def ranks_per_row(self) -> int:
         return self.context * self.tensor * self.pipeline
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional as F
 
 from megatrain.errors import UserError
@@ -44,6 +45,12 @@ def _own_factors(factors: Callable[[str], Any], own: range, name: str) -> tuple[
     return left[own.start : own.stop], right[own.start : own.stop], scale
 
 
+def _tokens_by_rank(sent_X: Tensor, received_X: Tensor, ranks: int, sent: int) -> list[list[int]]:
+    if is_fake(sent_X):  # The planner's tensors have no values, and it takes the loads to be even.
+        return [[len(share) for share in deal(sent, ranks)]] * 2
+    return torch.stack([sent_X, received_X]).view(2, ranks, -1).sum(-1).tolist()
+
+
 @torch.compiler.disable  # Its shapes depend on the routing.
 def _through_all_ranks(
     run: Callable[..., Tensor],
@@ -58,7 +65,7 @@ def _through_all_ranks(
     order_S, own = chosen_S.argsort(stable=True), count // peers.size
     sent_X = chosen_S.new_zeros(count).index_add_(0, chosen_S, torch.ones_like(chosen_S))
     received_X = all_to_all(sent_X, [own] * peers.size, [own] * peers.size, peers)
-    sent_P, received_P = torch.stack([sent_X, received_X]).view(2, peers.size, own).sum(-1).tolist()
+    sent_P, received_P = _tokens_by_rank(sent_X, received_X, peers.size, len(chosen_S))
     inputs = all_to_all(hidden_TE.index_select(0, order_S // top), sent_P, received_P, peers)
     experts = torch.repeat_interleave(received_X, output_size=len(inputs)) % own
     # One blank token more, so that the experts run, and have gradients, even where nothing arrives.

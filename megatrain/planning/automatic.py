@@ -37,7 +37,7 @@ def with_planned_splits(task: LanguageTask, config: Config) -> Config:
     while True:
         picked = mesh.world.on_rank_zero(partial(_pick_splits, task, config, hardware, precision, refused))
         split = config.model_copy(update={"parallel": ParallelConfig(**picked)})
-        if split.parallel.ranks_per_row == 1 or _passes_check(task, split, mesh, precision):
+        if not split.parallel.axes or _passes_check(task, split, mesh, precision):
             return split
         refused.append(split.parallel.axes)
 

@@ -82,8 +82,8 @@ def footprint(model: PlannedModel, config: Config, precision: Precision, hardwar
 
 def _sharding_ranks(config: Config, hardware: Hardware) -> Hardware:
     """Those that hold the same pieces of the same stages."""
-    ranks = hardware.ranks // (config.parallel.tensor * config.parallel.pipeline)
-    neighbours = math.gcd(max(1, hardware.ranks_per_host // config.parallel.tensor), ranks)
+    ranks = hardware.ranks // (config.parallel.ranks_per_layer * config.parallel.pipeline)
+    neighbours = math.gcd(max(1, hardware.ranks_per_host // config.parallel.ranks_per_layer), ranks)
     return replace(hardware, ranks=ranks, ranks_per_host=neighbours)
 
 

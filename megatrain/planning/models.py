@@ -28,6 +28,7 @@ from megatrain.models.hf.architecture import (
     text_backbone,
     without_dropout,
 )
+from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter, attention_shapes
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
@@ -133,6 +134,8 @@ class PlannedModel:
         self.optimizer = OptimizerCost.of(optim, self.spec) if optim else OptimizerCost()
         is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
         self.flops = FlopCounter.of(model) if is_decoder else FlopCounter(4 * self.size, 0, {})
+        self.experts = [mixture.experts.num_experts for mixture in find_mixtures(model)]
+        """In each layer that has some."""
         self.attention = Counter(attention_shapes(self.text_config))
 
     def rebuilt(self) -> Self:

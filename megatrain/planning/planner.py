@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -64,7 +65,11 @@ class Planner:
         self._per_token = cache(self._activations_per_token)
         self._holdings: dict[object, Holding] = {}
         _, self.rows, self.rollout = self.workload(config)
-        if config.parallel.ranks_per_row > 1:
+        if config.parallel.expert > 1 and not models.policy.experts:
+            raise UserError(
+                f"parallel.expert: {type(models.policy.model).__name__} has no experts to share out"
+            )
+        if config.parallel.axes:
             self._splits[0].tracer(config.parallel)  # Degrees that the model doesn't take are refused here.
 
     @property
@@ -197,8 +202,9 @@ class Planner:
         return (config.model_copy(update={"model": model}) for config in configs for model in models)
 
     def _splits_taken(self) -> Iterator[ParallelConfig]:
-        for parallel in every_split(self.hardware):
-            if parallel.ranks_per_row > 1 and all(each.takes(parallel) for each in self._splits):
+        counts = [count for each in self._splits for count in each.whole.experts]
+        for parallel in every_split(self.hardware, math.gcd(*counts) if self.models.policy.experts else 1):
+            if parallel.axes and all(each.takes(parallel) for each in self._splits):
                 yield parallel
 
     def _split_layouts(self) -> Iterator[Config]:

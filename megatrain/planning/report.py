@@ -133,7 +133,7 @@ def _table(planner: Planner, configured: Estimate, alternatives: list[Estimate])
 
 def _short_name(estimate: Estimate) -> str:
     name = re.sub(r" with (\d+) stages each", r"×\1", estimate.layout.removeprefix("DeepSpeed "))
-    return name.replace("in groups of ", "") if estimate.config.parallel.ranks_per_row > 1 else name
+    return name.replace("in groups of ", "") if estimate.config.parallel.axes else name
 
 
 def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> Iterator[str]:

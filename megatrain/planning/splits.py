@@ -26,15 +26,22 @@ _VIRTUAL_STAGES = (1, 2, 4)
 _MESSAGES_HELD = 6
 
 
-def every_split(hardware: Hardware) -> Iterator[ParallelConfig]:
+def every_split(hardware: Hardware, experts: int = 1) -> Iterator[ParallelConfig]:
     """Those that the ranks divide into. Tensor ranks exchange activations twice a block, so share a host."""
     for tensor in divisors(hardware.ranks_per_host):
         for pipeline in divisors(hardware.ranks // tensor):
             contexts = divisors(hardware.ranks // tensor // pipeline)
             for context, virtual in product(contexts, _VIRTUAL_STAGES if pipeline > 1 else (1,)):
-                yield ParallelConfig(
-                    context=context, tensor=tensor, pipeline=pipeline, virtual_stages=virtual
-                )
+                # Experts are tried on as many ranks as they divide among, and on a host's.
+                most = math.gcd(experts, hardware.ranks // pipeline) if context * tensor == 1 else 1
+                for expert in sorted({1, math.gcd(most, hardware.ranks_per_host), most}):
+                    yield ParallelConfig(
+                        context=context,
+                        tensor=tensor,
+                        expert=expert,
+                        pipeline=pipeline,
+                        virtual_stages=virtual,
+                    )
 
 
 def divisors(number: int) -> list[int]:
@@ -74,7 +81,7 @@ class SplitModel:
 
     def tracer(self, parallel: ParallelConfig = UNSPLIT) -> Tracer:
         """Of all blocks. A stage's passes are put together from its blocks' parts of that trace."""
-        return self._tracer(parallel.context, parallel.tensor)
+        return self._tracer(parallel.context, parallel.tensor, parallel.expert)
 
     def phases(
         self, parallel: ParallelConfig, rank: int, changes: Changes, micro_batches: int
@@ -123,26 +130,28 @@ class SplitModel:
         try:
             mesh = imagined_mesh(context * tensor, context=context, tensor=tensor)
             require_splittable(LanguageModel(whole.model, whole.path), mesh)
-            self._piece(1, tensor)
+            self._piece(1, tensor, 1)
             if stages > 1:
                 block_list(whole.spec, stages)
         except UserError:
             return False
         return True
 
-    def _make_piece(self, context: int, tensor: int) -> PlannedModel:
+    def _make_piece(self, context: int, tensor: int, expert: int) -> PlannedModel:
         whole = self.whole
-        if context * tensor == 1 or whole.build is None:
+        if context * tensor * expert == 1 or whole.build is None:
             return whole
         piece = whole.rebuilt()
         # The first ranks have the most heads, and the last context rank may have all the targets.
         rank = (context - 1) * tensor if self._targets_come_last else 0
-        mesh = imagined_mesh(context * tensor, rank, context=context, tensor=tensor)
+        mesh = imagined_mesh(
+            math.lcm(context * tensor, expert), rank, context=context, tensor=tensor, expert=expert
+        )
         spec = replace(piece.spec, forward=LanguageModel(piece.model, piece.path))
         return piece.as_split(split_model(spec, mesh, self._config, self._dtype, check=False), mesh)
 
-    def _make_tracer(self, context: int, tensor: int) -> Tracer:
-        return Tracer(self._piece(context, tensor), self._dtype, self._device)
+    def _make_tracer(self, context: int, tensor: int, expert: int) -> Tracer:
+        return Tracer(self._piece(context, tensor, expert), self._dtype, self._device)
 
     def _share_blocks(self, stages: int) -> list[range]:
         block_list(self.whole.spec, stages)
@@ -152,7 +161,7 @@ class SplitModel:
         """All that a pipeline rank holds."""
         if self.whole.build is None:
             return self.whole
-        piece, size = self._piece(1, parallel.tensor), parallel.pipeline
+        piece, size = self._piece(1, parallel.tensor, parallel.expert), parallel.pipeline
         if size == 1:
             return piece.as_part(parallel, piece.root, piece.blocks)
         shares, (costs, head_cost) = self._shares(size * parallel.virtual_stages), self._costs()

@@ -45,7 +45,7 @@ class StepClock:
         return self._passes_s(model, self._forward_flops(model), exchanges=1, directions=1) + transfers
 
     def _passes_s(self, model: PlannedModel, flops: float, exchanges: int, directions: int) -> float:
-        """`exchanges` counts a block's runs, each with the context and tensor ranks' collectives."""
+        """`exchanges` counts a block's runs, each with the context, tensor and expert ranks' collectives."""
         parallel, rows = model.parallel, self._rows
         holders = parallel.context * parallel.tensor
         per_feature = rows.count * rows.tokens / parallel.context * self._width
@@ -53,7 +53,11 @@ class StepClock:
         tensor = 2 * model.regions * ring(hidden, parallel.tensor) / self._rate(parallel.tensor)
         context = ring(per_feature * _traded_features(model), parallel.context) / self._rate(holders)
         arithmetic = flops / holders * _unevenness(model, self._attention_share(model)) / self._flops_per_s
-        in_all_stages = arithmetic + exchanges * (tensor + context)
+        routed = (
+            2 * len(model.experts) * getattr(model.text_config, "num_experts_per_tok", 1) / parallel.tensor
+        )
+        expert = routed * ring(hidden, parallel.expert) / self._rate(parallel.expert)
+        in_all_stages = arithmetic + exchanges * (tensor + context + expert)
         if parallel.pipeline == 1:
             return in_all_stages
         messages = directions * parallel.virtual_stages * hidden / parallel.tensor
@@ -84,7 +88,7 @@ class StepClock:
         return self._training_flops(model) / (2 + model.trained / model.size)
 
     def _transfer_s(self, traffic: Traffic) -> float:
-        stride = self._config.parallel.tensor
+        stride = self._config.parallel.ranks_per_layer
         among_ranks = sum(size / self._rate(ranks * stride) for ranks, size in traffic.among.items())
         return among_ranks + traffic.host / BYTES_PER_S["to host memory"]
 

@@ -53,7 +53,7 @@ class ReplicatedFootprint:
     """Stages 0 and 1, where a rank keeps its whole gradient until the update."""
 
     def __init__(self, sizes: _Sizes) -> None:
-        self.has_whole_weights = sizes.model.parallel.tensor == 1
+        self.has_whole_weights = sizes.model.parallel.ranks_per_layer == 1
         self._sizes, self._trained = sizes, sizes.model.trained
         has_masters = sizes.stage or sizes.working < sizes.master
         self.weights = sizes.model.size * sizes.working + (sizes.device_masters if has_masters else 0)
@@ -106,7 +106,7 @@ class ReplicatedFootprint:
 
 class Zero2Footprint:
     def __init__(self, sizes: _Sizes) -> None:
-        self.has_whole_weights = sizes.model.parallel.tensor == 1
+        self.has_whole_weights = sizes.model.parallel.ranks_per_layer == 1
         self._sizes = sizes
         self.weights = sizes.model.size * sizes.working + sizes.device_masters
         self.saved = sizes.saved

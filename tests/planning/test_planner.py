@@ -131,3 +131,11 @@ def test_a_background_save_is_one_copy_of_a_ranks_weights_and_moments(make_plann
     planner = make_planner(changes=layout, ranks=2)
     size = sum(each.numel() for each in AutoModelForCausalLM.from_config(tiny_config("llama")).parameters())
     assert planner.estimate(planner.config, 1).memory.saved == pytest.approx(3 * 4 * size / 2, rel=0.02)
+
+
+def test_the_expert_split_is_searched_and_gathers_less(make_planner):
+    whole, split = (
+        make_planner(changes={"parallel.expert": degree}, model="mixtral", ranks=4) for degree in (1, 4)
+    )
+    assert split.configured().memory.most["buffers"] < whole.configured().memory.most["buffers"]
+    assert split.is_traced and 4 in {each.expert for each in whole._splits_taken()}

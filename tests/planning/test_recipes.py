@@ -22,6 +22,9 @@ RECIPES = {
     "pretrain-405b": ("pretrain", 1024, None, 405.85),
     "sft-70b-lora": ("sft", 16, "llama-70b", 70.8),
     "sft-70b-qlora": ("sft", 2, "llama-70b", 70.8),
+    "pretrain-qwen3-30b-a3b": ("pretrain", 64, None, 30.5),
+    "sft-gpt-oss-20b": ("sft", 16, "gpt-oss-20b", 20.9),
+    "pretrain-deepseek-v3": ("pretrain", 1024, None, 671),
     "grpo-8b": ("rl", 8, "llama-8b", 8.03),
 }
 

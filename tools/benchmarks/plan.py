@@ -92,6 +92,7 @@ CASES = [
     Case("pretrain", "llama", 2, _PIPELINE | {"parallel.virtual_stages": 2} | _RECOMPUTE),
     Case("dpo", "llama", 2, _TENSOR | _zero(3) | _RECOMPUTE),
     Case("sft", "llama", 4, _CONTEXT | _PIPELINE),
+    Case("pretrain", "deepseek_v3", 2, _ONE_PASS | {"parallel.expert": 2}),
 ]
 LONG_DOCUMENT = [
     Case("pretrain", "llama", degree, {"parallel.context": degree, "train.batch_size": 1} | _FP32)
