@@ -23,7 +23,7 @@ STATE = "state.json"
 MODEL_FOLDER = "model"
 FORMAT = "megatrain"
 VERSION = 2
-_PARTS_PER_TABLE = 128
+_PARTS_PER_TABLE = 512
 
 Shape = Sequence[int]
 

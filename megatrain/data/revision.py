@@ -68,7 +68,7 @@ class _Reading:
     @cached_property
     def opened(self) -> set[int]:
         """The units that any lane has reached."""
-        first, units = int(self._file_set.joined), set()
+        first, units = int(self._file_set.joined), set[int]()
         for team in range(self.layout.teams):
             address = self.furthest(team).address
             groups = self.layout.run(team, first).groups[
@@ -132,7 +132,7 @@ class _Reviser:
             revision.others.append(f"the source {self._now.sources[index].name} is back")
         is_unread = not self._had_weight(file_set.settings) and reading.passes < 1 and not file_set.joined
         self._passes[index] = min(reading.passes, self._passes.get(index, reading.passes))
-        entries, first, disturbed = [], 0, set()
+        entries, first, disturbed = [], 0, set[int]()
         for entry in file_set.entries:
             units = range(first, first := first + len(entry.table(reading.packed)))
             fitted, disturbs = self._fit_entry(index, entry, units, reading, is_unread)
@@ -381,7 +381,7 @@ def _earlier_entries(
     ]
     unit_bytes, source = now.unit_bytes([file.size for file in files], count), now.sources[index]
     present = {(file.label, file.size): part for part, file in enumerate(source.files)}
-    entries = []
+    entries: list[Entry] = []
     for file in files:
         if unit_bytes is None or is_compressed(file.label):
             entries.append(Entry(file, len(entries), file.size))

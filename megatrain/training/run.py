@@ -170,7 +170,7 @@ class _Run:
             return vars(start) | {"catalog": start.catalog.as_json()}
 
         start = self._ranks.on_rank_zero(decide)
-        return DataStart(**start | {"catalog": Catalog.from_json(start["catalog"])})
+        return DataStart(Catalog.from_json(start.pop("catalog")), **start)
 
     def _open_log(self) -> None:
         aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None

@@ -124,7 +124,7 @@ def compare_hosts(config: Config, mesh: Mesh, survey: Survey | None) -> None:
     checks = is_first_on_host() and not world.is_first
     if not world.reduce_integers([checks], "max")[0]:
         return
-    first_host, expected = world.on_rank_zero(lambda: survey and [host, survey.contents()])
+    first_host, expected = world.on_rank_zero(lambda: (host, survey.contents() if survey else {}))
     with world.patiently():
         where = f"{host} (rank {world.rank})"
         try:

@@ -22,10 +22,20 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import psutil
+import torch
 
 from megatrain.checkpoint import tensor_files
-from megatrain.checkpoint.manifest import MANIFEST, Manifest, ManifestBuilder, Part, StoredFile, entry_file
+from megatrain.checkpoint.manifest import (
+    MANIFEST,
+    Manifest,
+    ManifestBuilder,
+    Part,
+    StoredFile,
+    entry_file,
+    tensor_file,
+)
 from megatrain.checkpoint.writer import Receipts, seal
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import Encoded, LoaderPlan
@@ -33,6 +43,7 @@ from megatrain.data.formats import decoding
 from megatrain.data.loaders import eval_sets, open_packed_loader, open_record_loader
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.distributed.shards import Shard
+from megatrain.io.integer_table import pack_table
 from megatrain.io.storage import File, Folder
 
 _BATCH = _SEQ_LEN = 4096
@@ -202,7 +213,9 @@ def _steps_over_even(inputs: _Inputs, name: str, sizes: list[int]) -> str:
     data, plan = DataConfig(train=path, seq_len=1024), LoaderPlan(0, lambda _: 256, epochs=1)
     steps = tokens = 0
     with (
-        patch.object(DocumentEncoder, "_encode_texts", lambda _, texts: [[9] * (len(t) // 4) for t in texts]),
+        patch.object(
+            DocumentEncoder, "_encode_texts", lambda _, texts: [[999] * (len(t) // 4) for t in texts]
+        ),
         closing(open_packed_loader(data, inputs.tokenizer(), plan)) as loader,
     ):
         for steps, batch in enumerate(loader, 1):  # noqa: B007
@@ -224,10 +237,8 @@ def two_books(inputs: _Inputs, ranks: int) -> str:
     return _steps_over_even(inputs, "two.jsonl", generator.sample(sizes, len(sizes)))
 
 
-def _shards_of_8b(ranks: int, rank: int, flat: bool) -> dict[str, Shard]:
-    """Llama 8B's weights and moments, as FSDP or ZeRO-3 divides them, without values."""
-    import torch
-
+def _shapes_of_8b() -> dict[str, tuple[int, ...]]:
+    """Llama 8B's weights and moments."""
     attention = {"q": (4096, 4096), "k": (1024, 4096), "v": (1024, 4096), "o": (4096, 4096)}
     block = attention | {
         "gate": (14336, 4096),
@@ -238,40 +249,60 @@ def _shards_of_8b(ranks: int, rank: int, flat: bool) -> dict[str, Shard]:
     }
     shapes = {f"model.layers.{n}.{name}.weight": shape for n in range(32) for name, shape in block.items()}
     shapes |= {"embed.weight": (128256, 4096), "head.weight": (128256, 4096), "norm.weight": (4096,)}
-
-    def shard(shape: tuple[int, ...]) -> Shard:
-        whole = math.prod(shape)
-        step = 1 if flat else whole // shape[0]
-        start, end = (min(whole, each * -(-whole // step // ranks) * step) for each in (rank, rank + 1))
-        return Shard.from_flat_range(shape, start, torch.empty(end - start, device="meta"))
-
-    by_shape = {shape: shard(shape) for shape in set(shapes.values())}
     kinds = ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq")
-    return {f"{kind}/{name}": by_shape[shape] for kind in kinds for name, shape in shapes.items()}
+    return {f"{kind}/{name}": shape for kind in kinds for name, shape in shapes.items()}
+
+
+def _shard(shape: tuple[int, ...], ranks: int, rank: int, flat: bool) -> Shard:
+    """As ZeRO-3 or FSDP divides a tensor, without values."""
+    whole = math.prod(shape)
+    step = 1 if flat else whole // shape[0]
+    start, end = (min(whole, each * -(-whole // step // ranks) * step) for each in (rank, rank + 1))
+    return Shard.from_flat_range(shape, start, torch.empty(end - start, device="meta"))
 
 
 def _leave_receipts(folder: Path, ranks: int, flat: bool) -> None:
-    """What the ranks write of a save, but for the tensors' bytes."""
-    receipts = Receipts(Folder.at(folder), "token")
-    with patch.object(tensor_files, "write_checksummed", lambda *_: StoredFile(10**7, secrets.token_hex(32))):
-        for rank in range(ranks):
-            part = tensor_files.write_shards(Folder.at(folder), _shards_of_8b(ranks, rank, flat), rank)
-            part.files[entry_file(rank)] = StoredFile(10**4, secrets.token_hex(32))
-            receipts.leave(part._replace(entries=[f"random/{rank}", f"position/lane {rank}", "position/row"]))
+    """The receipts that the ranks leave of a save. Tensors of one shape have the same boxes."""
+    folder.mkdir()
+    shapes = _shapes_of_8b()
+    kinds = sorted(set(shapes.values()))
+    kind_of = np.array([kinds.index(shape) for shape in shapes.values()])
+    listing = Part.of(0, {}, [(key, shape, "F32") for key, shape in shapes.items()], [])
+    for rank in range(ranks):
+        boxes, tables = [_shard(shape, ranks, rank, flat).boxes for shape in kinds], []
+        for index in range(max(map(len, boxes))):
+            own = [each[index] if index < len(each) else None for each in boxes]
+            sides = np.array(
+                [[*box.offsets, 0][:2] + [*box.values.shape, 1][:2] if box else [0] * 4 for box in own]
+            )
+            held = np.flatnonzero(sides[kind_of, 2])
+            sizes = 4 * sides[kind_of[held], 2:].prod(axis=1)
+            starts = 10**5 + 8 * len(held) * len(str(rank)) + np.cumsum(sizes) - sizes
+            tables.append(
+                np.column_stack([held, 0 * held + rank, 0 * held + index, starts, sides[kind_of[held]]])
+            )
+        names = [entry_file(rank), *(tensor_file(rank, index) for index in range(len(tables)))]
+        part = listing._replace(
+            number=rank,
+            files={name: StoredFile(10**7, secrets.token_hex(32)) for name in names},
+            entries=[f"random/{rank}", f"position/lane {rank}", "position/row"],
+            boxes=pack_table(np.concatenate(tables)),
+        )
+        (folder / f"rank_{rank:05d}.token.done").write_text(json.dumps(part))
 
 
 def _seal(folder: Path, ranks: int) -> str:
     """Training is held for as long as the saving thread keeps Python's lock."""
     builder, gaps = ManifestBuilder(), [0.0]
     builder.add(Part(*json.loads((folder / "rank_00000.token.done").read_bytes())))
+
+    def collect_and_seal() -> None:
+        Receipts(Folder.at(folder), "token").collect(builder, ranks)
+        seal(Folder.at(folder), builder)
+
     with _peak_memory() as peak, ThreadPoolExecutor(1) as pool:
         began = time.process_time()
-        saving = pool.submit(
-            lambda: [
-                Receipts(Folder.at(folder), "token").collect(builder, ranks),
-                seal(Folder.at(folder), builder),
-            ]
-        )  # type: ignore[func-returns-value]
+        saving = pool.submit(collect_and_seal)
         while not saving.done():
             before = time.process_time()
             time.sleep(0.01)
@@ -281,7 +312,7 @@ def _seal(folder: Path, ranks: int) -> str:
 
 
 def _open(folder: Path, ranks: int, flat: bool) -> str:
-    shards = _shards_of_8b(ranks, ranks // 5, flat)
+    shards = {key: _shard(shape, ranks, ranks // 5, flat) for key, shape in _shapes_of_8b().items()}
     with _peak_memory() as peak:
         began = time.process_time()
         manifest = Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))

@@ -26,6 +26,7 @@ _CHUNK = 64 << 10
 _FIRST_REQUEST = 160 << 10  # a unit, and the end of its last line
 _LARGEST_REQUEST = 1 << 20
 _HEAD = 4 << 10
+_LAST_LINE = 8 << 10
 _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER = 16 << 20
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or spreadsheet; unpack it or save it as CSV",
@@ -74,11 +75,14 @@ class Decoded:
     def seekable(self) -> bool:
         return self._decompress is None and self._encoding == "utf-8" and not self._ends_lines_with_cr
 
-    def open(self, offset: int, line_feeds: bool = False) -> "Stream":
-        """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking."""
+    def open(self, offset: int, line_feeds: bool = False, stop: int | None = None) -> "Stream":
+        """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking.
+
+        `stop` is about where reading will end.
+        """
         if self.seekable and not line_feeds:
             mark = len(codecs.BOM_UTF8) if self._stored_head.startswith(codecs.BOM_UTF8) else 0
-            return Stream(_ChunkReader(self._stored(offset + mark), offset, offset, marked=False))
+            return Stream(_ChunkReader(self._stored(offset + mark, stop), offset, offset, marked=False))
         chunks = self._as_utf8(self._unpacked())
         if line_feeds or self._ends_lines_with_cr:
             chunks = _with_line_feeds(chunks, self._ends_lines_with_cr)
@@ -154,8 +158,10 @@ class Decoded:
     def _ends_lines_with_cr(self) -> bool:
         return self._sniffed[1]
 
-    def _stored(self, offset: int) -> Chunks:
+    def _stored(self, offset: int, stop: int | None = None) -> Chunks:
         length, longest = (_FIRST_REQUEST, _LARGEST_REQUEST) if self.file.remote else (_CHUNK, _CHUNK)
+        if stop is not None and stop - offset < _FIRST_REQUEST and not self.file.remote:
+            length = max(0, stop - offset) + _LAST_LINE
         while chunk := self.file.read(offset, length):
             offset, length = offset + len(chunk), min(2 * length, longest)
             yield chunk, offset

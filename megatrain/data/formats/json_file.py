@@ -36,7 +36,7 @@ class JsonFile(TextFile):
 
     def read(self, span: Extent, at: int, line: int) -> Reading:
         if self._layout == "lines":
-            stream = self._text.open(max(0, at - 1))
+            stream = self._text.open(max(0, at - 1), stop=span.stop)
             items = self._lines(stream, at, span.stop, line)
         else:
             stream = self._text.open(at)

@@ -64,7 +64,8 @@ class CursorState(NamedTuple):
 
     @staticmethod
     def from_json(stored: list[Any]) -> "CursorState":
-        passes, group, window, cursors, items, tokens, consumed, key, turn = [*stored, 0, 0][:9]
+        padded: list[Any] = [*stored, 0, 0]  # Order 1 stored no key or turn.
+        passes, group, window, cursors, items, tokens, consumed, key, turn = padded[:9]
         address = Address(passes, group, window, tuple(map(tuple, cursors)), turn)
         return CursorState(address, items, tokens, consumed, key)
 

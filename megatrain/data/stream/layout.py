@@ -107,7 +107,7 @@ class Layout:
         order = self._newest_order[1]
         before = np.concatenate([[0], np.cumsum(self.sizes[order])])
         low, high = (self._start_of(each, before) for each in (team, team + 1))
-        first, end = np.searchsorted(before, low, "right") - 1, np.searchsorted(before, high)
+        first, end = int(np.searchsorted(before, low, "right")) - 1, int(np.searchsorted(before, high))
         count = max(1, -(-(end - first) // self._group_units))
         bounds = first + np.arange(count + 1) * (end - first) // count
         shared = {

@@ -70,9 +70,8 @@ class _OpenUnit:
         low, high = self._range or (0, 1)
         self._size = int(max(1, size) * (high - low))
         span = Extent(start, None if stop < 0 else stop, size)
-        self._items, self._progress = (
-            parts[part].read(span, at, line) if part >= 0 else Reading(iter(()), float)
-        )
+        reading = parts[part].read(span, at, line) if part >= 0 else Reading(iter([]), float)
+        self._items, self._progress = reading.items, reading.progress
         self.head = next(self._items, None)
 
     def take(self, quota: int) -> list[Item]:
