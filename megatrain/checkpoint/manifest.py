@@ -23,7 +23,7 @@ STATE = "state.json"
 MODEL_FOLDER = "model"
 FORMAT = "megatrain"
 VERSION = 2
-_PARTS_PER_TABLE = 512
+_BOXES_AT_ONCE = 1 << 18
 
 Shape = Sequence[int]
 
@@ -138,6 +138,7 @@ class ManifestBuilder:
         self._typed: set[str] = set()
         self._elements: Counter[str] = Counter()
         self._pending: list[Table] = []
+        self._pending_count = 0
 
     def add(self, part: Part) -> None:
         manifest = self._manifest
@@ -150,9 +151,10 @@ class ManifestBuilder:
         boxes = unpack_table(part.boxes, 4 + 2 * part.axes)
         boxes[:, 0] = self._listings[part.tensors][boxes[:, 0]]
         if self._pending and (
-            len(self._pending) >= _PARTS_PER_TABLE or self._pending[0].shape[1] != boxes.shape[1]
+            self._pending_count > _BOXES_AT_ONCE or self._pending[0].shape[1] != boxes.shape[1]
         ):
             self._pack()
+        self._pending_count += len(boxes)
         self._pending.append(boxes)
 
     def finish(self) -> Manifest:
@@ -174,7 +176,7 @@ class ManifestBuilder:
     def _pack(self) -> None:
         if not self._pending:
             return
-        boxes, self._pending = np.concatenate(self._pending), []
+        boxes, self._pending, self._pending_count = np.concatenate(self._pending), [], 0
         boxes, axes = boxes[np.argsort(boxes[:, 0], kind="stable")], (boxes.shape[1] - 4) // 2
         bounds = np.searchsorted(boxes[:, 0], np.arange(len(self._numbers) + 1)).tolist()
         for (key, tensor), (first, end) in zip(self._manifest.tensors.items(), pairwise(bounds), strict=True):

@@ -119,9 +119,10 @@ class Receipts:
                 raise TimeoutError(f"the files of {len(missing)} of {rank_count} ranks never appeared")
             time.sleep(pause_s)
             pause_s = min(1.3 * pause_s, 0.5)
-        with ThreadPoolExecutor(1 if self._folder.is_local else _PARALLEL_REQUESTS) as pool:
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            each_of: Any = map if self._folder.is_local else pool.map
             for first in range(0, len(names), _RECEIPTS_AT_ONCE):
-                for receipt in list(pool.map(self._take, names[first : first + _RECEIPTS_AT_ONCE])):
+                for receipt in list(each_of(self._take, names[first : first + _RECEIPTS_AT_ONCE])):
                     manifest.add(Part(*json.loads(receipt)))
 
     def _take(self, name: str) -> bytes:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from megatrain.checkpoint import tensor_files
+from megatrain.checkpoint import manifest, tensor_files
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
@@ -40,6 +40,7 @@ def save_divided(location, tensors, layout, size):
 @pytest.mark.parametrize("seed", range(9))
 def test_any_layout_on_any_rank_count_loads_into_any_other(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(tensor_files, "CHUNK_BYTES", 40)
+    monkeypatch.setattr(manifest, "_BOXES_AT_ONCE", 20)
     choose = random.Random(seed)
     torch.manual_seed(seed)
     shapes = [[choose.randint(1, 6) for _ in range(choose.randint(0, 4))] for _ in range(20)] + [[0, 3]]

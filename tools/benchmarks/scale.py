@@ -296,29 +296,28 @@ def _seal(folder: Path, ranks: int) -> str:
     builder, gaps = ManifestBuilder(), [0.0]
     builder.add(Part(*json.loads((folder / "rank_00000.token.done").read_bytes())))
 
-    def collect_and_seal() -> None:
+    def collect_and_seal() -> float:
         Receipts(Folder.at(folder), "token").collect(builder, ranks)
         seal(Folder.at(folder), builder)
+        return time.thread_time()
 
     with _peak_memory() as peak, ThreadPoolExecutor(1) as pool:
-        began = time.process_time()
         saving = pool.submit(collect_and_seal)
         while not saving.done():
             before = time.process_time()
             time.sleep(0.01)
             gaps.append(time.process_time() - before)
-        saving.result()
-        return f"save {time.process_time() - began:.1f} s, {peak():.0f} MB, longest hold {max(gaps):.2f} s"
+        return f"save {saving.result():.1f} s, {peak():.0f} MB, longest hold {max(gaps):.2f} s"
 
 
 def _open(folder: Path, ranks: int, flat: bool) -> str:
     shards = {key: _shard(shape, ranks, ranks // 5, flat) for key, shape in _shapes_of_8b().items()}
     with _peak_memory() as peak:
-        began = time.process_time()
+        began = time.thread_time()
         manifest = Manifest.decode((folder / MANIFEST).read_bytes(), str(folder))
         for key, shard in shards.items():
             list(tensor_files.plan_reads(manifest.tensors[key], shard.boxes))
-        return f"resume {time.process_time() - began:.1f} s, {peak():.0f} MB"
+        return f"resume {time.thread_time() - began:.1f} s, {peak():.0f} MB"
 
 
 def bookkeeping(inputs: _Inputs, ranks: int, flat: bool = False) -> str:
