@@ -110,7 +110,7 @@ def _stand_in_for_cuda(device: FakeDevice) -> None:
             return Event()
 
     stream = Stream()
-    torch.accelerator.current_stream = lambda *_: stream  # type: ignore[assignment,return-value]
+    torch.accelerator.current_stream = lambda *_: stream  # type: ignore[assignment]
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         Event=Event,

@@ -30,7 +30,8 @@ def share_blocks(costs: Sequence[float], head_cost: float, stages: int) -> list[
     before = np.cumsum([0.0, *costs])
     spans = before[None, :] - before[:, None]  # By a stage's first block and its end.
     squares = np.where(np.triu(np.ones_like(spans), 1) > 0, spans**2, np.inf)
-    best, starts = np.r_[0.0, np.full(len(costs), np.inf)], []  # By the number of blocks given out so far.
+    best = np.r_[0.0, np.full(len(costs), np.inf)]  # By the number of blocks given out so far.
+    starts: list[np.ndarray] = []
     for _ in range(stages - 1):
         totals = best[:, None] + squares
         best, starts = totals.min(0), [totals.argmin(0), *starts]

@@ -149,7 +149,8 @@ class PipelineFootprint(FsdpFootprint):
         return Held(self._trained * self._master, self._size * self._working) if accumulating else Held()
 
     def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
-        whole, buffers = self.at_rest(accumulating).gradients, self._size * self._working
+        whole = self.at_rest(accumulating).gradients
+        buffers: float = self._size * self._working
         if phase.work == "reduce":
             # The last reduction's input lives until this one starts, and its gradient is gone by then.
             trained = (self._root if phase.place == EMBEDDING else self._block(phase.place)).trained

@@ -109,7 +109,8 @@ def with_bubble(parallel: ParallelConfig, micro_batches: int) -> float:
 def _busiest_heads(heads: int, key_heads: int, context: int, tensor: int) -> float:
     """The most query heads that a rank attends with, over the mean."""
     hands = deal_heads(heads, key_heads, tensor)
-    most = max(len(own.queries) for hand in hands for own in deal_heads(*map(len, hand), context))
+    dealt = (deal_heads(len(queries), len(keys), context) for queries, keys in hands)
+    most = max(len(own.queries) for each in dealt for own in each)
     return most * context * tensor / heads
 
 

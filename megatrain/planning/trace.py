@@ -187,7 +187,7 @@ def _few_chunks() -> Iterator[None]:
         return chunks[:2]
 
     def for_all_targets(parts: list[Any]) -> Any:
-        return fused_loss.Scores(*(each if each is None else each.new_empty(targets[0]) for each in parts[0]))
+        return parts[0]._make(each if each is None else each.new_empty(targets[0]) for each in parts[0])
 
     with patch.multiple(
         fused_loss, _chunks=first_chunks, _joined=for_all_targets, _CHUNKS_SUMMED_IN_16_BITS=in_16_bits
