@@ -126,6 +126,8 @@ class Suite:
                     yield self._model.places[id(instance)][0], len(text.encode())
 
     def _reference_answer(self, task: Any, item: dict[str, Any]) -> str:
+        if isinstance(task.config.doc_to_target, int):  # A placeholder, where an answer is judged by rules.
+            return ""
         answer = task.doc_to_target(item)
         if task.config.doc_to_choice is not None and isinstance(answer, int):
             answer = task.doc_to_choice(item)[answer]

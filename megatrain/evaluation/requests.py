@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import derive_seed
 from megatrain.engines.engine import Engine
@@ -65,14 +66,12 @@ class Answerer:
             torch.compiler.set_stance("force_eager") if self.mesh.device.type == "cpu" else nullcontext()
         )
         with evaluating(self.engine.module), eagerly:
-            likelihoods = self._gathered(self._likelihoods(requests.likelihoods))
-            texts = self._gathered(self._texts(requests.generations))
+            likelihoods = _gathered(self._likelihoods(requests.likelihoods), self.mesh.data)
+            texts = _gathered(self._texts(requests.generations), self.mesh.world)
         return Answers(
-            [likelihoods.get(at, (0.0, True)) for at in range(len(requests.likelihoods))], [*texts.values()]
+            [likelihoods.get(at, (0.0, True)) for at in range(len(requests.likelihoods))],
+            [texts[at] for at in range(len(requests.generations))],
         )
-
-    def _gathered(self, own: Iterator[tuple[int, Any]]) -> dict[int, Any]:
-        return dict(sorted(tuple(each) for part in self.mesh.data.gather(list(own)) for each in part))  # type: ignore[misc]
 
     def _likelihoods(self, pairs: list[tuple[list[int], list[int]]]) -> Iterator[tuple[int, Any]]:
         by_context: dict[tuple[int, ...], list[int]] = {}
@@ -91,7 +90,7 @@ class Answerer:
             for places in by_context.values()
             for part in _filled(places, lambda at: len(pairs[at][1]), self.micro_batch_tokens)
         ]
-        for batch in self._batches(items, tokens, self.micro_batch_tokens):
+        for batch in self._batches(items, tokens, self.micro_batch_tokens, self.mesh.data):
             groups = [
                 Group(_ids(pairs[places[0]][0]), [_ids(pairs[at][1]) for at in places]) for places in batch
             ]
@@ -105,17 +104,23 @@ class Answerer:
                 yield place, (total, bool(is_likeliest_N[start:end].all()))
 
     def _texts(self, generations: list[Generation]) -> Iterator[tuple[int, str]]:
+        """A sampler needs no other rank's help, so the ranks that split a model share these out too."""
         by_rules: dict[tuple[Any, ...], list[int]] = {}
         for place, each in enumerate(generations):
             by_rules.setdefault((tuple(each.until), *each[2:]), []).append(place)
         added = self.tokenizer.get_added_vocab()
-        for (until, length, *drawing), places in by_rules.items():
+        for (until, length, temperature, top_k, top_p), places in by_rules.items():
             assert self.sampler is not None
             stop_ids = (*self.stop_ids, *(added[text] for text in until if text in added))
-            rules = SamplingRules(length, stop_ids, *drawing, has_ended=partial(self._has_ended, until))  # type: ignore[misc]
+            rules = SamplingRules(
+                length, stop_ids, temperature, top_k, top_p, has_ended=partial(self._has_ended, until)
+            )
             limit = _DECODED_PER_TRAINED * self.micro_batch_tokens
             for batch in self._batches(
-                places, lambda at: len(generations[at].prompt) + generations[at].max_new_tokens, limit
+                places,
+                lambda at: len(generations[at].prompt) + generations[at].max_new_tokens,
+                limit,
+                self.mesh.world,
             ):
                 requests = [
                     Request(_ids(generations[at].prompt), [derive_seed("benchmark", at)]) for at in batch
@@ -131,13 +136,18 @@ class Answerer:
         # A token has at least a byte, so only the last ones need decoding until an end seems to have come.
         return bool(until) and has_end(ids[-new - max(len(end.encode()) for end in until) :]) and has_end(ids)
 
-    def _batches(self, items: list[T], tokens: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+    def _batches(
+        self, items: list[T], tokens: Callable[[T], int], limit: float, ranks: Ranks
+    ) -> Iterator[list[T]]:
         """This rank's share. Every rank gets the same number of batches, so the last may be empty."""
-        ranks = self.mesh.data
         own = _filled(sorted(items, key=tokens, reverse=True)[ranks.rank :: ranks.size], tokens, limit)
-        for index in range(max(ranks.gather_integers([len(own)]))[0]):
+        for index in range(ranks.reduce_integers([len(own)], "max")[0]):
             self.check_stop()
             yield own[index] if index < len(own) else []
+
+
+def _gathered(own: Iterator[tuple[int, Any]], ranks: Ranks) -> dict[int, Any]:
+    return {place: answer for part in ranks.gather(list(own)) for place, answer in part}
 
 
 def _filled(items: list[T], size: Callable[[T], int], limit: float) -> list[list[T]]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatrain.kernels.fused_loss import Gradients, Head, chunks_of, score_logits
+from megatrain.kernels.fused_loss import Gradients, Head, chunks_of
 
 
 class Prediction(NamedTuple):
@@ -36,7 +36,8 @@ class Prediction(NamedTuple):
         parts = []
         for chunk in chunks_of(self.hidden_NE, self.vocabulary):
             logits, targets = _logits(self.matmul(chunk), self.head)[0], targets_N[chunk]
-            log_probs = score_logits(logits, targets, entropy=False).log_probs_N
+            # Not logsumexp, which rounds otherwise: a long answer's sum would leave the harness's own.
+            log_probs = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
             parts.append(torch.stack([log_probs, (logits.argmax(-1) == targets).float()], 1))
         return torch.cat(parts)
 

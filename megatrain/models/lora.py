@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,10 @@ from megatrain.errors import UserError
 # in its Instruct model; GPT-2's unseen tokens have 0.06, and ordinary ones over 0.3.
 _INDISTINCT = 0.08
 _ROWS_AT_ONCE = 4096
+
+
+# Its advice is for peft's own merge. Ours unties the two weights.
+warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`", module="peft")
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, left_out: re.Pattern[str] | None = None) -> bytes:

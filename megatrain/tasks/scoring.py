@@ -58,7 +58,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
                 "As in the run, at most %d batches are scored; --eval.max_batches null scores all.",
                 config.eval.max_batches,
             )
-        benchmarks = Benchmarks(task, config, mesh.world) if config.eval.benchmarks else None
+        benchmarks = Benchmarks(task, config, mesh) if config.eval.benchmarks else None
         learners, bad_rows = (
             task.build_learners(Runtime(config, mesh)),
             BadRowBook(config.data.max_bad_rows, None),

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, cast
 
+import torch
+
 from megatrain.config.schema import Config
-from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.evaluation.requests import Answerer, Answers, Generation, Requests
 from megatrain.training.language_task import LanguageTask
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from megatrain.evaluation.harness import Suite
 
 _MOST_GATHERED = 4e9
-"""Parameters. A larger model writes its answers on the shards, unless it is split."""
+"""Parameters. A larger model writes its answers on the shards."""
 _FEWEST_TOKENS = 256
 
 
@@ -33,8 +35,9 @@ def load_suite(task: Task, config: Config) -> "Suite":
 class Benchmarks:
     """The first rank holds the harness's tasks, and every rank their token ids."""
 
-    def __init__(self, task: Task, config: Config, world: Ranks) -> None:
+    def __init__(self, task: Task, config: Config, mesh: Mesh) -> None:
         """Collective."""
+        world = mesh.world
         self._task, self._config, self._world = cast(LanguageTask, task), config, world
         with world.together():
             self._suite = suite = load_suite(task, config) if world.is_first else None
@@ -43,15 +46,26 @@ class Benchmarks:
         )
         self._requests = Requests(likelihoods, [Generation(*each) for each in generations])
         self.higher_is_better: dict[str, bool | None] = directions
+        with world.together():
+            self._gathers = bool(generations) and self._gathers_weights(mesh)
+
+    def _gathers_weights(self, mesh: Mesh) -> bool:
+        """To write answers. A split model can't write on its shards."""
+        size, device = sum(each.numel() for each in self._task.model().parameters()), mesh.device
+        if not mesh.splits_model:
+            return size <= _MOST_GATHERED and self._config.rl.sampler != "sharded"
+        if device.type == "cuda" and 2 * size > torch.cuda.get_device_properties(device).total_memory:
+            raise UserError(
+                "eval.benchmarks: a split model writes answers from a whole copy, which this GPU can't hold; "
+                "score those tasks with `megatrain eval` and no split"
+            )
+        return True
 
     def attach(self, learner: Learner) -> None:
         """Collective, before the random generators are set."""
         self._learner, self._sampler = learner, None
         if self._requests.generations:
-            rl, size = self._config.rl, sum(each.numel() for each in self._task.model().parameters())
-            is_split = self._task.runtime.mesh.splits_model
-            gathered = is_split or (size <= _MOST_GATHERED and rl.sampler != "sharded")
-            self._sampler = self._task.sampler_of(learner, rl.max_sequences, gathered)
+            self._sampler = self._task.sampler_of(learner, self._config.rl.max_sequences, self._gathers)
 
     def answers(self, check_stop: Callable[[], None] = lambda: None) -> Answers:
         """Collective."""

@@ -53,7 +53,7 @@ class Evaluator:
 
     def _check_stop(self, stop_request: Callable[[], str | None]) -> None:
         own = REASONS.index(reason) if (reason := stop_request()) else -1
-        if (stop := max(self._mesh.world.gather_integers([own]))[0]) >= 0:
+        if (stop := self._mesh.world.reduce_integers([own], "max")[0]) >= 0:
             raise StopAgreed(REASONS[stop])
 
     def _losses(self, step: int, stop_request: Callable[[], str | None]) -> dict[str, Any]:

@@ -204,7 +204,7 @@ class _Run:
                     f"resume: {checkpoint.path} is already at this run's end; raise train.max_steps"
                 )
             return self._finish(was_finished=True)
-        benchmarks = Benchmarks(self._task, config, self._ranks) if config.eval.benchmarks else None
+        benchmarks = Benchmarks(self._task, config, self._mesh) if config.eval.benchmarks else None
         best = Best(config, self._ranks, benchmarks.higher_is_better if benchmarks else {})
         self._owns_status = True
         self._ranks.on_rank_zero(lambda: self._open_records(runtime))

@@ -208,7 +208,13 @@ WORKLOADS = {
         "rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, samples=True, loss_tolerance=0.05
     ),
     "distill": Workload(
-        "distill", 8, 5e-5, _student(_conversations), (Side("TRL, GKD", "peers:gkd"), _EAGER)
+        "distill",
+        8,
+        5e-5,
+        _student(_conversations),
+        (Side("TRL, GKD", "peers:gkd"), _EAGER),
+        steps=4,
+        warmup=1,
     ),
     # The sides draw different samples, and a step's divergence varies with them.
     "on_policy": Workload(
@@ -217,7 +223,8 @@ WORKLOADS = {
         5e-5,
         _student(_prompts),
         (Side("TRL", "peers:distill"), _EAGER),
-        steps=4,
+        steps=3,
+        warmup=1,
         samples=True,
         loss_tolerance=0.15,
     ),
