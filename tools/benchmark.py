@@ -8,7 +8,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 STAGES = ("pretrain", "sft", "dpo", "grpo")
 COMPARISONS = (*STAGES, "distill", "on_policy", "moe", "hybrid", "hybrid_sft", "ranks", "length", "llama1b")
-OTHERS = ("splits", "stream", "scale", "resume", "save", "plan", "optimizers", "balancing", "eval", "images")
+OTHERS = (
+    "splits",
+    "budget",
+    "stream",
+    "scale",
+    "resume",
+    "save",
+    "plan",
+    "optimizers",
+    "balancing",
+    "eval",
+    "images",
+)
 
 
 def main(arguments: list[str]) -> None:
