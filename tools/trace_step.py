@@ -33,7 +33,7 @@ class Traced(NamedTuple):
     waits: list[str]
 
 
-class _Unchecked(Runtime):
+class Unchecked(Runtime):
     """Without the checks at start-up, which compare values."""
 
     def spec_of(self, task: Any) -> ModelSpec:
@@ -51,7 +51,7 @@ def trace_step(config: Config, rank: int, ranks: int) -> Traced:
     task = Pretrain().for_planning(config, starting_model(config, chat=False)[0])
     with fake_cluster(rank, ranks, min(8, ranks)) as (mesh, device):
         mesh = mesh.split(**config.parallel.degrees)
-        task.runtime = _Unchecked(config, mesh)
+        task.runtime = Unchecked(config, mesh)
         learner = task.runtime.learner(task)
         positions = np.arange(config.data.seq_len)
         indices = list(range(mesh.data.rank, config.train.batch_size_at(1), mesh.data.size))
