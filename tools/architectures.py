@@ -176,7 +176,7 @@ def _step_and_compare(folder: Path, flags: Sequence[str]) -> None:
     with torch.no_grad():
         ids = max((ids for ids, _ in _documents(folder)), key=len)[None]
         logits = [model(input_ids=ids, use_cache=False).logits for model in (plain, exported)]
-    assert torch.allclose(*logits, atol=1e-4), "with the same weights, the export's config gives other logits"
+    assert torch.allclose(logits[0], logits[1], atol=1e-4), "the export's config gives other logits"
 
 
 def _load(folder: Path) -> Any:

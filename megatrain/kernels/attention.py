@@ -195,7 +195,7 @@ def _flex(
     def cap(score: Tensor, *_: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap) if softcap else score
 
-    attend = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    attend: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
     options: dict[str, Any] = {"score_mod": cap, "block_mask": mask, "scale": scale, "enable_gqa": True}
     if sinks_H is None:
         return attend(query, key, value, **options)

@@ -31,7 +31,8 @@ def split_experts(model: nn.Module, peers: Peers) -> Cuts:
         cuts |= {each: Cut(0, shares) for each in experts.parameters() if each.ndim > 1}
         experts.num_experts = len(shares[peers.rank])
         experts.forward = partial(_through_all_ranks, experts.forward, count, peers)
-        for adapter in model.get_submodule(mixture.name).experts.modules():
+        adapter: Any
+        for adapter in model.get_submodule(f"{mixture.name}.experts").modules():
             if hasattr(adapter, "get_delta_factors"):
                 adapter.get_delta_factors = partial(
                     _own_factors, adapter.get_delta_factors, shares[peers.rank]

@@ -83,14 +83,14 @@ class FsdpFootprint:
         self.host = 0 if on_device else weights + (1 + model.optimizer.states) * masters
 
     def at_rest(self, accumulating: bool) -> Held:
-        """Unsharded, the working copy stays from one micro-batch to the next."""
+        """Unless it is resharded, the working copy stays from one micro-batch to the next."""
         if not accumulating:
             return Held()
-        return Held(self._gradients, 0 if self._is_sharded else self._size * self._working)
+        return Held(self._gradients, 0 if self._reshards else self._size * self._working)
 
     def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
         gradients = self._gradients * (1 if accumulating else reduced)
-        gathered = self._size if accumulating and not self._is_sharded else self._gathered(phase)
+        gathered = self._size if accumulating and not self._reshards else self._gathered(phase)
         buffers: float = (gathered + self._in_transit(phase)) * self._working
         if phase.work == "backward":  # A reduction's input lives until the next one starts.
             buffers += self._block(phase.place + 1).trained * self._master
@@ -130,7 +130,7 @@ class FsdpFootprint:
 
     def update_traffic(self, micro_batches: int) -> Traffic:
         ranks, shards, gradients = self._hardware.ranks, self._shards, self._trained * self._master
-        each = (1 + self._reshards) * self._size * self._working + gradients
+        each = (2 if self._reshards else 1 / micro_batches) * self._size * self._working + gradients
         among = {ranks: 2 * ring(gradients / shards, ranks // shards)}
         among[shards] = among.get(shards, 0) + micro_batches * ring(each, shards)
         return Traffic(among, micro_batches * each / shards * self._config.cpu_offload)
@@ -140,6 +140,27 @@ class FsdpFootprint:
         return Traffic(
             {self._shards: ring(size, self._shards)}, size / self._shards * self._config.cpu_offload
         )
+
+
+class LoneFootprint(FsdpFootprint):
+    """One rank gathers and reduces nothing. In mixed precision it keeps a working copy of what it trains."""
+
+    has_whole_weights = True
+
+    def __init__(
+        self, model: PlannedModel, config: FsdpConfig, shards: int, precision: Precision, hardware: Hardware
+    ) -> None:
+        super().__init__(model, config, shards, precision, hardware)
+        self.weights += self._trained * self._working * (precision.working != precision.master)
+
+    def at_rest(self, accumulating: bool) -> Held:
+        return Held(self._gradients * accumulating)
+
+    def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
+        return Held(self._gradients * (1 if accumulating else reduced))
+
+    def in_inference(self) -> float:
+        return 0
 
 
 class PipelineFootprint(FsdpFootprint):

@@ -14,7 +14,7 @@ from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.precision import Precision
-from megatrain.planning.footprint import Footprint, FsdpFootprint, PipelineFootprint
+from megatrain.planning.footprint import Footprint, FsdpFootprint, LoneFootprint, PipelineFootprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.zero_footprint import zero_footprint
@@ -66,9 +66,11 @@ def _sharding_name(config: Config, hardware: Hardware) -> str:
 
 def footprint(model: PlannedModel, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
     """It raises what the engine would, for a layout that can't run."""
+    is_lone = hardware.ranks == 1 and not config.fsdp.cpu_offload
     hardware = _sharding_ranks(config, hardware)
     if config.engine == "fsdp":
         kind = PipelineFootprint if model.parallel.pipeline > 1 else FsdpFootprint
+        kind = LoneFootprint if is_lone else kind
         return kind(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
     mesh = Mesh.data_parallel(
         Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host

@@ -185,5 +185,5 @@ class Balancer:
 def _keep_biases_as_buffers(mixtures: list[Mixture]) -> None:
     """Some are frozen parameters, which an engine would shard, and keep in too few bits for small moves."""
     for owner, name in (each.bias for each in mixtures if each.bias):
-        if name in owner._parameters:
-            owner.register_buffer(name, torch.zeros(owner._parameters.pop(name).shape))
+        if (parameter := owner._parameters.pop(name, None)) is not None:
+            owner.register_buffer(name, torch.zeros(parameter.shape))

@@ -1,7 +1,8 @@
 """What costs time in a GPU's step, counted without a GPU, for each stage and split.
 
 Waits, collectives and copies are those of the real engine on fake CUDA tensors. Graph breaks and
-recompilations are counted on the CPU, over steps whose documents have other lengths. RL's sampler isn't in it.
+recompilations are counted on the CPU, over steps whose documents have other lengths.
+RL's sampler is left out.
 """
 
 import argparse
@@ -125,7 +126,7 @@ def _on_fake_cuda(stage: str, config: Config, ranks: int) -> Budget:
 
 
 def _compiled(stage: str, config: Config, ranks: int) -> tuple[int, int]:
-    """Graph breaks, and graphs compiled after warm-up. The other ranks are fake, so the values mean nothing."""
+    """Graph breaks, and graphs compiled after warm-up. With fake peers, the values mean nothing."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     mesh = Mesh.data_parallel(Ranks(0, ranks, dist.group.WORLD, dist.group.WORLD), torch.device("cpu"), ranks)
     counters, graphs = torch._dynamo.utils.counters, []
@@ -152,7 +153,7 @@ def _in_own_process(count: Callable[..., Any], stage: str, layout: str, precisio
         settings = {"model.path": folder, "data.train": "unread", "precision": precision, "compile": False}
         settings |= {"train.micro_batch_size": 1, "data.seq_len": 128}
         config = resolve_config(stage, nest(settings)).model_copy(
-            update={"parallel": ParallelConfig(**split)}
+            update={"parallel": ParallelConfig.model_validate(split)}
         )
         with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.apply(count, (stage, config, ranks))
@@ -171,9 +172,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--precision", default="amp_bf16")
     options = parser.parse_args(arguments)
-    print(
-        "| Stage | Layout | Waits | Collectives | Copied, over the fp32 weights | Graph breaks | Recompilations |"
-    )
+    print("| Stage | Layout | Waits | Collectives | Copied / fp32 weights | Graph breaks | Recompilations |")
     print("|---" * 7 + "|")
     for stage in options.stages:
         for layout in LAYOUTS:

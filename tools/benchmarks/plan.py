@@ -156,7 +156,7 @@ def write_models(folder: Path, width: int, layers: int) -> None:
     tokens = {"vocab_size": 16 * width, "bos_token_id": None, "eos_token_id": None}
     sizes = tokens | {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": width // 64}
     gated = sizes | {"num_key_value_heads": width // 128, "head_dim": 64, "intermediate_size": 3 * width}
-    architectures = {
+    architectures: dict[str, Any] = {
         "llama": gated | {"tie_word_embeddings": True},
         "qwen3": gated,
         "gpt2": sizes,

@@ -110,7 +110,10 @@ def count_messages(text: Path, folder: Path) -> None:
         run = folder / str(index)
         own = {"output_dir": run, "parallel": split, "train": step, "precision": "fp32", "optim.warmup": 0}
         train_on(ranks, Counted(), settings, own)
-        sent, (calls, size) = json.loads((run / "messages.json").read_text()), least(ParallelConfig(**split))
+        sent, (calls, size) = (
+            json.loads((run / "messages.json").read_text()),
+            least(ParallelConfig.model_validate(split)),
+        )
         print(f"| {_named(split)} | {sent['calls']} | {calls} | {sent['bytes']:,} | {size:,} |", flush=True)
 
 
