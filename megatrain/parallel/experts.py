@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional as F
 
@@ -19,7 +19,7 @@ from megatrain.parallel.heads import deal
 from megatrain.parallel.tensor import Cut, Cuts
 
 
-def split_experts(model: nn.Module, peers: Peers) -> Cuts:
+def split_experts(model: Any, peers: Peers) -> Cuts:
     """Put the exchange into a meta model, and say how its experts' weights are to be cut."""
     cuts: Cuts = {}
     for mixture in find_mixtures(model):
