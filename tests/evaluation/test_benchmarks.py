@@ -152,20 +152,23 @@ def test_keep_best_follows_a_benchmark_or_any_other_figure_across_a_resume(asset
     shared = {"eval.every": 1, "checkpoint.keep": 1, "optim.lr": 0.2, "train.max_steps": 6}
     by_benchmark = settings_for(assets, "pretrain", tmp_path / "a", shared | named(folder, "cloze"))
     by_benchmark |= {"checkpoint.keep_best": figure}
-    by_norm = settings_for(
-        assets, "pretrain", tmp_path / "b", shared | {"checkpoint.keep_best": "max:grad_norm"}
+    by_rate = settings_for(
+        assets,
+        "pretrain",
+        tmp_path / "b",
+        shared | {"checkpoint.keep_best": "max:lr", "optim.schedule": "linear"},
     )
     errors = attempt(
         1,
         *(
             by_benchmark | {"checkpoint.keep_best": "benchmark/cloze/ac"},
-            by_norm | {"checkpoint.keep_best": "lr"},
+            by_rate | {"checkpoint.keep_best": "lr"},
         ),
-        *(by_benchmark | {"train.stop_after": 4}, by_benchmark, by_norm),
+        *(by_benchmark | {"train.stop_after": 4}, by_benchmark, by_rate),
     )
     assert "benchmark/cloze/acc" in errors[0] and "min:lr or max:lr" in errors[1] and errors[2:] == [None] * 3
-    bits, norms = column(tmp_path / "a", figure), column(tmp_path / "b", "grad_norm")
-    best = bits.index(min(bits)) + 1, norms.index(max(norms)) + 1
+    bits, rates = column(tmp_path / "a", figure), column(tmp_path / "b", "lr")
+    best = bits.index(min(bits)) + 1, rates.index(max(rates)) + 1
     assert max(best) < 6
     assert (saved_steps(tmp_path / "a"), saved_steps(tmp_path / "b")) == ([best[0], 6], [best[1], 6])
 

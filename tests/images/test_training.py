@@ -66,7 +66,7 @@ def plain_run(stage, run, family, folder, records, model=None):
 
 
 @pytest.mark.parametrize(
-    "family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.sweep) for each in FAMILIES[2:])]
+    "family", [*FAMILIES[:1], *(pytest.param(each, marks=pytest.mark.sweep) for each in FAMILIES[1:])]
 )
 def test_each_family_on_both_engines_where_only_some_ranks_have_images(tmp_path, family, capsys):
     chats, pairs = write_records(tmp_path)
@@ -155,6 +155,7 @@ def test_adapters_on_the_tower_if_asked_with_a_rate_of_their_own(tmp_path):
     torch.testing.assert_close(load_whole(tmp_path / "1/final")(**inputs).logits, model(**inputs).logits)
 
 
+@pytest.mark.sweep
 def test_splits_train_the_whole_model_on_text_and_refuse_images_by_name(tmp_path):
     chats, _ = write_records(tmp_path, [0] * 12 + [1])
     shared = save_family("qwen3_vl", tmp_path / "model") | IN_ORDER

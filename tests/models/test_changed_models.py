@@ -24,7 +24,7 @@ class Squashed(megatrain.LanguageTask):
         return -model.log_probs(batch).sum()
 
 
-@pytest.mark.parametrize("stage", ["sft", "dpo"])
+@pytest.mark.parametrize("stage", ["sft", pytest.param("dpo", marks=pytest.mark.sweep)])
 def test_an_adapter_on_the_output_layer_trains_as_in_peft(assets, tmp_path, stage):
     changes = STEADY | {
         "model.path": str(assets / "qwen3"),

@@ -94,6 +94,7 @@ def train_stages(runs):
         megatrain.train(stage, run)
 
 
+@pytest.mark.sweep
 def test_muon_adapters_fresh_weights_and_other_stages_do_as_they_do_unsplit(assets, tmp_path):
     lora = {"lora.rank": 2, "lora.targets": ["q_proj", "experts.gate_up_proj", "experts.down_proj"]}
     rl = {"rl.reward": f"{tmp_path / 'reward.py'}:score", "rl.group_size": 2, "rl.max_new_tokens": 4}

@@ -27,6 +27,7 @@ def compile_and_count(*runs):
     return torch._dynamo.utils.counters["graph_break"], torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.sweep
 def test_compiled_blocks(assets, tmp_path):
     layout = split(context=2, tensor=2) | {"compile": True, "model.activation_checkpointing": "full"}
     model = saved_model(assets, tmp_path / "model", "llama", num_hidden_layers=4)
@@ -65,6 +66,7 @@ def test_sixteen_bits_stay_within_their_rounding(assets, tmp_path, precision, dt
         ), run
 
 
+@pytest.mark.sweep
 def test_float8_is_as_close_to_bf16_as_it_is_unsplit(assets, tmp_path):
     shared = saved_model(assets, tmp_path / "model", "qwen3", intermediate_size=64)
     shared |= {"precision": "amp_bf16", "model.float8": True, "train.max_steps": 1}

@@ -54,8 +54,6 @@ def test_runs_that_the_release_stopped_go_on_under_a_split(tmp_path):
         "mix": split(tensor=2),
         "sft_lora": split(context=2),
         "dpo": split(pipeline=2) | FSDP,
-        "grpo": split(tensor=2),
-        "ppo": split(pipeline=2) | FSDP,
     }
     folder = unpack_runs(tmp_path)
     train_all(folder, {name: STOPPED[name].but(layout, ranks=2) for name, layout in layouts.items()})

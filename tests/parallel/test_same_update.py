@@ -34,7 +34,7 @@ def check(assets, folder, model, layouts_by_ranks, stage="pretrain"):
     assert_plain_update(every, plain)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3", marks=pytest.mark.sweep), "gemma3_text"])
 def test_each_split_and_each_pair(assets, tmp_path, family):
     check(assets, tmp_path, saved_model(assets, tmp_path / "model", family), {2: ON_TWO, 4: ON_FOUR})
 

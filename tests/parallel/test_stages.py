@@ -23,7 +23,7 @@ def runs_of(assets, folder, stage, shared, layouts):
 
 
 @pytest.mark.parametrize("adapters", [{}, {"lora.rank": 2}], ids=["full", "lora"])
-@pytest.mark.parametrize("stage", ["sft", "dpo", "reward"])
+@pytest.mark.parametrize("stage", ["sft", "dpo", pytest.param("reward", marks=pytest.mark.sweep)])
 def test_tuning_gives_the_plain_update(assets, tmp_path, stage, adapters):
     shared = adapters | {"data.shuffle": False, "train.max_steps": 4}
     layouts = [{"train.stop_after": 0}, *SPLITS, split(tensor=2) | ZERO[3]]

@@ -162,7 +162,10 @@ class Team:
         """The items with the long ones cut, so that a book is spread out; and a number that names each."""
         layout, items = self._layout, list(window.items)
         units = np.repeat(*np.array(window.takes, np.int64).reshape(-1, 2).T).astype(np.uint64)
-        names = (units << np.uint64(44)) + np.array([item.at for item in items], np.uint64)
+        # By number where a unit is read from its start, so a small file's line ends don't change the order.
+        counted = [number for _, count in window.takes for number in range(count)]
+        places = [item.at for item in items] if window.address.window else counted
+        names = (units << np.uint64(44)) + np.array(places, np.uint64)
         if layout.row_bytes is None:
             return items, names
         rows = _MOST_PIECE_BYTES // layout.row_bytes

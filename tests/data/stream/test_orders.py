@@ -38,7 +38,7 @@ def digest_of_batches(folder, **how):
     return digest.hexdigest()[:16]
 
 
-@pytest.mark.parametrize(("order", "digest"), [(1, "300793b76fef91ef"), (2, "8bc2950fb8645c71")])
+@pytest.mark.parametrize(("order", "digest"), [(1, "300793b76fef91ef"), (2, "16cb6af84c2cdb9c")])
 def test_an_order_never_changes(tmp_path, small_windows, order, digest):
     assert digest_of_batches(tmp_path, order=order) == digest
 
