@@ -26,6 +26,7 @@ _CONTEXT.set_forkserver_preload(
             "deepspeed",
             "peft",
             "pytest",
+            "torch._inductor.compile_fx",
             "torch.utils.tensorboard",
             "transformers.models.llama.modeling_llama",
         ),

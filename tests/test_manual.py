@@ -30,6 +30,7 @@ def readme_commands(*programs):
     return [words for words in commands if words and words[0] in programs]
 
 
+@pytest.mark.sweep
 def test_the_readmes_demos_train_under_both_launchers(tmp_path):
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     for launcher, *rest in readme_commands("deepspeed", "torchrun"):

@@ -3,7 +3,11 @@
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import megatrain.cli.train
+import megatrain.engines.deepspeed
+import megatrain.engines.lone
 import megatrain.planning.automatic
+import megatrain.tasks.dpo
+import megatrain.tasks.rl.task
 import megatrain.tasks.sft  # noqa: F401
 from megatrain.config.loading import build_config
 

@@ -61,7 +61,10 @@ def biases(weights):
     return {name: each for name, each in weights.items() if "e_score" in name}
 
 
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(each, marks=[pytest.mark.sweep] * (each in ("mixtral", "qwen3_moe"))) for each in CASES],
+)
 def test_four_ranks_give_the_plain_update_and_bias(assets, tmp_path, family):
     changes, (rule, options), layouts = CASES[family]
     runs = runs_of(assets, tmp_path, {"model.path": saved_model(assets, family)} | changes, layouts)

@@ -50,7 +50,10 @@ def test_muon_orthogonalizes_whole_matrices(assets, tmp_path):
         assert relative_error(tensors(run["output_dir"]), expected, initial) < torch.finfo(torch.bfloat16).eps
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("amp_bf16", torch.bfloat16), ("amp_fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [pytest.param("amp_bf16", torch.bfloat16, marks=pytest.mark.sweep), ("amp_fp16", torch.float16)],
+)
 def test_sixteen_bits_stay_within_their_rounding(assets, tmp_path, precision, dtype):
     layouts = [{}, *SPLITS, *(split(tensor=2) | ZERO[stage] for stage in range(4))]
     whole, *runs = runs_of(

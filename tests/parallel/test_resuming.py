@@ -1,5 +1,6 @@
 """A run goes on from any split and engine under any other."""
 
+import pytest
 import torch
 
 from megatrain.checkpoint.reader import Checkpoint
@@ -38,6 +39,7 @@ def test_one_run_walks_through_every_split_and_both_engines(assets, tmp_path):
     )
 
 
+@pytest.mark.sweep
 def test_initial_weights_are_the_same_on_every_layout(assets, tmp_path):
     fresh = {"model.from_scratch": True, "train.stop_after": 0}
     layouts = [{}, split(tensor=4), split(tensor=2, pipeline=2), split(tensor=2) | ZERO[3]]

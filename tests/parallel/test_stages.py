@@ -32,6 +32,7 @@ def test_tuning_gives_the_plain_update(assets, tmp_path, stage, adapters):
     assert_plain_update(runs, plain_run(stage, start, tmp_path / "0"))
 
 
+@pytest.mark.sweep
 def test_adapters_on_the_embeddings_and_the_output_layer(assets, tmp_path):
     shared = {"model.path": str(assets / "qwen3"), "lora.rank": 2}
     shared["lora.targets"] = ["embed_tokens", "k_proj", "lm_head"]
@@ -40,6 +41,7 @@ def test_adapters_on_the_embeddings_and_the_output_layer(assets, tmp_path):
     assert_plain_update(runs, plain_run("sft", start, tmp_path / "0"))
 
 
+@pytest.mark.sweep
 def test_distillation_gives_the_plain_update(assets, tmp_path):
     teacher = saved_model(assets, tmp_path / "teacher", "qwen3", vocab_size=385)["model.path"]
     runs = runs_of(assets, tmp_path, "distill", {"distill.teacher": teacher}, SPLITS)

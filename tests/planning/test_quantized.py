@@ -7,6 +7,7 @@ from tools.benchmarks.plan import Case, config_of, planned, write_models
 LORA = {"lora.rank": 4, "model.activation_checkpointing": "full"}
 
 
+@pytest.mark.sweep
 def test_a_4_bit_base_is_planned_within_15_percent(tmp_path):
     write_models(tmp_path, width=256, layers=8)
     case, plain = (Case("sft", "llama", 2, LORA | each) for each in ({"model.quantize": "nf4"}, {}))

@@ -61,6 +61,7 @@ def test_a_recipe_fits_its_gpus_in_its_own_layout(name):
     assert planner.configured().is_usable and planner.is_traced
 
 
+@pytest.mark.sweep
 def test_the_command_plans_70b_on_512_ranks_without_data_weights_or_tokenizer(capsys):
     model = ["--model.path", "configs/recipes/architectures/llama-70b"]
     cluster = [

@@ -134,6 +134,7 @@ def _train_and_score(run):
     return score_model(None, run["output_dir"], {})
 
 
+@pytest.mark.sweep
 def test_a_share_of_own_replies_is_the_same_on_every_layout(assets, tmp_path, settings):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a cat"}\n{"prompt": "the dog", "completion": "a"}\n')
     own = {"distill.on_policy": 0.4, "rl.max_new_tokens": 5, "data.eval": str(tmp_path / "prompts.jsonl")}

@@ -156,10 +156,10 @@ def test_starting_weights_are_the_constructors_own(monkeypatch, most_bytes):
         return model
 
     monkeypatch.setattr(building, "MOST_BYTES_IN_MEMORY", most_bytes)
-    spec, weights = building.build_spec(Changed(model=construct, blocks=list), seed=3)
+    spec = building.construct_spec(construct, list, 3, torch.float32)
     seed_generators(3, "model")
     expected = dict(construct().named_parameters())
-    actual = dict(weights(list(expected)))
+    actual = dict(spec.weights(list(expected)))
     assert_identical(actual, expected)
     assert actual["1.weight"].untyped_storage().resizable() == bool(most_bytes)  # A mapped file's is not.
     assert all(parameter.is_meta for parameter in spec.module.parameters())
