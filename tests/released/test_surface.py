@@ -43,7 +43,9 @@ def observed(folder):
 @pytest.mark.parametrize("case", [*TRAINING, *COMMANDS, "help", "choices"])
 def test_what_worked_in_the_release_gives_the_same_settings_files_and_output(recorded, observed, case):
     assert isinstance(observed[case], dict), observed[case]
-    assert {key: observed[case].get(key, "absent") for key in recorded[case]} == close_to(recorded[case])
+    # Checkpoint format 2 keeps the generators in each rank's file, so that the state doesn't grow with them.
+    expected = {key: value for key, value in recorded[case].items() if key != "state.random"}
+    assert {key: observed[case].get(key, "absent") for key in expected} == close_to(expected)
 
 
 def test_a_copy_of_the_slurm_script_stops_the_run_when_time_is_up_and_requeues(folder, tmp_path):
