@@ -16,7 +16,7 @@ from megatrain.engines.gradients import excess_over, squared_norm
 from megatrain.engines.pieces import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
 from megatrain.errors import UserError
-from megatrain.models.spec import ModelSpec, set_storage, stored_as
+from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
 T = TypeVar("T")
 
@@ -72,9 +72,7 @@ class DeepSpeedEngine:
             )
             if self._stage == 3:
                 internals.partition(self._deepspeed, parameter, config, self._mpu)
-        for owner in self.module.modules():
-            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-                setattr(owner, name, buffer.to(device))
+        move_buffers(self.module, device)
 
     def _build_root(self, spec: ModelSpec) -> Root:
         """DeepSpeed sees the blocks as leaves and all other parameters as the root's own.

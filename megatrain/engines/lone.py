@@ -14,7 +14,7 @@ from megatrain.engines.engine import EngineSettings, OptimizerFactory, Update
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.gradients import squared_norm
 from megatrain.engines.updates import Updates
-from megatrain.models.spec import ModelSpec, set_storage
+from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class LoneEngine(Updates):
         self.shards: dict[str, LocalShard] = {}
         self.frozen_shards: dict[str, LocalShard] = {}
         for name, parameter in self._parameters.items():
-            dtype = precision.working if parameter.is_floating_point() else parameter.dtype
+            dtype = stored_as(parameter, precision.working)
             set_storage(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
             holder = parameter.detach().view(parameter.shape or (1,))
             if parameter.requires_grad and self._has_copy:
@@ -42,9 +42,7 @@ class LoneEngine(Updates):
                 parameter.register_post_accumulate_grad_hook(partial(_add_gradient, holder))
             shards = self.shards if parameter.requires_grad else self.frozen_shards
             shards[name] = LocalShard.of_range(tuple(parameter.shape), 0, parameter.numel(), holder)
-        for owner in self.module.modules():
-            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-                setattr(owner, name, buffer.to(device))
+        move_buffers(self.module, device)
         holders = {name: shard.holder for name, shard in self.shards.items()}
         self.optimizer = make_optimizer(holders, spec.shapes) if make_optimizer else None
 

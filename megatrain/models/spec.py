@@ -105,6 +105,12 @@ def stored_as(parameter: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if parameter.is_floating_point() else parameter.dtype
 
 
+def move_buffers(module: nn.Module, device: torch.device) -> None:
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(owner, name, buffer.to(device))
+
+
 def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     return {
         f"{prefix}.{name}".lstrip("."): buffer
