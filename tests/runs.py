@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 import megatrain
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
+from megatrain.errors import UserError
 from megatrain.tasks import load_task
 from tests.ranks import run_on_ranks
 
@@ -57,6 +59,22 @@ def train_here(stage, *runs):
 
 def train(ranks, stage, *runs):
     run_on_ranks(ranks, train_here, stage, *runs)
+
+
+def train_stages(runs):
+    """On each rank: train the pairs of a stage and its settings one after another."""
+    for stage, settings in runs:
+        megatrain.train(stage, settings)
+
+
+def errors_of(runs):
+    """On each rank: the message that refuses each pair of a stage and its settings."""
+    errors = []
+    for stage, settings in runs:
+        with pytest.raises(UserError) as caught:
+            megatrain.train(stage, settings)
+        errors.append(str(caught.value))
+    return errors
 
 
 def as_flags(settings):

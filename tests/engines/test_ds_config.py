@@ -7,7 +7,15 @@ from megatrain.config.loading import flatten, nest
 from megatrain.config.resolve import resolve_config
 from megatrain.errors import UserError
 from tests.ranks import run_on_ranks
-from tests.runs import assert_identical, column, relative_error, settings_for, tensors, train, train_here
+from tests.runs import (
+    assert_identical,
+    column,
+    errors_of,
+    relative_error,
+    settings_for,
+    tensors,
+    train,
+)
 
 ALL_AUTO = {
     "fp16": {
@@ -82,15 +90,6 @@ def test_every_auto_is_filled_from_our_settings_and_tuning_keys_change_no_update
         assert relative_error(tensors(tmp_path / name), tensors(tmp_path / "shipped")) < 1e-5, name
 
 
-def refusals(*runs):
-    messages = []
-    for settings in runs:
-        with pytest.raises(UserError) as refusal:
-            train_here("pretrain", settings)
-        messages.append(str(refusal.value))
-    return messages
-
-
 def test_what_deepspeed_refuses_is_one_line_that_names_the_cause(assets, tmp_path):
     cases = {
         "stage_three: it has no such key": {"zero_optimization.stage_three": 1},
@@ -104,7 +103,7 @@ def test_what_deepspeed_refuses_is_one_line_that_names_the_cause(assets, tmp_pat
         )
         changes = {"engine": "deepspeed", "ds_config": str(path)}
         runs.append(settings_for(assets, "pretrain", tmp_path / str(index), changes))
-    (messages,) = run_on_ranks(1, refusals, *runs)
+    (messages,) = run_on_ranks(1, errors_of, [("pretrain", run) for run in runs])
     for cause, message in zip(cases, messages, strict=True):
         assert "DeepSpeed refuses it" in message and cause in message and "\n" not in message
 

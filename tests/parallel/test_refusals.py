@@ -8,7 +8,7 @@ import megatrain
 from megatrain.errors import UserError
 from tests.parallel.splits import saved_model, split
 from tests.ranks import run_on_ranks
-from tests.runs import ZERO, config_for, settings_for
+from tests.runs import ZERO, config_for, errors_of, settings_for
 
 
 @pytest.mark.parametrize(
@@ -59,15 +59,6 @@ class DiffersByRank(megatrain.LanguageTask):
         return -model.log_probs(batch).sum()
 
 
-def errors_of(*runs):
-    errors = []
-    for task, run in runs:
-        with pytest.raises(UserError) as caught:
-            megatrain.train(task, run)
-        errors.append(str(caught.value))
-    return errors
-
-
 def test_models_and_degrees_that_do_not_fit(assets, tmp_path):
     def model(family, **changes):
         return saved_model(assets, tmp_path / f"model-{len(list(tmp_path.iterdir()))}", family, **changes)
@@ -87,5 +78,5 @@ def test_models_and_degrees_that_do_not_fit(assets, tmp_path):
         (task, settings_for(assets, "sft", tmp_path / str(index), changes))
         for index, (task, changes, _) in enumerate(cases)
     ]
-    for errors in run_on_ranks(2, errors_of, *runs):
+    for errors in run_on_ranks(2, errors_of, runs):
         assert [cause for error, (*_, cause) in zip(errors, cases, strict=True) if cause not in error] == []

@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import megatrain
 from megatrain.tasks.rl.overlap import version_for
 from tests.architectures import load_plainly
 from tests.inference.server.stand_in import StandIn
@@ -20,6 +19,7 @@ from tests.runs import (
     ZERO,
     assert_identical,
     column,
+    errors_of,
     relative_error,
     status,
     tensors,
@@ -211,15 +211,6 @@ def test_episodes_with_tools_run_on_a_server(caller, tmp_path):
     assert column(tmp_path / "run", "turns")[0] > 1 and column(tmp_path / "run", "sampler_gap")[0] < 1e-5
 
 
-def refusals(*runs):
-    errors = []
-    for settings in runs:
-        with pytest.raises(megatrain.UserError) as caught:
-            megatrain.train("rl", settings)
-        errors.append(str(caught.value))
-    return errors
-
-
 def test_a_server_that_is_set_up_wrongly_is_refused_with_the_flag(toy, tmp_path):
     other = load_plainly(toy / "llama")
     other.config.rms_norm_eps = 1.0
@@ -242,6 +233,6 @@ def test_a_server_that_is_set_up_wrongly_is_refused_with_the_flag(toy, tmp_path)
             on([stack.enter_context(each)], toy, tmp_path / str(n), SHORT)
             for n, (each, _) in enumerate(cases)
         ]
-        (errors,) = run_on_ranks(1, refusals, *settings)
+        (errors,) = run_on_ranks(1, errors_of, [("rl", run) for run in settings])
     for error, (_, message) in zip(errors, cases, strict=True):
         assert message in error
