@@ -37,8 +37,9 @@ class DeepSpeedEngine:
         internals.check_config(self._deepspeed, config)
         self._allocate(config)
         self._root = self._build_root(spec)
+        self._is_last = True
         for name in trained if self._placements else ():
-            sum_in_backward(trained[name], self._placements[name].copies)
+            sum_in_backward(trained[name], self._placements[name].copies, lambda: self._is_last)
             internals.count_in_norm(trained[name], counts_here(self._placements[name]))
 
         self.optimizer = make_optimizer(dict(trained), shapes) if make_optimizer else None
@@ -114,6 +115,7 @@ class DeepSpeedEngine:
 
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
         assert self._engine is not None
+        self._is_last = last
         with self._saving_weights_by_reference():
             loss = self._engine(compute)
         loss = loss * self.mesh.shard.size

@@ -1,6 +1,6 @@
 """What both engines do for a model that is split: sum the gradients of copies, and join pieces."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,11 +37,20 @@ def sum_over_copies(
                 gradient.copy_(total.view_as(gradient))
 
 
-def sum_in_backward(parameter: Tensor, copies: Ranks) -> None:
-    """For an engine whose shards of one piece differ between the ranks that hold it."""
+def sum_in_backward(parameter: Tensor, copies: Ranks, is_last: Callable[[], bool]) -> None:
+    """For an engine whose shards of one piece differ between the ranks that hold it.
+
+    A vector's gradient is small enough to keep until the step's last micro-batch, and is sent only then.
+    """
+    kept: list[Tensor] = []
 
     def summed(gradient: Tensor) -> Tensor:
         exact = gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if kept:
+            exact += kept.pop()
+        if gradient.ndim < 2 and not is_last():
+            kept.append(exact)
+            return torch.zeros_like(gradient)
         return copies.all_reduce(exact).to(gradient.dtype)
 
     if copies.size > 1:
