@@ -24,6 +24,8 @@ def split_experts(model: Any, peers: Peers) -> Cuts:
     cuts: Cuts = {}
     for mixture in find_mixtures(model):
         experts, count = mixture.experts, mixture.experts.num_experts
+        if not hasattr(experts, "has_gate"):
+            raise UserError("its experts' weights aren't stacked expert by expert")
         if count % peers.size:
             degrees = [degree for degree in range(2, count + 1) if count % degree == 0]
             raise UserError(f"its {count} experts need one of the degrees {degrees}")

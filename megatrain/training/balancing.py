@@ -13,7 +13,7 @@ from megatrain.config.schema import MoeConfig
 from megatrain.config.stages import Stage
 from megatrain.errors import UserError
 from megatrain.kernels.packing import to_device
-from megatrain.models.hf.experts import Mixture, find_mixtures, own_balancing_weight
+from megatrain.models.hf.experts import Mixture, find_mixtures, has_routers, own_balancing_weight
 from megatrain.models.routing import Routing, Rule
 from megatrain.monitor.progress import Progress, RunLength
 from megatrain.monitor.records import EXPERT_LOADS
@@ -43,6 +43,11 @@ class Balancer:
             raise UserError(f"moe: {type(model).__name__} has no routed experts that these settings act on")
         if runtime.mesh.expert.size > 1:
             raise UserError(f"parallel.expert: {type(model).__name__} has no routed experts to share out")
+        if runtime.folder and has_routers(model):
+            logger.warning(
+                "%s routes tokens in its own way, so nothing evens out its experts' loads or logs them.",
+                type(model).__name__,
+            )
         return None
 
     def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, runtime: "Runtime") -> None:

@@ -5,9 +5,11 @@ from transformers import AutoModelForCausalLM
 
 from megatrain.config.schema import LoraConfig
 from megatrain.models.hf.architecture import build_model
+from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter, training_flops
 from megatrain.models.lora import add_adapters
 from tests.architectures import tiny_config
+from tools.shrinking import shrunken_config
 
 LENGTH = 12
 
@@ -55,3 +57,26 @@ def test_attention_counts_the_keys_that_each_query_sees_and_the_head_only_target
     attention = (whole + windowed) * 3 * 2 * 2 * config.num_attention_heads * config.head_dim
     head = 7 * 6 * config.hidden_size * config.vocab_size
     assert training_flops(config, lengths, 7) == FlopCounter.of(config).per_token * 19 + attention + head
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "changes"),
+    [
+        (
+            "gemma4_text",
+            "top_k_experts",
+            {"enable_moe_block": True, "num_experts": 4, "moe_intermediate_size": 8},
+        ),
+        ("aria_text", "moe_topk", {}),
+        ("dbrx", "moe_top_k", {}),
+    ],
+)
+def test_only_a_tokens_own_experts_count_whatever_the_config_calls_their_number(name, key, changes):
+    config, counts = shrunken_config(name), []
+    owner = getattr(config, "ffn_config", config)
+    for chosen in (1, 2):
+        owner.update(changes | {key: chosen})
+        counts.append(FlopCounter.of(model := build_model(config)).per_token)
+    stacks = [each.experts for each in find_mixtures(model)]
+    one_of_each = sum(weight.numel() / each.num_experts for each in stacks for weight in each.parameters())
+    assert counts[1] - counts[0] == pytest.approx(6 * one_of_each) and one_of_each

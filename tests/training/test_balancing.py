@@ -3,24 +3,30 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import megatrain
-from megatrain.errors import UserError
+from megatrain.config.schema import Config
+from megatrain.distributed.mesh import Mesh
 from megatrain.kernels.packing import Group, pack_groups
+from megatrain.models.hf.architecture import build_model
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.routing import Routing
 from megatrain.monitor.report import read_history, write_report
+from megatrain.tasks import load_task
 from megatrain.training import balancing
 from megatrain.training.guard import SpikeGuard
 from tests.architectures import load_plainly
 from tests.engines.test_same_update import assert_matches
 from tests.mixtures import plain_mixture, saved_model
 from tests.ranks import run_on_ranks
-from tests.runs import ZERO, assert_identical, column, settings_for, tensors, train
+from tests.runs import ZERO, assert_identical, column, errors_of, settings_for, tensors, train, train_stages
+from tools.shrinking import shrunken_config
 
 
 def settings(assets, folder, name, changes=None, stage="pretrain"):
@@ -85,11 +91,6 @@ def test_the_bias_keeps_its_small_moves_in_bf16_on_both_engines(assets, tmp_path
         }
 
 
-def train_stages(runs):
-    for stage, run in runs:
-        megatrain.train(stage, run)
-
-
 def test_later_stages_leave_the_bias_alone_and_a_resumed_run_keeps_its_rule(assets, tmp_path):
     once = {"train.max_steps": 1}
     later = [
@@ -102,15 +103,6 @@ def test_later_stages_leave_the_bias_alone_and_a_resumed_run_keeps_its_rule(asse
         assert set(re.findall(r"moe.balance is (\w+)", log_of(run))) == {"none"}
         assert not any(bias.any() for bias in biases(run["output_dir"]).values())
         assert min(column(run["output_dir"], "expert_load")) >= 1
-
-
-def refusals(runs):
-    messages = []
-    for stage, run in runs:
-        with pytest.raises(UserError) as refusal:
-            megatrain.train(stage, run)
-        messages.append(str(refusal.value))
-    return messages
 
 
 def test_a_setting_that_would_do_nothing_is_refused(assets, tmp_path):
@@ -127,7 +119,7 @@ def test_a_setting_that_would_do_nothing_is_refused(assets, tmp_path):
         (stage, settings(assets, tmp_path / str(index), name, changes, stage))
         for index, (stage, name, changes) in enumerate(cases.values())
     ]
-    for words, message in zip(cases, run_on_ranks(1, refusals, runs)[0], strict=True):
+    for words, message in zip(cases, run_on_ranks(1, errors_of, runs)[0], strict=True):
         assert words in message
 
 
@@ -162,3 +154,30 @@ def test_loads_are_the_same_with_shared_prompts_and_in_a_padded_batch(assets):
         model.log_probs(pack_groups(groups, cpu, share_prompts=path.isolation == "packed"))
         found.append(model.routing.loads_LX)
     assert torch.equal(*found) and found[0].sum(1).tolist() == [2 * 25] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "scorer"),
+    [
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}, "router.proj"),
+        ("dbrx", {}, "router.layer"),
+    ],
+)
+def test_the_z_loss_is_of_the_logits_whatever_a_router_returns(name, changes, scorer):
+    config, cpu, logits = shrunken_config(name), torch.device("cpu"), []
+    config.update(changes | {"moe_intermediate_size": 16})
+    model = LanguageModel(AutoModelForCausalLM.from_config(config), ForwardPath("padded", fused_head=False))
+    model.routing = Routing(find_mixtures(model.model), "none", 0, 1.0, cpu)
+    for path, layer in model.model.named_modules():
+        if path.endswith(scorer):
+            layer.register_forward_hook(lambda _, __, output: logits.append(output))
+    ids = torch.arange(9).numpy()
+    parts = model.next_token_loss(pack_groups([Group(ids[:1], [ids[1:]])], cpu, share_prompts=False))
+    assert torch.allclose(parts["router_z_loss"], 8 * torch.stack(logits).logsumexp(-1).square().mean())
+
+
+def test_a_router_of_an_unknown_kind_is_warned_about(caplog):
+    runtime = SimpleNamespace(folder=True, config=Config(), mesh=Mesh(torch.device("cpu")))
+    stage = load_task("pretrain").describe_stage()
+    assert balancing.Balancer.of(build_model(shrunken_config("jetmoe")), stage, runtime) is None
+    assert "nothing evens out its experts' loads" in caplog.text

@@ -30,14 +30,21 @@ def find_mixtures(model: nn.Module) -> list[Mixture]:
     mixtures = []
     for name, owner in model.named_modules():
         experts = _unwrapped(getattr(owner, "experts", None))
-        if not hasattr(experts, "has_gate"):
+        if not (hasattr(experts, "has_gate") or type(experts).__name__ == "DbrxExperts"):
             continue
         router = getattr(owner, "gate", getattr(owner, "router", None))
+        if router is not None and hasattr(router, "per_expert_scale"):  # Gemma 4's returns probabilities.
+            router = router.proj
         biases = ((inner, key) for inner in owner.modules() for key in _BIAS_NAMES if _holds(inner, key))
         mixtures.append(
             Mixture(name, experts, None if hasattr(router, "tid2eid") else router, next(biases, None))
         )
     return mixtures
+
+
+def has_routers(model: nn.Module) -> bool:
+    """Also those that `find_mixtures` doesn't know, such as JetMoE's."""
+    return any(name.endswith((".router", ".router_gate")) for name, _ in model.named_modules())
 
 
 def route_sparsely(moe: Any) -> None:

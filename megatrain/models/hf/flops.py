@@ -18,7 +18,8 @@ from megatrain.models.hf.architecture import build_model, layer_configs, text_ba
 
 Lengths = Sequence[int] | NDArray[np.int64]
 
-_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_CHOICE_COUNT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,17 @@ def costs_by_block(
     return [_matmul_flops(block, config) + attention for block in blocks], counter.per_target
 
 
+def experts_per_token(config: PreTrainedConfig) -> int:
+    return _expert_count(config, _CHOICE_COUNT_KEYS + _EXPERT_COUNT_KEYS)
+
+
+def _expert_count(config: PreTrainedConfig, keys: tuple[str, ...]) -> int:
+    owner = getattr(config, "ffn_config", config)  # DBRX's.
+    return next((count for key in keys if (count := getattr(owner, key, None))), 1)
+
+
 def _matmul_flops(module: nn.Module, config: PreTrainedConfig) -> float:
-    experts = next((count for key in _EXPERT_COUNT_KEYS if (count := getattr(config, key, None))), 1)
-    routed_share = (getattr(config, "num_experts_per_tok", None) or experts) / experts
+    routed_share = experts_per_token(config) / _expert_count(config, _EXPERT_COUNT_KEYS)
     return sum(
         (6 if weight.requires_grad else 4)
         * weight.numel()
