@@ -145,6 +145,11 @@ class Runtime:
                 raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
             use_float8(spec.blocks, self.mesh.device)
         compiled = self.compiles(spec)
+        if compiled and checkpointing != "none" and self.mesh.expert.size > 1:
+            logger.warning(
+                "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
+                "of tokens for model.activation_checkpointing."
+            )
         if spec.quantized:
             with self.mesh.world.together():
                 spec = quantized_spec(spec, self.precision.working, self.mesh.device)

@@ -3,26 +3,34 @@
 import json
 
 import pytest
+import torch
 
 import megatrain
-from megatrain.errors import UserError
 from tests.architectures import load_plainly
 from tests.mixtures import plain_mixture, saved_model
-from tests.parallel.splits import EXACTING, assert_plain_update, split
+from tests.parallel.splits import EXACTING, assert_plain_update, assert_same_run, split
+from tests.parallel.splits import saved_model as saved_resized
+from tests.parallel.test_options import compile_and_count
 from tests.ranks import run_on_ranks
 from tests.runs import (
     ZERO,
     assert_identical,
     column,
     config_for,
+    errors_of,
+    metrics,
     relative_error,
     settings_for,
     tensors,
     train,
+    train_here,
+    train_stages,
 )
 
 ONE_ROW = {"train.micro_batch_size": 1}
 RECOMPUTING = {"model.activation_checkpointing": "full"}
+SELECTIVE = {"model.activation_checkpointing": "selective"}
+LORA = {"lora.rank": 2, "lora.targets": ["q_proj", "experts.gate_up_proj", "experts.down_proj"]}
 
 
 def experts(degree, **others):
@@ -92,21 +100,15 @@ def test_a_run_resumes_across_degrees_and_engines_while_a_ranks_experts_get_no_t
     assert relative_error(exported, plain.weights, plain.start) < 1e-4
 
 
-def train_stages(runs):
-    for stage, run in runs:
-        megatrain.train(stage, run)
-
-
 @pytest.mark.sweep
 def test_muon_adapters_fresh_weights_and_other_stages_do_as_they_do_unsplit(assets, tmp_path):
-    lora = {"lora.rank": 2, "lora.targets": ["q_proj", "experts.gate_up_proj", "experts.down_proj"]}
     rl = {"rl.reward": f"{tmp_path / 'reward.py'}:score", "rl.group_size": 2, "rl.max_new_tokens": 4}
     (tmp_path / "reward.py").write_text(
         "def score(completion_ids, **_): return [i[0] for i in completion_ids]"
     )
     cases = [
         ("pretrain", "qwen3_moe", {"optim.name": "muon", "model.from_scratch": True}, {}, 1e-2),
-        ("sft", "gpt_oss", lora, {}, 1e-4),
+        ("sft", "gpt_oss", LORA, {}, 1e-4),
         ("dpo", "llama4_text", {}, ZERO[3], 1e-3),
         ("rl", "mixtral", rl, {}, 1e-3),
     ]
@@ -124,6 +126,96 @@ def test_muon_adapters_fresh_weights_and_other_stages_do_as_they_do_unsplit(asse
         assert any("experts" in name and each.any() for name, each in whole.items())
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_adapted_experts_recompute_and_resume_from_one_degree_and_engine_into_another(
+    assets, tmp_path, quantize
+):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64}
+    model = saved_resized(assets, tmp_path / "model", "qwen3_moe", **sizes)
+    model |= LORA | {"model.quantize": quantize, "train.max_steps": 4}
+    whole, run = runs_of(assets, tmp_path, model, [{}, {}], "sft")
+    legs = [
+        experts(2) | RECOMPUTING,
+        experts(4) | ZERO[3] | SELECTIVE,
+        experts(2, tensor=2 - bool(quantize)) | ZERO[3],
+        experts(2, pipeline=2) | ONE_ROW,
+    ]
+    train(1, "sft", whole)
+    train(4, "sft", *(run | leg | {"train.stop_after": step} for step, leg in enumerate(legs, 1)))
+    assert_same_run(run, whole, "expert_load")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("changes", [{}, RECOMPUTING | ZERO[3], LORA], ids=["plain", "recomputing", "lora"])
+def test_compiled_blocks_exchange_their_tokens_and_count_their_loads(assets, tmp_path, changes):
+    model = {"model.path": saved_model(assets, "qwen3_moe")} | changes
+    whole, run = runs_of(assets, tmp_path, model, [{}, experts(2) | {"compile": True}], "sft")
+    train(1, "sft", whole)
+    _, graphs = run_on_ranks(2, compile_and_count, run)[0]
+    assert_same_run(run, whole, "expert_load", "balancing_loss")
+    is_warned = "run uncompiled" in (tmp_path / "1" / "train.log").read_text()
+    assert is_warned == (graphs <= 2)  # The loss's.
+
+
+@pytest.mark.sweep
+def test_muon_gives_each_expert_its_unsplit_update_on_both_engines(assets, tmp_path):
+    model = {"model.path": saved_model(assets, "gpt_oss"), "optim.name": "muon", "train.max_steps": 1}
+    layouts = [experts(4), experts(2) | ZERO[1], experts(2, tensor=2) | ZERO[3], experts(2, pipeline=2)]
+    start, whole, *runs = runs_of(assets, tmp_path, model, [{"train.stop_after": 0}, {}, *layouts])
+    train(1, "pretrain", start, whole)
+    train(4, "pretrain", *runs)
+    expected, initial = tensors(whole["output_dir"]), tensors(start["output_dir"])
+    for run in runs:
+        assert relative_error(tensors(run["output_dir"]), expected, initial) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("precision", "dtype"), [("amp_bf16", torch.bfloat16), ("amp_fp16", torch.float16)])
+def test_sixteen_bits_stay_within_their_rounding(assets, tmp_path, precision, dtype):
+    """Against the unsplit run in those bits, since rounding changes some tokens' experts."""
+    model = {"model.path": saved_model(assets, "deepseek_v3"), "precision": precision, "train.max_steps": 1}
+    layouts = [{}, experts(2) | SELECTIVE, *(experts(2) | ZERO[stage] for stage in range(4))]
+    whole, *runs = runs_of(assets, tmp_path, model | ONE_ROW, layouts)
+    train(2, "pretrain", whole, *runs)
+    moments = tensors(whole["output_dir"], "optimizer/exp_avg/")
+    for run in runs:
+        folder = run["output_dir"]
+        assert relative_error(tensors(folder, "optimizer/exp_avg/"), moments) < 2 * torch.finfo(dtype).eps, (
+            run
+        )
+        assert column(folder, "grad_norm") == pytest.approx(
+            column(whole["output_dir"], "grad_norm"), rel=torch.finfo(dtype).eps
+        ), run
+        assert_identical(biases(tensors(folder)), biases(tensors(whole["output_dir"])))
+
+
+class InfiniteInOneRanksExperts(megatrain.LanguageTask):
+    """At step 2, in their weights' gradient alone, so that no exchange takes it to another rank."""
+
+    def loss(self, model, batch, step):
+        def spoil(experts, _):
+            if step.number == 2 and torch.distributed.get_rank() == 1:
+                experts.down_proj.register_hook(lambda grad: grad + torch.inf)
+
+        with model.model.model.layers[0].mlp.experts.register_forward_pre_hook(spoil):
+            return -model.log_probs(batch).sum()
+
+
+@pytest.mark.parametrize(
+    "precision", ["fp32", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("amp_bf16", "amp_fp16"))]
+)
+def test_an_overflow_in_one_ranks_experts_skips_the_update_and_the_bias_on_all(assets, tmp_path, precision):
+    model = {"model.path": saved_model(assets, "deepseek_v3"), "moe.balance": "bias", "precision": precision}
+    model |= experts(2) | {"train.max_steps": 2, "checkpoint.every": 1}
+    runs = runs_of(assets, tmp_path, model, [{}, *(ZERO[stage] for stage in range(4))], "sft")
+    run_on_ranks(2, train_here, InfiniteInOneRanksExperts(), *runs)
+    for run in runs:
+        folder = run["output_dir"]
+        assert [bool(line.get("skipped")) for line in metrics(folder)] == [False, True], run
+        assert_identical(tensors(folder), tensors(f"{folder}/checkpoints/step_000001"))
+
+
 def test_fsdp_shards_a_short_stack_of_experts_along_its_second_axis(assets, tmp_path):
     model = {"model.path": saved_model(assets, "qwen3_moe"), "model.from_scratch": True}
     model["model.overrides"] = {"num_experts": 3}
@@ -131,15 +223,6 @@ def test_fsdp_shards_a_short_stack_of_experts_along_its_second_axis(assets, tmp_
     train(2, "pretrain", whole, sharded | {"train.stop_after": 1}, sharded)
     for prefix in ("model/", "optimizer/exp_avg/"):
         assert relative_error(*(tensors(run["output_dir"], prefix) for run in (whole, sharded))) < 1e-5
-
-
-def refusals(runs):
-    messages = []
-    for run in runs:
-        with pytest.raises(UserError) as refusal:
-            megatrain.train("pretrain", run)
-        messages.append(str(refusal.value))
-    return messages
 
 
 def test_what_cannot_be_shared_out_is_refused_with_what_can(assets, tmp_path):
@@ -150,7 +233,8 @@ def test_what_cannot_be_shared_out_is_refused_with_what_can(assets, tmp_path):
         "3 experts need one of the degrees [3]": experts(2) | three | {"model.path": str(assets / "mixtral")},
         "has recurrent layers": split(context=2) | {"model.path": saved_model(assets, "jamba")},
     }
-    messages = run_on_ranks(2, refusals, runs_of(assets, tmp_path, {}, cases.values()))[0]
+    runs = [("pretrain", run) for run in runs_of(assets, tmp_path, {}, cases.values())]
+    messages = run_on_ranks(2, errors_of, runs)[0]
     assert [words in message for words, message in zip(cases, messages, strict=True)] == [True] * 4
 
 
