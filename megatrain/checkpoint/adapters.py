@@ -23,7 +23,7 @@ from megatrain.models.hf.weight_files import (
     read_pretrained,
     tensor_shapes,
 )
-from megatrain.models.lora import is_adapter, name_in_base, weight_under
+from megatrain.models.lora import is_adapter, load_peft, name_in_base, weight_under
 from megatrain.models.quantization import as_quantized, quantizable
 
 logger = logging.getLogger(__name__)
@@ -184,9 +184,7 @@ class Merge:
 
 def _adapted(adapter: Adapter, model: PreTrainedModel) -> tuple[torch.nn.Module, Any]:
     """A copy of the meta model with the adapter's empty layers, and peft's config of them."""
-    import peft
-
-    settings = adapter.settings
+    peft, settings = load_peft(), adapter.settings
     if (kind := settings.get("peft_type")) != "LORA":
         raise UserError(f"the adapter in {adapter.path} is of the type {kind}, not LoRA; {_MERGE_IT}")
     if settings.get("layer_replication") or str(settings.get("init_lora_weights")).startswith(

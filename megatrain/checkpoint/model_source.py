@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -171,6 +172,14 @@ class ModelSource:
 
     @cached_property
     def _adapter(self) -> Adapter | None:
+        """For a run that quantizes, it goes into its base's unrounded values.
+
+        On the 4-bit values that it was trained on, a small change would round straight back to them.
+        """
+        adapter = self._read_adapter()
+        return replace(adapter, on_nf4=False) if adapter and self._settings.quantize else adapter
+
+    def _read_adapter(self) -> Adapter | None:
         if self.checkpoint:
             return Adapter.of(self.checkpoint) if self.checkpoint.state.get("base") else None
         if self._adapter_settings is None or self._settings.from_scratch:
@@ -231,7 +240,7 @@ class ModelSource:
     def _whole_model(self) -> ModelWeights:
         if self.checkpoint:
             return ModelWeights.of(
-                self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
+                self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle, self._adapter
             )
         files = {"config.json": self._merge.model.config.to_json_string().encode()}
         return ModelWeights.merged(self._merge, self.files, files, torch.float32)

@@ -31,8 +31,13 @@ class ModelWeights:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, trust_remote_code: bool = False, allow_pickle: bool = False
+        cls,
+        checkpoint: Checkpoint,
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+        adapter: Adapter | None = None,
     ) -> "ModelWeights":
+        """`adapter` stands in for the checkpoint's own."""
         shapes, files = checkpoint.weight_shapes(), checkpoint.model_files()
         if not shapes:
             raise UserError(f"{checkpoint.path} holds no model weights")
@@ -44,7 +49,7 @@ class ModelWeights:
 
             return cls(_matching_model(checkpoint, files), shapes, read, files, dtype)
         model = empty_model(checkpoint.model_folder(), trust_remote_code=trust_remote_code)
-        merge = Merge(Adapter.of(checkpoint), model)
+        merge = Merge(adapter or Adapter.of(checkpoint), model)
         del files[ADAPTER_CONFIG]
         return cls.merged(merge, base_files(checkpoint, allow_pickle), files, dtype)
 

@@ -5,7 +5,9 @@ them, are a packed weight of their own, and engines shard one like any other par
 """
 
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -22,7 +24,9 @@ _BLOCKS_AT_ONCE = 2**16
 @cache
 def load_bitsandbytes() -> Any:
     try:
-        import bitsandbytes.functional
+        # On some CPUs its import fetches and runs a kernel from the Hub, for a product that we never take.
+        with patch("kernels.get_kernel", lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None)):
+            import bitsandbytes.functional
     except ImportError:
         raise UserError("4-bit weights need bitsandbytes; install megatrain's nf4 extra") from None
     return bitsandbytes.functional

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from megatrain.config.schema import LoraConfig
 from megatrain.distributed.seeds import seeded
 from megatrain.errors import UserError
+from megatrain.kernels.nf4 import load_bitsandbytes
 
 # As a share of a row's median distance from the others. The end of a turn has 0.016 in SmolLM2-135M and 0.15
 # in its Instruct model; GPT-2's unseen tokens have 0.06, and ordinary ones over 0.3.
@@ -26,10 +28,18 @@ _ROWS_AT_ONCE = 4096
 warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`", module="peft")
 
 
-def add_adapters(model: nn.Module, config: LoraConfig, left_out: re.Pattern[str] | None = None) -> bytes:
-    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
+def load_peft() -> Any:
+    """It imports bitsandbytes wherever that is installed, and our way to do so must come first."""
+    if find_spec("bitsandbytes"):
+        load_bitsandbytes()
     import peft
 
+    return peft
+
+
+def add_adapters(model: nn.Module, config: LoraConfig, left_out: re.Pattern[str] | None = None) -> bytes:
+    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
+    peft = load_peft()
     assert config.rank is not None
     # Experts are stacked in parameters, and are no modules of their own.
     stacks = [name for name, each in model.named_parameters() if each.ndim == 3]

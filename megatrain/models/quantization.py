@@ -1,5 +1,6 @@
 """`model.quantize`: a meta model's frozen matrices, replaced by packed ones that engines can shard."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -13,13 +14,18 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from megatrain.distributed.shards import Placement
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
 from megatrain.kernels import nf4
 from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.lora import is_adapter
 from megatrain.models.spec import ModelSpec
 
+logger = logging.getLogger(__name__)
+
 _PACKED = "_nf4"
+# Relative errors of rounding. An ordinary matrix has 0.09.
+_EXACT, _NEAR = 1e-5, 0.05
+_SAMPLED_ROWS = 16
 
 
 def quantizable(model: PreTrainedModel) -> dict[str, bool]:
@@ -57,13 +63,30 @@ def quantized_spec(spec: ModelSpec, dtype: torch.dtype, device: torch.device) ->
     pack_weights(spec.module, spec.quantized, dtype)
 
     def weights(names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        undone = []
         for name, weight in spec.weights(dict.fromkeys(name.removesuffix(_PACKED) for name in names).keys()):
             if name in owners:
-                yield name + _PACKED, nf4.quantize(_by_rows(owners[name], weight.to(device)))
+                by_rows = _by_rows(owners[name], weight.to(device))
+                undone += [name] * _rounds_back(by_rows)
+                yield name + _PACKED, nf4.quantize(by_rows)
             else:
                 yield name, weight
+        if undone:
+            logger.warning(
+                "model.quantize may undo most of an earlier fine-tuning: %s are 4-bit values with small "
+                "changes, which round away. Start from that run's folder or adapter if its base isn't "
+                "quantized; or else drop model.quantize.",
+                listed(undone),
+            )
 
     return replace(spec, weights=weights, placements=placements)
+
+
+def _rounds_back(by_rows: Tensor) -> bool:
+    """Whether it lies beside NF4's levels, and not on them or anywhere between."""
+    sample = by_rows[..., :_SAMPLED_ROWS, :].float()
+    error = (nf4.dequantize(nf4.quantize(sample), sample) - sample).norm() / sample.norm()
+    return bool(_EXACT < error < _NEAR)
 
 
 def pack_weights(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 
 import bitsandbytes
 import peft
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import megatrain
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.loading import nest
 from megatrain.errors import UserError
 from megatrain.kernels import nf4
 from megatrain.tasks.scoring import score_model
@@ -90,6 +93,8 @@ def test_every_engine_and_split_gives_pefts_update_and_exports_what_it_trained(a
     assert relative_error(read(tmp_path / "adapter"), dict(merged.named_parameters())) < 1e-6
     (scored,) = run_on_ranks(1, score_model, None, str(tmp_path / "0"), {})
     assert scored["eval_loss"] == pytest.approx(evaluated, rel=1e-6)
+    (scored,) = run_on_ranks(1, score_model, "sft", str(tmp_path / "0/final"), nest(resumed))
+    assert scored["eval_loss"] == pytest.approx(evaluated, rel=1e-5)
     with pytest.raises(AssertionError, match="another model or method:\n.*quantize"):
         train(1, "sft", resumed | {"model.quantize": None})
 
@@ -154,6 +159,36 @@ def test_the_other_stages_equal_lora_on_the_rounded_weights(assets, tmp_path):
         moments = (tensors(run["output_dir"], "optimizer/exp_avg/") for run in runs)
         assert relative_error(*moments) < 1e-4, stage
     assert metrics(tmp_path / "dpo/base")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_further_4_bit_stage_keeps_what_the_first_learnt_or_warns(assets, tmp_path):
+    shared = saved_model(assets, tmp_path / "base", "llama", **WIDE) | QLORA | {"train.max_steps": 2}
+    later = {"next": tmp_path / "first", "merged": tmp_path / "first/final"}
+    runs = [settings_for(assets, "sft", tmp_path / "first", shared | {"optim.lr": 3e-3})]
+    runs += [
+        settings_for(assets, "sft", tmp_path / name, shared | {"model.path": str(start), "optim.lr": 0})
+        for name, start in later.items()
+    ]
+    train(1, "sft", *runs)
+
+    def matrices(folder):
+        return torch.cat([each.flatten() for name, each in sorted(read(folder).items()) if "_proj" in name])
+
+    start = rounded(matrices(tmp_path / "base"))
+    learnt = matrices(tmp_path / "first/final") - start
+    kept = {
+        name: (matrices(tmp_path / name / "final") - start) @ learnt / (learnt @ learnt) for name in later
+    }
+    assert kept["next"] == pytest.approx(1, abs=0.1) and kept["merged"] < 0.1
+    warned = [name for name in ("first", *later) if "may undo" in (tmp_path / name / "train.log").read_text()]
+    assert warned == ["merged"]
+
+
+@pytest.mark.sweep
+def test_importing_peft_and_bitsandbytes_asks_the_hub_for_no_kernel():
+    code = "import kernels; kernels.get_kernel = print; from megatrain.models import lora; lora.load_peft()"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 def test_a_compiled_block_keeps_only_the_packed_weight():
