@@ -341,9 +341,13 @@ class StartingModel:
             generation._from_model_config = False
             files["generation_config.json"] = generation.to_json_string().encode()
         files["config.json"] = meta_model.config.to_json_string().encode()
+        return files | self.processor_files | tokenizer_files(self.tokenizer, meta_model.config.model_type)
+
+    @property
+    def processor_files(self) -> dict[str, bytes]:
+        """As the run's result has them."""
         own = self.images.files if self.images else self._processor_files
-        files |= {name: own[name] for name in PROCESSOR_FILES if name in own}
-        return files | tokenizer_files(self.tokenizer, meta_model.config.model_type)
+        return {name: own[name] for name in PROCESSOR_FILES if name in own}
 
     @property
     def padding_id(self) -> int:

@@ -44,7 +44,8 @@ class PairTask(LanguageTask):
     def count_row_flops(self, rows: Sequence[PairRow]) -> float:
         sequences = [len(row.prompt) + len(answer) for row in rows for answer in (row.chosen, row.rejected)]
         targets = sum(self.measure_row(row).targets for row in rows)
-        return self.flops.count(sequences, targets) - self.flops.count([len(row.prompt) for row in rows], 0)
+        second_prompts = self.flops.count([len(row.prompt) for row in rows], 0)
+        return self.flops.count(sequences, targets) - second_prompts + self._count_image_flops(rows)
 
     def plan_step(self, rows: int) -> StepPlan:
         answers = (max(1, self.config.data.seq_len - 1),) * 2

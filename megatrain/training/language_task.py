@@ -31,6 +31,7 @@ from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
+from megatrain.models.hf.tower_flops import TowerFlops
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
 from megatrain.models.quantization import pack_weights
@@ -241,7 +242,12 @@ class LanguageTask(Task):
         parts = [part for row in rows for part in self.token_rows(row)]
         positions = np.concatenate([np.zeros(0), *(part.position_ids for part in parts)])
         lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions))
-        return self.flops.count(lengths, sum(int(np.count_nonzero(part.loss_mask)) for part in parts))
+        targets = sum(int(np.count_nonzero(part.loss_mask)) for part in parts)
+        return self.flops.count(lengths, targets) + self._count_image_flops(parts)
+
+    def _count_image_flops(self, rows: Sequence[Any]) -> float:
+        images = (image for row in rows for image in row.images)
+        return self._tower_flops.count(images) if self._tower_flops else 0
 
     def count_target_bytes(self, rows: Sequence[Any]) -> int:
         if not (rows and self.reports_bits_per_byte):
@@ -300,6 +306,7 @@ class LanguageTask(Task):
                 listed(unreached),
             )
         self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
+        self._tower_flops = TowerFlops.of(spec.module) if self.start.images else None
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec
 

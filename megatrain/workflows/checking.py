@@ -119,7 +119,8 @@ def _write_stand_in(model: StartingModel, stand_in: Path, is_reward_model: bool)
     if is_reward_model:
         architecture.architectures, architecture.num_labels = ["StandInForSequenceClassification"], 1
     architecture.save_pretrained(stand_in)
-    for name, content in tokenizer_files(model.tokenizer, architecture.model_type).items():
+    files = tokenizer_files(model.tokenizer, architecture.model_type) | model.processor_files
+    for name, content in files.items():
         (stand_in / name).parent.mkdir(exist_ok=True)
         (stand_in / name).write_bytes(content)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import threading
 from contextlib import closing
 from functools import partial
@@ -16,11 +17,14 @@ import torch
 from PIL import Image
 
 from megatrain.cli.main import main
-from megatrain.data.batch import LoaderPlan
+from megatrain.data.batch import BadRecord, LoaderPlan
 from megatrain.data.images.decoding import decode
 from megatrain.errors import UserError
+from megatrain.workflows.checking import check_pipeline
+from megatrain.workflows.definition import read_pipeline
 from tests.images.families import as_served, picture, processor_of, save_family
 from tests.runs import config_for, task_for
+from tests.workflows.pipelines import write_pipeline
 
 REPLY = {"role": "assistant", "content": "a cat"}
 TEXT = {"type": "text", "text": "the dog"}
@@ -166,6 +170,28 @@ def test_pixels_are_upright_and_as_a_viewer_shows_them():
     assert np.array_equal(decoded(picture(0), exif=exif), np.rot90(picture(0), -1))
     assert (decoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))) == 255).all()
     assert (decoded(Image.fromarray(np.full((2, 2), 2**15, np.uint16))) == 128).all()
+
+
+def test_deep_pixels_are_scaled_or_refused_and_never_clipped():
+    assert (np.asarray(decode(b"P5 1 1 65535 \x80\x00", "", 1)) == 128).all()
+    Image.new("F", (1, 1), 0.5).save(file := io.BytesIO(), "TIFF")
+    with pytest.raises(BadRecord, match="32-bit pixels"):
+        decode(file.getvalue(), "", 1)
+
+
+def test_an_image_column_needs_no_known_ending_where_the_text_has_a_place_for_it(folder):
+    shutil.copy(folder / "a.png", folder / "0001")
+    batch = first_batch(folder, [chat("<image>a", image="0001"), chat("a", image="ubuntu:24.04")])
+    assert [len(row.images) for row in batch.rows] == [1, 0]
+
+
+def test_a_pipeline_checks_a_later_stage_with_the_earlier_ones_processor(folder, tmp_path):
+    pair = {"prompt": "<image>", "chosen": "a", "rejected": "b", "images": [str(folder / "a.png")]}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(pair))
+    later = {"data.train": str(tmp_path / "pairs.jsonl"), "images.max_pixels": 9}
+    entries = {"sft": settings(folder, [chat("<image>", images=["a.png"])]), "dpo": later}
+    with pytest.raises(UserError, match="stage dpo: .*over images.max_pixels"):
+        check_pipeline(read_pipeline(write_pipeline(tmp_path, entries)), entries)
 
 
 def test_a_limit_inside_an_image_cuts_before_it_or_leaves_the_row_out(folder):

@@ -33,6 +33,9 @@ def decode(source: Any, folder: str, max_pixels: int) -> Image.Image:
             raise NewlyBadRecord(
                 f"{name} has {image.width} × {image.height} pixels, over images.max_pixels ({max_pixels:,})"
             )
+        # Pillow reads a 16-bit PGM file into 32 bits.
+        if image.mode in ("I", "F") and (image.format, image.mode) != ("PPM", "I"):
+            raise NewlyBadRecord(f"{name} has 32-bit pixels, whose range is unknown; save it in 8 or 16 bits")
         return _in_rgb(ImageOps.exif_transpose(image))
     except NewlyBadRecord:
         raise
@@ -79,7 +82,7 @@ def _fetch(url: str) -> bytes:
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     """As a viewer shows it: what is transparent is white, and 16 bits are scaled instead of clipped."""
-    if image.mode.startswith("I;16"):
+    if image.mode.startswith("I"):
         image = image.convert("I").point(lambda value: value / 256).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

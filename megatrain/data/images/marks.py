@@ -57,7 +57,10 @@ def _column(record: Record) -> tuple[str, list[Any]]:
         return "images", _listed(several)
     # A string that names no picture, as of a container's image, is a field like any other.
     if isinstance(one, str) and not one.startswith(("http://", "https://", "data:", "[")):
-        return "image", [one] if str(mimetypes.guess_type(one)[0]).startswith("image") else []
+        # The system's table of types may lack these.
+        is_picture = one.lower().endswith((".webp", ".jfif")) or "image" in str(mimetypes.guess_type(one)[0])
+        has_place = any(TAG in str(record.get(field)) for field in _PROMPTS)
+        return "image", [one] if one and (is_picture or has_place) else []
     return "image", _listed(one) if has_items(one) or hasattr(one, "getexif") else []
 
 
