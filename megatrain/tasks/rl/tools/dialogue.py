@@ -24,6 +24,9 @@ from megatrain.tasks.rl.tools.toolbox import Environment, Toolbox, failure
 
 T = TypeVar("T")
 
+_LONGEST_TOKEN = 256
+"""In characters."""
+
 
 @dataclass
 class Dialogue:
@@ -80,7 +83,7 @@ class Dialogues:
                 calls = [call["function"] for call in parsed.get("tool_calls", [])]
                 message = parsed if calls else message
         except ValueError as error:
-            results = [failure(f"the call is malformed: {str(error).splitlines()[0][:100]}")]
+            results = [failure(f"the call is malformed: {''.join(str(error).splitlines()[:1])[:100]}")]
         dialogue.messages.append(message)
         dialogue.turns += 1
         if not (calls or results):
@@ -122,6 +125,8 @@ class Dialogues:
         return Dialogue(row, origin, environment, row.input_ids, self._room - len(row.input_ids))
 
     def _tell(self, dialogue: Dialogue, settings: Conversation, results: list[Message]) -> Ids | None:
+        if sum(len(result["content"]) for result in results) > _LONGEST_TOKEN * dialogue.room:
+            return None  # Tokenizing megabytes would hold up every other episode.
         try:
             ids = self._format.results(settings, results)
         except BadRecord:

@@ -143,7 +143,10 @@ class Toolbox:
             else:
                 return failure(f"there is no tool {name!r:.80}; the tools are {[*functions, *methods]}")
             if error is None:
-                return name, _text(result), False
+                try:
+                    return name, _text(result), False
+                except Exception as caught:  # Such as for an integer of over 4,300 digits.
+                    error = caught
             if name not in self._warned:
                 self._warned.add(name)
                 logger.warning(

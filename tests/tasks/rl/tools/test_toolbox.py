@@ -33,6 +33,11 @@ async def leave() -> None:
     raise SystemExit("bye")
 
 
+def power() -> int:
+    """Gives more digits than Python will write."""
+    return 9**9999
+
+
 class Stuck:
     async def reset(self, **record):
         return [{"type": "text", "text": str(sorted(record))}]
@@ -67,6 +72,11 @@ def test_tools_that_hang_or_exit_become_errors():
     toolbox = Toolbox(RlConfig(tools=[f"{HERE}:{name}" for name in names], tool_timeout="0.5 s"))
     late = str({"error": "no answer within the time limit"})
     assert results(toolbox, *names) == [late, late, str({"error": "bye"})]
+
+
+def test_a_result_that_cannot_be_written_is_an_error_for_the_model():
+    (result,) = results(Toolbox(RlConfig(tools=f"{HERE}:power")), "power")
+    assert result.startswith("{'error': 'Exceeds the limit")
 
 
 def test_a_record_picks_its_environment_and_one_that_hung_is_scored_but_not_reused():
