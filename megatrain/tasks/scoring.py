@@ -58,6 +58,11 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
                 "As in the run, at most %d batches are scored; --eval.max_batches null scores all.",
                 config.eval.max_batches,
             )
+        if config.eval.benchmark_limit and "eval.benchmark_limit" not in flatten(explicit):
+            logger.warning(
+                "As in the run, a task is cut to %d items; --eval.benchmark_limit null scores all.",
+                config.eval.benchmark_limit,
+            )
         benchmarks = Benchmarks(task, config, mesh) if config.eval.benchmarks else None
         learners, bad_rows = (
             task.build_learners(Runtime(config, mesh)),
@@ -94,7 +99,7 @@ def _configured(
     is_own = bool(run) and saved.get("stage") == task.describe_stage().name
     lent = merge(_lent(run, _LENT_TO_ANY + _LENT_TO_ITS_STAGE), benchmarks) if is_own else {}
     settings = merge({"data": plain.pop("data")}, lent, explicit, plain)
-    settings.pop("lora", None)
+    settings = _without_adapters(settings, saved)
     has_frozen = is_own and _needs_starting_weights(saved["model"], given)
     if has_frozen and "lora" in saved["model"]:
         settings["lora"] = run["lora"]
@@ -120,8 +125,21 @@ def _for_benchmarks(saved: Settings, settings: Settings) -> tuple[LanguageTask, 
     """They take no stage's loss, so no teacher, reference or rewards either."""
     if saved.get("stage") == "reward":
         raise UserError("eval.benchmarks are for a model that predicts tokens, and this is a reward model")
-    settings.pop("lora", None)
-    return load_task("pretrain"), resolve_config("pretrain", merge({"data": {"seq_len": 2}}, settings)), False
+    settings = _without_adapters(settings, saved)
+    # A run's own config file may be given.
+    settings = {key: value for key, value in settings.items() if key not in ("distill", "images")}
+    settings["rl"] = _lent(settings.get("rl", {}), ("sampler", "max_sequences"))
+    given = flatten(settings)
+    stage = "sft" if given.get("eval.benchmark_chat") and given.get("chat.template") else "pretrain"
+    return load_task(stage), resolve_config(stage, merge({"data": {"seq_len": 2}}, settings)), False
+
+
+def _without_adapters(settings: Settings, saved: Settings) -> Settings:
+    """A run's config file has them, but its model is read merged, with the values that it trained on."""
+    model = dict(settings["model"])
+    if model.pop("quantize", None) and not (settings.get("lora") or saved.get("model", {}).get("quantize")):
+        raise UserError("model.quantize is for training with adapters, and a model is scored as it is")
+    return {key: value for key, value in settings.items() if key != "lora"} | {"model": model}
 
 
 def _needs_starting_weights(model: Settings, given: Settings) -> bool:

@@ -173,6 +173,26 @@ def test_keep_best_follows_a_benchmark_or_any_other_figure_across_a_resume(asset
     assert (saved_steps(tmp_path / "a"), saved_steps(tmp_path / "b")) == ([best[0], 6], [best[1], 6])
 
 
+def test_eval_takes_any_stages_config_file_and_the_template_that_it_is_given(assets, folder, tmp_path):
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    llama, chat = str(assets / "llama"), named(folder, "cloze") | {"eval.benchmark_chat": True}
+    shutil.copytree(llama, tmp_path / "model")
+    shutil.copy(tmp_path / "own.jinja", tmp_path / "model/chat_template.jinja")
+    others = {"distill.teacher": "any", "images.tower": "trained", "lora.rank": 2, "model.quantize": "nf4"}
+    runs = [
+        (llama, chat),
+        (llama, chat | others | {"rl.tools": "any", "chat.template": str(tmp_path / "own.jinja")}),
+        (str(tmp_path / "model"), chat),
+    ]
+    usual, given, own = run_on_ranks(1, scored_with_items, *runs)[0]
+    assert given == own != usual
+    with pytest.raises(UserError, match="a model is scored as it is"):
+        score_model(None, llama, nest(chat | {"model.quantize": "nf4"}))
+
+
 def test_a_signal_cuts_benchmarks_short(assets, folder, tmp_path):
     run = settings_for(assets, "pretrain", tmp_path, named(folder, "cloze") | {"eval.every": 1})
     assert attempt(2, (run, Incident(1, partial(signal_self, signal.SIGTERM), rank=1))) == [None]
