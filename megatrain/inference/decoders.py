@@ -13,27 +13,40 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from megatrain.inference.graphs import Forward, can_capture, captured
 from megatrain.inference.shared_cache import SHARED_ATTENTION, Past, SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, Image, pack_groups, to_device
 from megatrain.models.hf.images import image_inputs
 from megatrain.models.language_model import LanguageModel, own_attention
 
+# A graph has fixed shapes, so it attends over this many places more than are filled when it is captured.
+TOKENS_PER_GRAPH = 256
+# Each cache adds its own attention kernels to every layer.
+_MOST_CACHES = 4
+
 
 class Decoder(Protocol):
     """`start` and `advance` each make one forward pass, and give each sequence's next logits."""
+
+    @property
+    def can_add(self) -> bool:
+        """Whether sequences may start while others go on. They come after those."""
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
         """Begin `counts[p]` sequences with each prompt, to be advanced up to `room` times."""
 
     def advance(self, tokens_B: Tensor) -> Tensor: ...
 
-    def keep(self, rows: Ids) -> None:
-        """Go on with these sequences only, in this order."""
+    def keep(self, rows: Ids) -> Ids:
+        """Go on with these rising rows only, and return them in their new order."""
 
 
 def choose_decoder(
-    language_model: LanguageModel, device: torch.device, images: Sequence[Image] = ()
+    language_model: LanguageModel,
+    device: torch.device,
+    images: Sequence[Image] = (),
+    is_sharded: bool = False,
 ) -> Decoder:
     """`images` are those of a lone prompt."""
     model = language_model.model
@@ -42,25 +55,42 @@ def choose_decoder(
     # The start-up check has shown that such a model's tokens meet only in the attention function.
     has_chunks = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     if language_model.path.isolation == "packed" and not has_chunks:
-        return SharedPromptDecoder(model, device)
+        return SharedPromptDecoder(model, device, is_sharded)
     if _takes(model, "cache") and _takes(model, "attention_mask"):
         return OwnCacheDecoder(model, device)
     return RecomputingDecoder(model, device)
 
 
 class SharedPromptDecoder:
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._model, self._device = model, device
+    """Sequences that start together share a cache. One forward pass serves all the caches."""
+
+    def __init__(self, model: PreTrainedModel, device: torch.device, is_sharded: bool) -> None:
+        self._model, self._device, self._is_sharded = model, device, is_sharded
+        self._caches: list[SharedCache] = []
+        self._positions_B = torch.zeros(0, dtype=torch.int64, device=device)
+        self._replay: Forward | None = None
+        self._replays_left = 0
         self.pasts: Sequence[Past] = ()
         """Set before `start`, where each prompt goes on from an earlier turn."""
 
+    @property
+    def can_add(self) -> bool:
+        return len(self._caches) < _MOST_CACHES
+
     def past_of(self, row: int, own_tokens: int) -> Past:
-        return self._cache.past_of(row, own_tokens)
+        (cache,) = self._caches
+        return cache.past_of(row, own_tokens)
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        self._replay = None
+        for earlier in self._caches:
+            earlier.compact()
         lengths = [len(prompt) for prompt in prompts]
-        self._cache = SharedCache(lengths, counts, room, self._device)
-        self._positions_B = to_device(np.repeat(lengths, counts), self._device)
+        cache = SharedCache(lengths, counts, room, self._device)
+        self._caches.append(cache)
+        self._positions_B = torch.cat(
+            [self._positions_B, to_device(np.repeat(lengths, counts), self._device)]
+        )
         packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
         layout = layout_for_model(self._model, packed)
         known = [past[0][0].shape[1] for past in self.pasts] or [0] * len(prompts)
@@ -68,7 +98,7 @@ class SharedPromptDecoder:
             [np.arange(length) >= each for length, each in zip(lengths, known, strict=True)]
         )
         fresh = to_device(np.flatnonzero(is_fresh), self._device)
-        self._cache.pasts, self._cache.fresh_T = self.pasts, fresh
+        cache.pasts, cache.fresh_T = self.pasts, fresh
         ends = to_device(np.cumsum(np.subtract(lengths, known)) - 1, self._device)
         inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
         if _takes(self._model, "logits_to_keep"):
@@ -78,22 +108,54 @@ class SharedPromptDecoder:
         return logits_PV[_prompt_of_each(counts, self._device)]
 
     def advance(self, tokens_B: Tensor) -> Tensor:
-        self._cache.begin_token()
-        positions, self._positions_B = self._positions_B, self._positions_B + 1
-        return self._forward(tokens_B[:, None], positions[:, None])[:, 0]
+        for cache in self._caches:
+            cache.begin_token()
+        if self._replay and self._replays_left:
+            self._replays_left -= 1
+            self._tokens_B.copy_(tokens_B)
+            logits_BV = self._replay()
+        else:
+            logits_BV = self._run_or_capture(tokens_B)
+        self._positions_B += 1
+        return logits_BV
 
-    def keep(self, rows: Ids) -> None:
-        self._cache.keep(rows)
-        self._positions_B = self._positions_B[to_device(rows, self._device)]
+    def keep(self, rows: Ids) -> Ids:
+        self._replay = None
+        starts = np.cumsum([0, *(cache.rows for cache in self._caches)])
+        parts = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+        kept = [each for each in zip(self._caches, parts, starts, strict=False) if len(each[1])]
+        order = np.concatenate([rows[:0], *(cache.keep(part - start) + start for cache, part, start in kept)])
+        self._caches = [cache for cache, _, _ in kept]
+        self._positions_B = self._positions_B[to_device(order, self._device)]
+        return order
+
+    def _run_or_capture(self, tokens_B: Tensor) -> Tensor:
+        is_captured = not self._is_sharded and can_capture(self._model, self._device)
+        self._replay, self._replays_left = None, TOKENS_PER_GRAPH - 1
+        for cache in self._caches:
+            cache.fix_shapes(self._replays_left if is_captured else 0)
+        self._tokens_B = tokens_B.clone()
+
+        def forward() -> Tensor:
+            return self._forward(self._tokens_B[:, None], self._positions_B[:, None])[:, 0]
+
+        if not is_captured:
+            return forward()
+        logits_BV, self._replay = captured(forward, self._model, self._device)
+        return logits_BV
 
     def _forward(self, ids: Tensor, positions: Tensor, **options: Any) -> Tensor:
+        for cache in self._caches:
+            cache.next_layer = 0
         with _attending_by(self._model, SHARED_ATTENTION):
-            options |= {"use_cache": False, "shared_cache": self._cache}
+            options |= {"use_cache": False, "shared_caches": self._caches}
             return self._model(input_ids=ids, position_ids=positions, **options).logits
 
 
 class OwnCacheDecoder:
     """The model's own cache on a batch padded on the left. A prompt is computed once and then copied."""
+
+    can_add = False
 
     def __init__(self, model: PreTrainedModel, device: torch.device, images: Sequence[Image] = ()) -> None:
         self._model, self._device, self._images = model, device, images
@@ -114,10 +176,11 @@ class OwnCacheDecoder:
         self._mask_BL = torch.nn.functional.pad(self._mask_BL, (0, 1), value=1)
         return self._forward(tokens_B[:, None])
 
-    def keep(self, rows: Ids) -> None:
+    def keep(self, rows: Ids) -> Ids:
         index = to_device(rows, self._device)
         self._cache.reorder_cache(index)
         self._mask_BL = self._mask_BL[index]
+        return rows
 
     def _forward(self, ids: Tensor) -> Tensor:
         options: dict[str, Any] = {"attention_mask": self._mask_BL, "use_cache": True, **self._options}
@@ -139,6 +202,8 @@ class OwnCacheDecoder:
 class RecomputingDecoder:
     """No cache: every token runs the whole sequences again, padded on the right."""
 
+    can_add = False
+
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
 
@@ -154,9 +219,10 @@ class RecomputingDecoder:
         self._ids_BL.scatter_(1, self._last_B[:, None], tokens_B[:, None])
         return self._forward()
 
-    def keep(self, rows: Ids) -> None:
+    def keep(self, rows: Ids) -> Ids:
         index = to_device(rows, self._device)
         self._ids_BL, self._last_B = self._ids_BL[index], self._last_B[index]
+        return rows
 
     def _forward(self) -> Tensor:
         with _attending_by(self._model, own_attention(self._model)):

@@ -20,6 +20,7 @@ from megatrain.errors import UserError
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import opened_block
 from megatrain.inference.samplers import sample_plain
+from megatrain.kernels.packing import Ids
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.spec import persistent_buffers, set_storage
 
@@ -77,8 +78,9 @@ class Writer:
         lead = prompt[-1:].tolist() if opened or not self.converses else []
         stream = _Stream(tokenizer, self._stop_ids, show, lead)
         stream.on_finalized_text(opened)
+        rules = replace(rules, has_ended=stream.add)
         ((completion,),) = sample_plain(
-            self._model, [Request(prompt, [seed])], rules, self._device, 1, stream.add, row.images
+            self._model, [Request(prompt, [seed])], rules, self._device, 1, row.images
         )
         stream.end()
         _check_finite(completion)
@@ -109,11 +111,12 @@ class _Stream(TextStreamer):
         # Decoded after the prompt's last token, a first word keeps the space before it.
         self.token_cache, self.print_len = lead, len(self.tokenizer.decode(lead))
 
-    def add(self, tokens: torch.Tensor) -> None:
-        for token in tokens[0].cpu():
+    def add(self, ids: Ids, new: int) -> bool:
+        for token in torch.tensor(ids[-new:]):
             self._has_stopped |= int(token) in self._stop_ids
             if not self._has_stopped and int(token) != self.tokenizer.pad_token_id:
                 self.put(token[None])
+        return self._has_stopped
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text

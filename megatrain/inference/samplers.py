@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine
 from megatrain.inference.decoders import SharedPromptDecoder, choose_decoder
-from megatrain.inference.decoding import Decoding
+from megatrain.inference.decoding import TOKENS_PER_CHECK, Decoding, Infer
 from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.shared_cache import Past
@@ -22,8 +23,6 @@ from megatrain.kernels.cpu.onednn import prepacked_linears
 from megatrain.kernels.packing import Image
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import set_storage
-
-_FILLER = Request(np.zeros(1, dtype=np.int64), seeds=[0])
 
 
 class GatheredSampler:
@@ -49,16 +48,10 @@ class LockstepSampler:
         self._model, self._engine, self._mesh, self._max_sequences = model, engine, mesh, max_sequences
 
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
-        batches = _batches(requests, self._max_sequences)
-        fillers = self._most(len(batches)) - len(batches)
-        turns = _Turns(self._model, rules, self._mesh.device, self._engine.infer, self._most)
+        pace = _Lockstep(self._model, self._engine, self._mesh)
         # The blocks were compiled for packed micro-batches, not for one token at a time.
         with torch.compiler.set_stance("force_eager"):
-            results = [turns.run(batch) for batch in batches + [[_FILLER]] * fillers]
-        return list(chain.from_iterable(results[: len(batches)]))
-
-    def _most(self, count: int) -> int:
-        return max(self._mesh.data.gather_integers([int(count)]))[0]
+            return _Turns(self._model, rules, self._mesh.device, pace).run(requests, self._max_sequences)
 
 
 def sample_plain(
@@ -67,59 +60,86 @@ def sample_plain(
     rules: SamplingRules,
     device: torch.device,
     max_sequences: int,
-    on_tokens: Callable[[Tensor], None] | None = None,
     images: Sequence[Image] = (),
 ) -> list[list[Completion]]:
-    """From a model whose weights are whole. `on_tokens` sees the live sequences' tokens as they come."""
-    turns = _Turns(model, rules, device, on_tokens=on_tokens, images=images)
+    """From a model whose weights are whole."""
     with torch.inference_mode(), prepacked_linears(model.model):
-        return [group for batch in _batches(requests, max_sequences) for group in turns.run(batch)]
+        return _Turns(model, rules, device, images=images).run(requests, max_sequences)
+
+
+class _Lockstep:
+    """Has every rank make as many forward passes as the one that needs the most."""
+
+    def __init__(self, model: LanguageModel, engine: Engine, mesh: Mesh) -> None:
+        self._model, self._engine, self._mesh = model, engine, mesh
+        self._passes, self._passes_per_check = 0, TOKENS_PER_CHECK[mesh.device.type]
+
+    def most(self, count: int) -> int:
+        return max(self._mesh.data.gather_integers([count]))[0]
+
+    def infer(self, forward: Callable[[], Tensor]) -> Tensor:
+        if self._passes % self._passes_per_check == 0:
+            self.most(1)
+        self._passes += 1
+        return self._engine.infer(forward)
+
+    def wait_for_others(self) -> None:
+        while self._passes % self._passes_per_check or self.most(0):
+            self._passes += 1
+            filler = choose_decoder(self._model, self._mesh.device, is_sharded=True)
+            self._engine.infer(partial(filler.start, [np.zeros(1, np.int64)], [1], 0))
 
 
 @dataclass(frozen=True)
 class _Turns:
-    """Decodes a batch, waits for all its partners' answers, and decodes the sequences that go on."""
-
     model: LanguageModel
     rules: SamplingRules
     device: torch.device
-    infer: Callable[[Callable[[], Tensor]], Tensor] = operator.call
-    anyone: Callable[[bool], int] = int
-    """Whether that holds on any of the ranks that decode in step."""
-    on_tokens: Callable[[Tensor], None] | None = None
+    lockstep: _Lockstep | None = None
     images: Sequence[Image] = ()
 
-    def run(self, batch: list[Request]) -> list[list[Completion]]:
-        has_partners = any(request.partners for request in batch)
-        decoding = self._decode(batch, (), [], has_partners)
-        if not self.anyone(has_partners):
-            return decoding.completions()
+    def run(self, requests: Sequence[Request], max_sequences: int) -> list[list[Completion]]:
+        if not self._most(any(request.partners for request in requests)):
+            return self._decode(requests, max_sequences)[0]
+        batches = _batches(requests, max_sequences)
+        batches += [[]] * (self._most(len(batches)) - len(batches))
+        return [group for batch in batches for group in self._converse(batch)]
+
+    def _converse(self, batch: list[Request]) -> list[list[Completion]]:
+        """Decodes the batch, waits for all its partners' answers, and decodes the sequences that go on."""
         groups = [Transcript.each_of(request, self.rules.max_new_tokens) for request in batch]
-        live = list(chain.from_iterable(groups))
-        while True:
-            turns = zip(live, chain.from_iterable(decoding.completions()), strict=False)
-            answers, pasts = [in_background(each.add(turn)) for each, turn in turns], decoding.pasts
-            del decoding  # With its cache.
+        live: list[Transcript] = list(chain.from_iterable(groups))
+        kept: list[Past] = []
+        while self._most(len(live)):
+            turns, pasts = self._decode(batch, len(live), [each.room for each in live], kept)
+            pairs = zip(live, chain.from_iterable(turns), strict=True)
+            answers = [in_background(each.add(turn)) for each, turn in pairs]
             rows = [row for row, goes_on in enumerate(answers) if goes_on.result()]
             live, kept = [live[row] for row in rows], [pasts[row] for row in rows if pasts]
             pasts.clear()
-            if not self.anyone(bool(live)):
-                return [[each.completion() for each in group] for group in groups]
-            requests = [Request(each.ids, [each.seed]) for each in live] or [_FILLER]
-            decoding = self._decode(requests, [each.room for each in live], kept, keeps_pasts=True)
+            batch = [Request(each.ids, [each.seed]) for each in live]
+        return [[each.completion() for each in group] for group in groups]
 
     def _decode(
-        self, batch: list[Request], rooms: Sequence[int], pasts: list[Past], keeps_pasts: bool
-    ) -> Decoding:
-        decoder = choose_decoder(self.model, self.device, self.images)
+        self,
+        requests: Sequence[Request],
+        places: int,
+        rooms: Sequence[int] = (),
+        pasts: list[Past] | None = None,
+    ) -> tuple[list[list[Completion]], dict[int, Past]]:
+        """With `pasts`, even an empty list, each sequence that stops leaves its own for a further turn."""
+        decoder = choose_decoder(self.model, self.device, self.images, is_sharded=bool(self.lockstep))
         if isinstance(decoder, SharedPromptDecoder):
-            decoder.pasts = pasts
-        decoding = Decoding(decoder, batch, self.rules, self.device, self.infer, rooms, keeps_pasts)
-        while self.anyone(decoding.is_running):
-            tokens = decoding.step()
-            if self.on_tokens:
-                self.on_tokens(tokens)
-        return decoding
+            decoder.pasts = pasts or ()
+        infer: Infer = self.lockstep.infer if self.lockstep else operator.call
+        decoding = Decoding(decoder, requests, self.rules, self.device, infer, rooms, pasts is not None)
+        completions = decoding.run(places)
+        if self.lockstep:
+            self.lockstep.wait_for_others()
+        return completions, decoding.pasts
+
+    def _most(self, count: int) -> int:
+        return self.lockstep.most(int(count)) if self.lockstep else count
 
 
 def _batches(requests: Sequence[Request], max_sequences: int) -> list[list[Request]]:

@@ -57,10 +57,17 @@ class SharedCache:
         self._token_PS = to_device(np.maximum(self._real_PS.cumsum() - 1, 0), device).view(len(lengths), -1)
         self._layers: list[_Layer] = []
         self._seatings: dict[int, _Seating] = {}
-        self._next_layer, self._length = 0, 0
+        self.next_layer, self._length = 0, 0
+        self._horizon = 0
+        """The length that attention's shapes are for. Where that lies ahead, `_place` says what is filled."""
+        self._place: Tensor | None = None
         self.pasts: Sequence[Past] = ()
         """What is known of each prompt. The first pass then runs `fresh_T`, the other tokens, alone."""
         self.fresh_T = torch.empty(0)
+
+    @property
+    def rows(self) -> int:
+        return len(self._prompt_B)
 
     def past_of(self, row: int, own_tokens: int) -> Past:
         prompt = self._prompt_B[row]
@@ -97,10 +104,36 @@ class SharedCache:
         self._layers.append(_Layer(*prompts, *own))
 
     def begin_token(self) -> None:
-        self._next_layer, self._length = 0, self._length + 1
+        self._length += 1
+        if self._place is not None:
+            self._place.fill_(self._length - 1)
 
-    def keep(self, rows: Ids) -> None:
-        """Go on with these rows, in this order. Only those that change place are copied."""
+    def fix_shapes(self, more_tokens: int) -> None:
+        """Let the kernels that attend for this token serve so many more, as they are."""
+        self._horizon, self._place = min(self._room, self._length + more_tokens), None
+        if self._horizon > self._length:
+            self._place = torch.full((1,), self._length - 1, device=self._device)
+            # A weight of zero wouldn't hide a NaN in memory that was never written.
+            for layer in self._layers:
+                for part in _own_parts(layer, self._horizon):
+                    part[: self.rows, :, self._length - 1 :] = 0
+
+    def compact(self) -> None:
+        """Free the places of the sequences and prompts that have left."""
+        if len(self._layers[0].keys_BKND) == self.rows:
+            return
+        for index, layer in enumerate(self._layers):
+            prompts = [part[: len(self._real_PS)].clone() for part in _prompt_parts(layer)]
+            own = [part.new_empty(self.rows, *part.shape[1:]) for part in _own_parts(layer, self._room)]
+            for part, old in zip(own, _own_parts(layer, self._length), strict=True):
+                part[:, :, : self._length] = old[: self.rows]
+            self._layers[index] = _Layer(*prompts, *own)
+
+    def keep(self, kept: Ids) -> Ids:
+        """Go on with these rising rows, and return them in the order that moves the fewest."""
+        if len(kept) == self.rows:
+            return kept
+        rows = fill_gaps(kept)
         prompts = fill_gaps(np.unique(self._prompt_B[rows]))
         self._move(rows, [part for layer in self._layers for part in _own_parts(layer, self._length)])
         self._move(prompts, [part for layer in self._layers for part in _prompt_parts(layer)])
@@ -109,6 +142,7 @@ class SharedCache:
         self._prompt_B, self._seat_B = new_place[self._prompt_B[rows]], self._seat_B[rows]
         self._real_PS = self._real_PS[prompts]
         self._seatings.clear()
+        return rows
 
     def attend(
         self,
@@ -121,16 +155,20 @@ class SharedCache:
         sinks_H: Tensor | None,
     ) -> Tensor:
         """One new token for each sequence, as (B, heads, 1, D). The result is (B, 1, H, D)."""
-        layer, length = self._layers[self._next_layer], self._length
-        self._next_layer += 1
+        layer, length = self._layers[self.next_layer], self._length
+        self.next_layer += 1
         rows, key_heads = key.shape[:2]
         if key_heads not in self._seatings:
             self._seatings[key_heads] = self._seat(key_heads, query.dtype)
         seating = self._seatings[key_heads]
-        layer.keys_BKND[:rows, :, length - 1 : length] = key
-        layer.values_BKND[:rows, :, length - 1 : length] = value
+        own = [part[:rows] for part in _own_parts(layer, self._horizon)]
+        for part, new in zip(own, (key, value), strict=True):
+            if self._place is None:
+                part[:, :, -1:] = new
+            else:
+                part.index_copy_(2, self._place, new.to(part.dtype))
         oldest = max(0, length - window) if window else 0
-        keys, values = (part[:rows, :, oldest:length].flatten(0, 1) for part in _own_parts(layer, length))
+        keys, values = (part[:, :, oldest:].flatten(0, 1) for part in own)
         prompt_length = self._real_PS.shape[1]
         first = min(prompt_length, max(0, prompt_length + length - window)) if window else 0
         prompt_keys, prompt_values = (
@@ -142,6 +180,10 @@ class SharedCache:
         if softcap:
             scores = [torch.tanh(part / softcap) * softcap for part in scores]
         scores[0] += seating.padding_bias[..., first:]
+        if self._place is not None:
+            for part, end in zip(scores, (0, self._horizon), strict=True):
+                ages = self._place - torch.arange(end - part.shape[-1], end, device=self._device)
+                part.masked_fill_((ages < 0) | (ages >= window) if window else ages < 0, -torch.inf)
         if sinks_H is not None:
             scores.append(sinks_H.to(query.dtype).view(key_heads, -1, 1).repeat(rows, 1, 1))
         prompt_weights, weights, *_ = (
@@ -198,18 +240,25 @@ def shared_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    shared_cache: SharedCache,
+    shared_caches: Sequence[SharedCache],
     **options: Any,
 ) -> tuple[Tensor, None]:
     if "attention_layout" in options:
-        if shared_cache.pasts:
-            query, key, value = shared_cache.with_pasts(query, key, value)
-        shared_cache.store_prompts(key, value)
+        newest = shared_caches[-1]
+        if newest.pasts:
+            query, key, value = newest.with_pasts(query, key, value)
+        newest.store_prompts(key, value)
         output, _ = packed_attention(module, query, key, value, attention_mask, **options)
-        return output[:, shared_cache.fresh_T] if shared_cache.pasts else output, None
+        return output[:, newest.fresh_T] if newest.pasts else output, None
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    traits = map(options.get, ("sliding_window", "softcap", "s_aux"))
-    return shared_cache.attend(query, key, value, scale, *traits), None
+    traits = options.get("sliding_window"), options.get("softcap"), options.get("s_aux")
+    if len(shared_caches) == 1:
+        return shared_caches[0].attend(query, key, value, scale, *traits), None
+    queries, keys, values = (
+        each.split([cache.rows for cache in shared_caches]) for each in (query, key, value)
+    )
+    parts = zip(shared_caches, queries, keys, values, strict=True)
+    return torch.cat([cache.attend(q, k, v, scale, *traits) for cache, q, k, v in parts]), None
 
 
 AttentionInterface.register(SHARED_ATTENTION, shared_attention)

@@ -36,8 +36,10 @@ class SamplingCost:
         rl, length, share = config.rl, config.data.seq_len, rows_per_rank(config, ranks)
         prompts = min(share, rl.max_sequences // per_prompt)
         sequences = prompts * per_prompt
+        # After a refill, the long sequences of an earlier batch still hold their prompts.
+        held = min(share, 2 * prompts) if not rl.uses_tools else prompts
         # Between turns, what is kept of each episode lies beside the batch's cache.
-        cache = cache_bytes(config, policy, width, prompts, per_prompt) * (1 + rl.uses_tools)
+        cache = cache_bytes(config, policy, width, held, sequences) * (1 + rl.uses_tools)
         prefill = tracer.inference([Group(np.zeros(length, np.int64), [np.zeros(1, np.int64)])] * prompts)
         drawing = sequences * policy.text_config.vocab_size * (width + _BYTES_PER_LOGIT)
         whole = policy.size * width * (rl.sampler == "gathered")
@@ -51,11 +53,8 @@ class SamplingCost:
         return {"sampler": self.cache + self.activations + copies * self.whole_weights}
 
 
-def cache_bytes(config: Config, policy: PlannedModel, width: int, prompts: int, per_prompt: int) -> int:
-    sequences, shares_prompts = (
-        prompts * per_prompt,
-        policy.path.isolation == "packed" and not config.rl.uses_tools,
-    )
+def cache_bytes(config: Config, policy: PlannedModel, width: int, prompts: int, sequences: int) -> int:
+    shares_prompts = policy.path.isolation == "packed" and not config.rl.uses_tools
     tokens = (
         prompts if shares_prompts else sequences
     ) * config.data.seq_len + sequences * config.rl.max_new_tokens

@@ -24,7 +24,7 @@ class ServerShare:
     ) -> "ServerShare":
         """The fewest that sample a step in the time that it trains, or else in that of one completion."""
         rl, weights, memory = config.rl, policy.size * width, max(1, hardware.usable_memory)
-        group = cache_bytes(config, policy, width, prompts=1, per_prompt=rl.group_size)
+        group = cache_bytes(config, policy, width, prompts=1, sequences=rl.group_size)
         tensor = 1
         while tensor * memory < max(2 * weights, weights + group):  # At least half is left for the cache.
             tensor *= 2
