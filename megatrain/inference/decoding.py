@@ -131,7 +131,6 @@ class Decoding:
             self._live_B = live[self._decoder.keep(np.flatnonzero(~ended))]
 
     def _completion(self, sequence: int) -> Completion:
-        ids, log_probs = (
-            each[sequence, : self._ends_A[sequence]] for each in (self._tokens_AN, self._log_probs_AN)
-        )
-        return Completion(ids, log_probs, truncated=ids[-1] not in self._rules.stop_ids)
+        place = sequence, slice(self._ends_A[sequence])
+        ids = self._tokens_AN[place]
+        return Completion(ids, self._log_probs_AN[place], truncated=ids[-1] not in self._rules.stop_ids)
