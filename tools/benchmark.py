@@ -7,7 +7,18 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 STAGES = ("pretrain", "sft", "dpo", "grpo")
-COMPARISONS = (*STAGES, "distill", "on_policy", "moe", "hybrid", "hybrid_sft", "ranks", "length", "llama1b")
+COMPARISONS = (
+    *STAGES,
+    "tools",
+    "distill",
+    "on_policy",
+    "moe",
+    "hybrid",
+    "hybrid_sft",
+    "ranks",
+    "length",
+    "llama1b",
+)
 OTHERS = (
     "splits",
     "budget",
@@ -20,6 +31,7 @@ OTHERS = (
     "balancing",
     "eval",
     "images",
+    "overlap",
 )
 
 

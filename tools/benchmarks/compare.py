@@ -38,9 +38,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--cpu_time", action="store_true", help="count each side's CPU time, on a busy machine"
     )
+    parser.add_argument("--fp32", action="store_true", help="leave the bf16 hardware unused")
     parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
     options = parser.parse_args(arguments)
-    machine: dict[str, Any] = {"device": _device_name(DEVICE), "bf16": has_bf16(DEVICE), "peak_flops": 0.0}
+    bf16 = has_bf16(DEVICE) and not options.fp32
+    machine: dict[str, Any] = {"device": _device_name(DEVICE), "bf16": bf16, "peak_flops": 0.0}
     results = {}
     for name in options.workloads:
         workload = WORKLOADS[name]

@@ -1,54 +1,54 @@
 """SFT on images beside TRL's: SmolVLM-256M's architecture and processor, with the tower frozen on both sides.
 
-Each side runs in a process of its own, on the same rows in fp32. The first step isn't counted.
+Each side runs in a process of its own, in turn, on the same rows. The first two steps aren't counted.
 """
 
 import argparse
 import json
 import multiprocessing
 import random
-import resource
+import shutil
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from PIL import Image
 
 import megatrain
+from megatrain.engines.precision import has_bf16
 from megatrain.tasks.sft import Sft
+from tools.benchmarks.trial import peak_bytes
 
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _WORDS = ["the", "a", "red", "small", "house", "stands", "beside", "river", "under", "green", "tree", "and"]
 _RATE = 1e-5
 
-Steps = list[tuple[float, float]]
-"""When each ended, in seconds of CPU time and on the clock."""
-
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("benchmark.py images", description=__doc__)
-    parser.add_argument("--depth", type=float, default=1.0, help="the share of both stacks' layers to keep")
-    parser.add_argument("--batch_size", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--fp32", action="store_true", help="leave the bf16 hardware unused")
     options = parser.parse_args(arguments)
-    print("| Trainer | CPU seconds a step | Seconds a step | Peak MiB |\n|---|---|---|---|")
+    options.bf16 = has_bf16(torch.device("cpu")) and not options.fp32
+    print("| Trainer | Seconds a step | Peak GiB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         _write_inputs(Path(name), options)
-        for title, side in (("megatrain", _ours), ("TRL", _trl)):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
-                steps, peak = pool.apply(_measured, (side, Path(name), options))
-            cpu, wall = np.diff(steps, axis=0).mean(0)
-            print(f"| {title} | {cpu:.2f} | {wall:.2f} | {peak:.0f} |", flush=True)
+        for title, side in [("megatrain", _ours), ("TRL", _trl)] * options.repeats:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                seconds, peak = pool.submit(_measured, side, Path(name), options).result()
+            print(f"| {title} | {seconds:.2f} | {peak / 2**30:.2f} |", flush=True)
 
 
 def _write_inputs(folder: Path, options: argparse.Namespace) -> None:
     """One tile a picture, and replies of 10 to 200 words."""
     config = transformers.AutoConfig.from_pretrained(_MODEL)
-    for part in (config.text_config, config.vision_config):
-        part.num_hidden_layers = max(1, round(part.num_hidden_layers * options.depth))
     transformers.AutoModelForImageTextToText.from_config(config).float().save_pretrained(folder / "model")
     transformers.AutoProcessor.from_pretrained(_MODEL, do_image_splitting=False).save_pretrained(
         folder / "model"
@@ -68,10 +68,11 @@ def _write_inputs(folder: Path, options: argparse.Namespace) -> None:
             print(json.dumps(record), file=file)
 
 
-def _measured(side: Any, folder: Path, options: argparse.Namespace) -> tuple[Steps, float]:
-    steps: Steps = []
-    side(folder, options, lambda: steps.append((time.process_time(), time.perf_counter())))
-    return steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _measured(side: Any, folder: Path, options: argparse.Namespace) -> tuple[float, int]:
+    steps: list[tuple[float, int]] = []
+    shutil.rmtree(folder / "ours", ignore_errors=True)
+    side(folder, options, lambda: steps.append((time.perf_counter(), peak_bytes())))
+    return float(np.diff([ended for ended, _ in steps[1:]]).mean()), steps[-1][1]
 
 
 def _ours(folder: Path, options: argparse.Namespace, note: Any) -> None:
@@ -86,7 +87,8 @@ def _ours(folder: Path, options: argparse.Namespace, note: Any) -> None:
         "data": {"train": str(folder / "rows.jsonl"), "shuffle": False, "queue_size": 1},
         "train": {"batch_size": options.batch_size, "max_steps": options.steps},
         "optim.lr": _RATE,
-        "precision": "fp32",
+        "precision": "amp_bf16" if options.bf16 else "fp32",
+        "compile": True,
         "device": "cpu",
     }
     megatrain.train(Timed(), settings)
@@ -107,7 +109,7 @@ def _trl(folder: Path, options: argparse.Namespace, note: Any) -> None:
     config = SFTConfig(
         output_dir=str(folder / "trl"),
         use_cpu=True,
-        bf16=False,
+        bf16=options.bf16,
         per_device_train_batch_size=options.batch_size,
         train_sampling_strategy="sequential",
         max_steps=options.steps,

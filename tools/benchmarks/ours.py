@@ -47,8 +47,10 @@ def config_of(trial: Trial) -> Config:
     if trial.stage == "dpo":
         settings["chat.plain_text"] = True  # As TRL reads strings.
     if trial.stage == "rl":
-        reward = f"{Path(__file__).with_name('trial.py')}:distinct_share"
+        reward = f"tools.benchmarks.trial:{'used_tool' if trial.has_tools else 'distinct_share'}"
         settings["rl"] = {"reward": reward, "group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS}
+    if trial.has_tools:
+        settings |= {"rl.tools": "examples.calculator:calculator", "rl.max_turns": 2}
     if trial.stage == "distill":
         settings["distill"] = {"teacher": INSTRUCT, "on_policy": float(trial.samples)}
         settings["rl"] = {"max_new_tokens": NEW_TOKENS} if trial.samples else {}

@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
-from tools.benchmarks.trial import DEVICE, GROUP_SIZE, INSTRUCT, NEW_TOKENS, Recorder, Trial, distinct_share
+from examples.calculator import calculator
+from tools.benchmarks.trial import (
+    DEVICE,
+    GROUP_SIZE,
+    INSTRUCT,
+    NEW_TOKENS,
+    Recorder,
+    Trial,
+    distinct_share,
+    used_tool,
+)
 
 
 class _Record(TrainerCallback):
@@ -80,11 +90,17 @@ def dpo(trial: Trial, recorder: Recorder) -> None:
 
 def rl(trial: Trial, recorder: Recorder) -> None:
     from trl import GRPOConfig, GRPOTrainer
+    from trl.chat_template_utils import qwen3_template
 
     arguments = _arguments(trial) | {"per_device_train_batch_size": trial.batch_size * GROUP_SIZE}
     sampling = {"num_generations": GROUP_SIZE, "max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
-    config = GRPOConfig(**arguments, **sampling, loss_type="grpo")
-    GRPOTrainer(reward_funcs=distinct_share, args=config, **_trl_inputs(trial, recorder)).train()
+    inputs: dict[str, Any] = _trl_inputs(trial, recorder) | {"reward_funcs": distinct_share}
+    if trial.has_tools:
+        # TRL counts the results in its limit too, and must be told how our template writes a call.
+        sampling |= {"max_completion_length": NEW_TOKENS + 32, "max_tool_calling_iterations": 1}
+        inputs["processing_class"].response_template = qwen3_template
+        inputs |= {"tools": [calculator], "reward_funcs": used_tool}
+    GRPOTrainer(args=GRPOConfig(**arguments, **sampling, loss_type="grpo"), **inputs).train()
 
 
 def _teacher(trial: Trial) -> Any:

@@ -33,6 +33,7 @@ class Trial:
     """Our dotted keys, or the peer's training arguments."""
     ranks: int = 1
     samples: bool = False
+    has_tools: bool = False
     cpu_time: bool = False
 
     @property
@@ -57,14 +58,14 @@ class Recorder:
         self._steps.append({"ended": now, "loss": loss, "generated_tokens": generated_tokens})
         if len(self._steps) < self._trial.steps:
             return
-        result = {"steps": self._steps, "peak_bytes": _peak_bytes()}
+        result = {"steps": self._steps, "peak_bytes": peak_bytes()}
         Path(self._trial.folder, f"result{os.environ.get('RANK', 0)}.json").write_text(json.dumps(result))
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
         os._exit(0)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     # Unlike getrusage, this doesn't start from the parent process's peak.
@@ -75,6 +76,14 @@ def _peak_bytes() -> int:
 def distinct_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """GRPO's reward on both sides. It differs within every group, so no group can be skipped."""
     return [len(set(ids)) / len(ids) for ids in completion_ids]
+
+
+def used_tool(completions: list[list[dict[str, Any]]], **_: Any) -> list[float]:
+    """Its mean shows whether both sides make as many calls. With the small term, no group is skipped."""
+    return [
+        any(message["role"] == "tool" for message in episode) + index % 2 / 100
+        for index, episode in enumerate(completions)
+    ]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What each comparison trains, on which rows, and who takes part."""
 
 import json
+import random
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.utils import get_json_schema
 
+import megatrain
+from examples.calculator import calculator
 from megatrain.data.batch import LoaderPlan, TokenRow
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.tasks import load_task
@@ -23,6 +27,7 @@ from tools.benchmarks.trial import DEVICE, INSTRUCT, Trial
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 _STUDENT_LAYERS = 6
+_CALLING_STEPS = 24
 _MEGA_BATCH = 50  # The Trainer groups by length within this many batches.
 _SIZES = {"vocab_size": 49_152, "hidden_size": 256, "num_hidden_layers": 4, "tie_word_embeddings": True}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -69,7 +74,7 @@ class Workload:
 
 
 def _from_scratch(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
-    model = _save_untrained(AutoConfig.from_pretrained(BASE), AutoTokenizer.from_pretrained(BASE), scratch)
+    model = save_untrained(AutoConfig.from_pretrained(BASE), AutoTokenizer.from_pretrained(BASE), scratch)
     return model, [{"text": (data / "tinyshakespeare.txt").read_text()}]
 
 
@@ -86,7 +91,7 @@ def _llama_1b(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
         max_position_embeddings=4096,
         tie_word_embeddings=True,
     )
-    model = _save_untrained(config, load_tokenizer(str(scratch / "demo" / "model")), scratch)
+    model = save_untrained(config, load_tokenizer(str(scratch / "demo" / "model")), scratch)
     return model, [
         {"text": "\n".join(record["text"] for record in _read(scratch / "demo" / "text.jsonl")) * 4}
     ]
@@ -97,14 +102,14 @@ def _small(family: str, data: Path, scratch: Path, steps: int) -> tuple[str, Rec
         AutoConfig.for_model(family, **_SMALL[family]),
         AutoTokenizer.from_pretrained(INSTRUCT),
     )
-    return _save_untrained(config, tokenizer, scratch), [{"text": (data / "tinyshakespeare.txt").read_text()}]
+    return save_untrained(config, tokenizer, scratch), [{"text": (data / "tinyshakespeare.txt").read_text()}]
 
 
 def _small_hybrid_on_conversations(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
     return _small("qwen3_5_text", data, scratch, steps)[0], _conversations(data, scratch, steps)[1]
 
 
-def _save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
+def save_untrained(config: Any, tokenizer: Any, scratch: Path) -> str:
     """So that both sides start from the same random weights."""
     torch.manual_seed(0)
     with DEVICE:
@@ -127,6 +132,27 @@ def _pairs(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
 def _prompts(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
     rows = _read(data / "gsm8k_train.jsonl")[: 8 * steps]
     return INSTRUCT, [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
+
+
+def _calculations(data: Path, scratch: Path, steps: int) -> tuple[str, Records]:
+    """The base model, after a short SFT in which it always calls the calculator."""
+    generator, conversations = random.Random(0), []
+    for _ in range(_CALLING_STEPS * 4 + 2 * steps):
+        expression = f"{generator.randrange(100)}{generator.choice('+-*')}{generator.randrange(100)}"
+        call, result = {"name": "calculator", "arguments": {"expression": expression}}, calculator(expression)
+        messages = [
+            {"role": "user", "content": f"What is {expression}?"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": str(result)},
+            {"role": "assistant", "content": f"The calculator says that {expression} is {result}."},
+        ]
+        conversations.append({"messages": messages, "tools": [get_json_schema(calculator)]})
+    (scratch / "calls.jsonl").write_text(
+        "".join(json.dumps(each) + "\n" for each in conversations[2 * steps :])
+    )
+    settings = {"output_dir": scratch / "sft", "model.path": BASE, "data.train": scratch / "calls.jsonl"}
+    tuned = megatrain.train("sft", settings, {"train.batch_size": 4, "optim.lr": 5e-4})
+    return str(tuned.final), [{"prompt": each["messages"][:1]} for each in conversations[: 2 * steps]]
 
 
 def _student(prepare: Callable[[Path, Path, int], tuple[str, Records]]) -> Callable[..., tuple[str, Records]]:
@@ -174,6 +200,7 @@ def training_batches(trial: Trial) -> list[list[TokenRow]]:
         ]
 
 
+_TOOLS = {"has_tools": True}
 _COMPILED = {"compile": True}
 _ZERO2 = {"engine": "deepspeed", "ds_config": "zero2.json"}
 _ZERO3 = {"engine": "deepspeed", "ds_config": "zero3.json"}
@@ -207,6 +234,17 @@ WORKLOADS = {
     "grpo": Workload(
         "rl", 2, 1e-6, _prompts, (Side("TRL", "peers:rl"), _FSDP), steps=4, samples=True, loss_tolerance=0.05
     ),
+    "tools": Workload(
+        "rl",
+        2,
+        1e-6,
+        _calculations,
+        (Side("TRL", "peers:rl", changes=_TOOLS), replace(_FSDP, changes=_TOOLS)),
+        steps=3,
+        warmup=1,
+        samples=True,
+        loss_tolerance=0.1,
+    ),
     "distill": Workload(
         "distill",
         8,
@@ -237,7 +275,9 @@ WORKLOADS = {
     "hybrid": replace(
         _PRETRAIN, prepare=partial(_small, "qwen3_5_text"), sides=(_TRAINER, _PLAIN_TRAINER, _FSDP)
     ),
-    "hybrid_sft": Workload("sft", 8, 2e-5, _small_hybrid_on_conversations, (Side("TRL", "peers:sft"), _FSDP)),
+    "hybrid_sft": Workload(
+        "sft", 8, 2e-5, _small_hybrid_on_conversations, (Side("TRL", "peers:sft"), _FSDP), warmup=3
+    ),
     "ranks": replace(
         _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
     ),
