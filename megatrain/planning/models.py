@@ -30,6 +30,7 @@ from megatrain.models.hf.architecture import (
 )
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter, attention_shapes
+from megatrain.models.hf.packed_layers import prepare_for_packing
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
 from megatrain.models.lora import is_adapter
@@ -94,14 +95,15 @@ class OptimizerCost(NamedTuple):
     muon_share: float = 0
     """Of the trained parameters."""
     largest_matrix: int = 0
+    """A stack of experts is one for each."""
 
     @classmethod
     def of(cls, config: OptimConfig, spec: ModelSpec) -> "OptimizerCost":
         sizes = {name: p.numel() for name, p in spec.module.named_parameters() if p.requires_grad}
-        matrices = [sizes[name] for name in muon_matrices(config, spec)]
-        share = sum(matrices) / sum(sizes.values())
+        sides = muon_matrices(config, spec)
+        share = sum(sizes[name] for name in sides) / sum(sizes.values())
         states = sum(state.ndim for state in ElementwiseRule(config).blank_state(torch.zeros(2)).values())
-        return cls(share + (1 - share) * states, share, max(matrices, default=0))
+        return cls(share + (1 - share) * states, share, max(map(math.prod, sides.values()), default=0))
 
 
 class PlannedModel:
@@ -125,11 +127,15 @@ class PlannedModel:
         """Of the arithmetic, on a pipeline's busiest rank."""
         self.regions = 0
         """In all blocks: the layers that tensor ranks gather tokens for."""
+        self.copied_share = 0.0
+        """Of a piece's trained parameters: those that other tensor or expert ranks hold too."""
         self.teacher: PlannedModel | None = None
         """What a `divergence` is from."""
         self.text_config = model.config.get_text_config()
         if optim is None:
             model.requires_grad_(False)
+        if build and self.path.uses_our_attention:  # Only then does Llama 4 route as other mixtures do.
+            prepare_for_packing(model)
         self._take(model)
         self.optimizer = OptimizerCost.of(optim, self.spec) if optim else OptimizerCost()
         is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
@@ -141,7 +147,7 @@ class PlannedModel:
     def rebuilt(self) -> Self:
         """With a model of its own, to split."""
         assert self.build
-        other, model = copy.copy(self), copy.deepcopy(self.build())
+        other, model = copy.copy(self), _deep_copy(self.build())
         other._take(model if self.trained else model.requires_grad_(False))
         return other
 
@@ -153,6 +159,8 @@ class PlannedModel:
             at for name, at in spec.placements.items() if len(at.shape) == 2 and not is_adapter(name)
         )
         self.regions = sum(len(at.region[1]) < at.shape[1] for at in inputs_cut)
+        copied = (at for at in spec.placements.values() if at.is_trained and at.copies.size > 1)
+        self.copied_share = sum(math.prod(map(len, at.region)) for at in copied) / max(1, self.trained)
         return self
 
     def as_part(
@@ -186,6 +194,13 @@ class PlannedModel:
         self.size = sum(unit.size * count for unit, count in self.units.items())
         self.trained = sum(unit.trained * count for unit, count in self.units.items())
         self.largest_trained = max(unit.largest_trained for unit in self.units)
+
+
+def _deep_copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` would spend most of its time on each module's dozen empty tables of hooks."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    empty = (value for value in values if isinstance(value, dict | set) and not value)
+    return copy.deepcopy(model, {id(value): value.copy() for value in empty})
 
 
 @dataclass

@@ -60,6 +60,8 @@ class Planner:
             for each in (*models.learners, *models.frozen)
         ]
         self._scorer = self._splits[len(models.learners) if models.policy.teacher else 0]
+        counts = [count for each in self._splits for count in each.whole.experts]
+        self._most_expert_ranks = math.gcd(*counts) if models.policy.experts else 1
         self._workloads = cache(self._make_workload)
         self._changes, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._per_token = cache(self._activations_per_token)
@@ -112,7 +114,10 @@ class Planner:
         return self.estimate(config, sizes[too_large - 1])
 
     def alternatives(self) -> list[Estimate]:
-        """Each way to shard at its best, and then each combination of splits at its best."""
+        """Each way to shard at its best, and then each combination of splits at its best.
+
+        The expert split takes no ranks of its own, so each combination has the best degree of it.
+        """
         by_kind: dict[object, list[Estimate]] = {}
         for config in every_layout(_with_splits(self.config, UNSPLIT), self.hardware):
             with suppress(UserError):  # This layout can't run in this precision.
@@ -120,7 +125,8 @@ class Planner:
                 by_kind[kind] = [*by_kind.get(kind, []), self._best_checkpointing(config)]
         by_axes: dict[tuple[str, ...], list[Config]] = {}
         for config in self._split_layouts():
-            by_axes.setdefault(config.parallel.axes, []).append(config)
+            axes = tuple(axis for axis in config.parallel.axes if axis != "expert")
+            by_axes.setdefault(axes, []).append(config)
         split = (self._best_of(by_axes[axes]) for axes in sorted(by_axes, key=lambda axes: (len(axes), axes)))
         return [*(min(estimates, key=merit) for estimates in by_kind.values()), *filter(None, split)]
 
@@ -202,8 +208,7 @@ class Planner:
         return (config.model_copy(update={"model": model}) for config in configs for model in models)
 
     def _splits_taken(self) -> Iterator[ParallelConfig]:
-        counts = [count for each in self._splits for count in each.whole.experts]
-        for parallel in every_split(self.hardware, math.gcd(*counts) if self.models.policy.experts else 1):
+        for parallel in every_split(self.hardware, self._most_expert_ranks):
             if parallel.axes and all(each.takes(parallel) for each in self._splits):
                 yield parallel
 
@@ -222,10 +227,10 @@ class Planner:
         for config in configs:
             with suppress(UserError):  # These settings don't go with this split.
                 check_splits(config)
-                candidates += [
-                    Candidate(config, rows, self._rough_peak(config, rows))
-                    for rows in self._sizes(config, as_set)
-                ]
+                for rows in _doubling(self._sizes(config, as_set)):
+                    candidates.append(Candidate(config, rows, self._rough_peak(config, rows)))
+                    if candidates[-1].rough_peak > usable:
+                        break
         candidates = [each for each in candidates if each.rough_peak <= usable or not only_fitting]
         return best_of(candidates, usable, self._step_s, self._estimate_if_it_runs)
 
@@ -263,21 +268,34 @@ class Planner:
         )
 
     def _rough_peak(self, config: Config, rows: int) -> float:
-        """The first rank's state, and its share of an unsplit pass's activations, with no further trace."""
+        """The fullest rank's state, and its share of one row's activations, with no further trace."""
         parallel, (_, own_rows, rollout) = config.parallel, self.workload(config)
-        models, footprints = self._holding(config, 0)
+        rank = self._splits[0].fullest_rank(parallel.pipeline, parallel.virtual_stages)
+        models, footprints = self._holding(config, rank)
         micro_batches = own_rows.micro_batches(rows)
-        kept, working = self._per_token(config.model.activation_checkpointing)
-        blocks = len(models.policy.blocks) / parallel.virtual_stages * passes_held(parallel, 0, micro_batches)
+        kept, working = self._per_token(config.model.activation_checkpointing, parallel.expert > 1)
+        blocks = (
+            len(models.policy.blocks) / parallel.virtual_stages * passes_held(parallel, rank, micro_batches)
+        )
         activations = (blocks * kept + working) * rows * own_rows.tokens / parallel.context / parallel.tensor
-        last_block = Phase("backward", len(models.policy.blocks) - 1, activations)
-        training = activations + sum(footprints[0].in_pass(last_block, 0, micro_batches > 1))
+        last = len(models.policy.blocks) - 1
+        phases = [Phase("backward", last, activations)]
+        if models.policy.blocks:  # A block of experts has gradients that outweigh any activations.
+            gradients = models.policy.blocks[last].trained * self.precision.working.itemsize
+            phases.append(Phase("reduce", last, gradients))
+        training = max(
+            phase.activations + sum(footprints[0].in_pass(phase, 0, micro_batches > 1)) for phase in phases
+        )
         sampling = sum(rollout.moment(footprints[0], self.hardware.device).values()) if rollout else 0
         return sum(map(resting_bytes, footprints)) + max(training, sampling)
 
-    def _activations_per_token(self, checkpointing: str) -> tuple[float, float]:
+    def _activations_per_token(self, checkpointing: str, shares_experts: bool) -> tuple[float, float]:
         """What a block keeps for backward, and what its backward pass adds beside the weights' gradients."""
-        changes, blocks = self._changes(0, UNSPLIT, 1, checkpointing), self.models.policy.blocks
+        parallel = ParallelConfig(expert=self._most_expert_ranks if shares_experts else 1)
+        changes, blocks = (
+            self._changes(0, parallel, 1, checkpointing),
+            self._splits[0].part(parallel, 0).blocks,
+        )
         if not blocks:
             return 0, 0
         tokens, last = self.rows.prompt + sum(self.rows.answers), len(blocks) - 1
@@ -286,7 +304,8 @@ class Planner:
         return kept / tokens, max(0, rise - blocks[last].trained * self.precision.working.itemsize) / tokens
 
     def _step_s(self, config: Config, rows: int) -> float:
-        (models, footprints), (_, own_rows, rollout) = self._holding(config, 0), self.workload(config)
+        rank = self._splits[0].fullest_rank(config.parallel.pipeline, config.parallel.virtual_stages)
+        (models, footprints), (_, own_rows, rollout) = self._holding(config, rank), self.workload(config)
         learners = [
             Learning(model, each, ()) for model, each in zip(models.learners, footprints, strict=False)
         ]
@@ -327,6 +346,12 @@ class Planner:
 
     def _trace_inference(self, parallel: ParallelConfig, rows: int) -> float:
         return self._scorer.tracer(parallel).inference(self.rows.groups(rows))
+
+
+def _doubling(sizes: list[int]) -> list[int]:
+    """The first of each power of two, and the largest. Those in between are hardly faster."""
+    firsts = {size.bit_length(): size for size in reversed(sizes)}
+    return sorted({*firsts.values(), sizes[-1]})
 
 
 def _with_splits(config: Config, parallel: ParallelConfig) -> Config:

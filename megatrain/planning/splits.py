@@ -30,18 +30,21 @@ def every_split(hardware: Hardware, experts: int = 1) -> Iterator[ParallelConfig
     """Those that the ranks divide into. Tensor ranks exchange activations twice a block, so share a host."""
     for tensor in divisors(hardware.ranks_per_host):
         for pipeline in divisors(hardware.ranks // tensor):
-            contexts = divisors(hardware.ranks // tensor // pipeline)
-            for context, virtual in product(contexts, _VIRTUAL_STAGES if pipeline > 1 else (1,)):
-                # Experts are tried on as many ranks as they divide among, and on a host's.
-                most = math.gcd(experts, hardware.ranks // pipeline) if context * tensor == 1 else 1
-                for expert in sorted({1, math.gcd(most, hardware.ranks_per_host), most}):
-                    yield ParallelConfig(
-                        context=context,
-                        tensor=tensor,
-                        expert=expert,
-                        pipeline=pipeline,
-                        virtual_stages=virtual,
-                    )
+            for context, expert, virtual in product(
+                divisors(hardware.ranks // tensor // pipeline),
+                _expert_degrees(math.gcd(experts, hardware.ranks // pipeline), tensor, hardware),
+                _VIRTUAL_STAGES if pipeline > 1 else (1,),
+            ):
+                yield ParallelConfig(
+                    context=context, tensor=tensor, expert=expert, pipeline=pipeline, virtual_stages=virtual
+                )
+
+
+def _expert_degrees(most: int, tensor: int, hardware: Hardware) -> list[int]:
+    """Within a host tokens travel as fast to many ranks as to few, so no degree is tried that fills less."""
+    least = math.gcd(most, hardware.ranks_per_host)
+    degrees = {1, *(least * hosts for hosts in divisors(most // least))}
+    return sorted(each for each in degrees if max(each, tensor) % min(each, tensor) == 0)
 
 
 def divisors(number: int) -> list[int]:
@@ -70,13 +73,14 @@ class SplitModel:
         self._targets_come_last = targets_come_last
         self._piece, self._tracer = cache(self._make_piece), cache(self._make_tracer)
         self._takes, self._shares = cache(self._takes_degrees), cache(self._share_blocks)
-        self.part = cache(self._make_part)
+        self.part, self.fullest_rank = cache(self._make_part), cache(self._find_fullest_rank)
         self._costs = cache(lambda: costs_by_block(whole.model, whole.modules, config.data.seq_len))
 
     def takes(self, parallel: ParallelConfig) -> bool:
         stages = parallel.pipeline * parallel.virtual_stages
         return not self.whole.build or (
-            self._takes(parallel.context, parallel.tensor, 1) and self._takes(1, 1, stages)
+            self._takes(parallel.context, parallel.tensor, parallel.expert, 1)
+            and self._takes(1, 1, 1, stages)
         )
 
     def tracer(self, parallel: ParallelConfig = UNSPLIT) -> Tracer:
@@ -125,12 +129,15 @@ class SplitModel:
         held = min(_MESSAGES_HELD, micro_batches * parallel.virtual_stages) if parallel.pipeline > 1 else 0
         return held * size / parallel.tensor
 
-    def _takes_degrees(self, context: int, tensor: int, stages: int) -> bool:
+    def _takes_degrees(self, context: int, tensor: int, expert: int, stages: int) -> bool:
         whole = self.whole
         try:
-            mesh = imagined_mesh(context * tensor, context=context, tensor=tensor)
-            require_splittable(LanguageModel(whole.model, whole.path), mesh)
-            self._piece(1, tensor, 1)
+            if expert == 1:
+                mesh = imagined_mesh(context * tensor, context=context, tensor=tensor)
+                require_splittable(LanguageModel(whole.model, whole.path), mesh)
+            elif not self._takes(context, tensor, 1, stages):
+                return False
+            self._piece(1, tensor, expert)
             if stages > 1:
                 block_list(whole.spec, stages)
         except UserError:
@@ -157,6 +164,19 @@ class SplitModel:
         block_list(self.whole.spec, stages)
         return share_blocks(*self._costs(), stages)
 
+    def _places(self, pipeline: int, virtual_stages: int) -> list[list[int]]:
+        """Of each pipeline rank's blocks."""
+        shares = self._shares(pipeline * virtual_stages)
+        return [[place for share in shares[rank::pipeline] for place in share] for rank in range(pipeline)]
+
+    def _find_fullest_rank(self, pipeline: int, virtual_stages: int) -> int:
+        """The first of those with the most weights in blocks. A mixture's first blocks are often dense."""
+        if pipeline == 1:
+            return 0
+        sizes = [block.size for block in self.whole.blocks]
+        totals = [_total(sizes, own) for own in self._places(pipeline, virtual_stages)]
+        return totals.index(max(totals))
+
     def _make_part(self, parallel: ParallelConfig, rank: int) -> PlannedModel:
         """All that a pipeline rank holds."""
         if self.whole.build is None:
@@ -164,8 +184,7 @@ class SplitModel:
         piece, size = self._piece(1, parallel.tensor, parallel.expert), parallel.pipeline
         if size == 1:
             return piece.as_part(parallel, piece.root, piece.blocks)
-        shares, (costs, head_cost) = self._shares(size * parallel.virtual_stages), self._costs()
-        places = [[place for share in shares[each::size] for place in share] for each in range(size)]
+        places, (costs, head_cost) = self._places(size, parallel.virtual_stages), self._costs()
         work = [_total(costs, own) + head_cost * (each == size - 1) for each, own in enumerate(places)]
         root = piece.roots["first" if rank == 0 else "last" if rank == size - 1 else "middle"]
         return piece.as_part(

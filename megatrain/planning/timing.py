@@ -6,6 +6,7 @@ from functools import cache
 
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.engines.precision import Precision
+from megatrain.models.hf.flops import experts_per_token
 from megatrain.parallel.heads import deal_heads
 from megatrain.planning.footprint import Footprint, Traffic, ring
 from megatrain.planning.hardware import Hardware
@@ -19,6 +20,7 @@ DECODING_S = 0.025
 """For one token of every sequence in a batch."""
 HALF_SPEED_TOKENS = 512
 """A micro-batch of so many tokens runs at half the full rate."""
+_FP32 = 4
 # Of the forward pass.
 _RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0}
 
@@ -37,7 +39,15 @@ class StepClock:
         model, share = learner.model, _RECOMPUTED[self._config.model.activation_checkpointing]
         flops = self._training_flops(model) + share * self._forward_flops(model)
         passes = self._passes_s(model, flops, exchanges=3 if share else 2, directions=2)
-        return passes + self._transfer_s(learner.footprint.update_traffic(self._passes))
+        transfers = self._transfer_s(learner.footprint.update_traffic(self._passes))
+        return passes + transfers + self._summing_copies_s(learner)
+
+    def _summing_copies_s(self, learner: Learning) -> float:
+        """FSDP sums its shard of their gradients once. DeepSpeed sums them whole, in each micro-batch."""
+        model, ranks = learner.model, learner.model.parallel.ranks_per_layer
+        shard = learner.footprint.saved / (1 + model.optimizer.states)
+        gradients = shard if self._config.engine == "fsdp" else self._passes * model.trained * _FP32
+        return 2 * ring(gradients * model.copied_share, ranks) / self._rate(ranks)
 
     def scoring_s(self, model: PlannedModel, footprint: Footprint) -> float:
         """One update's rows, without gradients."""
@@ -53,9 +63,7 @@ class StepClock:
         tensor = 2 * model.regions * ring(hidden, parallel.tensor) / self._rate(parallel.tensor)
         context = ring(per_feature * _traded_features(model), parallel.context) / self._rate(holders)
         arithmetic = flops / holders * _unevenness(model, self._attention_share(model)) / self._flops_per_s
-        routed = (
-            2 * len(model.experts) * getattr(model.text_config, "num_experts_per_tok", 1) / parallel.tensor
-        )
+        routed = 2 * len(model.experts) * experts_per_token(model.text_config) / parallel.tensor
         expert = routed * ring(hidden, parallel.expert) / self._rate(parallel.expert)
         in_all_stages = arithmetic + exchanges * (tensor + context + expert)
         if parallel.pipeline == 1:

@@ -139,3 +139,21 @@ def test_the_expert_split_is_searched_and_gathers_less(make_planner):
     )
     assert split.configured().memory.most["buffers"] < whole.configured().memory.most["buffers"]
     assert split.is_traced and 4 in {each.expert for each in whole._splits_taken()}
+
+
+def test_auto_shares_out_experts_that_outweigh_the_tokens_and_the_search_pairs_that_with_other_splits(
+    make_planner, tmp_path
+):
+    tiny_config("llama4_text", intermediate_size=2**20).save_pretrained(tmp_path)
+    planner = make_planner(changes={"model.path": str(tmp_path), "parallel": "auto"}, ranks=4)
+    assert planner.configured().config.parallel.expert == 4
+    assert {("context", "expert"), ("tensor", "expert"), ("expert", "pipeline")} <= {
+        each.axes for each in planner._splits_taken()
+    }
+
+
+def test_muon_needs_room_for_one_experts_matrix_and_not_for_their_stack(make_planner):
+    changes = {"optim.name": "muon", "model.overrides": {"intermediate_size": 4096}}
+    assert (
+        make_planner(changes=changes, model="mixtral").models.policy.optimizer.largest_matrix == 2 * 4096 * 32
+    )

@@ -55,7 +55,7 @@ def _zero(stage: int) -> dict[str, Any]:
 _FP32, _ONE_PASS = {"precision": "fp32"}, {"train.micro_batch_size": 2}
 _RECOMPUTE, _LORA = {"model.activation_checkpointing": "full"}, {"lora.rank": 16}
 _RL = {"rl.group_size": 4, "rl.max_new_tokens": 8, "train.micro_batch_size": 4}
-_CONTEXT, _TENSOR = {"parallel.context": 2}, {"parallel.tensor": 2}
+_CONTEXT, _TENSOR, _EXPERT = ({f"parallel.{axis}": 2} for axis in ("context", "tensor", "expert"))
 _PIPELINE = {"parallel.pipeline": 2, "train.batch_size": 4}
 CASES = [
     Case("pretrain", "llama", 2, {}),
@@ -92,7 +92,12 @@ CASES = [
     Case("pretrain", "llama", 2, _PIPELINE | {"parallel.virtual_stages": 2} | _RECOMPUTE),
     Case("dpo", "llama", 2, _TENSOR | _zero(3) | _RECOMPUTE),
     Case("sft", "llama", 4, _CONTEXT | _PIPELINE),
-    Case("pretrain", "deepseek_v3", 2, _ONE_PASS | {"parallel.expert": 2}),
+    Case("pretrain", "deepseek_v3", 2, _ONE_PASS | _EXPERT),
+    Case("pretrain", "mixtral", 4, _EXPERT | _RECOMPUTE),
+    Case("sft", "gpt_oss", 2, _EXPERT | _zero(3)),
+    Case("pretrain", "mixtral", 2, _EXPERT | _TENSOR | {"optim.name": "muon"}),
+    Case("pretrain", "qwen3", 1, _FP32),
+    Case("sft", "qwen3", 1, _LORA | _RECOMPUTE),
 ]
 LONG_DOCUMENT = [
     Case("pretrain", "llama", degree, {"parallel.context": degree, "train.batch_size": 1} | _FP32)
