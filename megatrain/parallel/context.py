@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 from megatrain.kernels.attention import packed_attention
 from megatrain.kernels.packing import Packed, Segment
 from megatrain.parallel.collectives import Peers, all_to_all
-from megatrain.parallel.heads import deal_heads
+from megatrain.parallel.heads import Hand, deal_heads
 
 CONTEXT_ATTENTION = "megatrain_context"
 
@@ -51,17 +51,15 @@ def context_attention(
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
     tokens, value_size = query.shape[0], value.shape[-1]
     hands = deal_heads(query.shape[1], key.shape[1], context.size)
-    own, key_shares = hands[context.rank], [hand.keys for hand in hands]
-    shares = (
-        _by_rank(query, [hand.queries for hand in hands]),
-        _by_rank(key, key_shares),
-        _by_rank(value, key_shares),
-    )
-    messages = [torch.cat(parts, 1) for parts in zip(*shares, strict=True)]
-    widths = [share[context.rank].shape[1] for share in shares]
+    own, is_even = hands[context.rank], len({(len(hand.queries), len(hand.keys)) for hand in hands}) == 1
+    widths_by_rank = [
+        [len(hand.queries) * query.shape[-1], len(hand.keys) * key.shape[-1], len(hand.keys) * value_size]
+        for hand in hands
+    ]
+    widths = widths_by_rank[context.rank]
     received = all_to_all(
-        torch.cat([message.flatten() for message in messages]),
-        [message.numel() for message in messages],
+        _even_messages(query, key, value, context.size) if is_even else _messages(query, key, value, hands),
+        [tokens * sum(each) for each in widths_by_rank],
         [tokens * sum(widths)] * context.size,
         context,
     )
@@ -78,7 +76,29 @@ def context_attention(
     )
     sizes = [tokens * len(hand.queries) * value_size for hand in hands]
     returned = all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context)
+    if is_even:
+        return returned.view(context.size, tokens, -1).transpose(0, 1).reshape(
+            1, tokens, -1, value_size
+        ), None
     return torch.cat([part.view(1, tokens, -1, value_size) for part in returned.split(sizes)], 2), None
+
+
+def _even_messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, ranks: int) -> Tensor:
+    """What `_messages` gives, in one copy however many ranks there are."""
+    tokens, groups = len(query_THD), min(ranks, key_TKD.shape[1])
+    sharers = ranks // groups
+    parts = [query_THD.reshape(tokens, groups, sharers, -1)]
+    parts += [
+        each.reshape(tokens, groups, 1, -1).expand(-1, -1, sharers, -1) for each in (key_TKD, value_TKD)
+    ]
+    return torch.cat([part.movedim(0, 2) for part in parts], -1).flatten()
+
+
+def _messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, hands: list[Hand]) -> Tensor:
+    """For one rank after another: each token's queries, keys and values of that rank's heads."""
+    queries, keys = [hand.queries for hand in hands], [hand.keys for hand in hands]
+    shares = _by_rank(query_THD, queries), _by_rank(key_TKD, keys), _by_rank(value_TKD, keys)
+    return torch.cat([torch.cat(parts, 1).flatten() for parts in zip(*shares, strict=True)])
 
 
 def _by_rank(heads_THD: Tensor, shares: list[range]) -> list[Tensor]:
