@@ -32,6 +32,7 @@ OTHERS = (
     "eval",
     "images",
     "overlap",
+    "students",
 )
 
 
