@@ -116,14 +116,22 @@ class Suite:
         task.build_all_requests = lambda **_: None  # Or `evaluate` would build them again each time.
 
     def _find_right_answers(self, task: Any) -> Iterator[tuple[int, int]]:
+        is_choice = task.OUTPUT_TYPE == "multiple_choice"
+        unanswered = {instance.doc_id for instance in task.instances if is_choice}
         for instance in task.instances:
             if task.OUTPUT_TYPE == "generate_until":
                 if text := self._reference_answer(task, instance.doc):
                     yield self._model.add_likelihood(instance.args[0], text), len(text.encode())
-            elif instance.request_type == "loglikelihood" and (text := instance.args[1]):
-                is_choice = task.OUTPUT_TYPE == "multiple_choice"
+            elif instance.request_type == "loglikelihood":
                 if instance.idx == (_right_choice(task, instance.doc) if is_choice else 0):
-                    yield self._model.places[id(instance)][0], len(text.encode())
+                    unanswered.discard(instance.doc_id)
+                    if text := instance.args[1]:
+                        yield self._model.places[id(instance)][0], len(text.encode())
+        if unanswered:
+            logger.warning(
+                "%s: the target of %d items is neither a choice nor its number, so they may count as wrong.",
+                *(task.task_name, len(unanswered)),
+            )
 
     def _reference_answer(self, task: Any, item: dict[str, Any]) -> str:
         if isinstance(task.config.doc_to_target, int):  # A placeholder, where an answer is judged by rules.

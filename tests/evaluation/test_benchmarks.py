@@ -233,6 +233,16 @@ def test_a_task_that_cannot_be_scored_is_refused_by_name(assets, folder, tmp_pat
         suite_of(assets, named(tmp_path, "choice"))
 
 
+def test_targets_that_name_no_choice_are_warned_of(assets, folder, tmp_path):
+    task = yaml.safe_load((folder / "choice.yaml").read_text()) | {"doc_to_target": "answer"}
+    (tmp_path / "choice.yaml").write_text(json.dumps(task))
+    with patch("megatrain.evaluation.harness.logger") as logger:
+        suite_of(assets, named(folder, "choice"))
+        assert not logger.warning.called
+        suite_of(assets, named(tmp_path, "choice"))
+    assert "neither a choice nor its number" in logger.warning.call_args.args[0]
+
+
 def test_a_missing_task_fails_before_any_weights_are_read(assets, folder, tmp_path):
     shutil.copytree(assets / "llama", tmp_path / "model")
     (tmp_path / "model/model.safetensors").write_bytes(b"damaged")
