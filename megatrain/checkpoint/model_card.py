@@ -20,12 +20,12 @@ from megatrain.errors import UserError
 from megatrain.monitor.records import METRICS, is_number, read_records
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SECTIONS = ("train", "optim", "lora", "dpo", "rl", "distill")
+_SECTIONS = ("train", "optim", "lora", "dpo", "rl", "distill", "model.quantize", "images.tower")
 _ALWAYS = ("train.batch_size", "data.seq_len", "optim.name", "optim.lr", "optim.schedule", "seed")
 # The settings that take one of our own words. Any other text is the user's, and may be a path or a secret.
 _WORDS = (
     *("optim.name", "optim.schedule", "optim.warmup", "optim.decay"),
-    *("dpo.loss", "rl.algorithm", "rl.average", "distill.divergence"),
+    *("dpo.loss", "rl.algorithm", "rl.average", "distill.divergence", "model.quantize", "images.tower"),
 )
 _SCORES = ("eval_", "benchmark/")
 _MOST_STAGES = 32
@@ -127,6 +127,8 @@ def _settings(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         is_wanted = key in _ALWAYS or (key.startswith(_SECTIONS) and defaults.get(key, value) != value)
         if is_wanted and key in _WORDS:
             yield key, _plain(value)
+        elif key == "distill.teacher" and is_hub_model(value or ""):
+            yield key, f"`{value}`"
         elif is_wanted and all(map(is_number, value if isinstance(value, list) else [value])):
             yield key, json.dumps(value)
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from huggingface_hub import constants
 
-from megatrain.checkpoint.model_card import is_hub_model
+from megatrain.checkpoint.model_card import is_hub_model, model_card
 from tests.runs import column, settings_for, train
 
 COMMANDS = """
@@ -149,6 +150,13 @@ def test_a_repository_is_private_unless_asked_and_refusals_name_the_cause(upload
     assert repositories["me/open"]["files"] == {}
     for message in ("is public; pass --public", "can't create hf://others/model", "as hf://USER/NAME"):
         assert message in errors
+
+
+def test_the_card_says_that_the_base_was_quantized_and_names_no_local_teacher(tmp_path):
+    config = {"model": {"quantize": "nf4"}, "distill": {"teacher": "runs/hidden"}, "data": {"train": "a"}}
+    checkpoint = SimpleNamespace(path=str(tmp_path), state={"stage": "distill", "config": config})
+    card = model_card(checkpoint, "name", is_adapter=True)
+    assert "`model.quantize` | nf4" in card and "hidden" not in card
 
 
 def test_a_base_is_named_only_if_it_came_from_the_hub(tmp_path, monkeypatch):
