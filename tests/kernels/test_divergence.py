@@ -52,6 +52,20 @@ def test_loss_and_gradients_are_autograds(kind, dtype, is_fused, rows, rule, tol
         assert (actual.grad - wanted.grad).norm() < tolerance * wanted.grad.norm()
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd"])
+def test_the_compiled_kernel_gives_the_same_in_chunks_of_any_size(kind):
+    results, rule = [], Divergence(kind, 2.0, 0.3)
+    for compiled in (False, True):
+        student, (hidden, weight), targets = sides(torch.float32, 48, 40)
+        ours = Prediction(student[0], Head(*student[1:], scale=0.5, softcap=5.0, compiled=compiled))
+        with patch.dict(fused_loss._CHUNK_LOGITS, cpu=1000):
+            sums = summed_divergence(ours, Prediction(hidden, Head(weight)), targets, rule)
+        sums[0].backward()
+        results.append([*sums, *(each.grad for each in student)])
+    torch.testing.assert_close(*results)
+
+
 def test_no_tensor_has_a_vocabularys_worth_for_every_target():
     class Largest(torch.overrides.TorchFunctionMode):
         size = 0
