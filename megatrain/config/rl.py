@@ -17,6 +17,7 @@ from pydantic import (
 
 from megatrain.config.durations import ClockTime, Span
 from megatrain.config.section import Section, one_or_many
+from megatrain.errors import UserError
 
 # Where each algorithm departs from the defaults below, which are GRPO's.
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -27,6 +28,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "ppo": {"average": "token", "group_size": 1, "kl": 0.05, "epochs": 4},
 }
 _SERVER_CAP = 2.0
+_URL = re.compile(r"https?://(\[[\w:.%]+\]|[\w.-]+)(:\d{1,5})?(/[^\s,]*)?")
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
@@ -58,8 +60,14 @@ def _as_list(value: object) -> object:
 
 
 def _urls(urls: list[str]) -> list[str]:
-    if not all(re.match(r"https?://[^/\s]", url) for url in urls) or len(set(urls)) < len(urls):
-        raise ValueError("write each server once, as http://HOST:PORT")
+    if any("@" in url or "?" in url for url in urls):
+        # Not a ValueError, which would be reported together with the value.
+        raise UserError(
+            "rl.server goes into checkpoints and trackers, so it can't hold a password or a query"
+        )
+    places = {url.rstrip("/").removesuffix("/v1") for url in urls}
+    if not all(map(_URL.fullmatch, urls)) or len(places) < len(urls):
+        raise ValueError("write each server once, as http://HOST:PORT, and several as a list: [URL, URL]")
     return urls
 
 
@@ -183,8 +191,6 @@ class RlConfig(Section):
             raise ValueError(
                 "rloo has one unscaled loss per completion; remove average and normalize_advantages"
             )
-        if self.group_size > self.max_sequences:
-            raise ValueError(f"a group is decoded at once; set rl.max_sequences to {self.group_size} or more")
         return self
 
     @model_validator(mode="after")

@@ -250,7 +250,9 @@ def _check(config: Config, chat: bool) -> None:
         raise UserError("distill.on_policy needs prompts to answer, and data.train holds plain text")
     if settings.on_policy and config.chat.train_on == "all":
         raise UserError("distill.on_policy takes a reply from where its targets begin; remove chat.train_on")
-    if not settings.on_policy and config.rl != usual.rl:
+    writes_answers = {"sampler", "max_sequences"} if config.eval.benchmarks else set()
+    given, plain = (each.rl.model_dump(exclude=writes_answers) for each in (config, usual))
+    if not settings.on_policy and given != plain:
         raise UserError(
             "the rl keys set the sampler, which runs only with distill.on_policy; set it, or remove them"
         )

@@ -72,6 +72,10 @@ def test_a_ds_config_implies_its_engine_until_a_later_layer_says_otherwise(file)
         ("optim_lr: 1", "did you mean optim.lr\\?"),
         ("checkpoint: {evry: 1}", "did you mean checkpoint.every\\?"),
         ("checkpoint: {colour: 1}", "unknown key checkpoint.colour$"),
+        ("load_in_4bit: true", "did you mean model.quantize\\?"),
+        ("rl: {server: 'http://a:1,http://b:1'}", "several as a list"),
+        ("rl: {server: ['http://a:1', 'http://a:1/v1']}", "each server once"),
+        ("rl: {server: 'http://me:secret@a:1'}", "^rl.server .* a password or a query$"),
         ("tracer_round: 1", "unknown key tracer_round$"),
         ("log: {entity: team}", "set log.trackers: wandb"),
         ("trian: {max_steps: 1}", "unknown key trian; did you mean train\\?"),
@@ -105,6 +109,18 @@ def test_mistakes_name_the_key_or_the_line(file, text, message):
 )
 def test_durations_have_units_and_survive_being_written(text, span):
     assert parse_span(text) == parse_span(str(span)) == span
+
+
+@pytest.mark.parametrize(
+    ("stage", "flags", "message"),
+    [
+        ("sft", ["--rl.tools", "tools.py:add"], "would do nothing in sft"),
+        ("rl", ["--rl.max_sequences", "4"], "set rl.max_sequences to 8"),
+    ],
+)
+def test_what_the_stage_cannot_use_is_refused(stage, flags, message):
+    with pytest.raises(UserError, match=message):
+        read_command(stage, flags)
 
 
 def test_the_demo_runs_only_without_a_config_model_or_data(file):

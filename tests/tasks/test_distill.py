@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 import peft
 import pytest
-import torch
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from megatrain.cli.main import main
 from megatrain.data.chat.rows import single_document
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.errors import UserError
 from megatrain.tasks.scoring import score_model
-from tests.architectures import VOCABULARY, load_plainly, tiny_config
+from tests.architectures import VOCABULARY, load_plainly
+from tests.parallel.splits import saved_model
 from tests.ranks import run_on_ranks
 from tests.reference import divergence, documents, global_batches, train_plainly
 from tests.runs import (
@@ -46,13 +46,6 @@ def settings(assets, tmp_path):
     return of
 
 
-def model_folder(assets, folder, kind="llama", **changes):
-    shutil.copytree(assets / "llama", folder)
-    torch.manual_seed(1)
-    AutoModelForCausalLM.from_config(tiny_config(kind, **changes)).save_pretrained(folder)
-    return str(folder)
-
-
 def plain_loss(model, rows, config):
     rule, teacher, total = config.distill, load_plainly(config.distill.teacher), 0
     shared = min(model.config.vocab_size, teacher.config.vocab_size)
@@ -79,7 +72,8 @@ def assert_plain_update(run, start=None):
 
 
 def test_each_divergence_gives_the_plain_update_across_engines_and_splits(assets, tmp_path, settings):
-    padded = model_folder(assets, tmp_path / "padded", "qwen3", vocab_size=VOCABULARY + 16, hidden_size=48)
+    sizes = {"vocab_size": VOCABULARY + 16, "hidden_size": 48}
+    padded = saved_model(assets, tmp_path / "padded", "qwen3", **sizes)["model.path"]
     text = {"data.train": str(assets / "text.jsonl"), "data.seq_len": 32}
     adapters = {"lora.rank": 2, "lora.targets": ["q_proj", "lm_head"], "model.path": str(assets / "qwen3")}
     runs = [
@@ -105,7 +99,7 @@ def test_each_divergence_gives_the_plain_update_across_engines_and_splits(assets
 
 def test_a_greedy_students_own_replies_are_what_it_trains_on(assets, tmp_path, settings):
     tokenizer = AutoTokenizer.from_pretrained(assets / "llama")
-    teacher = model_folder(assets, tmp_path / "unpadded", vocab_size=len(tokenizer))
+    teacher = saved_model(assets, tmp_path / "unpadded", "llama", vocab_size=len(tokenizer))["model.path"]
     chats = [json.loads(line)["messages"] for line in (assets / "chats.jsonl").read_text().splitlines()[:5]]
     records = [{"messages": chat if index % 2 else chat[:-1]} for index, chat in enumerate(chats)]
     (tmp_path / "mixed.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -150,7 +144,9 @@ def test_a_share_of_own_replies_is_the_same_on_every_layout(assets, tmp_path, se
 
 
 def test_a_teacher_with_other_tokens_or_other_weights_is_refused(assets, tmp_path, settings):
-    other, teacher = (model_folder(assets, tmp_path / name) for name in ("other", "teacher"))
+    other, teacher = (
+        saved_model(assets, tmp_path / name, "llama")["model.path"] for name in ("other", "teacher")
+    )
     train_tokenizer(["other words entirely " * 9], tmp_path / "words", 280)
     shutil.copytree(tmp_path / "words", other, dirs_exist_ok=True)
     shutil.copytree(assets / "llama", tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -168,7 +164,9 @@ def test_a_teacher_with_other_tokens_or_other_weights_is_refused(assets, tmp_pat
 
 
 def test_a_student_without_a_template_takes_its_teachers(assets, tmp_path, settings):
-    teacher, student = (model_folder(assets, tmp_path / name) for name in ("teacher", "student"))
+    teacher, student = (
+        saved_model(assets, tmp_path / name, "llama")["model.path"] for name in ("teacher", "student")
+    )
     tokenizer = AutoTokenizer.from_pretrained(teacher)
     tokenizer.add_tokens(["<turn>"], special_tokens=True)
     tokenizer.chat_template = (
@@ -200,6 +198,12 @@ def test_a_student_without_a_template_takes_its_teachers(assets, tmp_path, setti
 def test_settings_that_would_do_nothing_are_refused(settings, changes, cause):
     with pytest.raises(UserError, match=cause):
         task_for("distill", config_for("distill", settings("run", changes)))
+
+
+@pytest.mark.parametrize("user", [{"distill.on_policy": 1}, {"eval.benchmarks": "any"}])
+def test_the_sampler_may_decode_fewer_sequences_than_rl_has_in_a_group(settings, user):
+    few = user | {"rl.max_sequences": 2}
+    assert task_for("distill", config_for("distill", settings("run", few))).config.rl.max_sequences == 2
 
 
 def test_a_teacher_is_refused_by_other_stages_and_must_hold_the_sampled_positions(assets, settings):

@@ -34,6 +34,7 @@ _PROBE = SamplingRules(max_new_tokens=8, temperature=2.0)
 _PROBE_SEEDS = range(4)
 # Of the log-probabilities' spread. Rounding to 16 bits stays well below it, and another model well above.
 _TOLERANCE = 0.1
+_QUANTIZED_BASE = "the quantized values, which `megatrain export` writes from a run with --train.stop_after 0"
 
 
 class Interrupted(Exception):
@@ -50,7 +51,9 @@ class ServerSampler:
         folder: Path,
         ranks: Ranks,
         stop_request: Callable[[], str | None],
+        is_quantized: bool = False,
     ) -> None:
+        self._to_serve = _QUANTIZED_BASE if is_quantized else "this run's model.path"
         self._pool, self._writer, self._ranks = ServerPool(config, ranks.rank), writer, ranks
         self._folder, self._stop_request = folder.resolve(), stop_request
         self._launch = ranks.broadcast(secrets.token_hex(4))
@@ -158,7 +161,7 @@ class ServerSampler:
             if not gap <= _TOLERANCE * ours.std() + 1e-3:
                 raise UserError(
                     f"rl.server: the log-probabilities of {server.name} are {gap:.2g} from ours on average; "
-                    "start it on this run's model.path, with --generation-config vllm and --logprobs-mode "
+                    f"start it on {self._to_serve}, with --generation-config vllm and --logprobs-mode "
                     "processed_logprobs"
                 )
         self._pool.admitted.add(place)

@@ -178,7 +178,9 @@ class Rl(Policy):
     def _use_servers(self, runtime: Runtime, folder: Path) -> None:
         config, engine = self.config, self.learner.engine
         writer = WeightWriter(engine, self.model(), self._model_files)
-        self._servers = ServerSampler(config.rl, writer, folder, runtime.mesh.world, runtime.stop_request)
+        self._servers = ServerSampler(
+            config.rl, writer, folder, runtime.mesh.world, runtime.stop_request, bool(config.model.quantize)
+        )
         probe = np.array(self.tokenizer.encode(_PROBE_TEXT)[: self._longest_prompt()], np.int64)
         self._overlap = Overlap(config, self._rollouts, self._servers, engine, (probe, self.log_probs_of))
         if runtime.resumed and config.rl.max_lag:

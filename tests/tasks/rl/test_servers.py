@@ -10,9 +10,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import megatrain
+from megatrain.cli.main import main
 from megatrain.tasks.rl.overlap import version_for
 from tests.architectures import load_plainly
 from tests.inference.server.stand_in import StandIn
+from tests.models.test_quantization import QLORA, WIDE
+from tests.parallel.splits import saved_model
 from tests.ranks import run_on_ranks, started_ranks
 from tests.runs import (
     FSDP,
@@ -209,6 +213,28 @@ def test_episodes_with_tools_run_on_a_server(caller, tmp_path):
         changes = {"rl.server": server.url, "rl.max_lag": 1, "train.batch_size": 1}
         train(1, "rl", tool_settings(caller, tmp_path / "run", changes))
     assert column(tmp_path / "run", "turns")[0] > 1 and column(tmp_path / "run", "sampler_gap")[0] < 1e-5
+
+
+def refusals(*runs):
+    errors = []
+    for settings in runs:
+        with pytest.raises(megatrain.UserError) as caught:
+            megatrain.train("rl", settings)
+        errors.append(str(caught.value))
+    return errors
+
+
+@pytest.mark.sweep
+def test_a_4_bit_run_is_served_by_the_export_of_its_start(toy, tmp_path):
+    quantized = SHORT | QLORA | saved_model(toy, tmp_path / "base", "llama", **WIDE)
+    with StandIn(tmp_path / "base") as server:
+        settings = on([server], toy, tmp_path / "run", quantized)
+        train(1, "rl", settings | {"train.stop_after": 0})
+        assert "start it on the quantized values" in run_on_ranks(1, refusals, settings)[0][0]
+    main(["export", str(tmp_path / "run"), str(tmp_path / "served")])
+    with StandIn(tmp_path / "served") as server:
+        train(1, "rl", on([server], toy, tmp_path / "run", quantized))
+    assert max(column(tmp_path / "run", "sampler_gap")) < 1e-5
 
 
 def test_a_server_that_is_set_up_wrongly_is_refused_with_the_flag(toy, tmp_path):
