@@ -122,11 +122,12 @@ class Suite:
             if task.OUTPUT_TYPE == "generate_until":
                 if text := self._reference_answer(task, instance.doc):
                     yield self._model.add_likelihood(instance.args[0], text), len(text.encode())
-            elif instance.request_type == "loglikelihood":
-                if instance.idx == (_right_choice(task, instance.doc) if is_choice else 0):
-                    unanswered.discard(instance.doc_id)
-                    if text := instance.args[1]:
-                        yield self._model.places[id(instance)][0], len(text.encode())
+            elif instance.request_type == "loglikelihood" and instance.idx == (
+                _right_choice(task, instance.doc) if is_choice else 0
+            ):
+                unanswered.discard(instance.doc_id)
+                if text := instance.args[1]:
+                    yield self._model.places[id(instance)][0], len(text.encode())
         if unanswered:
             logger.warning(
                 "%s: the target of %d items is neither a choice nor its number, so they may count as wrong.",
@@ -307,7 +308,8 @@ def _about(name: str) -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     except Exception as error:
-        raise UserError(f"eval.benchmarks: {name}: {describe(error)}") from None
+        cause = f" ({describe(error.__cause__)})" if error.__cause__ else ""  # `datasets` wraps a bad file's.
+        raise UserError(f"eval.benchmarks: {name}: {describe(error)}{cause}") from None
     finally:
         random.setstate(before[0])
         np.random.set_state(before[1])

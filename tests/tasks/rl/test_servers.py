@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import megatrain
 from megatrain.cli.main import main
 from megatrain.tasks.rl.overlap import version_for
 from tests.architectures import load_plainly
@@ -215,22 +214,13 @@ def test_episodes_with_tools_run_on_a_server(caller, tmp_path):
     assert column(tmp_path / "run", "turns")[0] > 1 and column(tmp_path / "run", "sampler_gap")[0] < 1e-5
 
 
-def refusals(*runs):
-    errors = []
-    for settings in runs:
-        with pytest.raises(megatrain.UserError) as caught:
-            megatrain.train("rl", settings)
-        errors.append(str(caught.value))
-    return errors
-
-
 @pytest.mark.sweep
 def test_a_4_bit_run_is_served_by_the_export_of_its_start(toy, tmp_path):
     quantized = SHORT | QLORA | saved_model(toy, tmp_path / "base", "llama", **WIDE)
     with StandIn(tmp_path / "base") as server:
         settings = on([server], toy, tmp_path / "run", quantized)
         train(1, "rl", settings | {"train.stop_after": 0})
-        assert "start it on the quantized values" in run_on_ranks(1, refusals, settings)[0][0]
+        assert "start it on the quantized values" in run_on_ranks(1, errors_of, [("rl", settings)])[0][0]
     main(["export", str(tmp_path / "run"), str(tmp_path / "served")])
     with StandIn(tmp_path / "served") as server:
         train(1, "rl", on([server], toy, tmp_path / "run", quantized))
