@@ -8,23 +8,28 @@ import multiprocessing
 import os
 import random
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import LlamaConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main as megatrain
+from megatrain.config.loading import build_config
 from megatrain.data.tokenizer.training import train_tokenizer
 
 _MOMENTS = ("start-up", "step", "save", "step", "save")
 _PATIENCE_S = 600
+_KILLS_WORTH_A_REHEARSAL = 10
+_LAST_RECORDS_BYTES = 4096
 _VOCABULARY = 384
 _COMPARED = ("step", "loss", "batch_hash", "eval_loss")
 # The schedule doesn't depend on the run's length, which is known only after the last kill.
@@ -41,12 +46,15 @@ def main(arguments: list[str] | None = None) -> None:
     importlib.import_module("transformers.models.llama.modeling_llama")
     if options.ds_config or options.vary:
         importlib.import_module("deepspeed")
-    gc.freeze()
     folder = Path(options.folder or tempfile.mkdtemp(prefix="megatrain-soak-"))
     flags = make_inputs(folder, 0 if options.vary else 0.1) + (
         ["--ds_config", options.ds_config] if options.ds_config else []
     )
-    killed, unbroken = (_Run(folder / name, flags, options.ranks) for name in ("killed", "unbroken"))
+    if options.kills >= _KILLS_WORTH_A_REHEARSAL:
+        _warm_up(_Run(folder / "rehearsal", flags, 2), options.vary)
+    gc.freeze()
+    killed = _Run(folder / "killed", flags, options.ranks)
+    unbroken = _Run(folder / "unbroken", flags, 1 if options.vary else options.ranks)
     generator, began, in_saves = random.Random(options.seed), time.monotonic(), 0
     for number in range(1, options.kills + 1):
         moment = generator.choice(_MOMENTS)
@@ -57,6 +65,8 @@ def main(arguments: list[str] | None = None) -> None:
         in_saves += bool(killed.unfinished_saves())
         where = " ".join([f"ranks {list(victims)} of {killed.ranks}", *killed.layout])
         print(f"kill {number}: {where} in a {moment}, after step {killed.step()}", flush=True)
+        if options.minutes and time.monotonic() - began > 60 * options.minutes:
+            break
     seconds, steps = time.monotonic() - began, killed.step() + 5
     killed.finish(steps)
     unbroken.finish(steps)
@@ -66,14 +76,27 @@ def main(arguments: list[str] | None = None) -> None:
     if not options.vary:
         same = "the weights, moments, losses and batches equal the unbroken run's bit for bit"
     print(
-        f"{options.kills} kills in {seconds:.0f} s, of which {in_saves} left a save unfinished. "
+        f"{number} kills in {seconds:.0f} s, of which {in_saves} left a save unfinished. "
         f"After {steps} steps {same}. The runs are in {folder}"
     )
+
+
+def _warm_up(run: "_Run", both_engines: bool) -> None:
+    """Does once what every rank would do at its start. A short run tells which modules it imports."""
+    layouts = [["--parallel.tensor", "2"], ["--ds_config", "zero3.json"]] if both_engines else [[]]
+    for steps, run.layout in enumerate(layouts, 1):
+        run.finish(steps)
+        for module in run.imports.read_text().split():
+            with suppress(ImportError):  # Some are made at run time.
+                importlib.import_module(module)
+    get_checkpoint_conversion_mapping("llama")
+    build_config()
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--minutes", type=float, help="after so long, stop killing and compare")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0, help="seeds the moments and the victims")
     parser.add_argument("--ds_config", help="run on DeepSpeed instead of FSDP")
@@ -122,7 +145,7 @@ class _Run:
     def __init__(self, folder: Path, flags: list[str], ranks: int) -> None:
         self.folder, self._flags, self.ranks = folder, [*flags, "--output_dir", str(folder)], ranks
         self.layout: list[str] = []
-        self._output = folder.with_suffix(".output")
+        self._output, self.imports = folder.with_suffix(".output"), folder.with_suffix(".imports")
 
     def kill_at(self, moment: str, victims: list[int], generator: random.Random) -> None:
         """Ranks that aren't victims have to notice and end by themselves."""
@@ -134,7 +157,7 @@ class _Run:
             else:
                 self._await(lambda: self.step() >= target, ranks)
                 if moment == "save":
-                    self._await(self.unfinished_saves, ranks)
+                    self._await(self.unfinished_saves, ranks, pause_s=0.003)
                 time.sleep(delay * (0.01 if moment == "save" else 0.1))
             self._await(lambda: True, ranks)
             for victim in victims:
@@ -146,12 +169,14 @@ class _Run:
             if any(self._join(ranks)):
                 raise SystemExit(f"FAILED: the run didn't finish; see {self._output}")
 
-    def records(self) -> list[dict[str, Any]]:
-        path = self.folder / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    def records(self, last_bytes: int = sys.maxsize) -> list[dict[str, Any]]:
+        with suppress(FileNotFoundError), open(self.folder / "metrics.jsonl", "rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes))
+            return list(map(json.loads, file.read().split(b"\n")[start > 0 : -1]))
+        return []
 
     def step(self) -> int:
-        return max((record["step"] for record in self.records()), default=0)
+        return max((record["step"] for record in self.records(_LAST_RECORDS_BYTES)), default=0)
 
     def unfinished_saves(self) -> list[Path]:
         return list(self.folder.glob("checkpoints/*.saving-*"))
@@ -178,13 +203,17 @@ class _Run:
         megatrain(
             ["pretrain", *self._flags, *self.layout, "--train.max_steps", str(steps), "--compile", "false"]
         )
+        if rank == 0:
+            self.imports.write_text("\n".join(list(sys.modules)))
 
-    def _await(self, condition: Callable[[], object], ranks: list[BaseProcess]) -> None:
+    def _await(
+        self, condition: Callable[[], object], ranks: list[BaseProcess], pause_s: float = 0.02
+    ) -> None:
         deadline = time.monotonic() + _PATIENCE_S
         while all(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
             if condition():
                 return
-            time.sleep(0.003)
+            time.sleep(pause_s)
         raise SystemExit(f"FAILED: the run ended or hung by itself; see {self._output}")
 
     def _join(self, ranks: list[BaseProcess]) -> list[int | None]:
@@ -211,11 +240,14 @@ def _differences(*runs: _Run) -> list[str]:
 
 def _other_batches(*runs: _Run) -> list[str]:
     ours, theirs = ([record for record in run.records() if "loss" in record] for run in runs)
-    return ["the number of steps"] * (len(ours) != len(theirs)) + [
-        f"step {one['step']}"
-        for one, other in zip(ours, theirs, strict=False)
-        if one["batch_hash"] != other["batch_hash"] or not abs(one["loss"] - other["loss"]) < 1e-3
-    ]
+    pairs = list(zip(ours, theirs, strict=False))
+    batches = [one["step"] for one, other in pairs if one["batch_hash"] != other["batch_hash"]]
+    losses = [one["step"] for one, other in pairs if not abs(one["loss"] - other["loss"]) < 1e-3]
+    return (
+        ["the number of steps"] * (len(ours) != len(theirs))
+        + [f"the batch of step {step}" for step in batches]
+        + [f"the loss of step {step}" for step in losses]
+    )
 
 
 if __name__ == "__main__":
