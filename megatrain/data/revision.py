@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,9 +17,12 @@ from megatrain.data.formats.choice import is_compressed
 from megatrain.data.formats.json_file import JsonFile
 from megatrain.data.formats.part import Extent
 from megatrain.data.formats.text_file import SeparatedText
+from megatrain.data.sources.source import Source
 from megatrain.data.stream.cursor import CursorState
 from megatrain.data.stream.layout import UNIT_BYTES
 from megatrain.data.stream.mix import layout_of
+from megatrain.data.stream.windows import Address
+from megatrain.errors import listed
 from megatrain.io.integer_table import pack_table
 
 _MIXING = ("weight", "repeat")
@@ -57,7 +60,8 @@ class _Reading:
         seed, seq_len = past.seed if now.data.shuffle else None, now.data.seq_len if self.packed else None
         self.layout = layout_of(catalog, number, lanes, seed, seq_len)
         stored = (past.position[f"lane {lane}"][number:] for lane in range(lanes))
-        self._states = [CursorState.from_json(each[0]) if each else CursorState() for each in stored]
+        fresh = CursorState(Address(int(self._file_set.joined)))
+        self._states = [CursorState.from_json(each[0]) if each else fresh for each in stored]
 
     @property
     def passes(self) -> float:
@@ -93,16 +97,50 @@ class _Reading:
         return max(self._states[team :: self.layout.teams], key=lambda state: (state.address, state.key))
 
 
+class _Files:
+    """A source's files as they are now, and which of them an earlier file has become."""
+
+    def __init__(self, source: Source, earlier: list[Sampled]) -> None:
+        self._source, self.sampled = source, sampled_parts(source)
+        self._by_label: dict[str, list[int]] = defaultdict(list)
+        self._by_name_and_size: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for part, file in enumerate(self.sampled):
+            self._by_label[file.label].append(part)
+            self._by_name_and_size[posixpath.basename(file.label), file.size].append(part)
+        self.unchanged = {part for file in earlier for part in itertools.islice(self._copies_of(file), 1)}
+        self._changed: dict[str, list[int]] = defaultdict(list)
+        for part, file in enumerate(self.sampled):
+            if part not in self.unchanged:
+                self._changed[posixpath.basename(file.label)].append(part)
+
+    def successors(self, file: Sampled) -> Iterator[int]:
+        """The likeliest first. Sources often name shards alike, so a name alone claims no known file."""
+        yield from self._copies_of(file)
+        yield from (part for part in self._by_label.get(file.label, ()) if part not in self.unchanged)
+        named = self._changed.get(posixpath.basename(file.label), ()) if file.sample else ()
+        yield from (part for part in named if self.starts(part, file))
+
+    def is_same(self, part: int, file: Sampled) -> bool:
+        return self.sampled[part].size == file.size and self.starts(part, file)
+
+    def starts(self, part: int, file: Sampled) -> bool:
+        source = self._source
+        return file.starts(source.files[part]) if source.has_own_readers else file == self.sampled[part]
+
+    def _copies_of(self, file: Sampled) -> Iterator[int]:
+        """By its label, or by its name, as a wider glob gives other labels."""
+        alike = self._by_name_and_size.get((posixpath.basename(file.label), file.size), ())
+        parts = itertools.chain(self._by_label.get(file.label, ()), alike)
+        return (part for part in parts if self.is_same(part, file))
+
+
 class _Reviser:
     def __init__(self, catalog: Catalog, past: Past, now: Cataloguer) -> None:
         self._old, self._past, self._now = catalog, past, now
         self._revision = Revision(catalog)
-        self._files = [sampled_parts(source) for source in now.sources]
-        self._unclaimed = [set(range(len(files))) for files in self._files]
-        self._by_name: list[dict[str, list[int]]] = [defaultdict(list) for _ in self._files]
-        for files, by_name in zip(self._files, self._by_name, strict=True):
-            for part, file in enumerate(files):
-                by_name[posixpath.basename(file.label)].append(part)
+        earlier = [entry.file for file_set in catalog.file_sets for entry in file_set.entries]
+        self._files = [_Files(source, earlier) for source in now.sources]
+        self._unclaimed = [set(range(len(files.sampled))) for files in self._files]
         self._tails: dict[int, dict[int, Entry]] = defaultdict(dict)
         self._passes: dict[int, float] = {}
         self._is_exact = not catalog.is_revised
@@ -159,7 +197,8 @@ class _Reviser:
             found = [
                 (entry, self._find(index, entry)) for entry in file_set.entries if entry.part is not None
             ]
-            same = sum(self._is_same(index, part, entry.file) for entry, part in found if part is not None)
+            files = self._files[index]
+            same = sum(files.is_same(part, entry.file) for entry, part in found if part is not None)
             return same, sum(part is not None for _, part in found), index == file_set.source
 
         alike = [
@@ -171,21 +210,8 @@ class _Reviser:
         return max((index for index in alike if scores[index][1]), key=scores.__getitem__, default=None)
 
     def _find(self, index: int, entry: Entry) -> int | None:
-        """By its label, or by its name and content, as a wider glob gives other labels."""
-        named = self._by_name[index].get(posixpath.basename(entry.file.label), [])
-        is_tail = entry.table(packed=True)[0, 0] > 0
-        free = [part for part in named if is_tail or part in self._unclaimed[index]]
-        labelled = [part for part in free if self._files[index][part].label == entry.file.label]
-        same = (part for part in labelled + free if self._is_same(index, part, entry.file))
-        grown = (part for part in free if entry.file.sample and self._starts(index, part, entry.file))
-        return next(itertools.chain(same, labelled, grown), None)
-
-    def _is_same(self, index: int, part: int, file: Sampled) -> bool:
-        return self._files[index][part].size == file.size and self._starts(index, part, file)
-
-    def _starts(self, index: int, part: int, file: Sampled) -> bool:
-        source = self._now.sources[index]
-        return file.starts(source.files[part]) if source.has_own_readers else file == self._files[index][part]
+        is_tail, parts = entry.table(packed=True)[0, 0] > 0, self._files[index].successors(entry.file)
+        return next((part for part in parts if is_tail or part in self._unclaimed[index]), None)
 
     def _fit_entry(
         self, index: int, entry: Entry, units: range, reading: _Reading, is_unread: bool
@@ -194,20 +220,19 @@ class _Reviser:
         if entry.part is None:
             return entry, False
         part, revision, source = self._find(index, entry), self._revision, self._now.sources[index]
-        if part is not None and self._is_same(index, part, entry.file):
+        files = self._files[index]
+        if part is not None and files.is_same(part, entry.file):
             self._unclaimed[index].discard(part)
-            return entry._replace(
-                part=part, file=entry.file._replace(label=self._files[index][part].label)
-            ), False
+            return entry._replace(part=part, file=entry.file._replace(label=files.sampled[part].label)), False
         self._is_exact = False
         is_opened = not is_unread and not reading.opened.isdisjoint(units)
         changes = revision.others if is_opened else revision.harmless
         if part is None:
             changes.append(f"{entry.file.label} is gone from {source.name}")
             return entry._replace(part=None), True
-        file, name = self._files[index][part], source.parts[part].name
+        file, name = files.sampled[part], source.parts[part].name
         change = f"{name} has changed: {entry.file.size} -> {file.size} bytes"
-        has_grown = file.size > entry.file.size and self._starts(index, part, entry.file)
+        has_grown = file.size > entry.file.size and files.starts(part, entry.file)
         if has_grown and (grown := self._with_tail(index, part, entry, reading.packed)):
             is_end_opened = is_opened and units[-1] in reading.opened
             (revision.others if is_end_opened else revision.harmless).append(change)
@@ -231,7 +256,8 @@ class _Reviser:
 
     def _with_tail(self, index: int, part: int, entry: Entry, packed: bool) -> Entry | None:
         """For a file of lines: what was there stays where it is, and the rest joins as new."""
-        reader, file, size = self._now.sources[index].parts[part], self._files[index][part], entry.file.size
+        reader, size = self._now.sources[index].parts[part], entry.file.size
+        file = self._files[index].sampled[part]
         if not (size and isinstance(reader, JsonFile | SeparatedText) and reader.spans(size)[0].stop == size):
             return None
         table = entry.table(packed).copy()
@@ -256,6 +282,10 @@ class _Reviser:
         if not entries:
             return None
         changes = revision.others if self._had_weight(file_set.settings) else revision.harmless
+        if again := [entry.file.label for entry in entries if entry.part in self._files[index].unchanged]:
+            revision.costs.append(
+                f"{source.name} reads from their start files that the run has had before: {listed(again)}"
+            )
         if index in self._passes:
             known = {
                 entry.file.label
@@ -268,7 +298,9 @@ class _Reviser:
                 for entry in entries
                 if entry.file.label not in known
             ]
-            return replace(file_set, entries=entries, joined=self._passes[index])
+            # A source may have ended this epoch before the others. What it gains still belongs to it.
+            passes, end = self._passes[index], (self._past.consumed // EPOCH + 1) * source.config.repeat
+            return replace(file_set, entries=entries, joined=passes - 0.001 if passes == end else passes)
         changes.append(f"the source {source.name} is new")
         is_weighted = len(self._files) > 1 and any(
             each.config.weight is not None for each in self._now.sources

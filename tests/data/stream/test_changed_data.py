@@ -1,5 +1,6 @@
 """A run keeps its place when its sources, files or weights change."""
 
+import itertools
 import json
 import random
 from collections import Counter
@@ -157,3 +158,77 @@ def test_a_source_that_leaves_and_comes_back_has_kept_its_place(tmp_path):
     assert {text[0] for text in stream.read(5).seen(10)} == {"b"}
     stream.change(both[::-1])
     assert stream.read().seen() == Counter(texts["a"] + texts["b"])
+
+
+@pytest.mark.parametrize("how", [{}, RECORDS])
+def test_a_source_that_leaves_takes_no_file_of_another_whose_shards_are_named_alike(
+    tmp_path, small_windows, how
+):
+    texts = {(tag, shard): documents(f"{tag}{shard:02d}", 10) for tag in "ab" for shard in range(60)}
+    for (tag, shard), each in texts.items():
+        write(tmp_path / tag / f"{shard}.jsonl", jsonl(each))
+    both = [str(tmp_path / tag) for tag in "ab"]
+    stream = Stream(both, how).read(40)
+    revision = stream.change(both[1:])
+    assert len(revision.others) == 1 and "is gone" in revision.others[0]
+    assert not revision.harmless and not revision.costs
+    assert not stream.read(40).change(both).costs
+    assert stream.read().seen() == Counter(text for each in texts.values() for text in each)
+
+
+@pytest.mark.parametrize("how", [{}, RECORDS])
+def test_a_source_that_has_ended_its_epoch_early_still_reads_what_it_gains(tmp_path, how):
+    texts = corpus(tmp_path / "small", a=8) | corpus(tmp_path / "large", b=100)
+    both = [{"path": str(tmp_path / name), "weight": 1} for name in ("small", "large")]
+    stream = Stream(both, how).read(15)
+    texts |= corpus(tmp_path / "small", c=20)
+    stream.change(both)
+    assert stream.read().seen() == Counter(text for each in texts.values() for text in each)
+
+
+def test_a_file_that_comes_back_or_moves_to_a_source_of_its_own_is_said_to_be_read_again(tmp_path):
+    corpus(tmp_path, a=100, b=100, c=100)
+    stream, content = Stream(str(tmp_path), RECORDS).read(10), (tmp_path / "c.jsonl").read_bytes()
+    (tmp_path / "c.jsonl").unlink()
+    assert not stream.change(str(tmp_path)).costs
+    write(tmp_path / "c.jsonl", content)
+    assert "had before: c.jsonl" in stream.read(1).change(str(tmp_path)).costs[0]
+    assert (
+        "had before: b.jsonl"
+        in stream.read(1).change([f"{tmp_path}/[ac].jsonl", f"{tmp_path}/b.jsonl"]).costs[0]
+    )
+
+
+@pytest.mark.parametrize("seed", [43, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(43))])
+def test_random_changes_repeat_no_record_and_lose_none_unless_they_say_so(tmp_path, small_windows, seed):
+    generator, files, tags = random.Random(seed), {}, (f"t{number}_" for number in itertools.count())
+
+    def extend(path):
+        files[path] = files.get(path, []) + documents(next(tags), generator.choice([3, 40, 150]))
+        write(path, jsonl(files[path]))
+
+    def sources():
+        weights = {"weight": generator.randint(1, 3)} if is_weighted else {}
+        return [{"path": str(folder)} | weights for folder in generator.sample(folders, len(folders))]
+
+    folders, is_weighted = [tmp_path / name for name in "ab"], generator.random() < 0.3
+    for folder, shard in itertools.product(folders, range(generator.choice([4, 20]))):
+        extend(folder / f"{shard}.jsonl")
+    stream, costs = Stream(sources(), generator.choice([{}, RECORDS])), []
+    batch = generator.choice([4, 16, 64])
+    for number in range(5):
+        if stream.read(generator.randint(1, 128 // batch), batch=batch).steps[-1].last:
+            break
+        change, path = generator.choice(["append", "add", "remove", "source"]), generator.choice(list(files))
+        if change == "source":
+            folders.append(tmp_path / f"new{number}")
+            extend(folders[-1] / path.name)
+        elif change != "remove":
+            extend(path if change == "append" else path.with_stem(f"more{number}"))
+        elif len(list(path.parent.iterdir())) > 1:
+            path.unlink()
+            del files[path]
+        costs += stream.change(sources()).costs
+    seen = stream.read(batch=batch).seen()
+    assert max(seen.values()) == 1
+    assert costs or not {text for each in files.values() for text in each} - seen.keys()
