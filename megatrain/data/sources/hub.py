@@ -14,6 +14,7 @@ from megatrain.data.formats.choice import format_by_name
 from megatrain.data.formats.part import Extent, Item, Reading, value_size
 from megatrain.data.formats.tables import Table
 from megatrain.data.sources.listing import choose_split, list_remote
+from megatrain.data.sources.sharing import Listing
 from megatrain.errors import UserError
 from megatrain.io.storage import File, describe, is_busy, retried, shown_path, with_retries
 
@@ -71,16 +72,7 @@ class DatasetShard(Table):
         return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
-@dataclasses.dataclass(frozen=True)
-class HubDataset:
-    files: list[File]
-    shards: list[DatasetShard]
-    """Read instead of the files, unless empty."""
-    by_line: bool
-    """Its files are text, of which `datasets` makes a record per line."""
-
-
-def open_dataset(name: str, source: SourceConfig, evaluation: bool) -> HubDataset:
+def open_dataset(name: str, source: SourceConfig, evaluation: bool) -> Listing:
     name, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
     resolve = _resolve if os.path.isdir(name) else _resolve_once
     try:
@@ -100,7 +92,7 @@ def open_dataset(name: str, source: SourceConfig, evaluation: bool) -> HubDatase
 
 def _resolve(
     name: str, config: str | None, split: str | None, revision: str | None, evaluation: bool
-) -> HubDataset:
+) -> Listing:
     import datasets
 
     builder = datasets.load_dataset_builder(name, config, revision=revision)
@@ -109,7 +101,7 @@ def _resolve(
     with ThreadPoolExecutor(16) as pool:
         files = list(pool.map(_file, by_split[split]))
     if _is_plain(builder) and all(format_by_name(file.label) for file in files):
-        return HubDataset(files, [], by_line=builder.name == "text")
+        return Listing(files, by_line=builder.name == "text")
     dataset = builder.as_streaming_dataset(split)
     if dataset.features:
         dataset = dataset.decode(False)  # images and audio stay bytes, as they do in Parquet
@@ -120,7 +112,7 @@ def _resolve(
     shards = [
         DatasetShard(dataset, i, shown_path(name), rows, size, local) for i in range(dataset.num_shards)
     ]
-    return HubDataset(files, shards, by_line=False)
+    return Listing(files, shards)
 
 
 # A branch may move during a run, and each evaluation opens its sets anew.

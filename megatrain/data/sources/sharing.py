@@ -1,14 +1,23 @@
 """Remote sources are listed once in a run, by its first rank, which tells the others."""
 
-from collections.abc import Iterator
+import base64
+import pickle
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from megatrain.data.formats.part import Part
 from megatrain.io.hub_file import HubFile
 from megatrain.io.storage import File, open_file_system
 
-Listing = tuple[list[File], bool]
-"""Files, and whether they are text with a record on each line."""
+
+class Listing(NamedTuple):
+    files: list[File]
+    shards: Sequence[Part] = ()
+    """Streams of `datasets`, which are read instead of the files."""
+    by_line: bool = False
+    """The files are text with a record on each line."""
+
 
 _listings: dict[str, Listing] | None = None
 
@@ -28,7 +37,7 @@ def known_listing(key: str) -> Listing | None:
 
 
 def keep_listing(key: str, listing: Listing) -> None:
-    if _listings is not None and all(file.remote for file in listing[0]):
+    if _listings is not None and all(file.remote for file in listing.files):
         _listings[key] = listing
 
 
@@ -43,8 +52,10 @@ def listings_as_json() -> dict[str, Any]:
             list(file.samples.items()),
         ]
 
+    # A stream goes to the other ranks as `datasets` sends it to its own workers. It is never stored.
     return {
-        key: [list(map(described, files)), by_line] for key, (files, by_line) in (_listings or {}).items()
+        key: [list(map(described, files)), base64.b64encode(pickle.dumps(shards)).decode(), by_line]
+        for key, (files, shards, by_line) in (_listings or {}).items()
     }
 
 
@@ -53,6 +64,7 @@ def adopt_listings(stored: dict[str, Any]) -> None:
         system, path = (HubFile(url), name.removeprefix("hf://")) if url else open_file_system(name)
         return File(path, size, label, system, samples={tuple(key): digest for key, digest in samples})
 
-    for key, (files, by_line) in stored.items():
+    for key, (files, shards, by_line) in stored.items():
         if known_listing(key) is None:
-            keep_listing(key, ([file(*each) for each in files], by_line))
+            streams = pickle.loads(base64.b64decode(shards))
+            keep_listing(key, Listing([file(*each) for each in files], streams, by_line))

@@ -3,13 +3,14 @@
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
 from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
 from megatrain.data.formats.part import Extent, Item, Part
 from megatrain.data.sources.hub import DatasetShard, dataset_name, open_dataset
 from megatrain.data.sources.listing import list_files
-from megatrain.data.sources.sharing import keep_listing, known_listing
+from megatrain.data.sources.sharing import Listing, keep_listing, known_listing
 from megatrain.errors import UserError, one_line
 from megatrain.io.storage import File, shown_path
 
@@ -28,7 +29,7 @@ class Source:
     def size(self) -> int:
         return sum(max(1, part.size) for part in self.parts)
 
-    @property
+    @cached_property
     def has_own_readers(self) -> bool:
         """Each part is then the file in the same place."""
         return not any(isinstance(part, DatasetShard) for part in self.parts)
@@ -77,20 +78,18 @@ def _names(configs: list[SourceConfig]) -> list[str]:
 
 def _open(name: str, config: SourceConfig, seq_len: int | None, evaluation: bool) -> Source:
     key = repr((config.model_dump(include={"path", "config", "split", "revision", "format"}), evaluation))
-    parts: list[Part] = []
     if known := known_listing(key):
-        files, by_line = known
+        listing = known
     elif (dataset := dataset_name(config.path)) is not None:
-        found = open_dataset(dataset, config, evaluation)
-        files, parts, by_line = found.files, list(found.shards), found.by_line
+        listing = open_dataset(dataset, config, evaluation)
     elif config.config is not None or config.revision is not None:
         raise UserError(f"{shown_path(config.path)}: config and revision are for hf://NAME datasets only")
     else:
-        files, by_line = list_files(config, evaluation), False
-    if not parts:
-        keep_listing(key, (files, by_line))
+        listing = Listing(list_files(config, evaluation))
+    keep_listing(key, listing)
+    files, by_line = listing.files, listing.by_line
     reading = config.model_copy(update={"separator": "\n"}) if by_line and not config.separator else config
-    parts = parts or [open_part(file, reading, seq_len, alone=len(files) == 1) for file in files]
+    parts = list(listing.shards) or [open_part(file, reading, seq_len, len(files) == 1) for file in files]
     _refuse_idle_options(config, parts)
     source = Source(name, config, files, parts)
     if not known and next(source.items(), None) is None:

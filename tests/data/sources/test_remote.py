@@ -226,6 +226,25 @@ def test_a_dataset_whose_files_are_on_a_server_is_streamed(tmp_path, monkeypatch
     assert hub.dataset_name("hf://datasets/org/name/data/*.parquet") is None
 
 
+def test_a_dataset_that_only_datasets_can_read_is_resolved_by_the_first_rank_alone(
+    tmp_path, monkeypatch, server
+):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    server.files["/a.tar"], real = webdataset(DOCUMENTS), datasets.load_dataset_builder
+    source = {"path": "hf://org/archives", "fields": {"text": "txt"}}
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset_builder",
+        lambda *_, **__: real("webdataset", data_files=f"{server.url}/a.tar"),
+    )
+    with listing_once():
+        expected, told = fingerprint(DataConfig(train=source)), json.dumps(listings_as_json())
+    monkeypatch.setattr(hub, "_resolve_once", None)
+    with listing_once():
+        adopt_listings(json.loads(told))
+        assert fingerprint(DataConfig(train=source)) == expected and texts(source) == DOCUMENTS
+
+
 class FlakyDataset:
     num_shards = 1
 
