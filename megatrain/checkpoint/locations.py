@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,19 +42,21 @@ def located(path: str) -> str:
     return location
 
 
-def asking_hub_once(work: Callable[[], None], path: str | None, ranks: Ranks) -> None:
-    """Collective. If `path` is on the Hub, one rank fills each cache, and the others work from that."""
+def asking_hub_once(work: Callable[[], object], paths: Iterable[str | None], ranks: Ranks) -> None:
+    """Collective. If a path is on the Hub, one rank fills each cache, and the others work from that."""
     cache = Path(constants.HF_HUB_CACHE)
-    is_on_hub = path is not None and "://" not in path and not os.path.exists(os.path.expanduser(path))
+    names = [
+        path for path in paths if path and "://" not in path and not os.path.exists(os.path.expanduser(path))
+    ]
     is_writable = os.access(next(folder for folder in (cache, *cache.parents) if folder.exists()), os.W_OK)
-    if ranks.reduce_integers([not is_on_hub or constants.HF_HUB_OFFLINE or not is_writable], "max")[0]:
+    if ranks.reduce_integers([not names or constants.HF_HUB_OFFLINE or not is_writable], "max")[0]:
         with ranks.patiently():
             work()
         return
     fills = ranks_sharing(cache, ranks)[0] == ranks.rank
     with ranks.patiently():
         if fills:
-            retried(work, str(path), is_busy)
+            retried(work, names[0], is_busy)
     with ranks.patiently():
         if not fills:
             with patch.object(constants, "HF_HUB_OFFLINE", True):

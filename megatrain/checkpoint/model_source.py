@@ -1,5 +1,6 @@
 """What `model.path` names: a hub model, a Hugging Face folder, an adapter, a run folder or a checkpoint."""
 
+import copy
 import hashlib
 import json
 import os
@@ -16,7 +17,7 @@ from transformers.utils import find_adapter_config_file
 
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, Adapter, Merge
 from megatrain.checkpoint.export import export_together
-from megatrain.checkpoint.locations import located
+from megatrain.checkpoint.locations import asking_hub_once, located
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
@@ -26,6 +27,7 @@ from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.io.storage import is_busy, retried
 from megatrain.models.hf.architecture import (
     has_text_half,
     is_tied,
@@ -246,11 +248,25 @@ class ModelSource:
         return ModelWeights.merged(self._merge, self.files, files, torch.float32)
 
     def generation_config(self) -> GenerationConfig:
+        return copy.deepcopy(self._generation_config)
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
         location, revision = self._place_of("generation_config.json")
         try:
-            return GenerationConfig.from_pretrained(location, revision=revision)
+            return retried(
+                lambda: GenerationConfig.from_pretrained(location, revision=revision), location, is_busy
+            )
         except OSError:
             return GenerationConfig()
+
+    def fetch_together(self, ranks: Ranks, weights: bool = True) -> None:
+        """Collective. One rank for each cache downloads what a run reads later, however long that takes."""
+
+        def fetch() -> object:
+            return self._generation_config, weights and self.files
+
+        asking_hub_once(fetch, [self._own[0], self._base[0]], ranks)
 
     def kept_in(self, folder: Path, ranks: Ranks) -> "ModelSource":
         """Collective. The same model in plain weight files: pruning can remove a checkpoint's weights."""
@@ -284,7 +300,9 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Of all its weights, wherever they lie."""
         if self.checkpoint:
-            return hashlib.sha256(self.checkpoint.manifest.encode()).hexdigest()
+            # Not of the manifest's bytes, which a newer format would write otherwise.
+            files = sorted(self.checkpoint.manifest.files.items())
+            return hashlib.sha256(json.dumps(files).encode()).hexdigest()
         adapter = [fetch_file(*self._own, name) for name in (ADAPTER_FILE, ADAPTER_PICKLE) if self._adapter]
         return fingerprint_weights([*self.files, *filter(None, adapter)])
 

@@ -256,6 +256,11 @@ class LanguageTask(Task):
 
     def identify_run(self, runtime: Runtime) -> Identity:
         config, start, world = self.config, self.start, runtime.mesh.world
+        start.source.fetch_together(
+            world, bool(not runtime.resumed or config.lora.rank or self.uses_reference)
+        )
+        for each in self._frozen_starts.values():
+            each.source.fetch_together(world)
         with world.together():
             start.prepare_run(runtime.resumed, self.longest_sequence, self.scalar_head)
             start.check_path_with_images(runtime.mesh.device)

@@ -73,7 +73,7 @@ class Loop:
                 state.is_finished and result.skipped == NO_TARGET and not before.updates
             ):
                 self._give_up(result)
-            with self.reporter.paused():
+            with self.reporter.paused(), self.watchdog.paused():
                 self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
                 for call in self.after_step:
                     call(before, state.progress, result)

@@ -80,7 +80,8 @@ def run_task(
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
     with locating_on_first_rank(config, mesh.world):
-        asking_hub_once(partial(task.configure_run, config), config.model.path, mesh.world)
+        models = [config.model.path, config.model.tokenizer, config.distill.teacher]
+        asking_hub_once(partial(task.configure_run, config), models, mesh.world)
         return _Run(task, config, mesh, resume_command, fit).execute()
 
 

@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 STEPS_OF_PATIENCE = 4
 LEAST_PATIENCE_S = 20.0
-FIRST_PATIENCE_S = 600.0
-"""The first step may compile."""
+LONG_PATIENCE_S = 600.0
+"""For the first step, which may compile, and while all ranks evaluate or save."""
 ANSWER_S = 3.0
 COMPARE_EVERY_S = 60.0
 _SAMPLE_S = 0.05
@@ -50,6 +50,7 @@ class Watchdog:
         self._step_times_s: deque[float] = deque(maxlen=8)
         self._own_s, self._tokens, self._compared_s = 0.0, 0, 0.0
         self._slow_for: Counter[int] = Counter()
+        self._is_paused = False
         self.finding = ""
         """Who is stuck now, if this rank has found out."""
 
@@ -61,6 +62,15 @@ class Watchdog:
             yield
         finally:
             ended.set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work between steps, of whose length a step's says nothing."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     def met(self, tokens: int, waited_s: float) -> None:
         """All ranks have just agreed on a batch, or on waiting for one."""
@@ -94,34 +104,50 @@ class Watchdog:
             )
 
     def _watch(self, ended: threading.Event) -> None:
-        reported, sampled = -1, time.monotonic()
+        handled, sampled = (0, 0), time.monotonic()
         while not ended.wait(_SAMPLE_S):
             now, (count, last) = time.monotonic(), self._meeting
             if self._mesh.device.type == "cpu" and not _is_in_collective(self._frame()):
                 self._own_s += now - sampled
-            usual_s = max(self._step_times_s.copy(), default=FIRST_PATIENCE_S / STEPS_OF_PATIENCE)
-            if count != reported and now - last > max(LEAST_PATIENCE_S, STEPS_OF_PATIENCE * usual_s):
-                reported = count
+            usual_s = max(self._step_times_s.copy(), default=LONG_PATIENCE_S / STEPS_OF_PATIENCE)
+            patience_s = max(LEAST_PATIENCE_S, STEPS_OF_PATIENCE * usual_s)
+            # Ranks time their steps differently, so each answers well before another may ask.
+            marks_s = (patience_s / 2, patience_s, max(patience_s, LONG_PATIENCE_S))
+            if (passed := sum(now - last > mark_s for mark_s in marks_s)) and (count, passed) > handled:
+                handled = (count, passed)
                 with suppress(dist.DistError):  # The store's host is gone, which the collectives report.
-                    self._report(count, last, ended)
+                    self._answer(count)
+                    if passed > 1:
+                        self._report(count, last, ended, is_long=passed == len(marks_s))
             sampled = time.monotonic()
+
+    @property
+    def _store(self) -> dist.Store:
+        return dist.distributed_c10d._get_default_store()
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._loop)
 
-    def _report(self, count: int, last: float, ended: threading.Event) -> None:
-        world, key, frame = self._world, f"{self._key}/{count}", self._frame()
-        store = dist.distributed_c10d._get_default_store()
+    def _answer(self, count: int) -> None:
+        """Under one key for each rank, since the store forgets nothing."""
+        frame = self._frame()
         stack = "".join(traceback.format_stack(frame, _SHOWN_FRAMES))
-        own = {"waits": _is_in_collective(frame), "stack": stack}
-        del frame
-        store.set(f"{key}/{world.rank}", json.dumps(own))
+        own = {"meeting": count, "waits": _is_in_collective(frame), "paused": self._is_paused, "stack": stack}
+        self._store.set(f"{self._key}/{self._world.rank}", json.dumps(own))
+
+    def _report(self, count: int, last: float, ended: threading.Event, is_long: bool) -> None:
+        world, store = self._world, self._store
         # The first rank has the log. Another speaks only if it doesn't.
-        has_ended = ended.wait(ANSWER_S * (1 if world.is_first else 2))
-        if has_ended or self._meeting[0] != count or store.add(f"{key}/speaker", 1) > 1:
+        if ended.wait(ANSWER_S * (1 if world.is_first else 2)) or self._meeting[0] != count:
             return
-        keys = {rank: f"{key}/{rank}" for rank in range(world.size)}
-        answers = {rank: json.loads(store.get(each)) for rank, each in keys.items() if store.check([each])}
+        if store.add(f"{self._key}/speaker/{count}/{is_long}", 1) > 1 and not world.is_first:
+            return
+        keys = {rank: f"{self._key}/{rank}" for rank in range(world.size)}
+        newest = {rank: json.loads(store.get(each)) for rank, each in keys.items() if store.check([each])}
+        answers = {rank: answer for rank, answer in newest.items() if answer["meeting"] == count}
+        are_all_paused = sum(answer["paused"] for answer in answers.values()) == world.size
+        if self._meeting[0] != count or (are_all_paused and not is_long):
+            return
         self.finding, stack = describe_stall(answers, self._hosts)
         message = f"No step has ended for {time.monotonic() - last:.0f} s. {self.finding}{stack}"
         logger.warning("%s", message)

@@ -7,14 +7,20 @@ import signal
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import httpx2
+import pytest
 import torch
+from huggingface_hub import constants, set_client_factory
+from huggingface_hub.utils import _http
 from safetensors.torch import load_file
 
 from megatrain.checkpoint import export
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.writer import written_aside
+from megatrain.distributed.mesh import join_mesh
 from megatrain.io import storage
 from megatrain.models.hf import architecture
 from megatrain.training import watchdog
@@ -57,6 +63,39 @@ def test_hosts_without_a_shared_folder_compare_their_data_and_start_from_a_run_f
     assert_identical(
         load_file(tmp_path / "host1/runs/second/base/model.safetensors"), tensors(tmp_path / "storage/first")
     )
+
+
+def train_from_the_hub(folder, cache, run):
+    """This rank's requests to a Hub that serves the folder, and refuses the first ones for its weights."""
+    requests, constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = [], cache, False
+    storage.RETRY_DELAYS_S = (0.001,) * 8
+
+    def answer(request):
+        if "/org/tiny" not in request.url.path:  # bitsandbytes looks for a kernel as it is imported.
+            return httpx2.Response(404)
+        requests.append(name := request.url.path.rpartition("/")[2])
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": name.encode().hex()}
+        if request.url.path.startswith("/api/") and "/tree/" not in request.url.path:
+            return httpx2.Response(200, json={"id": "org/tiny", "sha": "a" * 40})
+        if not (folder / name).is_file():
+            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        if name == "model.safetensors" and requests.count(name) < 8:
+            return httpx2.Response(429)
+        content = (folder / name).read_bytes()
+        return httpx2.Response(200, headers=headers, content=content)
+
+    hooks = {"request": [_http.hf_request_event_hook]}
+    set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(answer), event_hooks=hooks))
+    with patch.object(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})):
+        train_here("sft", run)
+    return requests
+
+
+def test_one_rank_asks_the_hub_for_a_model_and_outlasts_its_rate_limit(assets, tmp_path):
+    changes = {"model.path": "org/tiny", "lora.rank": 2, "train.stop_after": 1, "train.max_steps": 2}
+    run = settings_for(assets, "sft", tmp_path / "run", SHORT | changes)
+    first, second = run_on_ranks(2, train_from_the_hub, assets / "llama", str(tmp_path / "cache"), run)
+    assert first.count("model.safetensors") > 8 and second == []
 
 
 def start_and_export(scratch, onward):
@@ -193,6 +232,30 @@ def test_a_stuck_rank_is_named_with_its_stack_and_so_is_a_slow_one(assets, tmp_p
         (run, Incident(14, partial(hang_until_named, tmp_path), rank=1)),
     )
     assert "in hang_until_named" in log_of(tmp_path) and "Rank 1 on" in log_of(tmp_path)
+
+
+def warnings_of_two_stalls():
+    """Both ranks pause for long; then the second hangs, whose own steps have seemed longer to it."""
+    watchdog.LEAST_PATIENCE_S, watchdog.STEPS_OF_PATIENCE, watchdog.ANSWER_S = 0, 1, 0.1
+    mesh = join_mesh("cpu")
+    dog, found = watchdog.Watchdog(mesh), []
+    dog._step_times_s.append(1.9 if mesh.world.rank else 1.2)
+    with patch.object(watchdog.logger, "warning", lambda _, text: found.append(text)), dog.watching():
+        mesh.world.gather_integers([0])
+        dog.met(0, 0)
+        with dog.paused():
+            time.sleep(2.3)
+            mesh.world.gather_integers([0])
+        dog.met(0, 0)
+        time.sleep(1.8 * mesh.world.rank)
+        mesh.world.gather_integers([0])
+    return found
+
+
+@pytest.mark.sweep
+def test_a_long_evaluation_is_no_stall_and_a_more_patient_rank_is_not_taken_for_frozen():
+    (warning,), () = run_on_ranks(2, warnings_of_two_stalls)
+    assert "Stuck: rank 1" in warning and "time.sleep(1.8" in warning
 
 
 def test_a_silent_rank_and_a_slow_gpu_are_named_and_a_larger_share_is_no_fault():

@@ -1,6 +1,7 @@
 """Stopping and restarting under the real `torchrun` and `deepspeed` commands."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -195,3 +196,28 @@ def test_the_vllm_script_gives_the_last_hosts_to_servers_and_the_others_their_ur
     for host, line in zip("cd", servers, strict=True):
         assert line.startswith("dev=1 ") and f"--nodelist={host} vllm serve MODEL --host {host}" in line
         assert line.endswith("--generation-config vllm --enable-lora --max-lora-rank 8")
+
+
+OFFLOADED_RUN = """
+import sys, torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from megatrain.cli.main import main
+from megatrain.training import runtime
+
+runtime.core_count = lambda: 6
+register_optimizer_step_pre_hook(lambda *_: print(f"step with {torch.get_num_threads()} threads", flush=True))
+main(["pretrain", *sys.argv[1:]])
+"""
+
+
+@pytest.mark.sweep
+def test_under_torchrun_an_offloaded_optimizer_gets_its_share_of_the_cores(assets, tmp_path):
+    (tmp_path / "run.py").write_text(OFFLOADED_RUN)
+    run = settings_for(assets, "pretrain", tmp_path / "run", ZERO["2_offload"] | {"train.max_steps": 1})
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    environment = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    del environment["OMP_NUM_THREADS"]
+    words = [*torchrun, "--master-port", str(free_port()), str(tmp_path / "run.py"), *as_flags(run)]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"step with (\d+) threads", done.stdout)) == {"3"}

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
+from megatrain.io.storage import is_busy, retried
 from megatrain.models.hf.internals import LazyTensors, to_module_layout
 from megatrain.models.hf.quantized_files import dequantized, require_plain
 
@@ -150,7 +151,8 @@ class _HubModel:
 
     def fetch(self, name: str) -> Path | None:
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
+            download = partial(hf_hub_download, self.name, name, revision=self.revision)
+            return Path(retried(download, f"{name} of {self.name}", is_busy))
         except hub_errors.LocalEntryNotFoundError:
             self.is_reachable = False
         except hub_errors.EntryNotFoundError:
