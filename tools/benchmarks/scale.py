@@ -4,6 +4,7 @@ Each figure comes from a fresh process that plays one rank. Times are CPU second
 """
 
 import argparse
+import gc
 import json
 import math
 import multiprocessing
@@ -154,6 +155,7 @@ def record_work(inputs: _Inputs, ranks: int) -> str:
         path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns) * 40)
 
     data = DataConfig(train=inputs.made("chats.jsonl", make), seq_len=_SEQ_LEN, queue_size=1)
+    gc.freeze()  # As the command line does after its imports.
     began = time.process_time()
     _take(open_record_loader(data, Encoded, _plan(ranks, 1, epochs=1)), steps := 49)
     return f"{(time.process_time() - began) / steps * 1e3:.0f} ms"

@@ -93,8 +93,8 @@ class DealtBatches(Generic[Row]):
 
     def _batch(self, drawn: list[_Drawn], events: Events) -> Batch[Row]:
         mix, plan, longest = self._mix, self._plan, _BYTES_PER_TOKEN * self._data.seq_len
-        items = [item for each in drawn for item in each.items]
-        runs = [each for each in drawn for _ in each.items]
+        items = list(itertools.chain.from_iterable(each.items for each in drawn))
+        runs = list(itertools.chain.from_iterable([each] * len(each.items) for each in drawn))
         lengths = np.array([item.size for item in items], np.int64).clip(1, longest)
         rows, indices, origins = [], [], []
         own = {

@@ -25,6 +25,8 @@ from megatrain.data.stream.windows import Address
 from megatrain.errors import UserError, one_line
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
+_MOST_IDLE_CURSORS = 1024
+"""Beyond so many, none reads ahead: one that does has its team deal to all the others."""
 SKIPS = "skips"
 """In a position: for each `FILE_SET TEAM` whose window has lost a file, where its lanes go on."""
 
@@ -219,12 +221,15 @@ class Mix:
 
     def _workers(self, has_transform: bool) -> Workers:
         data, lanes = self._data, len(self.cursors)
+        sources = len(self.source_of)
+        is_crowded = lanes * (sources - 1) > _MOST_IDLE_CURSORS
+        job_bytes = max(6 * data.seq_len, min(64 << 10, (1 << 20) // self._lanes))
         return Workers(
             self._pool,
-            first_job_bytes=5 * data.seq_len,
-            job_bytes=max(6 * data.seq_len, min(64 << 10, (1 << 20) // self._lanes)),
+            first_job_bytes=data.seq_len if is_crowded else 5 * data.seq_len,
+            job_bytes=2 * data.seq_len if is_crowded else job_bytes,
             job_items=32 if has_transform else 512,
-            jobs_ahead=math.ceil(2 * data.workers / lanes / len(self.source_of)),
+            jobs_ahead=0 if is_crowded else math.ceil(2 * data.workers / lanes / sources),
             skip_bad_rows=data.max_bad_rows > 0,
             skip_newly_bad_rows=self.has_older_rules,
         )

@@ -161,9 +161,10 @@ class Team:
     def _in_pieces(self, window: Window) -> tuple[list[Item], NDArray[np.uint64]]:
         """The items with the long ones cut, so that a book is spread out; and a number that names each."""
         layout, items = self._layout, list(window.items)
-        units = np.repeat(*np.array(window.takes, np.int64).reshape(-1, 2).T).astype(np.uint64)
+        givers, taken = np.array(window.takes, np.int64).reshape(-1, 2).T
+        units = np.repeat(givers, taken).astype(np.uint64)
         # By number where a unit is read from its start, so a small file's line ends don't change the order.
-        counted = [number for _, count in window.takes for number in range(count)]
+        counted = np.arange(len(items)) - np.repeat(np.cumsum(taken) - taken, taken)
         places = [item.at for item in items] if window.address.window else counted
         names = (units << np.uint64(44)) + np.array(places, np.uint64)
         if layout.row_bytes is None:
