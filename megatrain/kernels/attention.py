@@ -34,7 +34,8 @@ class AttentionLayout:
 
     segments: Tensor
     """On the host."""
-    native: bool = False
+    native: torch.dtype | None = None
+    """The type for which one of our CPU kernels is built."""
     """Our CPU kernel is there to use."""
     boundaries: Tensor | None = None
     """For flash attention: where each segment starts, and the end."""
@@ -57,7 +58,7 @@ def attention_layout(packed: Packed, dtype: torch.dtype, window: int, needs_flex
     # The empty segment keeps the count above 1, a size that the compiler would specialise on.
     segments = _varying(torch.tensor([*by_prefix, (0, 0, 0, 0)]))
     if device.type == "cpu":
-        return AttentionLayout(segments, native=dtype == torch.bfloat16 and native_library() is not None)
+        return AttentionLayout(segments, native=dtype if native_library(dtype) else None)
     if dtype == torch.float32 or not has_flash_attention(device):
         return AttentionLayout(segments)
     if needs_flex or any(segment.prefix_end for segment in packed.segments):
@@ -167,7 +168,7 @@ def _attend(
             return even_attention(query, key, value, layout.even_length, scale)[None]
         if layout.boundaries is not None and layout.longest is not None:
             return _flash(query, key, value, layout.boundaries, layout.longest.shape[0], scale, window)[None]
-        if layout.native and query.dtype == key.dtype == value.dtype == torch.bfloat16:
+        if query.dtype == key.dtype == value.dtype == layout.native:
             return native_attention(query, key, value, layout.segments, scale, window)[0][None]
     seed = torch.randint(2**62, ()) if dropout else None
     options = (scale, window, softcap or 0.0, dropout, seed, sinks_H)

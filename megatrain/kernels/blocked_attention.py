@@ -1,8 +1,8 @@
 """Attention over packed segments as matrix products on blocks of queries.
 
-This is the CPU's path, where it is faster than PyTorch's kernel, and the fallback on any device. Backward
-recomputes each block's weights, so memory is linear in length. It is a custom operator so that a compiled
-block has one graph for every arrangement of documents.
+This is the fallback on any device, for all that the kernels can't take. Backward recomputes each block's
+weights, so memory is linear in length. It is a custom operator so that a compiled block has one graph for
+every arrangement of documents.
 
 Shapes: T tokens, H query heads, K key heads, G = H / K, D head size; Q and S are a block's queries and keys.
 """

@@ -171,7 +171,7 @@ def phases_of(changes: Changes, places: range) -> Iterator[Phase]:
 def _as_on(device: str) -> Iterator[None]:
     """Fake tensors are on the CPU, where the head has smaller chunks and attention may build a kernel."""
     chunks = fused_loss._CHUNK_LOGITS
-    with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda: None):
+    with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda _: None):
         yield
 
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
+from megatrain.kernels import attention
 from megatrain.kernels.attention import attention_layout, in_chunks, packed_attention, visibility
 from megatrain.kernels.blocked_attention import blocked_attention
 from megatrain.kernels.cpu.native_attention import native_library
 from megatrain.kernels.packing import Group, pack_groups
 
 CPU = torch.device("cpu")
-needs_kernel = pytest.mark.skipif(native_library() is None, reason="needs AVX-512 BF16 and g++")
 
 
 def random_packing(seed, device=CPU):
@@ -67,15 +67,39 @@ def assert_follows_formula(seed, dtype, tolerance, window=0, softcap=None, size=
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("window", "softcap"), [(0, None), (5, None), (150, 2.0)])
-def test_blocked_attention_follows_the_formula(seed, window, softcap):
+def test_blocked_attention_follows_the_formula(seed, window, softcap, monkeypatch):
+    monkeypatch.setattr(attention, "native_library", lambda _: None)
     assert_follows_formula(seed, torch.float32, 1e-5, window, softcap)
 
 
-@needs_kernel
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("window", "size"), [(0, 64), (1, 16), (70, 48), (128, 80), (0, 256)])
-def test_the_native_kernel_follows_the_formula(seed, window, size):
-    assert assert_follows_formula(seed, torch.bfloat16, 1e-2, window, size=size).native
+def test_the_native_kernels_follow_the_formula(seed, window, size, dtype, tolerance):
+    if native_library(dtype) is None:
+        pytest.skip("needs g++, and a CPU with the instructions")
+    assert assert_follows_formula(seed, dtype, tolerance, window, size=size).native == dtype
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other test has it")
+def test_the_kernel_for_narrower_vectors_follows_the_formula(monkeypatch, request):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    native_library.cache_clear()
+    request.addfinalizer(native_library.cache_clear)
+    for seed, (window, size) in enumerate([(0, 64), (1, 16), (70, 48), (0, 256)]):
+        assert assert_follows_formula(seed, torch.float32, 1e-5, window, size=size).native
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("part", range(3))
+def test_a_nan_reaches_the_output(dtype, part):
+    packed = pack_groups([Group(np.zeros(70, np.int64), [np.zeros(2, np.int64)])], CPU, False)
+    inputs = torch.ones(3, 1, 2, len(packed.input_ids_T), 16, dtype=dtype)
+    inputs[part, :, :, 66] = torch.nan
+    output, _ = packed_attention(
+        None, *inputs, None, attention_layout=attention_layout(packed, dtype, 0, False)
+    )
+    assert output[0, 66].isnan().all()
 
 
 @pytest.mark.gpu

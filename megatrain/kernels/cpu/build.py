@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 def load_native(source: Path, flags: list[str]) -> ctypes.CDLL | None:
     """The library, from the user's cache folder; None if it can't be built."""
     command = [os.environ.get("CXX", "g++"), str(source), "-O3", "-std=c++20", "-shared", "-fPIC", *flags]
-    digest = hashlib.sha256(source.read_bytes() + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
+    code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
+    digest = hashlib.sha256(code + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatrain")
     path = cache / f"{source.stem}-{digest}.so"
     try:

@@ -1,6 +1,4 @@
-"""Our attention kernel for CPUs with AVX-512 BF16, built on first use where there is a C++ compiler.
-
-It is several times faster than PyTorch's own there.
+"""Our attention kernels for x86 CPUs, built on first use where there is a C++ compiler.
 
 Shapes: T tokens, H query heads, K key heads, D head size.
 """
@@ -15,12 +13,9 @@ from torch import Tensor
 
 from megatrain.kernels.cpu.build import load_native
 
-_FLAGS = [
-    "-fopenmp",
-    "-fno-strict-aliasing",
-    "-mfma",
-    *(f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "bf16")),
-]
+_FLAGS = ["-fopenmp", "-fno-strict-aliasing", "-mfma"]
+_BF16_FLAGS = [f"-mavx512{name}" for name in ("f", "bw", "dq", "vl", "bf16")]
+_FP32_FLAGS = {"AVX2": ["-mavx2"], "AVX512": ["-mavx512f", "-mavx512dq"]}
 _SIZES = ("tokens", "heads", "key_heads", "head_size", "window", "segment_count", "threads")
 _TENSORS = (
     "segments",
@@ -45,15 +40,17 @@ class _Problem(ctypes.Structure):
 
 
 @cache
-def native_library() -> ctypes.CDLL | None:
-    if not torch.cpu._is_avx512_bf16_supported():
-        return None
-    return load_native(Path(__file__).with_suffix(".cpp"), _FLAGS)
+def native_library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+        return load_native(Path(__file__).with_name("attention_bf16.cpp"), _FLAGS + _BF16_FLAGS)
+    if dtype == torch.float32 and (flags := _FP32_FLAGS.get(torch.backends.cpu.get_cpu_capability())):
+        return load_native(Path(__file__).with_name("attention_fp32.cpp"), _FLAGS + flags)
+    return None
 
 
 def _run(scale: float, window: int, *tensors: Tensor) -> None:
     """The tensors come in the order of `_TENSORS`; those for backward make it run backward."""
-    library, dense = native_library(), [tensor.contiguous() for tensor in tensors]
+    library, dense = native_library(tensors[1].dtype), [tensor.contiguous() for tensor in tensors]
     assert library is not None
     segments, query, key, *_ = dense
     tokens, heads, head_size = query.shape

@@ -1,43 +1,20 @@
-// Causal attention over packed segments in bf16, for CPUs with AVX-512 BF16. native_attention.py builds it.
+// Attention in bf16, for CPUs with AVX-512 BF16. native_attention.py builds it.
 //
-// Scores exist one 64 x 64 tile at a time, transposed: a row for each key and a vector lane for each query,
-// so the softmax never reduces across lanes. The dot-product instruction takes its operands as pairs of
-// neighbours along the summed axis, held in one 32-bit word.
+// The dot-product instruction takes its operands as pairs of neighbours along the summed axis, held in one
+// 32-bit word.
 #include <immintrin.h>
 
-#include <algorithm>
-#include <cstdint>
-#include <vector>
+#include "attention_tiles.h"
 
 namespace {
 
 using Half = uint16_t;
 using Pair = uint32_t;
-using Index = int64_t;
 
-constexpr int TILE = 64, LANES = 16, ROWS = 4, MAX_HEAD = 256;
-constexpr float LOG2_E = 1.44269504f, HIDDEN = -1e30f;
+constexpr int LANES = 16, ROWS = 4;
 
-struct Segment {
-  Index start, end, prefix_start, prefix_end;
-};
-
-struct Problem {
-  Index tokens, heads, key_heads, head_size, window, segment_count, threads;
-  float scale;
-  const Segment* segments;
-  const Half *query, *key, *value;  // tokens x heads x head_size, as are the output and its gradient
-  Half* output;
-  float* log_sums;  // heads x tokens: the base-2 logarithm of each softmax's denominator
-  const Half* grad_output;
-  Half* grad_query;
-  float *grad_key, *grad_value;  // for each query head, so that no two threads add to one place
-};
-
-// Up to a tile of consecutive keys of one head, zero-padded.
-struct KeyTile {
-  Index token, position;
-  int count;
+// Of one head, zero-padded.
+struct KeyTile : Tile {
   Pair *keys, *values, *paired;  // `paired` has neighbouring tokens interleaved: values forward, keys backward
 };
 
@@ -109,54 +86,22 @@ void transpose_rows(Pair* out, const Pair* rows, int size) {
     for (int d = 0; d < size / 2; d++) out[d * TILE + row] = rows[row * size / 2 + d];
 }
 
-// One head of a family: a segment, and those after it that have it as their prefix.
-class Worker {
+class Worker : public Tiling<Half, KeyTile> {
  public:
-  Worker(const Problem& problem, bool backward) : p(problem), size(problem.head_size), backward(backward) {}
-
-  void run(const Segment* first, const Segment* last, Index query_head) {
-    head = query_head;
-    load_keys(first, last);
-    const KeyTile *own = tiles.data(), *prefix_end = own + tile_count(*first);
-    for (const Segment* segment = first; segment < last; own += tile_count(*segment), segment++)
-      for (const KeyTile* queries = own; queries < own + tile_count(*segment); queries++) {
-        seen.clear();
-        if (segment != first) see(tiles.data(), prefix_end, *queries);
-        see(own, queries + 1, *queries);
-        backward ? differentiate(*queries) : attend(*queries);
-      }
-    if (backward) store_key_gradients();
-  }
+  using Tiling::Tiling;
 
  private:
-  static Index tile_count(const Segment& segment) { return (segment.end - segment.start + TILE - 1) / TILE; }
-
-  void load_keys(const Segment* first, const Segment* last) {
-    tiles.clear();
-    for (const Segment* s = first; s < last; s++)
-      for (Index token = s->start; token < s->end; token += TILE)
-        tiles.push_back({token, token - s->start + s->prefix_end - s->prefix_start, (int)std::min<Index>(TILE, s->end - token)});
-    Index words = TILE * size / 2, key_head = head / (p.heads / p.key_heads);
+  void load_keys() override {
+    Index words = TILE * size / 2;
     packed.resize(tiles.size() * 3 * words + LANES);
     Pair* next = aligned(packed.data());
     for (KeyTile& tile : tiles) {
       tile.keys = next, tile.values = next + words, tile.paired = next + 2 * words, next += 3 * words;
-      Index offset = (tile.token * p.key_heads + key_head) * size;
+      Index offset = key_offset_of(tile.token);
       copy_rows(tile.keys, p.key + offset, p.key_heads * size, tile.count, size);
       copy_rows(tile.values, p.value + offset, p.key_heads * size, tile.count, size);
       interleave_rows(tile.paired, backward ? tile.keys : tile.values, size);
     }
-    if (backward) key_gradients.assign(tiles.size() * 2 * TILE * size + LANES, 0);
-  }
-
-  template <typename T>
-  static T* aligned(T* pointer) { return (T*)(((uintptr_t)pointer + 63) & ~(uintptr_t)63); }
-
-  float* gradients_of(const KeyTile& tile) { return aligned(key_gradients.data()) + (&tile - tiles.data()) * 2 * TILE * size; }
-
-  void see(const KeyTile* first, const KeyTile* last, const KeyTile& queries) {
-    for (const KeyTile* tile = first; tile < last; tile++)
-      if (!p.window || queries.position - (tile->position + tile->count - 1) < p.window) seen.push_back(tile);
   }
 
   // Which of the 16 queries from `column` on see the key in `row`.
@@ -166,8 +111,6 @@ class Worker {
     return row < keys.count ? from(first) & (p.window ? ~from(first + p.window) : ~0u) : 0;
   }
 
-  Index offset_of(Index token) const { return (token * p.heads + head) * size; }
-
   void store_rows(Half* out, const KeyTile& queries, const float* factors) {
     for (int row = 0; row < queries.count; row++)
       for (int d = 0; d < size; d += LANES)
@@ -175,7 +118,7 @@ class Worker {
                             to_halves(_mm512_load_ps(totals + row * size + d) * factors[row]));
   }
 
-  void attend(const KeyTile& queries) {
+  void attend(const KeyTile& queries) override {
     alignas(64) float maxima[TILE], sums[TILE] = {}, factors[TILE];
     std::fill_n(maxima, TILE, HIDDEN);
     std::fill_n(totals, TILE * size, 0);
@@ -219,12 +162,7 @@ class Worker {
     _mm512_store_ps(factors, factor);
   }
 
-  bool is_whole(const KeyTile& queries, const KeyTile& keys) const {
-    bool in_window = !p.window || queries.position + TILE - keys.position <= p.window;
-    return keys.count == TILE && keys.position + TILE <= queries.position && in_window;
-  }
-
-  void differentiate(const KeyTile& queries) {
+  void differentiate(const KeyTile& queries) override {
     // Lanes past the last query have zero gradients, and an infinite denominator keeps their weights finite.
     alignas(64) float log_sums[TILE], means[TILE] = {}, factors[TILE];
     std::fill_n(log_sums, TILE, -HIDDEN);
@@ -275,23 +213,7 @@ class Worker {
       _mm512_store_si512(paired_weights + row / 2 * TILE + column, interleave(one_row(row), one_row(row + 1)));
   }
 
-  void store_key_gradients() {
-    for (const KeyTile& tile : tiles)
-      for (int row = 0; row < tile.count; row++) {
-        const float* grad_key = gradients_of(tile) + row * size;
-        for (int d = 0; d < size; d++) p.grad_key[offset_of(tile.token + row) + d] = grad_key[d] * p.scale;
-        std::copy_n(grad_key + TILE * size, size, p.grad_value + offset_of(tile.token + row));
-      }
-  }
-
-  const Problem& p;
-  const int size;
-  const bool backward;
-  Index head = 0;
-  std::vector<KeyTile> tiles;
-  std::vector<const KeyTile*> seen;
   std::vector<Pair> packed;
-  std::vector<float> key_gradients;
   alignas(64) float scores[TILE * TILE] = {}, grad_weights[TILE * TILE] = {}, totals[TILE * MAX_HEAD];
   alignas(64) Pair weights[TILE * TILE / 2] = {}, grad_scores[TILE * TILE / 2] = {}, paired_weights[TILE * TILE / 2] = {};
   alignas(64) Pair rows[TILE * MAX_HEAD / 2], query_columns[TILE * MAX_HEAD / 2], grad_columns[TILE * MAX_HEAD / 2];
@@ -300,18 +222,4 @@ class Worker {
 
 }  // namespace
 
-extern "C" void attention(const Problem* problem, bool backward) {
-  std::vector<const Segment*> families;
-  const Segment* end = problem->segments + problem->segment_count;
-  for (const Segment* segment = problem->segments; segment < end; segment++)
-    if (segment->prefix_end == segment->prefix_start) families.push_back(segment);
-  const Index tasks = families.size() * problem->heads;
-  families.push_back(end);
-#pragma omp parallel num_threads(problem->threads)
-  {
-    Worker worker(*problem, backward);
-#pragma omp for schedule(dynamic)
-    for (Index task = 0; task < tasks; task++)
-      worker.run(families[task / problem->heads], families[task / problem->heads + 1], task % problem->heads);
-  }
-}
+extern "C" void attention(const Problem<Half>* problem, bool backward) { run_all_heads<Worker>(problem, backward); }
