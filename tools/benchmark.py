@@ -33,6 +33,7 @@ OTHERS = (
     "images",
     "overlap",
     "students",
+    "sampler",
 )
 
 

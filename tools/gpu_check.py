@@ -38,6 +38,7 @@ def parts() -> dict[str, list[str]]:
         "kernels": _tests(*(name for name in others if name.startswith("tests/kernels"))),
         "update": _tests(pretraining, "-k", "every_layout or moves"),
         "stages": _tests(stages),
+        "sampler": ["tools/benchmark.py", "sampler"],
         "options": _tests(pretraining, "-k", "not every_layout and not moves"),
         "splits": _tests(splits),
         "rest": _tests(*(name for name in others if not name.startswith("tests/kernels"))),

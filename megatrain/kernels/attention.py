@@ -36,7 +36,6 @@ class AttentionLayout:
     """On the host."""
     native: torch.dtype | None = None
     """The type for which one of our CPU kernels is built."""
-    """Our CPU kernel is there to use."""
     boundaries: Tensor | None = None
     """For flash attention: where each segment starts, and the end."""
     longest: Tensor | None = None

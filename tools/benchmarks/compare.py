@@ -31,6 +31,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--timed_steps", type=int, help="after the workload's warm-up")
     parser.add_argument("--sides", help="only the sides whose names contain one of these, separated by |")
     parser.add_argument(
         "--data", type=Path, default=_REPOSITORY.parent / "shared" / "data", help="see docs/benchmarks.md"
@@ -46,6 +47,8 @@ def main(arguments: list[str]) -> None:
     results = {}
     for name in options.workloads:
         workload = WORKLOADS[name]
+        if options.timed_steps:
+            workload = replace(workload, steps=workload.warmup + options.timed_steps)
         sides = [
             side
             for side in workload.sides
