@@ -92,8 +92,6 @@ def _check(stage: Stage, config: Config) -> None:
         raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
     if stage.name == "rl" and (size := config.rl.group_size) > config.rl.max_sequences:
         raise UserError(f"rl: a group is decoded at once; set rl.max_sequences to {size} or more")
-    if stage.name in ("pretrain", "sft", "dpo", "reward") and (config.rl.server or config.rl.uses_tools):
-        raise UserError(f"rl.server, rl.tools and rl.environment would do nothing in {stage.name}")
     check_splits(config)
     if config.model.quantize and not config.lora.rank:
         raise UserError("model.quantize keeps the weights frozen, so it needs adapters; set lora.rank")

@@ -111,16 +111,11 @@ def test_durations_have_units_and_survive_being_written(text, span):
     assert parse_span(text) == parse_span(str(span)) == span
 
 
-@pytest.mark.parametrize(
-    ("stage", "flags", "message"),
-    [
-        ("sft", ["--rl.tools", "tools.py:add"], "would do nothing in sft"),
-        ("rl", ["--rl.max_sequences", "4"], "set rl.max_sequences to 8"),
-    ],
-)
-def test_what_the_stage_cannot_use_is_refused(stage, flags, message):
-    with pytest.raises(UserError, match=message):
-        read_command(stage, flags)
+def test_only_rl_needs_room_for_a_group_and_its_file_can_serve_sft_too():
+    flags = ["--rl.max_sequences", "4", "--rl.tools", "tools.py:add"]
+    read_command("sft", flags)
+    with pytest.raises(UserError, match="set rl.max_sequences to 8"):
+        read_command("rl", flags)
 
 
 def test_the_demo_runs_only_without_a_config_model_or_data(file):
