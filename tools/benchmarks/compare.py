@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--timed_steps", type=int, help="after the workload's warm-up")
-    parser.add_argument("--sides", help="only the sides whose names contain one of these, separated by |")
+    parser.add_argument("--sides", default="", help="only the sides whose names match this regular expression")
     parser.add_argument(
         "--data", type=Path, default=_REPOSITORY.parent / "shared" / "data", help="see docs/benchmarks.md"
     )
@@ -49,11 +50,7 @@ def main(arguments: list[str]) -> None:
         workload = WORKLOADS[name]
         if options.timed_steps:
             workload = replace(workload, steps=workload.warmup + options.timed_steps)
-        sides = [
-            side
-            for side in workload.sides
-            if any(part in side.name for part in (options.sides or "").split("|"))
-        ]
+        sides = [side for side in workload.sides if re.search(options.sides, side.name)]
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = _compare(replace(workload, sides=tuple(sides)), options, Path(scratch), machine)
         peak = f"matrix peak {machine['peak_flops'] / 1e9:,.0f} GFLOPS"
