@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--timed_steps", type=int, help="after the workload's warm-up")
-    parser.add_argument("--sides", default="", help="only the sides whose names match this regular expression")
+    parser.add_argument(
+        "--sides", default="", help="only the sides whose names match this regular expression"
+    )
     parser.add_argument(
         "--data", type=Path, default=_REPOSITORY.parent / "shared" / "data", help="see docs/benchmarks.md"
     )

@@ -25,7 +25,7 @@ from megatrain.training.reporting import Reporter
 from tests.inference.server.stand_in import StandIn
 from tools.benchmarks.workloads import save_untrained
 
-_STEPS, _WARMUP = 14, 3
+_STEPS, _WARMUP = 11, 3
 
 
 def main(arguments: list[str]) -> None:
@@ -36,8 +36,8 @@ def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_task(folder)
-        parts = AutoConfig.from_pretrained(folder / "model"), AutoTokenizer.from_pretrained(folder / "model")
-        model = save_untrained(*parts, folder)
+        config = AutoConfig.from_pretrained(folder / "model", num_hidden_layers=8)
+        model = save_untrained(config, AutoTokenizer.from_pretrained(folder / "model"), folder)
         context.Process(target=_serve, args=(Path(model), delay_s, urls), daemon=True).start()
         settings = {
             "model.path": model,
