@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from megatrain.kernels.cpu.onednn import matmul
+
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 # Each addition rounds once, so a few cost no more precision than any other layer's gradient loses.
 _CHUNKS_SUMMED_IN_16_BITS = 8
@@ -89,6 +91,12 @@ def score_logits(logits_NV: Tensor, targets_N: Tensor, entropy: bool) -> Scores:
         return Scores(log_probs, partitions, None)
     expected_logit = ((logits_NV - partitions[:, None]).exp() * logits_NV).sum(-1)
     return Scores(log_probs, partitions, (partitions - expected_logit).detach())
+
+
+def _product(hidden_CE: Tensor, weight_VE: Tensor, bias_V: Tensor | None, head: Head) -> Tensor:
+    if head.compiled and bias_V is None:
+        return matmul(hidden_CE, weight_VE.T)
+    return F.linear(hidden_CE, weight_VE, bias_V)
 
 
 def _score_chunk(matmul_CV: Tensor, targets_C: Tensor, head: Head, entropy: bool) -> Scores:
@@ -174,7 +182,10 @@ def chunks_of(hidden_NE: Tensor, vocabulary: int) -> list[slice]:
 class Gradients:
     """Those of the hidden states, weight and bias, gathered chunk by chunk."""
 
-    def __init__(self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...]) -> None:
+    def __init__(
+        self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...], compiled: bool = False
+    ) -> None:
+        self._matmul: Callable[..., Tensor] = matmul if compiled else torch.mm
         self._hidden, self._weight = hidden_NE, weight_VE
         self._by_hidden = torch.empty_like(hidden_NE)
         self._by_weight = torch.empty_like(weight_VE) if needed[1] else None
@@ -183,7 +194,7 @@ class Gradients:
         self._earlier_sums: Tensor | None = None
 
     def add(self, chunk: slice, grad_CV: Tensor) -> None:
-        torch.mm(grad_CV, self._weight, out=self._by_hidden[chunk])
+        self._matmul(grad_CV, self._weight, out=self._by_hidden[chunk])
         if self._by_bias is not None:
             self._by_bias += grad_CV.sum(0, dtype=torch.float32)
         if self._by_weight is None:
@@ -224,7 +235,7 @@ class _ScoreTargets(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         rows, is_own = _own_targets(targets, head)
         parts = [
-            _per_chunk(_score_chunk, F.linear(hidden[chunk], weight, bias), rows[chunk], head, entropy)
+            _per_chunk(_score_chunk, _product(hidden[chunk], weight, bias, head), rows[chunk], head, entropy)
             for chunk in _chunks(hidden, head)
         ]
         log_probs, partitions, entropies = _over_all_ids(_joined(parts), is_own, head)
@@ -238,9 +249,9 @@ class _ScoreTargets(torch.autograd.Function):
     def backward(ctx: Any, by_log_prob: Tensor, by_partition: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, partitions, is_own = ctx.saved_tensors
         by_log_prob, by_partition = _within_own_ids(by_log_prob, by_partition, is_own)
-        gradients = Gradients(hidden, weight, ctx.needs_input_grad)
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad, ctx.head.compiled)
         for chunk in ctx.chunks:
-            product = F.linear(hidden[chunk], weight, bias)
+            product = _product(hidden[chunk], weight, bias, ctx.head)
             rest = [part[chunk].detach().contiguous() for part in (partitions, by_log_prob, by_partition)]
             gradients.add(chunk, _per_chunk(_differentiate_chunk, product, targets[chunk], ctx.head, *rest))
         return *gradients.result(), None, None, None
@@ -257,10 +268,10 @@ class _SummedCrossEntropy(torch.autograd.Function):
         head: Head,
         z_weight: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradients = Gradients(hidden, weight, ctx.needs_input_grad)
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad, head.compiled)
         parts = []
         for chunk in _chunks(hidden, head):
-            product = F.linear(hidden[chunk], weight, bias)
+            product = _product(hidden[chunk], weight, bias, head)
             rows, is_own = _own_targets(targets[chunk], head)
             parts.append(_over_all_ids(_per_chunk(_score_chunk, product, rows, head, False), is_own, head))
             partitions = parts[-1].log_partitions_N

@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from megatrain.kernels.cpu.onednn import use_in_compiled_code
+
 _MATMULS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
@@ -28,6 +30,8 @@ def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary
         torch._functorch.config.ban_recompute_materialized_backward = False
         # The `kernels` package sets and restores a global in attention, which would split the graph.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        if not torch.cuda.is_initialized():
+            use_in_compiled_code()
         forward = _for_any_length(torch.compile(forward)) if shapes_vary else torch.compile(forward)
     block.forward = forward
 

@@ -1,22 +1,19 @@
 import pytest
 import torch
 
-from megatrain.engines.precision import has_bf16
-from megatrain.kernels.cpu.onednn import prepacked_linears
+from megatrain.kernels.cpu import onednn
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without oneDNN")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@torch.no_grad()
-def test_packed_layers_compute_the_same_and_are_put_back(dtype):
-    if dtype == torch.bfloat16 and not has_bf16(torch.device("cpu")):
-        pytest.skip("this CPU has no bf16")
+@pytest.mark.parametrize("left_layout", [lambda each: each, lambda each: each.T.contiguous().T])
+@pytest.mark.parametrize(
+    "right_layout",
+    [lambda each: each, lambda each: each.T.contiguous().T, lambda each: each.repeat(1, 2)[:, :130]],
+)
+def test_a_large_product_is_right_in_every_layout(left_layout, right_layout, monkeypatch):
+    monkeypatch.setattr(onednn, "_is_amd", lambda: True)
     torch.manual_seed(0)
-    layer = torch.nn.Linear(256, 300).to(dtype)
-    inputs = torch.randn(5, 3, 256).to(dtype).transpose(0, 1)
-    expected = (inputs.double() @ layer.weight.double().T + layer.bias.double()).to(dtype)
-    with prepacked_linears(layer):
-        layer.weight.zero_()
-        torch.testing.assert_close(layer(inputs), expected)
-        assert layer(inputs[0, :0]).shape == (0, 300)  # An expert may get no token.
-    torch.testing.assert_close(layer(inputs), layer.bias.expand(3, 5, -1))
+    left, right, out = torch.randn(1030, 520), torch.randn(520, 130), torch.empty(1030, 130)
+    expected = (left.double() @ right.double()).float()
+    assert onednn.matmul(left_layout(left), right_layout(right), out=out) is out
+    for actual in (out, onednn.matmul(left_layout(left), right_layout(right))):
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
