@@ -55,7 +55,7 @@ STAGES = {
             **_demo_data("text"),
             "model.path": f"{DEMO_ASSETS}/model",
             "train.batch_size": 16,
-            "train.max_steps": 120,
+            "train.max_steps": 90,
             "optim.lr": 4e-3,
             "optim.warmup": "5%",
         },

@@ -275,9 +275,7 @@ WORKLOADS = {
     "hybrid": replace(
         _PRETRAIN, prepare=partial(_small, "qwen3_5_text"), sides=(_TRAINER, _PLAIN_TRAINER, _FSDP)
     ),
-    "hybrid_sft": Workload(
-        "sft", 8, 2e-5, _small_hybrid_on_conversations, (Side("TRL", "peers:sft"), _FSDP), warmup=3
-    ),
+    "hybrid_sft": Workload("sft", 8, 2e-5, _small_hybrid_on_conversations, (Side("TRL", "peers:sft"), _FSDP)),
     "ranks": replace(
         _PRETRAIN, ranks=2, sides=(replace(_TRAINER, name="Trainer, DDP, compiled"), _FSDP, _DEEPSPEED)
     ),
