@@ -48,7 +48,7 @@ class Decoding:
         self._request_A = np.repeat(np.arange(len(requests)), [len(request.seeds) for request in requests])
         shape = len(self._request_A), rules.max_new_tokens
         self._tokens_AN = np.zeros(shape, np.int64)
-        self._log_probs_AN, self._noise_AN = np.zeros((2, *shape), np.float32)
+        self._log_probs_AN, self._noise_AN = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self._rooms_A = np.array(rooms or [rules.max_new_tokens] * shape[0], np.int64)
         self._lengths_A, self._ends_A = np.zeros((2, shape[0]), np.int64)
         self._live_B = np.zeros(0, np.int64)
@@ -114,7 +114,8 @@ class Decoding:
         self._tokens_AN[place], self._log_probs_AN[place] = tokens_BC, log_probs_BC
         self._lengths_A[sequences] = lengths = before + count
         stops_BC, is_open = np.isin(tokens_BC, self._rules.stop_ids), self._ends_A[sequences] == 0
-        stopped, ends = stops_BC.any(1), np.where(stops_BC.any(1), before + stops_BC.argmax(1) + 1, lengths)
+        stopped = stops_BC.any(1)
+        ends = np.where(stopped, before + stops_BC.argmax(1) + 1, lengths)
         ended = stopped | (lengths == self._rooms_A[sequences])
         if has_ended := self._rules.has_ended:
             for row in np.flatnonzero(is_open):

@@ -93,11 +93,8 @@ def test_checking_for_ends_only_now_and_then_changes_nothing(monkeypatch):
 
 
 def test_prompts_are_computed_once_and_ended_sequences_leave():
-    model, tokens = models_of("llama")[1], []
-    with model.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: tokens.append(ids[0].numel())
-    ):
-        groups = sampled(model)
+    groups, shapes = passes_of(models_of("llama")[1])
+    tokens = [shape.numel() for shape in shapes]
     assert tokens[0] == sum(map(len, PROMPTS))
     assert sum(tokens[1:]) == sum(len(ids) - 1 for group in groups for ids in group)
 
