@@ -15,7 +15,8 @@ METHODS = {
     # With one prompt, a rank has nothing to do; and this model runs on its own cache and attention.
     "idle_rank": {"rl.algorithm": "rloo", "train.batch_size": 1, "model.path": "bloom", "optim.lr": 0.005},
 }
-SHARDED = {"rl.sampler": "sharded", "rl.max_sequences": 4}
+# Room for a second group only once part of the first has ended, so ranks refill at different times.
+SHARDED = {"rl.sampler": "sharded", "rl.max_sequences": 7}
 LAYOUTS = {
     ("grpo", "fsdp"): FSDP | {"train.micro_batch_size": 3},
     ("grpo", "zero2"): ZERO[2] | {"train.micro_batch_tokens": 20},
