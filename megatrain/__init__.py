@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from megatrain.cli.train import train
     from megatrain.errors import UserError
-    from megatrain.training.language_task import LanguageTask
-    from megatrain.training.run import Outcome
-    from megatrain.training.task import Event, Step, Task
+    from megatrain.learning.language_task import LanguageTask
+    from megatrain.learning.task import Event, Step, Task
+    from megatrain.running.run import Outcome
 
 __all__ = ["Event", "LanguageTask", "Outcome", "Step", "Task", "UserError", "train"]
 
 _MODULES = {
     "train": "cli.train",
     "UserError": "errors",
-    "LanguageTask": "training.language_task",
-    "Outcome": "training.run",
-    **dict.fromkeys(["Event", "Step", "Task"], "training.task"),
+    "LanguageTask": "learning.language_task",
+    "Outcome": "running.run",
+    **dict.fromkeys(["Event", "Step", "Task"], "learning.task"),
 }
 
 # transformers imports torchao wherever that is installed, which then lists the GPU libraries that it can't

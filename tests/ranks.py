@@ -30,7 +30,7 @@ _CONTEXT.set_forkserver_preload(
             "torch.utils.tensorboard",
             "transformers.models.llama.modeling_llama",
         ),
-        *("megatrain.engines.fsdp", "megatrain.training.run", "megatrain.tasks.pretrain", "tests.warm_up"),
+        *("megatrain.engines.fsdp", "megatrain.running.run", "megatrain.tasks.pretrain", "tests.warm_up"),
     ]
 )
 

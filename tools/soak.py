@@ -41,7 +41,7 @@ _SETTINGS = """--device cpu --precision fp32 --data.seq_len 64 --train.batch_siz
 def main(arguments: list[str] | None = None) -> None:
     options = _parse(arguments)
     # Ranks are forked from this process, so that fifty starts don't pay for the imports fifty times.
-    for module in ("megatrain.training.run", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
+    for module in ("megatrain.running.run", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
         importlib.import_module(module)
     importlib.import_module("transformers.models.llama.modeling_llama")
     if options.ds_config or options.vary:

@@ -17,13 +17,13 @@ from megatrain.config.loading import merge, read_settings
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
 from megatrain.data.batch import TokenRow
+from megatrain.learning.runtime import Runtime
 from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.spec import ModelSpec
 from megatrain.parallel.splitting import split_model
 from megatrain.planning.models import starting_model
 from megatrain.tasks.pretrain import Pretrain
-from megatrain.training.runtime import Runtime
 from tools.fake_cuda import fake_cluster
 
 

@@ -102,7 +102,7 @@ def _hashes(run: Path) -> list[str]:
 
 
 def main() -> None:
-    for module in ("megatrain.training.run", "megatrain.engines.fsdp", "megatrain.tasks.dpo", "s3fs"):
+    for module in ("megatrain.running.run", "megatrain.engines.fsdp", "megatrain.tasks.dpo", "s3fs"):
         importlib.import_module(module)
     folder = Path(tempfile.mkdtemp(prefix="megatrain-hosts-"))
     first = folder / "host0"

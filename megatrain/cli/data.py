@@ -19,7 +19,7 @@ from megatrain.tasks import load_task
 
 if TYPE_CHECKING:
     from megatrain.data.batch import Batch, Loader
-    from megatrain.training.language_task import LanguageTask
+    from megatrain.learning.language_task import LanguageTask
 
 _ROWS_TO_READ = 3
 _ALLOW_BAD_ROWS = ["--data.max_bad_rows", str(10**12)]

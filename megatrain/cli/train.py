@@ -23,8 +23,8 @@ from megatrain.errors import UserError
 from megatrain.tasks import load_task
 
 if TYPE_CHECKING:
-    from megatrain.training.run import Outcome
-    from megatrain.training.task import Task
+    from megatrain.learning.task import Task
+    from megatrain.running.run import Outcome
 
 Layer = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str]
 
@@ -89,16 +89,16 @@ def command(stage: str, arguments: list[str]) -> None:
 
 def _import_libraries() -> None:
     """Their millions of objects never die, so collecting garbage among them only takes time."""
-    if "megatrain.training.run" in sys.modules:
+    if "megatrain.running.run" in sys.modules:
         return
     gc.disable()
-    import_module("megatrain.training.run")
+    import_module("megatrain.running.run")
     gc.freeze()
     gc.enable()
 
 
 def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome":
-    from megatrain.training.task import Task
+    from megatrain.learning.task import Task
 
     task = load_task(task) if isinstance(task, str) else task
     if not isinstance(task, Task):
@@ -107,9 +107,9 @@ def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome
 
 
 def _run(task: "Task", config: Config, is_program: bool) -> "Outcome":
+    from megatrain.learning.language_task import LanguageTask
     from megatrain.planning.automatic import fit_micro_batch, with_planned_splits
-    from megatrain.training.language_task import LanguageTask
-    from megatrain.training.run import run_task
+    from megatrain.running.run import run_task
 
     if config.resume == "never" and is_restart():
         config = config.model_copy(update={"resume": "auto"})
@@ -144,7 +144,7 @@ def leaving_the_world() -> Iterator[None]:
     import torch.distributed as dist
 
     from megatrain.distributed.agreement import PeerFailure
-    from megatrain.training.failure import LostContact, RunFailed
+    from megatrain.health.failure import LostContact, RunFailed
 
     try:
         yield

@@ -12,10 +12,10 @@ from megatrain.config.schema import Config, ParallelConfig
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.engines.precision import Precision, has_bf16, resolve_precision
 from megatrain.errors import UserError
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.runtime import Runtime
 from megatrain.parallel.splitting import split_model
 from megatrain.planning.hardware import Hardware, shown_size
-from megatrain.training.language_task import LanguageTask
-from megatrain.training.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

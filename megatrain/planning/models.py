@@ -22,6 +22,7 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.engines.fsdp import shard_axis
 from megatrain.errors import UserError
 from megatrain.kernels.nf4 import BLOCK, BLOCK_BYTES
+from megatrain.learning.language_task import LanguageTask, StepPlan
 from megatrain.models.hf.architecture import (
     build_model,
     find_blocks,
@@ -38,7 +39,6 @@ from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
 from megatrain.planning.tower import ASSUMED, TowerCost
-from megatrain.training.language_task import LanguageTask, StepPlan
 
 Head = Literal["next_token", "scores", "values", "divergence"]
 

@@ -13,6 +13,8 @@ from megatrain.config.resolve import check_splits
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.engines.precision import Precision
 from megatrain.errors import UserError
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.learner import MicroBatchLimits, is_automatic
 from megatrain.planning.footprint import Footprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.layouts import every_layout, footprint, layout_name, layouts_for_splits
@@ -25,8 +27,6 @@ from megatrain.planning.servers import ServerShare
 from megatrain.planning.splits import UNSPLIT, SplitModel, every_split, imagined_mesh, passes_held
 from megatrain.planning.timing import StepClock, step_seconds
 from megatrain.planning.trace import Changes, Phase
-from megatrain.training.language_task import LanguageTask
-from megatrain.training.learner import MicroBatchLimits, is_automatic
 
 _CHECKPOINTING = ("none", "selective", "full")
 # The times are too rough to change a user's settings, or to split a model, for less.

@@ -7,8 +7,8 @@ import numpy as np
 
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Group
-from megatrain.training.language_task import StepPlan
-from megatrain.training.learner import AUTO_TOKENS, MicroBatchLimits
+from megatrain.learning.language_task import StepPlan
+from megatrain.learning.learner import AUTO_TOKENS, MicroBatchLimits
 
 MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}
 """In an automatic micro-batch, of which a GPU may hold so many. Larger matrix products run no faster."""

@@ -8,14 +8,14 @@ from megatrain.errors import UserError
 from megatrain.io.user_code import import_object
 
 if TYPE_CHECKING:
-    from megatrain.training.language_task import LanguageTask
+    from megatrain.learning.language_task import LanguageTask
 
 _MODULES = {"rl": "rl.task"}
 
 
 def load_task(name: str) -> "LanguageTask":
     """A built-in stage's by its name, or a user's as `FILE.py:CLASS`."""
-    from megatrain.training.language_task import LanguageTask
+    from megatrain.learning.language_task import LanguageTask
 
     if ":" not in name:
         module = importlib.import_module(f"{__name__}.{_MODULES.get(name, stage_named(name).name)}")

@@ -24,12 +24,12 @@ from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import reply_text
 from megatrain.kernels.divergence import Divergence, Prediction
 from megatrain.kernels.packing import Ids, Packed
+from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
+from megatrain.learning.learner import Learner
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import GlobalBatch, SkipCheck, Step, StepResult, count_of
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.language_model import LanguageModel
-from megatrain.training.language_task import SHORT_ROW, LanguageTask, StepPlan
-from megatrain.training.learner import Learner
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import GlobalBatch, SkipCheck, Step, StepResult, count_of
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from megatrain.config.schema import DpoConfig
 from megatrain.config.stages import STAGES, Stage
 from megatrain.data.chat.encoder import PairRow
 from megatrain.kernels.packing import Packed, to_device
+from megatrain.learning.task import Step
 from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.pairs import PairTask
-from megatrain.training.task import Step
 
 
 def preference_loss(

@@ -8,8 +8,8 @@ import numpy as np
 from megatrain.data.batch import Encoded, Record, TokenRow
 from megatrain.data.chat.encoder import PairRow
 from megatrain.kernels.packing import Group
-from megatrain.training.language_task import LanguageTask, StepPlan
-from megatrain.training.task import RowSize
+from megatrain.learning.language_task import LanguageTask, StepPlan
+from megatrain.learning.task import RowSize
 
 
 class PairTask(LanguageTask):

@@ -9,9 +9,9 @@ from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Loader, LoaderPlan, TokenRow
 from megatrain.data.loaders import open_packed_loader
 from megatrain.kernels.packing import Packed
+from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
+from megatrain.learning.task import Step
 from megatrain.models.language_model import LanguageModel
-from megatrain.training.language_task import SHORT_ROW, LanguageTask, StepPlan
-from megatrain.training.task import Step
 
 
 class Pretrain(LanguageTask):

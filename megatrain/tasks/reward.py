@@ -11,9 +11,9 @@ from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Encoded, Record
 from megatrain.data.chat.encoder import NO_LIMIT, PairRow
 from megatrain.kernels.packing import Ids, Mask, Packed, to_device
+from megatrain.learning.task import Step
 from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.pairs import PairTask
-from megatrain.training.task import Step
 
 _EXCHANGE = {"messages": [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]}
 

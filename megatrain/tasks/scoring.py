@@ -14,14 +14,14 @@ from megatrain.data.loaders import eval_sets
 from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.runtime import Runtime
 from megatrain.monitor.console import messages_on_terminal
 from megatrain.tasks import load_task
 from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BadRowBook, Intake
-from megatrain.training.language_task import LanguageTask
 from megatrain.training.run_state import RunState
-from megatrain.training.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

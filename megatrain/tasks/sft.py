@@ -7,9 +7,9 @@ from torch import Tensor
 from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import TokenRow
 from megatrain.kernels.packing import Packed
+from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
+from megatrain.learning.task import Step
 from megatrain.models.language_model import LanguageModel
-from megatrain.training.language_task import SHORT_ROW, LanguageTask, StepPlan
-from megatrain.training.task import Step
 
 
 class Sft(LanguageTask):

@@ -1,1 +1,1 @@
-"""The loop that joins a task to an engine."""
+"""The training loop: taking batches, evaluating, reporting and saving."""

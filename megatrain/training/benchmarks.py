@@ -10,9 +10,9 @@ from megatrain.config.schema import Config
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.evaluation.requests import Answerer, Answers, Generation, Requests
-from megatrain.training.language_task import LanguageTask
-from megatrain.training.learner import Learner
-from megatrain.training.task import Task
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.learner import Learner
+from megatrain.learning.task import Task
 
 if TYPE_CHECKING:
     from megatrain.evaluation.harness import Suite

@@ -14,12 +14,12 @@ from megatrain.data.loaders import eval_sets, held_out_by_source
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.errors import UserError
+from megatrain.health.stopping import REASONS, StopAgreed
+from megatrain.learning.learner import Learner
+from megatrain.learning.task import means_of
 from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.intake import Intake
-from megatrain.training.learner import Learner
 from megatrain.training.reporting import bits_per_byte
-from megatrain.training.stopping import REASONS, StopAgreed
-from megatrain.training.task import means_of
 
 _BYTES = "bytes of the targets"
 

@@ -16,11 +16,11 @@ from megatrain.data.stream.background import BackgroundLoader
 from megatrain.distributed.agreement import MEETING_S
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError, listed
+from megatrain.health.stopping import REASONS, StopAgreed
 from megatrain.io import storage
+from megatrain.learning.learner import Learner
+from megatrain.learning.task import GlobalBatch
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.training.learner import Learner
-from megatrain.training.stopping import REASONS, StopAgreed
-from megatrain.training.task import GlobalBatch
 
 logger = logging.getLogger(__name__)
 

@@ -12,16 +12,16 @@ from megatrain.config.schema import Config
 from megatrain.data.batch import Batch
 from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
+from megatrain.health.stopping import StopAgreed, StopWatcher
+from megatrain.health.watchdog import Watchdog
+from megatrain.learning.learner import NOT_FINITE, Learner
+from megatrain.learning.task import GlobalBatch, StepResult
 from megatrain.monitor.progress import Clock, Progress
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BatchTotals, Intake, StepData
-from megatrain.training.learner import NOT_FINITE, Learner
 from megatrain.training.reporting import Reporter
 from megatrain.training.run_state import RunState
 from megatrain.training.saving import Saver
-from megatrain.training.stopping import StopAgreed, StopWatcher
-from megatrain.training.task import GlobalBatch, StepResult
-from megatrain.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 

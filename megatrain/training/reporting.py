@@ -10,6 +10,8 @@ from typing import Any
 
 from megatrain.data.batch import Batch
 from megatrain.distributed.mesh import Mesh
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import GlobalBatch, StepResult, Task
 from megatrain.monitor.console import ProgressBar
 from megatrain.monitor.hardware import peak_memory_bytes, peak_tflops
 from megatrain.monitor.profiling import StepProfiler
@@ -17,8 +19,6 @@ from megatrain.monitor.progress import Progress
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.intake import BatchTotals
 from megatrain.training.run_state import RunState
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import GlobalBatch, StepResult, Task
 
 logger = logging.getLogger(__name__)
 

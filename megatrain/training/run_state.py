@@ -2,7 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
@@ -17,17 +17,25 @@ from megatrain.distributed.seeds import capture_generators, restore_generators, 
 from megatrain.distributed.shards import Shard
 from megatrain.engines.engine import LossScale
 from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.health.guard import SpikeGuard
+from megatrain.learning.learner import Learner
 from megatrain.monitor.progress import Progress, RunLength
 from megatrain.optim.optimizers import check_patterns
 from megatrain.optim.schedule import Schedule
 from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_shards
-from megatrain.training.guard import SpikeGuard
 from megatrain.training.intake import BadRowBook, BatchTotals
-from megatrain.training.learner import Learner
-from megatrain.training.sources import DataStart
 
 Learners = Mapping[str, Learner]
 """By their prefix in a checkpoint."""
+
+
+@dataclass(frozen=True)
+class DataStart:
+    catalog: Catalog
+    is_afresh: bool = True
+    """The data is read from its start."""
+    has_changed: bool = False
+    skips: dict[str, Any] = field(default_factory=dict)
 
 
 class RunState:

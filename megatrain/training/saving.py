@@ -6,10 +6,10 @@ from typing import Any
 
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
+from megatrain.learning.task import Identity
 from megatrain.monitor.progress import Progress
 from megatrain.training.best import Best
 from megatrain.training.run_state import Learners, RunState
-from megatrain.training.task import Identity
 
 logger = logging.getLogger(__name__)
 

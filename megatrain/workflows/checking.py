@@ -28,11 +28,11 @@ from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import is_classifier
+from megatrain.running.run import check_data
 from megatrain.tasks import load_task
 from megatrain.training.benchmarks import load_suite
 from megatrain.training.best import Best
 from megatrain.training.intake import BadRowBook
-from megatrain.training.run import check_data
 from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, TokenizerSettings, about
 
 logger = logging.getLogger(__name__)

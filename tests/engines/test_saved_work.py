@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.distributed.mesh import join_mesh
+from megatrain.learning.runtime import Runtime
 from megatrain.tasks.pretrain import Pretrain
-from megatrain.training.runtime import Runtime
 from tests.ranks import run_on_ranks
 from tests.runs import ZERO, config_for, settings_for, task_for, train_here
 

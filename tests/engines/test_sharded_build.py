@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from megatrain.distributed.mesh import join_mesh
 from megatrain.kernels.packing import pack_rows
+from megatrain.learning.runtime import Runtime
 from megatrain.models.hf.architecture import build_model, initial_weights
-from megatrain.training.runtime import Runtime
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
 from tests.runs import FSDP, ZERO, assert_identical, config_for, settings_for, task_for, tensors, train

@@ -10,9 +10,9 @@ from megatrain.config.loading import build_config, nest
 from megatrain.config.schema import OptimConfig
 from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import Task
 from megatrain.optim.state import describe_optimizer, optimizer_shards
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Task
 from tests.ranks import run_on_ranks
 from tests.reference import train_plainly
 from tests.runs import FSDP, ZERO, assert_identical, relative_error

@@ -21,6 +21,7 @@ from megatrain.tasks.scoring import score_model
 from megatrain.training.benchmarks import Benchmarks, load_suite
 from tests.architectures import load_plainly
 from tests.evaluation.tasks import TASKS, write_tasks
+from tests.health.incidents import Incident, attempt, log_of, saved_steps, signal_self
 from tests.ranks import run_on_ranks
 from tests.runs import (
     ZERO,
@@ -35,7 +36,6 @@ from tests.runs import (
     train,
     train_here,
 )
-from tests.training.incidents import Incident, attempt, log_of, saved_steps, signal_self
 
 lm_eval = pytest.importorskip("lm_eval")
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from examples import captioner, denoiser, looped
+from tests.learning.custom_runs import EXACT, assert_matches, train_plainly, train_task
 from tests.ranks import ENVIRONMENT, free_port
 from tests.runs import FSDP, ZERO, column, metrics, status
-from tests.training.custom_runs import EXACT, assert_matches, train_plainly, train_task
 
 EXAMPLES = {
     "denoiser": (denoiser, denoiser.Diffusion()),

@@ -11,13 +11,13 @@ import torch
 from megatrain.config.loading import merge, nest, read_settings
 from megatrain.config.resolve import resolve_config
 from megatrain.distributed.mesh import Mesh, join_mesh
+from megatrain.health.failure import RunFailed, memory_advice
+from megatrain.learning.learner import MicroBatchLimits
+from megatrain.learning.runtime import Runtime
 from megatrain.planning.automatic import fit_micro_batch
 from megatrain.planning.hardware import GIB
 from megatrain.planning.splits import imagined_mesh
 from megatrain.tasks.pretrain import Pretrain
-from megatrain.training.failure import RunFailed, memory_advice
-from megatrain.training.learner import MicroBatchLimits
-from megatrain.training.runtime import Runtime
 from tests.ranks import run_on_ranks
 from tests.runs import config_for, settings_for, status, train_here
 

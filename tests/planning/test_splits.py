@@ -13,13 +13,13 @@ from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import ParallelConfig
 from megatrain.errors import UserError
+from megatrain.learning.learner import MicroBatchLimits
 from megatrain.parallel import splitting
 from megatrain.parallel.schedule import passes_of_rank, timetable
 from megatrain.planning.hardware import GIB
 from megatrain.planning.report import plan_as_json
 from megatrain.planning.splits import passes_held
 from megatrain.planning.timing import with_bubble
-from megatrain.training.learner import MicroBatchLimits
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
 from tests.runs import column, settings_for, train, train_here

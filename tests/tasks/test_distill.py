@@ -16,6 +16,7 @@ from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.errors import UserError
 from megatrain.tasks.scoring import score_model
 from tests.architectures import VOCABULARY, load_plainly
+from tests.health.incidents import attempt, log_of
 from tests.parallel.splits import saved_model
 from tests.ranks import run_on_ranks
 from tests.reference import divergence, documents, global_batches, train_plainly
@@ -31,7 +32,6 @@ from tests.runs import (
     train,
     train_here,
 )
-from tests.training.incidents import attempt, log_of
 from tests.workflows.pipelines import run as run_pipeline
 
 

@@ -13,9 +13,7 @@ from megatrain.io.storage import Folder
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import Intake
 from tests.checkpoint.conftest import s3_server, s3_settings, s3_url  # noqa: F401
-from tests.ranks import started_ranks
-from tests.runs import ZERO, assert_identical, column, settings_for, status, tensors, train
-from tests.training.incidents import (
+from tests.health.incidents import (
     Incident,
     assert_same_run,
     attempt,
@@ -25,6 +23,8 @@ from tests.training.incidents import (
     signal_self,
     wait_for,
 )
+from tests.ranks import started_ranks
+from tests.runs import ZERO, assert_identical, column, settings_for, status, tensors, train
 
 ALL = {"checkpoint.keep": None, "train.max_steps": 8}
 

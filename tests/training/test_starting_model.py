@@ -10,6 +10,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.data.chat.encoder import prepare_chat_tokenizer
 from megatrain.data.tokenizer.loading import load_tokenizer
 from tests.architectures import load_plainly, tiny_config
+from tests.health.incidents import attempt, log_of
 from tests.reference import global_batches, next_token_loss
 from tests.runs import (
     ZERO,
@@ -21,7 +22,6 @@ from tests.runs import (
     tensors,
     train,
 )
-from tests.training.incidents import attempt, log_of
 
 
 def exported(folder, name="config.json"):

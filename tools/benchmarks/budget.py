@@ -30,10 +30,10 @@ from megatrain.data.chat.encoder import PairRow
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.kernels import attention
+from megatrain.learning.language_task import FrozenModel
 from megatrain.planning.models import starting_model
 from megatrain.tasks import load_task
 from megatrain.tasks.rl.episodes import Episode
-from megatrain.training.language_task import FrozenModel
 from tools.fake_cuda import fake_cluster
 from tools.trace_step import Unchecked
 

@@ -15,14 +15,14 @@ from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.gradients import excess_over, squared_norm
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.kernels.packing import pack_rows
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import StepResult
 from megatrain.models.blocks import tune_block
 from megatrain.models.spec import set_storage
+from megatrain.running.run import run_task
 from megatrain.tasks import load_task
 from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.reporting import Reporter
-from megatrain.training.run import run_task
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import StepResult
 from tools.benchmarks.trial import GROUP_SIZE, INSTRUCT, NEW_TOKENS, Recorder, Trial
 
 

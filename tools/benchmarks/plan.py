@@ -29,13 +29,13 @@ from megatrain.data.chat.rows import PairRow, PromptRow
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.engines.precision import PRECISIONS
+from megatrain.learning.runtime import Runtime
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.live_memory import LiveMemory
 from megatrain.planning.planner import Estimate, Planner
 from megatrain.tasks import load_task
 from megatrain.training.intake import BadRowBook
 from megatrain.training.run_state import RunState
-from megatrain.training.runtime import Runtime
 
 _VOCABULARY = 300
 _MIB = 2**20
@@ -268,7 +268,7 @@ def _on_ranks(case: Case, config: Config) -> Sequence[Measured]:
     os.environ["DS_ACCELERATOR"] = "cpu"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.training.run"]
+        ["deepspeed", "peft", "megatrain.planning.planner", "megatrain.running.run"]
     )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

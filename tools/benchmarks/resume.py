@@ -31,7 +31,7 @@ _SETTINGS = """--model.from_scratch true --model.overrides.num_hidden_layers 2 -
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
-    for module in ("megatrain.training.run", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
+    for module in ("megatrain.running.run", "megatrain.tasks.pretrain", "megatrain.engines.fsdp"):
         importlib.import_module(module)
     importlib.import_module("transformers.models.llama.modeling_llama")
     gc.freeze()

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from megatrain.config.rl import RlConfig
 from megatrain.kernels.packing import Group, Ids, Mask, Packed, to_device
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.learner import Learner
+from megatrain.learning.task import GlobalBatch, RowSize, SkipCheck, StepResult
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.language_task import LanguageTask
-from megatrain.training.learner import Learner
-from megatrain.training.task import GlobalBatch, RowSize, SkipCheck, StepResult
 
 
 def _not_computed() -> Floats:

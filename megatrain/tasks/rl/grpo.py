@@ -3,11 +3,11 @@
 import numpy as np
 
 from megatrain.config.rl import RlConfig
+from megatrain.learning.task import SkipCheck, StepResult
 from megatrain.tasks.rl.advantages import Floats, group_advantages, leave_one_out_advantages
 from megatrain.tasks.rl.episodes import Episode, episodes_of
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.task import SkipCheck, StepResult
 
 
 class Grpo:

@@ -17,12 +17,12 @@ from megatrain.data.batch import Batch, Loader
 from megatrain.distributed.shards import Box, Shard
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import weight_shards
+from megatrain.health.stopping import StopAgreed
 from megatrain.inference.interface import Completion
 from megatrain.inference.server.sampler import Interrupted, LogProbs, ServerSampler
 from megatrain.kernels.packing import Ids
+from megatrain.learning.task import GlobalBatch
 from megatrain.tasks.rl.rollout import Order, Prompts, Rollouts
-from megatrain.training.stopping import StopAgreed
-from megatrain.training.task import GlobalBatch
 
 logger = logging.getLogger(__name__)
 

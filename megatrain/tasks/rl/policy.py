@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from megatrain.kernels.packing import Ids, Packed, to_device
+from megatrain.learning.language_task import FrozenModel
+from megatrain.learning.task import SkipCheck, Step, StepResult
 from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.episodes import Episode, EpisodeTask
 from megatrain.tasks.rl.losses import clipped_policy_loss, importance_weights, kl_estimate, kl_loss
-from megatrain.training.language_task import FrozenModel
-from megatrain.training.task import SkipCheck, Step, StepResult
 
 
 class Policy(EpisodeTask):

@@ -13,6 +13,8 @@ from torch import Tensor
 from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Packed
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import SkipCheck, Step, StepResult
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import ModelSpec, Weights
@@ -21,8 +23,6 @@ from megatrain.tasks.rl.episodes import Episode, EpisodeTask, episodes_of, mask
 from megatrain.tasks.rl.losses import clipped_value_loss
 from megatrain.tasks.rl.policy import Policy
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import SkipCheck, Step, StepResult
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from megatrain.distributed.agreement import Ranks
+from megatrain.learning.task import count_of
 from megatrain.tasks.rl.advantages import has_signal
 from megatrain.tasks.rl.rollout import Rollout
-from megatrain.training.task import count_of
 
 
 def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:

@@ -21,6 +21,10 @@ from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.inference.server.sampler import ServerSampler
 from megatrain.inference.server.weight_folder import WeightWriter
+from megatrain.learning.language_task import StepPlan
+from megatrain.learning.learner import Learner
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import GlobalBatch, Identity, RowSize, SkipCheck, StepResult, count_of, means_of
 from megatrain.tasks.rl.episodes import Episode
 from megatrain.tasks.rl.grpo import Grpo
 from megatrain.tasks.rl.overlap import Lookahead, Overlap
@@ -30,10 +34,6 @@ from megatrain.tasks.rl.rewards.weighted_sum import Rewards
 from megatrain.tasks.rl.rollout import Order, Rollout, Rollouts
 from megatrain.tasks.rl.summary import example_completions, rollout_sums
 from megatrain.tasks.rl.tools.dialogue import Dialogues
-from megatrain.training.language_task import StepPlan
-from megatrain.training.learner import Learner
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import GlobalBatch, Identity, RowSize, SkipCheck, StepResult, count_of, means_of
 
 logger = logging.getLogger(__name__)
 

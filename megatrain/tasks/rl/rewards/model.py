@@ -15,10 +15,10 @@ from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
 from megatrain.errors import UserError, listed
 from megatrain.kernels.packing import to_device
+from megatrain.learning.runtime import Runtime
 from megatrain.models.hf.architecture import build_model, find_blocks, is_classifier
 from megatrain.models.spec import ModelSpec
 from megatrain.tasks.rl.rewards.samples import Sample
-from megatrain.training.runtime import Runtime
 
 Inputs = dict[str, list[int]]
 

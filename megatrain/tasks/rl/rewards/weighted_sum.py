@@ -12,12 +12,12 @@ from transformers.trainer_callback import TrainerState
 from megatrain.config.rl import RewardConfig
 from megatrain.config.schema import Config
 from megatrain.errors import UserError
+from megatrain.learning.runtime import Runtime
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rewards.functions import Context, RewardFunctions
 from megatrain.tasks.rl.rewards.loading import FORMS, load_functions
 from megatrain.tasks.rl.rewards.model import RewardModel
 from megatrain.tasks.rl.rewards.samples import Sample
-from megatrain.training.runtime import Runtime
 
 _ENVIRONMENT = "environment"
 

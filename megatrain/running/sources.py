@@ -3,7 +3,6 @@
 import logging
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
@@ -18,19 +17,11 @@ from megatrain.data.stream.layout import ORDER_VERSION
 from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError, in_lines
+from megatrain.training.run_state import DataStart
 
 logger = logging.getLogger(__name__)
 
 _ORDER = "data order version"
-
-
-@dataclass(frozen=True)
-class DataStart:
-    catalog: Catalog
-    is_afresh: bool = True
-    """The data is read from its start."""
-    has_changed: bool = False
-    skips: dict[str, Any] = field(default_factory=dict)
 
 
 class Survey:

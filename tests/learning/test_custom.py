@@ -17,9 +17,9 @@ from megatrain.data.collate import collate, digest
 from megatrain.distributed.seeds import seed_generators
 from megatrain.errors import UserError
 from megatrain.models import plain as building
+from tests.learning.custom_runs import EXACT, train_here, train_task
 from tests.ranks import run_on_ranks
 from tests.runs import FSDP, ZERO, assert_identical, column, settings_for, tensors, train
-from tests.training.custom_runs import EXACT, train_here, train_task
 
 Pair = namedtuple("Pair", "left right")
 

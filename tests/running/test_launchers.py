@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.health.incidents import assert_same_run, last_step, log_of, saved_steps, wait_for
 from tests.ranks import ENVIRONMENT, free_port
 from tests.runs import ZERO, as_flags, settings_for, status, train
-from tests.training.incidents import assert_same_run, last_step, log_of, saved_steps, wait_for
 
 ROOT = Path(__file__).parents[2]
 # The time limit ends the ranks if the test itself is killed.
@@ -107,7 +107,7 @@ def test_a_run_saves_when_its_launcher_is_killed_or_terminated(
 
 
 def idle_ranks(launch, name, folder, saving_s):
-    started = launch(*launcher(name), Path(__file__).with_name("idle_rank.py"), folder, saving_s)
+    started = launch(*launcher(name), ROOT / "tests/health/idle_rank.py", folder, saving_s)
     started.until(lambda: len(list(folder.glob("*.ready"))) == 2)
     return started
 
@@ -202,7 +202,7 @@ OFFLOADED_RUN = """
 import sys, torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from megatrain.cli.main import main
-from megatrain.training import runtime
+from megatrain.learning import runtime
 
 runtime.core_count = lambda: 6
 register_optimizer_step_pre_hook(lambda *_: print(f"step with {torch.get_num_threads()} threads", flush=True))

@@ -7,10 +7,10 @@ import pytest
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import GuardConfig
-from megatrain.training.guard import SpikeGuard
-from megatrain.training.learner import Learner
+from megatrain.health.guard import SpikeGuard
+from megatrain.learning.learner import Learner
+from tests.health.incidents import attempt, records, saved_steps
 from tests.runs import FSDP, ZERO, assert_identical, column, config_for, settings_for, tensors
-from tests.training.incidents import attempt, records, saved_steps
 
 ON = {"guard.start": 2, "train.max_steps": 5}
 _TRAIN = Learner.train

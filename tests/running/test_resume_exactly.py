@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 
 from megatrain.checkpoint.reader import Checkpoint
+from tests.health.incidents import assert_same_run, attempt
 from tests.runs import FSDP, ZERO, assert_identical, column, relative_error, settings_for, tensors, train
-from tests.training.incidents import assert_same_run, attempt
 
 COSINE = {"optim.schedule": "cosine", "optim.warmup": 2}
 WALK = [(2, ZERO[3]), (3, FSDP), (1, ZERO[1]), (2, ZERO["2_offload"]), (1, FSDP)]
@@ -129,7 +129,7 @@ def travel_to(day):
         def today(cls):
             return datetime.date(2031, 1, day)
 
-    for module in ("megatrain.training.resuming", "megatrain.data.chat.template"):
+    for module in ("megatrain.running.resuming", "megatrain.data.chat.template"):
         patch(f"{module}.datetime", date=Date).start()
         patch(f"{module}.datetime.date.fromisoformat", datetime.date.fromisoformat).start()
 

@@ -13,8 +13,8 @@ from megatrain.config.schema import Config
 from megatrain.distributed.agreement import PeerFailure, Ranks, describe
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
+from megatrain.learning.learner import MicroBatchLimits
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.training.learner import MicroBatchLimits
 
 logger = logging.getLogger(__name__)
 

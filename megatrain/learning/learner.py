@@ -17,16 +17,16 @@ from megatrain.data.loaders import eval_sets
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError
 from megatrain.kernels.packing import to_device
+from megatrain.learning.balancing import Balancer
+from megatrain.learning.module_checks import ModuleChecks
+from megatrain.learning.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
 from megatrain.models.plain import autocast
 from megatrain.models.spec import ModelSpec, Weights, evaluating
 from megatrain.optim.optimizers import set_learning_rate
 from megatrain.parallel.stages import results_on_last_stage
-from megatrain.training.balancing import Balancer
-from megatrain.training.module_checks import ModuleChecks
-from megatrain.training.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
 
 if TYPE_CHECKING:
-    from megatrain.training.runtime import Runtime
+    from megatrain.learning.runtime import Runtime
 
 NOT_FINITE = "the gradient is not finite"
 _TAKEN_NAMES = (

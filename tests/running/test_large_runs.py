@@ -21,15 +21,15 @@ from megatrain.checkpoint import export
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.writer import written_aside
 from megatrain.distributed.mesh import join_mesh
+from megatrain.health import watchdog
 from megatrain.io import storage
+from megatrain.learning.learner import Learner
 from megatrain.models.hf import architecture
-from megatrain.training import watchdog
-from megatrain.training.learner import Learner
 from tests.data.reading import jsonl, make_texts, write
 from tests.data.sources.test_remote import server  # noqa: F401
+from tests.health.incidents import Incident, _attempt_here, attempt, log_of, saved_steps
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, column, settings_for, status, tensors, train_here
-from tests.training.incidents import Incident, _attempt_here, attempt, log_of, saved_steps
 
 SHORT = {"train.max_steps": 1, "model.fast_path": False}
 

@@ -19,6 +19,8 @@ from megatrain.engines.engine import Engine, EngineSettings
 from megatrain.engines.loading import create_engine, create_frozen_engine
 from megatrain.engines.precision import allow_tf32, has_bf16, resolve_precision
 from megatrain.errors import UserError
+from megatrain.learning.learner import AUTO_TOKENS, Learner, MicroBatchLimits, is_automatic
+from megatrain.learning.task import StepResult, Task
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import use_float8
 from megatrain.models.quantization import quantized_spec
@@ -29,8 +31,6 @@ from megatrain.monitor.run_folder import RunFolder
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import build_optimizer, optimizer_of
 from megatrain.parallel.splitting import split_model
-from megatrain.training.learner import AUTO_TOKENS, Learner, MicroBatchLimits, is_automatic
-from megatrain.training.task import StepResult, Task
 
 logger = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ from transformers import AutoModelForCausalLM
 import megatrain
 from megatrain.config.schema import Config
 from megatrain.distributed.mesh import Mesh
+from megatrain.health.guard import SpikeGuard
 from megatrain.kernels.packing import Group, pack_groups
+from megatrain.learning import balancing
 from megatrain.models.hf.architecture import build_model
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.routing import Routing
 from megatrain.monitor.report import read_history, write_report
 from megatrain.tasks import load_task
-from megatrain.training import balancing
-from megatrain.training.guard import SpikeGuard
 from tests.architectures import load_plainly
 from tests.engines.test_same_update import assert_matches
 from tests.mixtures import plain_mixture, saved_model

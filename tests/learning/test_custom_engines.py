@@ -8,8 +8,8 @@ from safetensors.torch import load_model
 from torch import nn
 
 import megatrain
+from tests.learning.custom_runs import EXACT, assert_matches, train_plainly, train_task
 from tests.runs import FSDP, ZERO, column, relative_error, tensors
-from tests.training.custom_runs import EXACT, assert_matches, train_plainly, train_task
 
 WIDTH = 6
 

@@ -28,6 +28,11 @@ from megatrain.inference.interface import Sampler
 from megatrain.inference.samplers import GatheredSampler, LockstepSampler
 from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.packing import Packed, pack_rows
+from megatrain.learning.balancing import Balancer
+from megatrain.learning.hooks import PromptAnswers
+from megatrain.learning.learner import Learner
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import Identity, RowSize, Task, weight_of
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
@@ -37,11 +42,6 @@ from megatrain.models.lora import adapters_off
 from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.parallel.stages import results_on_last_stage
-from megatrain.training.balancing import Balancer
-from megatrain.training.hooks import PromptAnswers
-from megatrain.training.learner import Learner
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Identity, RowSize, Task, weight_of
 
 logger = logging.getLogger(__name__)
 

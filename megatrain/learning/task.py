@@ -30,8 +30,8 @@ from megatrain.models.plain import construct_spec
 from megatrain.models.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from megatrain.training.learner import Learner
-    from megatrain.training.runtime import Runtime
+    from megatrain.learning.learner import Learner
+    from megatrain.learning.runtime import Runtime
 
 _COUNT = "count of "
 # Each open loader has a thread, and a user's code needn't be safe for two.

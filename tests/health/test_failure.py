@@ -7,9 +7,7 @@ from functools import partial
 
 import pytest
 
-from tests.ranks import started_ranks
-from tests.runs import FSDP, ZERO, column, settings_for, status
-from tests.training.incidents import (
+from tests.health.incidents import (
     Incident,
     assert_same_run,
     attempt,
@@ -21,6 +19,8 @@ from tests.training.incidents import (
     signal_self,
     wait_for,
 )
+from tests.ranks import started_ranks
+from tests.runs import FSDP, ZERO, column, settings_for, status
 
 
 def last_line(output):

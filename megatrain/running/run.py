@@ -23,8 +23,16 @@ from megatrain.data.catalog import Catalog
 from megatrain.data.sources.sharing import adopt_listings, listing_once, listings_as_json
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError, in_lines
+from megatrain.health.failure import memory_advice, record_failure
+from megatrain.health.stopping import STOP_FILE, StopWatcher
+from megatrain.health.watchdog import Watchdog
 from megatrain.io.storage import Folder
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
+from megatrain.learning.hooks import call_hooks
+from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.learner import MicroBatchLimits
+from megatrain.learning.runtime import MicroBatchFit, Runtime
+from megatrain.learning.task import Identity, Task
 from megatrain.models.hf.flops import attention_shapes
 from megatrain.models.language_model import ForwardPath
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
@@ -33,30 +41,22 @@ from megatrain.monitor.records import METRICS, last_figures
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
 from megatrain.optim.state import require_same_optimizer
-from megatrain.training.benchmarks import Benchmarks
-from megatrain.training.best import Best
-from megatrain.training.evaluation import Evaluator
-from megatrain.training.failure import memory_advice, record_failure
-from megatrain.training.hooks import call_hooks
-from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
-from megatrain.training.language_task import LanguageTask
-from megatrain.training.learner import MicroBatchLimits
-from megatrain.training.loop import Loop
-from megatrain.training.reporting import SKIPPED, Reporter
-from megatrain.training.resuming import (
+from megatrain.running.resuming import (
     check_fresh_start,
     check_resume,
     find_start,
     rotary_changes,
     with_fixed_date,
 )
-from megatrain.training.run_state import Learners, RunState
-from megatrain.training.runtime import MicroBatchFit, Runtime
+from megatrain.running.sources import Survey, compare_hosts
+from megatrain.training.benchmarks import Benchmarks
+from megatrain.training.best import Best
+from megatrain.training.evaluation import Evaluator
+from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
+from megatrain.training.loop import Loop
+from megatrain.training.reporting import SKIPPED, Reporter
+from megatrain.training.run_state import DataStart, Learners, RunState
 from megatrain.training.saving import Saver
-from megatrain.training.sources import DataStart, Survey, compare_hosts
-from megatrain.training.stopping import STOP_FILE, StopWatcher
-from megatrain.training.task import Identity, Task
-from megatrain.training.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from megatrain.errors import UserError
 from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
 from megatrain.kernels.packing import Ids
+from megatrain.learning.learner import Learner
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.task import Event, StepResult, Task
 from megatrain.models.plain import autocast
 from megatrain.models.spec import evaluating
 from megatrain.monitor.progress import Progress
-from megatrain.training.learner import Learner
-from megatrain.training.runtime import Runtime
-from megatrain.training.task import Event, StepResult, Task
 
 logger = logging.getLogger(__name__)
 

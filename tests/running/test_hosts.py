@@ -13,9 +13,9 @@ import pytest
 import torch.distributed as dist
 
 from megatrain.distributed.mesh import join_mesh
+from tests.health.incidents import Incident, command_here, log_of, wait_for
 from tests.ranks import run_on_ranks, started_ranks
 from tests.runs import ZERO, column, relative_error, settings_for, status, tensors, train
-from tests.training.incidents import Incident, command_here, log_of, wait_for
 
 ADDRESSES = ["10.99.0.1", "10.99.0.2"]
 

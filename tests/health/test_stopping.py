@@ -6,10 +6,8 @@ import time
 from functools import partial
 
 from megatrain.cli.main import main
-from megatrain.training.stopping import StopWatcher
-from tests.ranks import run_on_ranks, started_ranks
-from tests.runs import ZERO, column, settings_for, status
-from tests.training.incidents import (
+from megatrain.health.stopping import StopWatcher
+from tests.health.incidents import (
     Incident,
     assert_same_run,
     attempt,
@@ -20,6 +18,8 @@ from tests.training.incidents import (
     signal_self,
     wait_for,
 )
+from tests.ranks import run_on_ranks, started_ranks
+from tests.runs import ZERO, column, settings_for, status
 
 
 def test_each_way_of_stopping_one_rank_ends_the_step_and_saves_on_all(assets, tmp_path):

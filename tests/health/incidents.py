@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from megatrain.cli.main import main
 from megatrain.errors import UserError
-from megatrain.training.learner import Learner
+from megatrain.learning.learner import Learner
 from tests.ranks import run_on_ranks, started_ranks
 from tests.runs import as_flags, assert_identical, column, metrics, tensors, train_here
 

@@ -19,7 +19,7 @@ from megatrain.monitor.progress import Progress, RunLength
 from megatrain.monitor.records import EXPERT_LOADS
 
 if TYPE_CHECKING:
-    from megatrain.training.runtime import Runtime
+    from megatrain.learning.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from megatrain.training.stopping import StopWatcher
+from megatrain.health.stopping import StopWatcher
 
 if __name__ == "__main__":
     folder, saving_s, rank = Path(sys.argv[-2]), float(sys.argv[-1]), os.environ["RANK"]

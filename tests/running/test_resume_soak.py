@@ -1,5 +1,5 @@
+from tests.health.incidents import log_of
 from tests.ranks import run_on_ranks
-from tests.training.incidents import log_of
 from tools import soak
 
 

@@ -12,8 +12,8 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.data.tokenizer.training import train_tokenizer
 from tests.architectures import VOCABULARY, load_plainly
+from tests.health.incidents import assert_same_run, attempt, log_of, run_command, saved_steps
 from tests.runs import ZERO, assert_identical, column, metrics, settings_for, status, tensors, train
-from tests.training.incidents import assert_same_run, attempt, log_of, run_command, saved_steps
 
 EVERY_STEP = {"checkpoint.every": 1, "checkpoint.keep": None}
 

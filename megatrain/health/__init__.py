@@ -1,0 +1,1 @@
+"""What watches a run: stop requests, loss spikes, stuck ranks and failures."""
