@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers import TextStreamer
 
-from megatrain.checkpoint.model_source import ModelSource
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.source import ModelSource
+from megatrain.building.start import StartingModel
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config
 from megatrain.data.batch import BadRecord, Record

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.chat import ChatConfig
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder

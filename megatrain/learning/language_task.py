@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from torch import Tensor
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
 from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
 from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow

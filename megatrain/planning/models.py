@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from megatrain.checkpoint.model_source import ModelSource
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.source import ModelSource
+from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config, ModelConfig, OptimConfig, ParallelConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.mesh import Mesh

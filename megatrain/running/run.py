@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from megatrain.building.locations import asking_hub_once, locating_on_first_rank
 from megatrain.checkpoint.export import export_together
-from megatrain.checkpoint.locations import asking_hub_once, locating_on_first_rank
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.checkpoint.weights import ModelWeights

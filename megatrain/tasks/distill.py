@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from megatrain.checkpoint.model_source import ModelSource
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.source import ModelSource
+from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage

@@ -4,7 +4,7 @@ import logging
 from functools import reduce
 from typing import Any
 
-from megatrain.checkpoint.model_source import ModelSource
+from megatrain.building.source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import Settings, flatten, merge, nest
 from megatrain.config.resolve import resolve_config

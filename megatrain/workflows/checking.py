@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config

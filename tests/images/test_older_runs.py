@@ -4,9 +4,9 @@ from unittest.mock import patch
 
 import pytest
 
+from megatrain.building.start import StartingModel
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.models.hf import architecture
 from tests.images.families import save_family
 from tests.models.test_quantized_files import read

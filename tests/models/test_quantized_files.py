@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
-from megatrain.checkpoint.model_source import ModelSource
+from megatrain.building.source import ModelSource
 from megatrain.config.schema import ModelConfig
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import build_model

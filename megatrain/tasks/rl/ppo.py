@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Packed
 from megatrain.learning.runtime import Runtime

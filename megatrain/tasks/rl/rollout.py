@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.rl import RlConfig
 from megatrain.config.schema import Config
 from megatrain.data.chat.rows import PromptRow

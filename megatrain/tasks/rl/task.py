@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig, EvalData, listed
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from megatrain.checkpoint.model_source import ModelSource
+from megatrain.building.source import ModelSource
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.batch import BadRecord

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from megatrain.checkpoint.starting_model import StartingModel
+from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
 from megatrain.data.batch import BadRecord, Encoded, Record
 from megatrain.data.chat.encoder import ConversationEncoder

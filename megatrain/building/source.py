@@ -15,9 +15,9 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
+from megatrain.building.locations import asking_hub_once, located
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, Adapter, Merge
 from megatrain.checkpoint.export import export_together
-from megatrain.checkpoint.locations import asking_hub_once, located
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig

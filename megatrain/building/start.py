@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from megatrain.building.source import ModelSource
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
-from megatrain.checkpoint.model_source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import flatten
 from megatrain.config.schema import Config

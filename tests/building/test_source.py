@@ -9,9 +9,9 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from megatrain.building.source import ModelSource
+from megatrain.building.start import StartingModel
 from megatrain.checkpoint.export import export_checkpoint
-from megatrain.checkpoint.model_source import ModelSource
-from megatrain.checkpoint.starting_model import StartingModel
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
