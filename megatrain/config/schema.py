@@ -19,6 +19,7 @@ from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
 from megatrain.config.images import ImagesConfig
+from megatrain.config.kernels import KernelSetting
 from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
 from megatrain.config.rl import RlConfig
 from megatrain.config.section import Section, one_or_many
@@ -378,6 +379,9 @@ class Config(Section):
     """On resume, accept changed data: `true` reads it from its start, `continue` keeps the place."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block. `auto` compiles where the run is long enough to gain."""
+    kernels: KernelSetting = "auto"
+    """`auto` takes the fastest kernels that agree with plain fp32, and `plain` takes plain PyTorch. A mapping
+    names a kernel for an operation, as in `{attention: cudnn}`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA where there is one."""
     engine: Literal["fsdp", "deepspeed"] = "fsdp"

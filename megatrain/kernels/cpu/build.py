@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from megatrain.kernels.choice import cache_folder
+
 logger = logging.getLogger(__name__)
 
 
@@ -17,11 +19,10 @@ def load_native(source: Path, flags: list[str]) -> ctypes.CDLL | None:
     command = [os.environ.get("CXX", "g++"), str(source), "-O3", "-std=c++20", "-shared", "-fPIC", *flags]
     code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
     digest = hashlib.sha256(code + repr((flags, torch.__version__)).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatrain")
-    path = cache / f"{source.stem}-{digest}.so"
+    path = cache_folder() / f"{source.stem}-{digest}.so"
     try:
         if not path.exists():
-            cache.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             aside = path.with_suffix(f".{os.getpid()}")
             subprocess.run([*command, "-o", aside], check=True, capture_output=True)
             aside.replace(path)

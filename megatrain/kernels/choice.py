@@ -1,0 +1,186 @@
+"""Choosing each operation's kernel: the fastest that agrees with plain fp32 on every rank."""
+
+import hashlib
+import json
+import logging
+import os
+import platform
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from megatrain.distributed.agreement import Ranks
+from megatrain.errors import UserError
+from megatrain.kernels.trials import Operation, Trial, Unavailable, Verdict
+
+logger = logging.getLogger(__name__)
+
+NEAR_TIE = 1.05
+"""A candidate within this factor of the best time wins over those that come after it."""
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A run's choices. Each is made when it is first asked for, and then kept."""
+
+    setting: str | Mapping[str, str]
+    device: torch.device
+    ranks: Ranks = field(default_factory=Ranks)
+    earlier: Mapping[str, str] = field(default_factory=dict)
+    """The `chosen` of the checkpoint that the run goes on from."""
+    chosen: dict[str, str] = field(default_factory=dict)
+    """By operation, shapes and device."""
+
+    def choose(self, operation: Operation) -> str:
+        """Collective. The name of the candidate to use. The first rank's shapes are the ones timed."""
+        wanted = self.setting if isinstance(self.setting, str) else self.setting.get(operation.name, "auto")
+        if wanted == "plain":
+            return operation.plain
+        key = self.ranks.broadcast(f"{operation.name}, {operation.shapes}, on {device_name(self.device)}")
+        if key not in self.chosen:
+            findings = Findings(operation, self.device, self.ranks)
+            if wanted == "auto":
+                self.chosen[key] = _best(operation, findings, self.earlier.get(key))
+            else:
+                self.chosen[key] = _named(operation, findings, wanted)
+        return self.chosen[key]
+
+
+def _named(operation: Operation, findings: "Findings", name: str) -> str:
+    if name not in operation.candidates:
+        known = ", ".join(dict.fromkeys(["auto", "plain", *operation.candidates]))
+        raise UserError(f"kernels.{operation.name}: there is no kernel {name!r}; give one of {known}")
+    if problem := findings.verdict(name).problem:
+        command = getattr(operation.candidates[name], "install", None)
+        advice = f"run `{command}`, or give auto" if command else "give auto"
+        raise UserError(f"kernels.{operation.name}: {name} {problem}; {advice}")
+    logger.info("Kernel for %s: %s, as asked.", operation.name, name)
+    return name
+
+
+def _best(operation: Operation, findings: "Findings", earlier: str | None) -> str:
+    def agrees(name: str) -> bool:
+        verdict = findings.verdict(name)
+        if verdict.problem and not isinstance(operation.candidates[name], Unavailable):
+            logger.warning("The %s kernel %s isn't used: it %s.", operation.name, name, verdict.problem)
+        return verdict.problem is None
+
+    agreeing = filter(agrees, operation.candidates)
+    if earlier in operation.candidates and earlier and not findings.verdict(earlier).problem:
+        name, why = earlier, ", as before the resume"
+    elif operation.is_small or len(names := list(agreeing)) < 2:
+        name, why = next(agreeing if operation.is_small else iter(names), operation.plain), ""
+    else:
+        times = findings.times(names)
+        name = fastest(times)
+        why = f" ({', '.join(f'{each} {1e3 * seconds:.3g} ms' for each, seconds in times.items())})"
+    more = "".join(
+        f" For {each}, which may be faster, run `{candidate.install}`."
+        for each, candidate in operation.candidates.items()
+        if isinstance(candidate, Unavailable) and candidate.install
+    )
+    logger.info("Kernel for %s: %s%s.%s", operation.name, name, why, more)
+    return name
+
+
+def fastest(times: Mapping[str, float]) -> str:
+    return next(name for name, seconds in times.items() if seconds <= NEAR_TIE * min(times.values()))
+
+
+class _Measured(BaseModel):
+    """A cache file's content."""
+
+    verdicts: dict[str, Verdict] = {}
+    times: dict[str, float] = {}
+
+
+class Findings:
+    """What the ranks find out about an operation's candidates. Each host caches its own on disk."""
+
+    def __init__(self, operation: Operation, device: torch.device, ranks: Ranks, cached: bool = True) -> None:
+        self._operation, self._ranks, self._trial = operation, ranks, Trial(operation, device)
+        self._path = cache_folder() / "kernels" / f"{operation.name}-{_digest(operation, device)}.json"
+        self._measured = _Measured()
+        if cached:
+            with suppress(OSError, ValueError):
+                self._measured = _Measured.model_validate_json(self._path.read_bytes())
+
+    def verdict(self, name: str) -> Verdict:
+        """Collective. A problem on one rank is every rank's."""
+        with self._ranks.together():
+            is_available = not isinstance(self._operation.candidates[name], Unavailable)
+            own = (is_available and self._measured.verdicts.get(name)) or self._trial.check(name)
+            # One that raised may only have been short of memory, so it is tried again next time.
+            if own.error is not None and name not in self._measured.verdicts:
+                self._measured.verdicts[name] = own
+                self._store()
+        if not (failed := self._ranks.reduce_integers([own.problem is not None], "sum")[0]):
+            return own
+        size = self._ranks.size
+        rank = size - self._ranks.reduce_integers([size - self._ranks.rank if own.problem else 0], "max")[0]
+        problem = self._ranks.broadcast(own.problem, rank)
+        return Verdict(problem if failed == size else f"{problem} on rank {rank}", own.error)
+
+    def times(self, names: Sequence[str]) -> dict[str, float]:
+        """Collective. The first rank's seconds for each, measured while the others wait."""
+
+        def measure() -> dict[str, float]:
+            if not self._measured.times.keys() >= set(names):
+                self._measured.times = self._trial.time(names)
+                self._store()
+            return {name: self._measured.times[name] for name in names}
+
+        return self._ranks.on_rank_zero(measure)
+
+    def _store(self) -> None:
+        aside = self._path.with_suffix(f".{uuid.uuid4().hex}")
+        with suppress(OSError):
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            aside.write_text(self._measured.model_dump_json())
+            aside.replace(self._path)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatrain")
+
+
+@cache
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return platform.machine()
+
+
+def _digest(operation: Operation, device: torch.device) -> str:
+    """Identifies everything that a verdict or a time depends on."""
+    on_gpu = device.type == "cuda"
+    facts = [
+        [operation.shapes, str(operation.dtype), operation.compiled, operation.tolerance],
+        [device_name(device), torch.backends.cudnn.version() if on_gpu else torch.get_num_threads()],
+        [torch.__version__, _own_code(), *map(_version, operation.libraries)],
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+@cache
+def _own_code() -> str:
+    sources = sorted(
+        path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".cpp", ".h")
+    )
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+@cache
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
