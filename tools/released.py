@@ -1,7 +1,7 @@
 """Hold this checkout to what another one does.
 
 python tools/released.py compare OTHER_CHECKOUT [--only dpo ppo]   # is every stage bit-equal on this machine?
-python tools/released.py write RELEASED_CHECKOUT                   # the fixtures of tests/released
+python tools/released.py write RELEASED_CHECKOUT --commit ec1fad6  # the fixtures of tests/released
 """
 
 import argparse
@@ -42,24 +42,25 @@ def _import_from(links: str) -> None:
     assert megatrain.__file__.startswith(links), megatrain.__file__
 
 
-def write_runs() -> None:
+def write_runs(commit: str) -> None:
     """The stopped runs, and what each logged and exported when it wasn't stopped."""
     from tests.ranks import run_on_ranks
     from tests.released.archive import STORED, pack
     from tests.released.inputs import write_inputs
-    from tests.released.runs import FINISHED, STOP, STOPPED, train_all
+    from tests.released.runs import RELEASES, STOP, train_all
 
+    finished, runs = RELEASES[commit]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         run_on_ranks(1, write_inputs, folder)
-        stopped = {name: run.but({"train.stop_after": STOP}) for name, run in STOPPED.items()}
-        train_all(folder, FINISHED | stopped | {f"unbroken/{name}": run for name, run in STOPPED.items()})
+        stopped = {name: run.but({"train.stop_after": STOP}) for name, run in runs.items()}
+        train_all(folder, finished | stopped | {f"unbroken/{name}": run for name, run in runs.items()})
         for unbroken in (folder / "runs/unbroken").iterdir():
             shutil.rmtree(unbroken / "checkpoints")
         (folder / "runs/unbroken").rename(folder / "unbroken")
-        run_on_ranks(1, _export, folder, list(STOPPED))
-        STORED.mkdir(exist_ok=True)
-        pack(folder, STORED / "runs.tar.xz")
+        run_on_ranks(1, _export, folder, list(runs))
+        (STORED / commit).mkdir(exist_ok=True)
+        pack(folder, STORED / commit / "runs.tar.xz")
 
 
 def _export(folder: Path, names: list[str]) -> None:
@@ -69,7 +70,7 @@ def _export(folder: Path, names: list[str]) -> None:
         megatrain(["export", str(folder / "runs" / name), str(folder / "exports" / name)])
 
 
-def write_surface(checkout: Path) -> None:
+def write_surface(checkout: Path, commit: str) -> None:
     """The files that users copy, and what they and the commands led to."""
     from tests.released.archive import STORED, pack, unpack_runs
     from tests.released.surface import SHIPPED, observe
@@ -83,7 +84,7 @@ def write_surface(checkout: Path) -> None:
         if failed := [f"{name}: {result}" for name, result in recorded.items() if isinstance(result, str)]:
             raise RuntimeError("\n".join(failed))
         (kept / "recorded.json").write_text(json.dumps(recorded, indent=1))
-        pack(kept, STORED / "shipped.tar.xz")
+        pack(kept, STORED / commit / "shipped.tar.xz")
 
 
 def compare(other: Path, only: list[str]) -> bool:
@@ -122,7 +123,7 @@ def _digest(checkout: Path) -> str:
     from tests.released.archive import STORED
 
     code = sorted(path for path in checkout.glob("megatrain/**/*.*") if path.suffix != ".pyc")
-    content = b"".join(path.read_bytes() for path in (*code, STORED / "runs.tar.xz"))
+    content = b"".join(path.read_bytes() for path in (*code, STORED / "d111625/runs.tar.xz"))
     libraries = [version(name) for name in ("torch", "deepspeed", "transformers", "peft")]
     return hashlib.sha256(content + repr((libraries, platform.node())).encode()).hexdigest()[:16]
 
@@ -163,6 +164,7 @@ def main() -> None:
     )
     parser.add_argument("job", choices=["compare", "write"])
     parser.add_argument("checkout", type=Path)
+    parser.add_argument("--commit", default="ec1fad6", help="which release the checkout is, for `write`")
     parser.add_argument(
         "--only",
         nargs="+",
@@ -177,9 +179,9 @@ def main() -> None:
     if options.job == "compare":
         raise SystemExit(not compare(checkout, options.only))
     if not options.only or "runs" in options.only:
-        under(checkout, write_runs)
+        under(checkout, write_runs, options.commit)
     if not options.only or "surface" in options.only:
-        under(checkout, write_surface, checkout)
+        under(checkout, write_surface, checkout, options.commit)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.released.inputs import LARGE, write_large_corpus
 
-STORED = Path(__file__).with_name("d111625")
+STORED = Path(__file__).parent
+"""It has a folder for each released commit."""
 # A run names its frozen base by an absolute path. The archive has this in place of the working folder.
 _FOLDER = b"/WORKING_FOLDER"
 
@@ -38,13 +39,13 @@ def unpack(archive, folder):
     return folder
 
 
-def unpack_runs(folder):
-    write_large_corpus(unpack(STORED / "runs.tar.xz", folder))
+def unpack_runs(folder, release="d111625"):
+    write_large_corpus(unpack(STORED / release / "runs.tar.xz", folder))
     return folder
 
 
 def _list_again(step, path):
-    """Give the manifest the file's new checksum, as docs/checkpoints.md defines it for format 1."""
+    """Give the manifest the file's new checksum, as docs/checkpoints.md defines it."""
     manifest, content = json.loads((step / "manifest.json").read_text()), path.read_bytes()
     entry = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     manifest["files"][str(path.relative_to(step))] = entry

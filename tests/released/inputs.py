@@ -96,6 +96,8 @@ def _write_data(folder):
     feather.write_feather(pa.Table.from_pylist(texts(10)), folder / "notes.arrow")
     ids = [1 if n % 23 == 22 else generator.randrange(5, _VOCABULARY) for n in range(400)]
     np.save(folder / "ids.npy", np.array(ids, np.uint16))
+    rows = "".join(f'{n},"{phrase(6)}, {phrase(6)}"\n' for n in range(25))
+    (folder / "plain.csv").write_text(f"id,text\n{rows}", encoding="utf-8")
 
 
 def _write_models(folder):

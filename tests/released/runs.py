@@ -28,9 +28,10 @@ class Run(NamedTuple):
         return Run(self.stage, ranks or self.ranks, self.settings | changes)
 
     def moved(self):
-        """On the other engine, another number of ranks and another micro-batch size."""
+        """On the other engine, another number of ranks and another micro-batch size, without splits."""
         engine = ZERO[3 if self.ranks == 1 else 2] if self.settings["engine"] == "fsdp" else FSDP
-        return self.but(engine | {"train.micro_batch_size": 3}, ranks=3 - self.ranks)
+        whole = {key: 1 for key in self.settings if key.startswith("parallel.")}
+        return self.but(engine | whole | {"train.micro_batch_size": 3}, ranks=3 - self.ranks)
 
 
 def _run(stage, ranks, engine, settings):
@@ -138,6 +139,44 @@ STOPPED = {
     "custom": _run("custom", 2, ZERO[1], {"data.train": "data/points.jsonl", "data.held_out": 0.2}),
 }
 """Runs that are stored as they were after step `STOP`."""
+
+_CHILD = {"model.path": "runs/start"}
+_SECOND_MIX = [
+    {"path": "data/web.jsonl.gz", "weight": 2},
+    {"path": "data/plain.csv"},
+    {"path": "data/text.jsonl", "weight": {1: 1, 5: 3}},
+]
+
+
+class Release(NamedTuple):
+    finished: dict
+    stopped: dict
+
+
+RELEASES = {
+    # Checkpoint format 1 and data order 1.
+    "d111625": Release(FINISHED, STOPPED),
+    # Checkpoint format 2 and data order 2.
+    "ec1fad6": Release(
+        {"start": _run("pretrain", 1, FSDP, _TEXT | {"train.max_steps": 2})},
+        {
+            "split": _run(
+                "pretrain", 2, FSDP, _TEXT | _TEXT_EVAL | {"data.train": LARGE, "parallel.tensor": 2}
+            ),
+            "mix": _run(
+                "pretrain",
+                1,
+                FSDP,
+                _TEXT
+                | {"data.train": _SECOND_MIX, "data.held_out": 0.1, "train.batch_size": 12}
+                | {"train.max_steps": 12, "train.skip_batches": [[2, 2], [6, 6]], "eval.every": 6},
+            ),
+            "moe": _run("pretrain", 2, ZERO[2], _TEXT | {"model.path": "models/moe"}),
+            "sft_lora": _run("sft", 2, ZERO[3], _CHATS | _LORA | _CHILD),
+            "dpo": _run("dpo", 2, FSDP, _PAIRS | _CHILD),
+        },
+    ),
+}
 
 
 def sweep():

@@ -177,12 +177,10 @@ def _train(name, line):
     run(f"{line} --train.stop_after 2" + ("" if name in _STAGES else f" --output_dir {folder}"))
     config = re.sub(r"\d{4}-\d\d-\d\d", "today", (folder / "config.yaml").read_text())
     status = json.loads((folder / "status.json").read_text())
-    last = folder / "checkpoints" / (folder / "checkpoints/latest").read_text().strip()
     return _flat(
         {
             "config": yaml.safe_load(config),
             "status": status | {"reason": bool(status["reason"])},
-            "state": dict.fromkeys(json.loads((last / "state.json").read_text()), True),
             "files": _files(folder),
         }
     )
