@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,8 +22,18 @@ def average_checkpoints(
         _check_alike(other, newest)
     # Adapters are merged first: the mean of their factors doesn't give the mean of their products.
     models = [ModelWeights.of(checkpoint, trust_remote_code, allow_pickle) for checkpoint in ordered]
-    state = {"progress": {"step": _step_of(newest)}, "averaged": [each.path for each in ordered]}
-    write_checkpoint(out, _means(models), state, models[-1].files)
+    state = _place_in_the_run(newest) | {"averaged": [each.path for each in ordered]}
+    entries = {key: value for key, value in newest.entries("").items() if not key.startswith("random/")}
+    write_checkpoint(out, _means(models), state, models[-1].files, entries)
+
+
+def _place_in_the_run(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The counters, the schedule and the place in the data, from which a run goes on."""
+    saved = checkpoint.state
+    kept = {key: saved[key] for key in ("progress", "schedule", "guard", "data", "moe") if key in saved}
+    # A chat template may print the run's date, and the rows must stay the same.
+    date = (saved.get("config") or saved).get("chat", {}).get("date")
+    return {"progress": {"step": 0}, "chat": {"date": date}} | kept
 
 
 def _step_of(checkpoint: Checkpoint) -> int:

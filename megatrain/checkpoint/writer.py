@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, ManifestBuilder, Part
+from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, ManifestBuilder, Part, entry_file
 from megatrain.checkpoint.tensor_files import boxes_to_save, write_checksummed, write_shards
 from megatrain.distributed.shards import Box, Shard
 from megatrain.errors import UserError
@@ -139,13 +139,15 @@ def write_checkpoint(
     tensors: Iterable[tuple[str, torch.Tensor]],
     state: Mapping[str, Any],
     files: Mapping[str, bytes],
+    entries: Mapping[str, Any] | None = None,
 ) -> None:
     """Write whole tensors as a checkpoint, from one process that holds only one file's worth at a time."""
     with written_aside(out) as aside:
         folder, manifest = Folder.at(aside), ManifestBuilder()
         for part, batch in enumerate(in_batches(tensors, PART_BYTES)):
             manifest.add(write_part(folder, part, {key: Shard.whole(batch[key]) for key in batch}, {}))
-        manifest.add(write_part(folder, 0, {}, small_files(state, files)))
+        own = {entry_file(0): json.dumps(entries).encode()} if entries else {}
+        manifest.add(write_part(folder, 0, {}, small_files(state, files) | own, list(entries or ())))
         seal(folder, manifest)
 
 

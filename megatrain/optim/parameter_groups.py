@@ -13,9 +13,12 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def is_decayed(name: str, shape: tuple[int, ...]) -> bool:
-    """Norms and biases aren't, even those that have a row for each head or expert."""
+    """Only linear maps and tables are: no norm, bias, gain or rate, even with a row for each head."""
     *_, owner, attribute = ("." + name).split(".")
-    return len(shape) > 1 and not attribute.endswith("bias") and "norm" not in owner.lower()
+    if attribute.endswith(("bias", "scale", "gain", "_log")) or attribute == "D" or "norm" in owner.lower():
+        return False
+    # A layer with one output is a linear map, but a bare parameter of shape (1, 1, N) is a vector.
+    return len(shape if attribute.endswith("weight") else [size for size in shape if size > 1]) > 1
 
 
 def rate_factor(config: OptimConfig, name: str) -> float:

@@ -1,4 +1,4 @@
-"""The learning rate. Its clock advances only with applied updates."""
+"""The learning rate. Its clock is the run's own, skipped steps included, so both end together."""
 
 import math
 from dataclasses import asdict, replace
@@ -13,7 +13,8 @@ INVERSE_SQRT_STEPS_WITHOUT_WARMUP = 10_000
 class Schedule:
     def __init__(self, config: OptimConfig, length: RunLength) -> None:
         self._config, self._length = config, length
-        self._applied = Clock()
+        self._clock = Clock()
+        self._counts_skips = True
         # Where warmup ended, in every unit: it may be set in one unit and the run's length in another.
         self._warmup = Clock()
 
@@ -22,15 +23,15 @@ class Schedule:
         config = self._config
         if self._is_warming():
             return config.lr * min(
-                1, self._length.read(self._applied + batch, config.warmup.unit) / config.warmup.amount
+                1, self._length.read(self._clock + batch, config.warmup.unit) / config.warmup.amount
             )
         if config.schedule == "inverse_sqrt":
             scale = self._warmup.steps or INVERSE_SQRT_STEPS_WITHOUT_WARMUP
-            return max(config.min_lr, config.lr * math.sqrt(scale / max(scale, self._applied.steps)))
+            return max(config.min_lr, config.lr * math.sqrt(scale / max(scale, self._clock.steps)))
         return config.min_lr + (config.lr - config.min_lr) * self._height(batch)
 
     def _height(self, batch: Clock) -> float:
-        done, warmed = self._length.share(self._applied), self._length.share(self._warmup)
+        done, warmed = self._length.share(self._clock), self._length.share(self._warmup)
         left = max(0.0, 1 - done) / max(1 - warmed, 1e-12)
         match self._config.schedule:
             case "cosine":
@@ -39,7 +40,7 @@ class Schedule:
                 return left
             case "wsd" if self._config.decay.amount:
                 # The run's length in the decay's unit is exact or, in another unit, extrapolated.
-                decay, after = self._config.decay, self._applied + batch
+                decay, after = self._config.decay, self._clock + batch
                 decay_share = (
                     decay.amount
                     * self._length.share(after)
@@ -48,23 +49,29 @@ class Schedule:
                 return min(1.0, max(left, (1 - done) / max(decay_share, 1e-12)))
         return 1.0
 
-    def advance(self, batch: Clock) -> None:
+    def advance(self, batch: Clock, is_skipped: bool = False) -> None:
+        if is_skipped and not self._counts_skips:
+            return
         if self._is_warming():
-            self._warmup = self._applied + batch
-        self._applied += batch
+            self._warmup = self._clock + batch
+        self._clock += batch
 
     def _is_warming(self) -> bool:
         warmup = self._config.warmup
-        return self._length.read(self._applied, warmup.unit) < warmup.amount * (1 - 1e-9)
+        return self._length.read(self._clock, warmup.unit) < warmup.amount * (1 - 1e-9)
 
     def restart_epochs(self) -> None:
-        self._applied, self._warmup = replace(self._applied, consumed=0), replace(self._warmup, consumed=0)
+        self._clock, self._warmup = replace(self._clock, consumed=0), replace(self._warmup, consumed=0)
 
     def state(self) -> dict[str, Any]:
-        return {"applied": asdict(self._applied), "warmup": asdict(self._warmup)}
+        clocks = {"applied": asdict(self._clock), "warmup": asdict(self._warmup)}
+        return clocks | {"counts_skips": self._counts_skips}
 
-    def load(self, state: dict[str, Any]) -> None:
-        self._applied, self._warmup = Clock(**state["applied"]), Clock(**state["warmup"])
+    def load(self, state: dict[str, Any], now: Clock, is_same: bool) -> None:
+        """A run from version 0.1 left skipped steps out, and goes on so while its schedule is the same."""
+        self._counts_skips = state.get("counts_skips", False) or not is_same
+        self._clock = now if self._counts_skips else Clock(**state["applied"])
+        self._warmup = Clock(**state["warmup"])
 
     def jump_to(self, steps: int) -> None:
         """For a checkpoint from another trainer, which has a step but none of our state."""

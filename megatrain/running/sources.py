@@ -53,7 +53,7 @@ class Survey:
     def start(self, checkpoint: Checkpoint | None, identity: dict[str, Any]) -> DataStart:
         """`identity` is all that decides the rows. Refuses a change that the configuration doesn't allow."""
         saved = checkpoint.state if checkpoint else {}
-        if checkpoint is None or "config" not in saved:
+        if checkpoint is None or "fingerprint" not in saved.get("data", {}):
             return self._afresh()
         before, mode = saved["data"]["fingerprint"], self._config.new_data
         stored = checkpoint.entries("data/").get("catalog")

@@ -59,8 +59,8 @@ class Loop:
                 return str(reason)
 
             batch, totals = data.batch, state.with_exact_end(data.totals)
-            if not result.skipped:
-                state.schedule.advance(_covered(before, totals) + Clock(tokens=result.generated_tokens))
+            covered = _covered(before, totals) + Clock(tokens=result.generated_tokens)
+            state.schedule.advance(covered, is_skipped=bool(result.skipped))
             if result.skipped != LISTED:
                 state.guard.record(result.loss, applied=not result.skipped)
             state.progress = _advanced(before, totals, result, earlier_s)

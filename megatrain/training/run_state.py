@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.durations import EPOCH
+from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
 from megatrain.data.batch import Position
 from megatrain.data.catalog import Catalog
@@ -27,6 +28,10 @@ from megatrain.training.intake import BadRowBook, BatchTotals
 
 Learners = Mapping[str, Learner]
 """By their prefix in a checkpoint."""
+_SHAPE_OF_SCHEDULE = (
+    *("optim.schedule", "optim.warmup", "optim.decay"),
+    *("train.max_steps", "train.max_tokens", "train.epochs"),
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,7 @@ class RunState:
         return tensors
 
     def restore(self, checkpoint: Checkpoint, start: DataStart) -> None:
-        """Imported and averaged checkpoints lack most of this, which then starts afresh."""
+        """An imported checkpoint lacks most of this, which then starts afresh."""
         saved = checkpoint.state
         known = {field.name for field in fields(Progress)}
         self.progress = Progress(**{key: value for key, value in saved["progress"].items() if key in known})
@@ -119,7 +124,9 @@ class RunState:
             self.schedule.jump_to(self.progress.step)
             self.guard.restart(self.progress.step)
             return
-        self.schedule.load(saved["schedule"])
+        before, now = flatten(saved.get("config") or {}), flatten(self._config.model_dump(mode="json"))
+        is_same = all(before.get(key) == now[key] for key in _SHAPE_OF_SCHEDULE)
+        self.schedule.load(saved["schedule"], self.progress.clock, is_same)
         self.guard.load(saved["guard"])
         if start.is_afresh:
             self.progress = self.progress.at_start_of_data()

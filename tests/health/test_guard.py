@@ -67,7 +67,7 @@ def test_a_spike_or_nan_on_one_rank_leaves_what_skipping_those_batches_leaves(as
     assert not any(attempt(2, *runs))
     assert_identical(tensors(tmp_path / "a", ""), tensors(tmp_path / "b", ""))
     assert column(tmp_path / "a", "skipped") == [False, True, True, False]
-    assert column(tmp_path / "a", "lr") == pytest.approx([1e-3, 6e-4, 6e-4, 6e-4])
+    assert column(tmp_path / "a", "lr") == pytest.approx([1e-3, 6e-4, 4e-4, 2e-4])
     spike, nan = records(tmp_path / "a", "skipped.jsonl")
     assert "moving average" in spike["reason"] and "not finite" in nan["reason"]
     assert len(spike["rows"]) == 5 and all("text.jsonl" in row for row in spike["rows"])

@@ -50,3 +50,24 @@ def test_every_unit_gives_the_same_schedule(length, warmup, decay):
     for schedule in ("cosine", "wsd"):
         expected = rates({"max_steps": 20}, schedule=schedule, warmup=4, decay=5)
         assert rates(length, schedule=schedule, warmup=warmup, decay=decay) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd", "inverse_sqrt"])
+def test_skipped_steps_change_no_later_rate(schedule):
+    skipping = Schedule(
+        OptimConfig(lr=1.0, schedule=schedule, warmup=4), RunLength(TrainConfig(max_steps=20))
+    )
+    for step, expected in enumerate(rates({"max_steps": 20}, schedule=schedule, warmup=4)):
+        assert skipping.rate(BATCH) == expected
+        skipping.advance(BATCH, is_skipped=step in (0, 3, 4, 9, 10, 18))
+
+
+@pytest.mark.parametrize(("is_same", "last"), [(True, 0.55), (False, 0.05)])
+def test_a_stored_clock_that_left_out_skips_catches_up_once_the_schedule_changes(is_same, last):
+    def restored(state):
+        schedule = Schedule(OptimConfig(lr=1.0, schedule="linear"), RunLength(TrainConfig(max_steps=20)))
+        schedule.load(state, Clock(steps=19), is_same)
+        return schedule
+
+    first = restored({"applied": {"steps": 9}, "warmup": {}})
+    assert [first.rate(BATCH), restored(first.state()).rate(BATCH)] == pytest.approx([last, last])

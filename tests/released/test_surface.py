@@ -144,7 +144,15 @@ FIELDS = {
 
 
 def test_the_public_names_keep_their_signatures_and_fields():
-    assert set(megatrain.__all__) >= {"Event", "LanguageTask", "Outcome", "Step", "Task", "UserError", "train"}
+    assert set(megatrain.__all__) >= {
+        "Event",
+        "LanguageTask",
+        "Outcome",
+        "Step",
+        "Task",
+        "UserError",
+        "train",
+    }
     for name, released in SIGNATURES.items():
         assert_takes(attrgetter(name)(megatrain), released)
     for name, released in FIELDS.items():

@@ -194,12 +194,14 @@ def test_an_imported_checkpoint_resumes_with_its_moments_and_its_step(assets, tm
     assert Checkpoint.open(tmp_path / "run").state["optimizer"]["scalars"]["step"] == 5
 
 
-def test_an_average_resumes_with_a_fresh_optimizer(assets, unbroken, tmp_path):
+def test_an_average_goes_on_in_its_run_with_a_fresh_optimizer(assets, unbroken, tmp_path):
     main(["average", *(str(unbroken / f"checkpoints/step_00000{n}") for n in (2, 3)), str(tmp_path / "mean")])
     run = settings_for(assets, "pretrain", tmp_path / "run", {"resume": str(tmp_path / "mean")})
     train(1, "pretrain", run | {"train.stop_after": 3}, run)
     assert_identical(tensors(tmp_path / "run/checkpoints/step_000003"), tensors(tmp_path / "mean"))
     assert [line["step"] for line in metrics(tmp_path / "run")] == [4]
+    for key in ("tokens", "lr", "batch_hash", "epoch"):
+        assert column(tmp_path / "run", key) == column(unbroken, key)[3:]
     assert "optimizer starts afresh" in log_of(tmp_path / "run")
     assert Checkpoint.open(tmp_path / "run").state["optimizer"]["scalars"]["step"] == 1
 
