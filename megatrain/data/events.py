@@ -9,11 +9,6 @@ from megatrain.errors import one_line
 
 logger = logging.getLogger(__name__)
 
-ROW_RULES = 2
-"""Part of a position in the data. A run whose position lacks it began under the first rules."""
-CORRECTED = "note/corrected"
-"""Counts the records that gave another row under the first rules."""
-NEWLY_BAD = "left_out_since_resume"
 _NOTE = "note/"
 """These events lead to a warning, and are not logged."""
 _UNUSED = "note/unused/"
@@ -24,37 +19,17 @@ _TRAINING_MARKS = {
     *["assistant_masks", "loss_mask", "step_loss_mask", "label", "weight", "loss", "loss_weight"],
     *["loss_scale", "train", "training", "trainable", "train_detail"],
 }
-_OTHER_TEMPLATE = "set chat.template to a Jinja file that writes it, or to chatml"
 _WARNINGS = {
-    "system_dropped": "The system text of some records is not in their rows, as the chat template leaves it "
-    f"out. Put it in the user's message, or {_OTHER_TEMPLATE}",
-    "tools_dropped": "The schema of some records' tools is not in their rows, as the chat template leaves it "
-    f"out. Describe the tools in the system text, or {_OTHER_TEMPLATE}",
-    "reasoning_dropped": "The chat template leaves out the reasoning of some replies, so it isn't trained "
-    "on. If it has a thinking mode, turn that on in chat.template_kwargs; or put the reasoning in the "
-    f"reply's text, or {_OTHER_TEMPLATE}",
-    "earlier_reasoning_dropped": "The chat template leaves out reasoning from before the last question, as "
-    "it does when serving. To train on it, end a record at each reply and set chat.train_on: last; or "
-    f"{_OTHER_TEMPLATE}",
-    "call_text_dropped": "The chat template leaves out the text beside some tool calls. Give it as the "
-    f"turn's reasoning, or {_OTHER_TEMPLATE}",
-    "text_dropped": f"The chat template leaves out a part of some messages' text; {_OTHER_TEMPLATE}",
     "reply_dropped": "Some conversations end in a reply, which is left out of the prompt. To have the model "
     "continue it, give the messages as `prompt`; to show it to rewards, copy it to a column with data.fields",
     "undesirable": "Records whose `label` is false are left out, as answers not to imitate. If it means "
     "something else, rename it with data.fields, as in {class: label}",
-    NEWLY_BAD: "Some records that an earlier version of megatrain trained on in part are bad rows now, and "
-    "this run leaves them out; `megatrain data stats` lists them with the cause",
     "truncated": "Some rows are cut at data.seq_len tokens; raise it to keep them whole",
     "no_target": "Some records are left out, as nothing in them is a target. They have no reply, it is "
     "marked as not for training, or it starts after data.seq_len tokens; `megatrain data show` marks targets",
     "prompt_too_long": "Some prompts are left out, as they are too long; raise data.seq_len, or lower "
     "rl.max_new_tokens if the model's positions are the limit",
 }
-
-
-class NewlyBadRecord(BadRecord):
-    """The first rules made a row of it, so it doesn't stop a run that began under them."""
 
 
 def has_items(value: Any) -> bool:
@@ -70,7 +45,7 @@ def has_items(value: Any) -> bool:
 
 def no_media(field: str) -> BadRecord:
     hint = " here (sft and dpo take a record's images, if the model does)" if "image" in field else ""
-    return NewlyBadRecord(
+    return BadRecord(
         f"it has `{field}`, and only text can be trained on{hint}; "
         "to do without, remove that with data.transform"
     )
@@ -128,8 +103,7 @@ class EventWarnings:
         return [
             key
             for key in events
-            if key not in self._warned
-            and (key in _WARNINGS or key == CORRECTED or (names_more and key.startswith(_UNUSED)))
+            if key not in self._warned and (key in _WARNINGS or (names_more and key.startswith(_UNUSED)))
         ]
 
     def warn(self, events: Iterable[str]) -> None:
@@ -143,10 +117,4 @@ class EventWarnings:
                 "These fields of the records are not used: %s. If one belongs in the rows, put it there with "
                 "data.fields or data.template.",
                 ", ".join(f"`{name}`" for name in fields),
-            )
-        if CORRECTED in due:
-            logger.warning(
-                "This run began with an earlier version of megatrain, which left out or misread a part of "
-                "some records. It goes on with the same records, but their rows are now corrected, so they "
-                "differ from those trained on so far; `megatrain data show` prints them."
             )

@@ -16,7 +16,7 @@ from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
 from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow
 from megatrain.data.chat.records import VERDICT_FIELDS
 from megatrain.data.collate import digest
-from megatrain.data.events import NewlyBadRecord, without_unused_fields
+from megatrain.data.events import without_unused_fields
 from megatrain.data.images.marks import with_marks
 from megatrain.data.loaders import first_record
 from megatrain.data.stream.dealt import Prepare
@@ -203,7 +203,7 @@ class LanguageTask(Task):
             return start.images.prepare(record, folder)
         if with_marks(record)[1]:
             # Where the run could have taken them, leaving such rows out would be no cure.
-            raise (UserError if start.images else NewlyBadRecord)(
+            raise (UserError if start.images else BadRecord)(
                 f"a record has images, but {start.image_refusal}"
             )
         return record

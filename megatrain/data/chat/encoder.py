@@ -1,7 +1,7 @@
 """The one encoder of conversations, preference pairs and prompts."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from megatrain.data.chat.preparation import ChatSetup, prepare_chat_tokenizer
 from megatrain.data.chat.records import (
     SETTING_FIELDS,
     Conversation,
-    adds_to_prompt,
     has_conversation,
     is_pair_of_texts,
     is_undesirable,
@@ -28,7 +27,7 @@ from megatrain.data.chat.records import (
 )
 from megatrain.data.chat.rows import Masked, PairRow, PromptRow, SpanTokenizer, single_document, start_token
 from megatrain.data.chat.turns import place_of
-from megatrain.data.events import CORRECTED, NewlyBadRecord, unused_fields
+from megatrain.data.events import unused_fields
 from megatrain.data.images.processor import PROCESSED, ImageProcessor
 from megatrain.data.images.tokens import cut_between_images, require_own_tokens, spelled_out
 from megatrain.data.records.token_ids import TOKEN_FIELDS, read_token_ids
@@ -100,11 +99,11 @@ class ConversationEncoder:
 
     def _conversation(self, record: Record, processed: Sequence[RowImage]) -> Encoded[TokenRow]:
         if is_undesirable(record):
-            return Encoded(None, {"undesirable": 1, CORRECTED: 1})
+            return Encoded(None, {"undesirable": 1})
         if record.get("input_ids") is not None and not has_conversation(record):
-            given, mask, _ = read_token_ids(record, self._vocabulary)
+            given, mask = read_token_ids(record, self._vocabulary)
             ids, images = given.astype(np.int64), _Text("", []).showing(processed).images
-            counts = unused_fields(record, (*TOKEN_FIELDS, "text"), ()) | {CORRECTED: 1}
+            counts = unused_fields(record, (*TOKEN_FIELDS, "text"), ())
         else:
             written = self._write_for_sft(record).showing(processed)
             ids, mask = self._tokens.encode(written.text, written.targets)
@@ -132,7 +131,7 @@ class ConversationEncoder:
             if not _have_one_prompt(*texts) or any(
                 image.token_id in ids[shared:] for ids, _ in sides for image in images[:1]
             ):
-                raise NewlyBadRecord("a pair's images must all be in the prompt that its answers share")
+                raise BadRecord("a pair's images must all be in the prompt that its answers share")
         for ids, _ in sides:
             self._check_image_tokens(ids, images)
         if _have_one_prompt(*texts):
@@ -228,7 +227,7 @@ class ConversationEncoder:
             spans = [turns[index] for index in wanted if messages[index].get("train", True)]
         targets = without(spans, _untrained(messages, formatted, trains_on_prompt=train_on == "all"))
         counts = _events(conversation, formatted) | _unused(record, [conversation], [text])
-        return _Text(text, targets, counts | _corrected(targets != spans))
+        return _Text(text, targets, counts)
 
     def _write_pair(self, record: Record) -> tuple[list[_Text], dict[str, int]]:
         answers = [record.get("chosen"), record.get("rejected")]
@@ -252,7 +251,7 @@ class ConversationEncoder:
             m | {"excluded": False, "train": True} if i == last else m for i, m in enumerate(messages)
         ]
         targets = without(spans, _untrained(messages, formatted, trains_on_prompt=False))
-        return _Text(formatted.text, targets, _events(side, formatted) | _corrected(targets != spans))
+        return _Text(formatted.text, targets, _events(side, formatted))
 
     def _tokenize_answer(self, written: _Text) -> Masked:
         """Up to the last end-of-turn token."""
@@ -268,14 +267,7 @@ class ConversationEncoder:
 def _encode(encode: Callable[[Record, Sequence[RowImage]], Encoded[Row]], record: Record) -> Encoded[Row]:
     if images := record.get(PROCESSED, ()):
         record = {name: value for name, value in record.items() if name != PROCESSED}
-    parsed = with_messages_parsed(record)
-    try:
-        encoded = encode(parsed, images)
-    except BadRecord as error:
-        if parsed is not record or images or adds_to_prompt(record):
-            raise NewlyBadRecord(str(error)) from None
-        raise
-    return encoded if parsed is record else replace(encoded, counts={**encoded.counts, CORRECTED: 1})
+    return encode(with_messages_parsed(record), images)
 
 
 def _shared_tokens(chosen: Masked, rejected: Masked) -> int:
@@ -312,8 +304,7 @@ def _untrained(messages: list[Message], formatted: Formatted, trains_on_prompt: 
 
 
 def _events(conversation: Conversation, formatted: Formatted) -> dict[str, int]:
-    lost = {event: 1 for _, event in formatted.lost}
-    return lost | _corrected(conversation.corrected or formatted.corrected)
+    return {event: 1 for _, event in formatted.lost}
 
 
 def _unused(record: Record, sides: Collection[Conversation], texts: list[str]) -> dict[str, int]:
@@ -323,7 +314,3 @@ def _unused(record: Record, sides: Collection[Conversation], texts: list[str]) -
         if not MESSAGE_KEYS.issuperset(message):
             notes |= unused_fields(message, MESSAGE_KEYS, texts)
     return notes
-
-
-def _corrected(is_so: bool) -> dict[str, int]:
-    return {CORRECTED: 1} if is_so else {}

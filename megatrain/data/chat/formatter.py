@@ -13,7 +13,6 @@ from megatrain.data.chat.reasoning import ReasoningStyle, learn_reasoning, tags_
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
 from megatrain.data.chat.turns import find_turns
-from megatrain.data.events import NewlyBadRecord
 from megatrain.errors import UserError
 
 _MAX_LAYOUTS = 64
@@ -31,8 +30,6 @@ class Formatted:
     ends: dict[int, int]
     """Where each message's content ends."""
     lost: frozenset[Loss]
-    corrected: bool = False
-    """The template alone writes another text."""
 
 
 class ChatFormatter:
@@ -73,8 +70,8 @@ class ChatFormatter:
         whole = self._write(started, generation_prompt=False, finds_turns=False)
         text, found, _ = whole.text.rpartition(_CONTINUE_HERE)
         if not found:
-            raise NewlyBadRecord("the chat template leaves out the reply that the prompt starts")
-        return replace(whole, text=text, corrected=True)
+            raise BadRecord("the chat template leaves out the reply that the prompt starts")
+        return replace(whole, text=text)
 
     def is_formatted(self, prompt: str) -> bool:
         """Whether a string has been through the template already, and ends in its generation prompt."""
@@ -87,8 +84,7 @@ class ChatFormatter:
     def _write(self, conversation: Conversation, generation_prompt: bool, finds_turns: bool) -> Formatted:
         layout, style = self._layout_for(conversation.variables)
         if not layout.writes_tool_calls and any("tool_calls" in message for message in conversation.messages):
-            error = BadRecord if finds_turns and not generation_prompt else NewlyBadRecord
-            raise error("the chat template doesn't write tool calls; set chat.template to one that does")
+            raise BadRecord("the chat template doesn't write tool calls; set chat.template to one that does")
 
         def render(each: Conversation) -> str:
             return style.restore(self.template.render(each, generation_prompt))
@@ -102,8 +98,7 @@ class ChatFormatter:
         if (adapted := style.adapt(conversation)) is not conversation:
             # A template may refuse reasoning beside a call. The row then lacks it, which is counted.
             with suppress(BadRecord):
-                formatted = write(adapted)
-                return replace(formatted, corrected=formatted.text != render(conversation))
+                return write(adapted)
         return write(conversation)
 
     def _with_prompt_as_served(self, conversation: Conversation, whole: Formatted) -> Formatted:
@@ -123,7 +118,6 @@ class ChatFormatter:
             served.turns | {i: (a + shift, b + shift) for i, (a, b) in whole.turns.items() if i > question},
             served.ends | {index: end + shift for index, end in whole.ends.items() if index > question},
             served.lost | {(index, event) for index, event in whole.lost if index > question},
-            corrected=True,
         )
 
     def _layout_for(self, variables: dict[str, Any]) -> tuple[TurnLayout, ReasoningStyle]:

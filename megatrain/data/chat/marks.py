@@ -12,7 +12,6 @@ from typing import Any
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.messages import Message
 from megatrain.data.chat.records import Conversation
-from megatrain.data.events import NewlyBadRecord
 
 Loss = tuple[int, str]
 """A message's index, or -1 for the tools, and the event that counts what it lost."""
@@ -91,7 +90,7 @@ class _Pieces:
                     raise BadRecord(f"the chat template leaves out message {index}, from the {role}")
                 lost.add((index, self._last_pieces.get(index, _text_event(message))))
             if (index, _CALL) in lost or any(call["function"]["name"] not in text for call in calls):
-                raise NewlyBadRecord(
+                raise BadRecord(
                     f"the chat template leaves out a tool call of message {index}; give each call a turn of "
                     "its own, or set chat.template to one that writes them all"
                 )

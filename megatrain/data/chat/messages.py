@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from megatrain.data.batch import BadRecord
-from megatrain.data.events import NewlyBadRecord, has_items, no_media
+from megatrain.data.events import has_items, no_media
 
 Message = dict[str, Any]
 """Has a `role` and a string `content`. The record's marks on what to train on become these keys:
@@ -67,7 +67,7 @@ def spelled_messages(text: str, field: str) -> list[dict[str, Any]] | None:
             value = ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if _OPENS_AS_CHAT.match(text) and text.rstrip().endswith("]"):
-                raise NewlyBadRecord(f"`{field}` spells messages, but is not valid JSON: {error}") from None
+                raise BadRecord(f"`{field}` spells messages, but is not valid JSON: {error}") from None
             return None
     items = value if isinstance(value, list) else [value]
     return items if all(map(is_message, items)) else None
@@ -228,7 +228,7 @@ def _read_train_detail(message: Message, field: str) -> None:
         wanted = [each for each in details if read_flag(each["train"])]
         trained = sorted((int(each["begin_offset"]), int(each["end_offset"]) + 1) for each in wanted)
     except (KeyError, TypeError, ValueError, OverflowError):
-        raise NewlyBadRecord(
+        raise BadRecord(
             f"`{field}.train_detail` must be a list of objects with `begin_offset`, `end_offset` and `train`"
         ) from None
     if not trained:

@@ -39,8 +39,6 @@ class Conversation:
     """This many messages at the start are context, even the assistant's."""
     fields: frozenset[str] = frozenset()
     """Those of the record that it was read from."""
-    corrected: bool = False
-    """The first row rules read the record otherwise."""
 
     @property
     def last_question(self) -> int:
@@ -70,12 +68,6 @@ def has_reply(record: Record) -> bool:
     if not has_conversation(record) or _first_present(record, ("completion", "output")):
         return True
     return read_prompt(with_messages_parsed(record))[2]
-
-
-def adds_to_prompt(record: Record) -> bool:
-    """Whether it has a field for the prompt that the first row rules didn't read."""
-    names = ["system_prompt", "system_message", "context", *([] if "instruction" in record else ["history"])]
-    return any(has_items(record.get(name)) for name in names)
 
 
 def is_undesirable(record: Record) -> bool:
@@ -247,10 +239,7 @@ def _conversation(record: Record, messages: list[Message], source: str | None, *
     variables = _read_structure(record, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise BadRecord("`chat_template_kwargs` must be an object")
-    corrected = bool(added - {"system", "history" if is_alpaca else ""}) or any(
-        "started" in m for m in messages
-    )
-    return Conversation(messages, _read_tools(record), variables, 0, frozenset(fields | added), corrected)
+    return Conversation(messages, _read_tools(record), variables, 0, frozenset(fields | added))
 
 
 def _with_passage(messages: list[Message], context: Any) -> list[Message]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from megatrain.data.events import NewlyBadRecord
+from megatrain.data.batch import BadRecord
 from megatrain.data.formats.part import MAX_RECORD_BYTES
 from megatrain.errors import UserError
 from megatrain.io.storage import describe, open_file_system, shown_path, with_retries
@@ -30,20 +30,20 @@ def decode(source: Any, folder: str, max_pixels: int) -> Image.Image:
     try:
         image = source if isinstance(source, Image.Image) else _opened(_bytes_of(source, folder))
         if image.width * image.height > max_pixels:
-            raise NewlyBadRecord(
+            raise BadRecord(
                 f"{name} has {image.width} × {image.height} pixels, over images.max_pixels ({max_pixels:,})"
             )
         # Pillow reads a 16-bit PGM file into 32 bits.
         if image.mode in ("I", "F") and (image.format, image.mode) != ("PPM", "I"):
-            raise NewlyBadRecord(f"{name} has 32-bit pixels, whose range is unknown; save it in 8 or 16 bits")
+            raise BadRecord(f"{name} has 32-bit pixels, whose range is unknown; save it in 8 or 16 bits")
         return _in_rgb(ImageOps.exif_transpose(image))
-    except NewlyBadRecord:
+    except BadRecord:
         raise
     except Image.UnidentifiedImageError:
-        raise NewlyBadRecord(f"{name} is damaged, or none of {', '.join(_FORMATS)}") from None
+        raise BadRecord(f"{name} is damaged, or none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each decoder and each file system has errors of its own.
         cause = error if isinstance(error, UserError) else describe(error)
-        raise NewlyBadRecord(f"{name} can't be read ({cause})") from None
+        raise BadRecord(f"{name} can't be read ({cause})") from None
 
 
 def _opened(data: bytes) -> Image.Image:
@@ -55,19 +55,19 @@ def _bytes_of(source: Any, folder: str) -> bytes:
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str):
-        raise NewlyBadRecord(f"an image is a path, a URL or bytes, not {type(source).__name__}")
+        raise BadRecord(f"an image is a path, a URL or bytes, not {type(source).__name__}")
     if source.startswith("data:"):
         return base64.b64decode(source.partition(",")[2])
     place = source if "://" in source else posixpath.join(folder, os.path.expanduser(source))
     if "://" in place:
         data = with_retries(lambda: _fetch(place), shown_path(place), _RETRIES)
     elif not os.path.isfile(place):
-        raise NewlyBadRecord(f"there is no image file {shown_path(place)[:300]}")
+        raise BadRecord(f"there is no image file {shown_path(place)[:300]}")
     else:
         with open(place, "rb") as file:
             data = file.read(MAX_RECORD_BYTES + 1)
     if len(data) > MAX_RECORD_BYTES:
-        raise NewlyBadRecord(f"the image {shown_path(place)} is larger than {MAX_RECORD_BYTES >> 20} MB")
+        raise BadRecord(f"the image {shown_path(place)} is larger than {MAX_RECORD_BYTES >> 20} MB")
     return data
 
 

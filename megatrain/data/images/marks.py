@@ -5,9 +5,9 @@ import mimetypes
 import re
 from typing import Any
 
-from megatrain.data.batch import Record
+from megatrain.data.batch import BadRecord, Record
 from megatrain.data.chat.messages import speaker_of, spelled_messages
-from megatrain.data.events import NewlyBadRecord, has_items
+from megatrain.data.events import has_items
 
 _FIRST_MARK = 0x10F000
 _MOST_IMAGES = 0xF00
@@ -42,12 +42,12 @@ def with_marks(record: Record) -> tuple[Record, list[Any]]:
         marker.opening = "".join(map(mark_of, range(len(column))))
         marked = marker.marked(record)
     elif marker.most_taken != len(column):
-        raise NewlyBadRecord(
+        raise BadRecord(
             f"it has {len(column)} in `{name}`, but places for {marker.most_taken}; "
             f"write one {TAG} or one image part for each"
         )
     if len(marker.sources) > _MOST_IMAGES:
-        raise NewlyBadRecord(f"it has {len(marker.sources)} images; the most is {_MOST_IMAGES}")
+        raise BadRecord(f"it has {len(marker.sources)} images; the most is {_MOST_IMAGES}")
     return {key: value for key, value in marked.items() if key != name or not column}, marker.sources
 
 
@@ -69,7 +69,7 @@ def _listed(value: Any) -> list[Any]:
         try:
             value = json.loads(value)
         except ValueError as error:
-            raise NewlyBadRecord(f"its images are a string that is not valid JSON: {error}") from None
+            raise BadRecord(f"its images are a string that is not valid JSON: {error}") from None
     return [each for each in value if each is not None] if isinstance(value, list) else [value]
 
 
@@ -131,7 +131,7 @@ class _Marker:
                 part | {"text": self._text(part["text"], role)} if isinstance(part.get("text"), str) else part
             )
         if role == "assistant":
-            raise NewlyBadRecord("a reply has an image, and a model can only be trained to write text")
+            raise BadRecord("a reply has an image, and a model can only be trained to write text")
         key = next((key for key in _SOURCE_KEYS if part.get(key) is not None), None)
         if key is None:
             return {"type": "text", "text": self._next_mark()}

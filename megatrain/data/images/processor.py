@@ -16,8 +16,7 @@ from transformers import AutoImageProcessor, PreTrainedConfig
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from megatrain.config.images import ImagesConfig
-from megatrain.data.batch import Record, RowImage
-from megatrain.data.events import NewlyBadRecord
+from megatrain.data.batch import BadRecord, Record, RowImage
 from megatrain.data.images.decoding import decode
 from megatrain.data.images.marks import with_marks
 from megatrain.errors import UserError, listed
@@ -79,7 +78,7 @@ class ImageProcessor:
                 return_tensors="pt",
             )
         except ValueError as error:
-            raise NewlyBadRecord(f"the model's processor refuses an image ({describe(error)})") from None
+            raise BadRecord(f"the model's processor refuses an image ({describe(error)})") from None
         ((place,),) = outputs.pop("text_replacement_offsets")
         # A mask of pixels comes as 64-bit integers, which would be most of a waiting batch.
         inputs = {k: v.bool() if k.endswith("mask") else v for k, v in outputs.items() if k not in _PER_TOKEN}

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain.data.batch import RowImage
+from megatrain.data.batch import BadRecord, RowImage
 from megatrain.data.chat.messages import Span, without
-from megatrain.data.events import NewlyBadRecord
 from megatrain.data.images.marks import MARK, index_of
 
 
@@ -17,7 +16,7 @@ def spelled_out(
     """The text with each image as its processor writes it, the targets in that, and the images in order."""
     marks = list(MARK.finditer(text)) if images else []
     if len({mark[0] for mark in marks}) != len(images) or any(index_of(m[0]) >= len(images) for m in marks):
-        raise NewlyBadRecord("some of its images are not in the conversation that is trained on")
+        raise BadRecord("some of its images are not in the conversation that is trained on")
     if not marks:
         return text, targets, ()
     ordered = tuple(images[index_of(mark[0])] for mark in marks)
@@ -32,7 +31,7 @@ def spelled_out(
 def require_own_tokens(ids: NDArray[np.int64], images: Sequence[RowImage], token_id: int) -> None:
     """The model would look for an image at each further one."""
     if np.count_nonzero(ids == token_id) != sum(image.tokens for image in images):
-        raise NewlyBadRecord("its text spells the model's image token where it has no image")
+        raise BadRecord("its text spells the model's image token where it has no image")
 
 
 def cut_between_images(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.events import CORRECTED, has_items, no_media, unused_fields
+from megatrain.data.events import has_items, no_media, unused_fields
 from megatrain.data.formats.decoding import without_surrogates
 from megatrain.data.formats.part import Item
 from megatrain.data.records.shaping import find_key, missing_field
@@ -76,8 +76,8 @@ class DocumentEncoder:
             if not (text := text_of(record)):
                 return None, ("empty",)
             return text, tuple(unused_fields(record, ("text",), [text])) if len(record) > 1 else ()
-        ids, targets, is_masked = read_token_ids(record, self._vocabulary)
-        events = (*unused_fields(record, TOKEN_FIELDS, ()), *([CORRECTED] if is_masked else []))
+        ids, targets = read_token_ids(record, self._vocabulary)
+        events = tuple(unused_fields(record, TOKEN_FIELDS, ()))
         if not targets.any():
             return None, (*events, "no_target" if ids.size else "empty")
         return Document(ids.astype(np.int32), targets=None if targets.all() else targets), events

@@ -9,7 +9,6 @@ from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.events import NewlyBadRecord
 from megatrain.data.formats.part import Extent, Item
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.shaping import Shaper
@@ -29,7 +28,6 @@ class Prepared:
     fault: str | None = None
     events: tuple[str, ...] = ()
     """What to count."""
-    is_newly_bad: bool = False
 
 
 UNREAD = Prepared("unread")
@@ -152,7 +150,6 @@ def _keep_content(encoder: DocumentEncoder, outcome: Prepared) -> None:
         outcome.events += events
     except BadRecord as error:
         outcome.value, outcome.fault = None, str(error)
-        outcome.is_newly_bad = isinstance(error, NewlyBadRecord)
 
 
 def _content_hash(record: Record) -> float:

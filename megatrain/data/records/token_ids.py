@@ -7,33 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.data.batch import BadRecord, Record
-from megatrain.data.events import NewlyBadRecord
 
 _NO_LABEL = -100
 _TARGET_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS)
 
 
-def read_token_ids(record: Record, vocabulary: int) -> tuple[NDArray[np.integer], NDArray[np.bool_], bool]:
-    """The ids without their padding, which of them are targets, and whether the masks changed anything."""
+def read_token_ids(record: Record, vocabulary: int) -> tuple[NDArray[np.integer], NDArray[np.bool_]]:
+    """The ids without their padding, and which of them are targets."""
     ids = _as_array(record["input_ids"])
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise BadRecord("the field 'input_ids' is not a list of integers")
-    targets, is_masked = np.ones(len(ids), np.bool_), False
+    targets = np.ones(len(ids), np.bool_)
     if any(name in record for name in TOKEN_FIELDS[1:]):
         if (labels := _beside_ids(record, "labels", len(ids))) is not None:
             targets = _labelled(ids, labels)
         for name in _TARGET_MASKS:
             targets &= _mask(record, name, len(ids))
         real = _mask(record, "attention_mask", len(ids))
-        is_masked = not (real.all() and targets.all())
         ids, targets = ids[real], targets[real]
     if ids.size and (ids.min() < 0 or ids.max() >= vocabulary):
         raise BadRecord(
             f"the token id {ids.min() if ids.min() < 0 else ids.max()} is outside the tokenizer's "
             f"{vocabulary} ids; use the tokenizer that made the data"
         )
-    return ids, targets, is_masked
+    return ids, targets
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -48,7 +46,7 @@ def _beside_ids(record: Record, name: str, length: int) -> NDArray[Any] | None:
     if values.ndim == 0:  # Absent, or a classifier's one label.
         return None
     if values.shape != (length,) or values.dtype.kind not in "biuf":
-        raise NewlyBadRecord(f"the field '{name}' must have a number for each of the {length} 'input_ids'")
+        raise BadRecord(f"the field '{name}' must have a number for each of the {length} 'input_ids'")
     return values
 
 
@@ -57,7 +55,7 @@ def _mask(record: Record, name: str, length: int) -> NDArray[np.bool_]:
     if values is None:
         return np.ones(length, np.bool_)
     if not ((values == 0) | (values == 1)).all():
-        raise NewlyBadRecord(f"the field '{name}' may only hold 0 and 1")
+        raise BadRecord(f"the field '{name}' may only hold 0 and 1")
     return values.astype(np.bool_)
 
 
@@ -67,4 +65,4 @@ def _labelled(ids: NDArray[Any], labels: NDArray[Any]) -> NDArray[np.bool_]:
         targets = aligned != _NO_LABEL
         if np.array_equal(aligned[targets], ids[targets]):
             return targets
-    raise NewlyBadRecord(f"each of the 'labels' must be its token's id, or {_NO_LABEL} where it is no target")
+    raise BadRecord(f"each of the 'labels' must be its token's id, or {_NO_LABEL} where it is no target")

@@ -43,7 +43,7 @@ class DatasetShard(Table):
     def __init__(self, dataset: Any, index: int, name: str, rows: int | None, size: int, local: bool) -> None:
         self._dataset, self._index, self._rows = dataset, index, rows
         self._retries = 0 if local else None
-        self.name = f"{name} shard {index}"
+        self.name = f"{name} shard {index}" if local else f"hf://datasets/{name}/shard {index}"
         self.size = size
 
     def spans(self, span_bytes: int) -> list[Extent]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megatrain.data.batch import BadRow
-from megatrain.data.events import NEWLY_BAD
 from megatrain.data.formats.part import Item
 from megatrain.data.records.preparation import UNREAD, Prepared, Preparer
 from megatrain.data.stream.teams import TeamShare
@@ -85,7 +84,6 @@ class Workers:
     job_items: int
     jobs_ahead: int
     skip_bad_rows: bool
-    skip_newly_bad_rows: bool
 
 
 class _Job(NamedTuple):
@@ -183,9 +181,7 @@ class Cursor:
                 outcome = self._outcomes[0]
                 if outcome.value is not None:
                     return
-                if outcome.is_newly_bad and self._workers.skip_newly_bad_rows:
-                    events.counts[NEWLY_BAD] += 1
-                elif outcome.fault is not None:
+                if outcome.fault is not None:
                     self._skip(outcome.fault, events)
                 self._step(events)
         except UserError as error:

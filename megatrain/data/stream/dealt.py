@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
-from megatrain.data.events import NEWLY_BAD, NewlyBadRecord
 from megatrain.data.formats.part import Item
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error, cheap_origin
@@ -115,7 +114,7 @@ class DealtBatches(Generic[Row]):
             epoch=mix.epoch(),
             consumed=mix.consumed() if plan.rank == 0 else 0,
             last=mix.ended(),
-            counts=mix.reported(events),
+            counts=dict(events.counts),
             source_epochs=mix.source_epochs(),
             bad_rows=events.bad_rows,
         )
@@ -136,9 +135,6 @@ class DealtBatches(Generic[Row]):
         except BadRecord as error:
             self._bad_in_a_row += 1
             in_a_row = self._bad_in_a_row >= MOST_BAD_ROWS_IN_A_ROW
-            if isinstance(error, NewlyBadRecord) and self._mix.has_older_rules and not in_a_row:
-                events.counts[NEWLY_BAD] += 1
-                return None
             if in_a_row or self._data.max_bad_rows == 0:
                 raise bad_row_error(item, str(error), in_a_row) from None
             events.skip(item, str(error), drawn.passes)

@@ -12,7 +12,6 @@ from typing import Any
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog, Cataloguer, FileSet, worths_of
-from megatrain.data.events import CORRECTED, ROW_RULES
 from megatrain.data.formats.part import Part
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.preparation import Preparer
@@ -52,9 +51,6 @@ class Mix:
         self.source_of: dict[int, int] = {}
         self.preparers: dict[int, Preparer] = {}
         self._data, self._plan, self._lanes, self._encoder = data, plan, lanes, encoder
-        self._row_rules: int = plan.position.get("row_rules", 1) if plan.position else ROW_RULES
-        self.has_older_rules = self._row_rules < ROW_RULES
-        """The run began when some records gave other rows."""
         self._weighted = any(source.config.weight is not None for source in sources)
         self._weights: tuple[int, list[float]] = (-1, [])
         if data.processes and not any(source.config.transform for source in sources):
@@ -111,10 +107,7 @@ class Mix:
             (cursors[number].state() if number in cursors else start).as_json()
             for number, start in enumerate(self._starts[lane])
         ]
-        return {f"lane {lane}": states, "row_rules": self._row_rules, "order": self._catalog.order}
-
-    def reported(self, events: Events) -> dict[str, int]:
-        return {key: n for key, n in events.counts.items() if key != CORRECTED or self.has_older_rules}
+        return {f"lane {lane}": states, "order": self._catalog.order}
 
     def consumed(self) -> int:
         total = 0
@@ -231,7 +224,6 @@ class Mix:
             job_items=32 if has_transform else 512,
             jobs_ahead=0 if is_crowded else math.ceil(2 * data.workers / lanes / sources),
             skip_bad_rows=data.max_bad_rows > 0,
-            skip_newly_bad_rows=self.has_older_rules,
         )
 
 

@@ -91,7 +91,7 @@ class PackedBatches:
             epoch=mix.epoch(),
             consumed=mix.consumed() if reports else 0,
             last=mix.ended(),
-            counts=mix.reported(events) if reports else {},
+            counts=dict(events.counts) if reports else {},
             source_epochs=mix.source_epochs(),
             bad_rows=events.bad_rows if reports else [],
         )

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import processors
 
 from megatrain.data.batch import BadRecord
-from megatrain.data.events import CORRECTED, named_fields, without_notes
+from megatrain.data.events import named_fields, without_notes
 from tests.data.chat.templates import (
     CHATML,
     LLAMA3,
@@ -100,7 +100,7 @@ def test_the_reply_that_ends_a_conversation_is_left_out_of_a_prompt_and_counted(
 def test_a_mark_against_training_leaves_the_reply_out(viewer, mark):
     chat = [user("3 x 3?"), assistant("Six.", **mark), user("Again."), assistant("Nine.", loss=True)]
     assert viewer.targets(chat) == ["Nine." + END]
-    assert viewer.encoder.conversation({"messages": chat}).counts == {CORRECTED: 1}
+    assert viewer.encoder.conversation({"messages": chat}).counts == {}
     chosen, _ = viewer.pair({"prompt": chat[:1], "chosen": chat[1:], "rejected": [assistant("Ten.")]})
     assert "\nSix." in chosen and "«Nine." in chosen
 

@@ -1,7 +1,6 @@
 import pytest
 
 from megatrain.data.batch import BadRecord
-from megatrain.data.events import CORRECTED
 from tests.data.chat.templates import (
     FIRST_CALL_ONLY,
     NO_SYSTEM,
@@ -29,7 +28,7 @@ def test_the_last_replys_reasoning_is_trained_although_the_template_strips_it():
     viewer, reply = Viewer(STRIPS_THOUGHTS), "<think>7 times 13 is 91.</think>No."
     chat = [user("Is 91 prime?"), assistant(reply)]
     assert viewer.targets(chat) == [reply + "<|im_end|>"]
-    assert viewer.encoder.conversation({"messages": chat}).counts == {CORRECTED: 1}
+    assert viewer.encoder.conversation({"messages": chat}).counts == {}
     assert viewer.targets(chat * 2) == ["No.<|im_end|>", reply + "<|im_end|>"]
     assert "earlier_reasoning_dropped" in viewer.encoder.conversation({"messages": chat * 2}).counts
     chosen, rejected = viewer.pair({"prompt": "q", "chosen": reply, "rejected": "<think>Odd.</think>No."})

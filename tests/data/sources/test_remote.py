@@ -266,7 +266,7 @@ def test_a_dataset_shard_goes_on_at_the_row_that_failed_unless_the_failure_lasts
         return [(item.at, item.payload["row"]) for item in shard.read(shard.spans(1)[0], 0, 1).items]
 
     assert rows([0, 2, 2, 1, 4]) == [(row, row) for row in range(5)]
-    with pytest.raises(UserError, match="can't read flaky shard 0: ConnectionError: lost at 3"):
+    with pytest.raises(UserError, match="can't read .*flaky.shard 0: ConnectionError: lost at 3"):
         rows([3] * 9)
 
 
