@@ -10,7 +10,7 @@ from tests.architectures import load_plainly
 from tests.mixtures import plain_mixture, saved_model
 from tests.parallel.splits import EXACTING, assert_plain_update, assert_same_run, split
 from tests.parallel.splits import saved_model as saved_resized
-from tests.parallel.test_options import compile_and_count
+from tests.parallel.test_compiled import compile_and_count
 from tests.ranks import run_on_ranks
 from tests.runs import (
     ZERO,

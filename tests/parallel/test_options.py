@@ -5,6 +5,7 @@ import torch
 
 import megatrain
 from tests.parallel.splits import assert_same_run, saved_model, split
+from tests.parallel.test_compiled import compile_and_count
 from tests.parallel.test_same_update import check
 from tests.parallel.test_stages import SPLITS, runs_of
 from tests.ranks import run_on_ranks
@@ -18,13 +19,6 @@ def test_activation_checkpointing(assets, tmp_path):
         each | {"model.activation_checkpointing": kind} for each in SPLITS for kind in ("full", "selective")
     ]
     check(assets, tmp_path, {"model.path": str(assets / "gemma2")}, {2: layouts})
-
-
-def compile_and_count(*runs):
-    # The tracing is what a split can break; generating the kernels would take minutes.
-    with torch.compiler.set_stance(force_backend="aot_eager"):
-        train_here("sft", *runs)
-    return torch._dynamo.utils.counters["graph_break"], torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.sweep
