@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from megatrain.config.loading import merge, nest
 from megatrain.config.resolve import read_command, resolve_config
 from megatrain.config.stages import DEMO_ASSETS
-from megatrain.errors import UserError, printable
+from megatrain.errors import UserError, shown
 from megatrain.tasks import load_task
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _rows(preview: _Preview) -> Iterator[tuple[Any, str]]:
     skipped, limit = 0, preview.task.config.data.max_bad_rows
     for batch in _batches(preview):
         for bad in batch.bad_rows:
-            fault = printable(f"{bad.origin}: {bad.cause.rstrip('.')}.")
+            fault = shown(f"{bad.origin}: {bad.cause.rstrip('.')}.")
             if (skipped := skipped + 1) > limit:
                 raise UserError(f"{fault} That is one bad row more than data.max_bad_rows ({limit}) allows.")
             print(f"skipped {fault}", file=sys.stderr)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.convert import CHECKPOINT_HELP
+from megatrain.cli.main import say
 from megatrain.errors import one_line
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def inspect(arguments: list[str]) -> None:
 
     checkpoint = Checkpoint.open(options.checkpoint)
     for label, value in _facts(checkpoint):
-        print(one_line(f"{label:<15} {value}"), flush=True)
+        say(one_line(f"{label:<15} {value}"))
     if options.verify:
         checkpoint.verify()
         print(f"{'checksums':<15} all {len(checkpoint.manifest.files)} files match")

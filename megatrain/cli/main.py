@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from megatrain.errors import UserError, printable
+from megatrain.errors import UserError, shown
 
 # A launcher kills all ranks when one exits, perhaps before the first has said why.
 _TIME_TO_SPEAK_S = 2
@@ -49,11 +49,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(2) from None
 
 
+def say(message: str) -> None:
+    print(shown(message), flush=True)
+
+
 def report_error(message: str, on_any_rank: bool = False) -> None:
     """Once for each host."""
-
     if on_any_rank or os.environ.get("LOCAL_RANK", "0") == "0":
-        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+        print(f"error: {shown(message)}", file=sys.stderr, flush=True)
     else:
         time.sleep(_TIME_TO_SPEAK_S)
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from megatrain.cli.main import say
 from megatrain.config.loading import merge, read_settings
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
@@ -34,7 +35,7 @@ def plan(arguments: list[str]) -> None:
     cpu = torch.device("cpu")
     precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
     planner = Planner(task, config, hardware, precision)
-    print(json.dumps(plan_as_json(planner), indent=2) if options.json else plan_report(planner))
+    say(json.dumps(plan_as_json(planner), indent=2) if options.json else plan_report(planner))
 
 
 def _read_config(stage: Stage, flags: list[str], ranks: int) -> Config:

@@ -1,6 +1,6 @@
 """The configuration of a run. Stages change some of these defaults."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -23,6 +25,7 @@ from megatrain.config.kernels import KernelSetting
 from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
 from megatrain.config.rl import RlConfig
 from megatrain.config.section import Section, one_or_many
+from megatrain.errors import without_secrets
 
 _PRECISION_ALIASES = {
     **dict.fromkeys(["32", "32_true", "float32", "float", "full", "no"], "fp32"),
@@ -410,3 +413,8 @@ class Config(Section):
     dpo: DpoConfig = Field(default_factory=DpoConfig)
     distill: DistillConfig = Field(default_factory=DistillConfig)
     rl: RlConfig = Field(default_factory=RlConfig)
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """As JSON the settings leave the process: for the run folder, checkpoints and trackers."""
+        return without_secrets(serialize(self))

@@ -1,6 +1,7 @@
 """Messages and the progress bar, on the terminal and in `train.log`."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,14 +9,20 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from megatrain.errors import printable
+from megatrain.errors import shown
 
 _PACKAGE_LOGGER = logging.getLogger("megatrain")
 
 
 class _PlainText(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return shown(super().format(record))
+
+
+class _LogLine(_PlainText):
+    def format(self, record: logging.LogRecord) -> str:
+        """Further lines are indented, so that no name with a line end can pass for an entry."""
+        return re.sub(r"\n(?=\S)", "\n  ", super().format(record))
 
 
 class _AboveTheBar(logging.Handler):
@@ -64,7 +71,7 @@ def messages_on_terminal(speaks: bool) -> Iterator[None]:
 @contextmanager
 def messages_in_file(path: Path) -> Iterator[None]:
     handler = _LogFile(path, encoding="utf-8")
-    handler.setFormatter(_PlainText("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_LogLine("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _handling(handler):
         yield
 

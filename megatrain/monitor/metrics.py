@@ -9,7 +9,7 @@ from typing import Any
 
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import describe
-from megatrain.errors import printable
+from megatrain.errors import printable, without_secrets
 from megatrain.monitor.records import METRICS, SAMPLES
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import BackgroundTracker, Samples, samples_as_text
@@ -51,6 +51,7 @@ class MetricsLog:
     def write_samples(self, step: int, samples: Samples) -> None:
         if not samples:
             return
+        samples = without_secrets([dict(sample) for sample in samples])
         self._folder.append(SAMPLES, [{"step": step, **sample} for sample in samples])
         if self.tensorboard:
             # Indented, so that TensorBoard shows it as it is and not as Markdown or HTML.

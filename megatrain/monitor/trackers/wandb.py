@@ -1,10 +1,12 @@
 """Weights & Biases."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import wandb
 
+from megatrain.errors import without_secrets
 from megatrain.monitor.trackers.background import Samples, TrackedRun
 
 # Without a key, the client asks for one on the terminal, where nobody may be watching.
@@ -21,7 +23,12 @@ class WandbTracker:
             resume="allow" if run.earlier_id else None,
             dir=run.folder,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=_LOGIN_TIMEOUT_S),
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                login_timeout=_LOGIN_TIMEOUT_S,
+                x_disable_meta=without_secrets(sys.argv) != sys.argv,  # Its metadata holds the command line.
+            ),
         )
         if self._run.disabled:
             raise ConnectionError("it has no login, or is disabled; run `wandb login` or set WANDB_API_KEY")
