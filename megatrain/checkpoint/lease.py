@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from megatrain.errors import UserError
+from megatrain.io.owned import set_aside
 from megatrain.io.storage import Folder
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Lease:
         self._heart = threading.Thread(target=self._beat, name="checkpoint-lease", daemon=True)
 
     def take(self, owner_is_gone: bool) -> None:
+        if OWNER in self.root.names() and "token" not in read_owner(self.root):
+            set_aside(self.root, [OWNER])
         if not owner_is_gone:
             self._outwait_owner()
         self._write()

@@ -30,7 +30,8 @@ from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
-from megatrain.io.storage import CHUNK_BYTES, Folder, storage_errors
+from megatrain.io.owned import sha256_of
+from megatrain.io.storage import Folder, storage_errors
 
 PARALLEL_READS = 8
 ALONE = Ranks()
@@ -189,14 +190,15 @@ class Checkpoint:
         return data
 
     def _fault_of(self, name: str) -> str | None:
-        file, digest = self.manifest.files[name], hashlib.sha256()
-        buffer = memoryview(bytearray(min(file.size, CHUNK_BYTES)))
+        size, sha256 = self.manifest.files[name]
         try:
-            for start in range(0, file.size, CHUNK_BYTES):
-                digest.update(buffer[: self.folder.read_into(name, start, buffer[: file.size - start])])
+            return (
+                None
+                if sha256_of(self.folder, name, size) == sha256
+                else f"{name!r} doesn't match its checksum"
+            )
         except FileNotFoundError:
             return f"{name!r} is missing"
-        return None if digest.hexdigest() == file.sha256 else f"{name!r} doesn't match its checksum"
 
 
 def describe_differences(

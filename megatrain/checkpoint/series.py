@@ -4,11 +4,12 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from megatrain.checkpoint.manifest import MANIFEST, STATE
+from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, DamagedCheckpoint, Manifest
 from megatrain.config.checkpoint import CheckpointConfig
+from megatrain.io.owned import files_in, remove_files, remove_matching, set_aside, unchanged_files
 from megatrain.io.storage import Folder
 
 LATEST = "latest"
@@ -16,16 +17,55 @@ SUPERSEDED = "superseded"
 STEP_NAME = re.compile(r"step_([0-9]{6}|[1-9][0-9]{6,})")
 ASIDE_NAME = re.compile(r"(step_[0-9]{6,})\.saving-[0-9a-f]+")
 
+_SAVING = ".saving"
+"""Marks a save in progress on object storage, which can't rename a folder."""
+_REMOVING = ".removing"
+"""The manifest of a checkpoint that is being removed."""
+_MARKS = rf"{SUPERSEDED}|\{_SAVING}|\..*\.[0-9a-f]{{8}}\.tmp"
+_UNFINISHED = rf"rank_\d{{5,}}(_\d+\.safetensors|\.json|\.[0-9a-f]+\.done)|{STATE}|{MODEL_FOLDER}/.*"
+
 
 def name_of(step: int) -> str:
     return f"step_{step:06d}"
 
 
-def remove_checkpoint(folder: Folder) -> None:
-    # The manifest goes first, so that an interrupted removal leaves nothing that looks complete.
-    if not (folder.is_local and os.path.islink(folder.inner)):
-        folder.remove_file(MANIFEST)
-    folder.remove()
+def remove_checkpoint(folder: Folder, is_unfinished: bool = False) -> None:
+    """Remove what its manifest lists, if unchanged. Any other file stays, and so then does the folder."""
+    if folder.is_link:
+        return
+    present = files_in(folder)
+    if record := next((name for name in (MANIFEST, _REMOVING) if name in present), None):
+        ours = _listed_in(folder, record, folder)
+        if record == MANIFEST:  # So that an interrupted removal leaves nothing that looks complete.
+            folder.rename_file(MANIFEST, _REMOVING)
+        remove_files(folder, ours)
+    elif is_unfinished or _SAVING in present or ASIDE_NAME.fullmatch(os.path.basename(folder.inner)):
+        remove_matching(folder, _UNFINISHED)
+    elif present:
+        return
+    remove_files(folder / MODEL_FOLDER, ())
+    remove_matching(folder, rf"{_MARKS}|\{_REMOVING}")
+
+
+def _listed_in(checkpoint: Folder, record: str, folder: Folder) -> list[str]:
+    """The files in `folder` that are as the checkpoint's manifest has them."""
+    try:
+        files = Manifest.decode(checkpoint.read(record) or b"", checkpoint.path).files
+    except DamagedCheckpoint:
+        return []
+    return unchanged_files(folder, files, sealed_by=MANIFEST if checkpoint == folder else None)
+
+
+def _state_in(folder: Folder) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(folder.read(STATE) or b""))
+    except (ValueError, TypeError):
+        return None
+
+
+def _is_of_another(state: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    """Whether another run or command wrote it. Checkpoints from before runs had an id count as the run's."""
+    return "imported" in state or "averaged" in state or state.get("run") not in (None, own.get("run"))
 
 
 class Series:
@@ -49,47 +89,63 @@ class Series:
         latest = self.latest()
         for step in sorted({*self.steps(), *([] if latest is None else [latest])}, reverse=True):
             names = self.folder_of(step).names()
-            # Only object storage, which can't rename, has unfinished saves under a step's own name.
-            was_complete = MANIFEST in names or self.root.is_local or (latest is not None and step <= latest)
-            if was_complete and SUPERSEDED not in names:
+            if (MANIFEST in names or step == latest) and SUPERSEDED not in names:
                 yield step
 
     def begin(self, step: int, token: str) -> str:
-        """The name of an empty folder to save `step` into. A checkpoint of that step stays as it is."""
-        if self.root.is_local or MANIFEST in self.folder_of(step).names():
+        """The name of an empty folder to save `step` into. What is under the step's name stays as it is."""
+        if self.root.is_local or files_in(self.folder_of(step)):
             return f"{name_of(step)}.saving-{token}"
-        self.folder_of(step).remove()
+        self.folder_of(step).publish(_SAVING, b"")
         return name_of(step)
 
     def commit(self, step: int, name: str) -> None:
         """Make the complete checkpoint in the folder `name` the run's newest."""
-        if name != name_of(step):
-            self._move(self.root / name, self.folder_of(step))
+        if name == name_of(step):
+            self.folder_of(step).remove_file(_SAVING)
+        else:
+            self._move(self.root / name, step)
         # After a return to an earlier step, the later ones are of a history that was given up.
         for later in self.steps():
-            if later > step:
-                self.folder_of(later).publish(SUPERSEDED, f"by {name_of(step)}\n".encode())
+            if later > step and MANIFEST in (folder := self.folder_of(later)).names():
+                if folder.is_link:
+                    set_aside(self.root, [name_of(later)])
+                elif SUPERSEDED not in folder.names():
+                    folder.publish(SUPERSEDED, f"by {name_of(step)}\n".encode())
         self.root.publish(LATEST, f"{name_of(step)}\n".encode())
         self.root.sync()
 
     def recover(self) -> None:
-        """Finish or clear away the saves that an earlier process left aside."""
+        """Finish or clear away the saves that an earlier process left, and make room for the next."""
+        if LATEST in self.root.names() and self.latest() is None:
+            set_aside(self.root, [LATEST])
+        latest = self.latest()
         for name in self.root.names():
-            if not (match := ASIDE_NAME.fullmatch(name)):
+            aside, own = ASIDE_NAME.fullmatch(name), STEP_NAME.fullmatch(name)
+            if not (aside or (own and (latest is None or int(own[1]) > latest))):
                 continue
-            if MANIFEST in (self.root / name).names():
-                self.commit(int(match[1].removeprefix("step_")), name)
-            else:
-                (self.root / name).remove()
+            if MANIFEST not in (self.root / name).names():
+                remove_checkpoint(self.root / name)
+            elif aside:
+                self.commit(int(aside[1].removeprefix("step_")), name)
 
-    def _move(self, source: Folder, target: Folder) -> None:
+    def _move(self, source: Folder, step: int) -> None:
         # `source` is complete throughout, so `recover` can finish the move from any point.
-        remove_checkpoint(target)
-        if self.root.is_local:
+        target, is_local = self.folder_of(step), self.root.is_local
+        if not _is_of_another(_state_in(target) or {}, _state_in(source) or {}):
+            remove_checkpoint(target)
+        if is_local and os.path.lexists(target.inner) and (target.is_link or not os.path.isdir(target.inner)):
+            set_aside(self.root, [name_of(step)])
+        if is_local and not target.names():
             os.rename(source.inner, target.inner)
             self.root.sync()
             return
-        for name in sorted(source.sizes(), key=lambda name: name == MANIFEST):
+        remove_files(target, _listed_in(source, MANIFEST, target))  # What an interrupted move had copied.
+        names = sorted(files_in(source), key=lambda name: name == MANIFEST)
+        present = target.names() if is_local else files_in(target)
+        needed = rf"{_UNFINISHED}|{MODEL_FOLDER}|{MANIFEST}|{SUPERSEDED}"
+        set_aside(target, [name for name in present if re.fullmatch(needed, name)])
+        for name in names:
             source.copy_file(name, target)
         remove_checkpoint(source)
 
@@ -117,31 +173,29 @@ class Retention:
     def __init__(self, series: Series, config: CheckpointConfig) -> None:
         self._series, self._config = series, config
         self._known: dict[int, Saved] = {}
-
-    def mark_damaged(self, step: int) -> None:
-        self._known[step] = self._look_at(step)._replace(is_usable=False)
+        self.damaged: set[int] = set()
 
     def prune(self, newest: int) -> None:
         if self._config.keep is None:
             return
+        own = _state_in(self._series.folder_of(newest)) or {}
+        self.damaged.discard(newest)
         earlier = [step for step in self._series.steps() if step < newest]
-        self._known = {step: self._known.get(step) or self._look_at(step) for step in earlier}
-        self._known[newest] = self._look_at(newest)
-        for step in steps_to_remove(
-            list(self._known.values()), self._config.keep, bool(self._config.keep_best)
-        ):
+        self._known = {step: self._known.get(step) or self._look_at(step, own) for step in earlier}
+        self._known[newest] = self._look_at(newest, own)
+        saved = list(self._known.values())
+        for step in steps_to_remove(saved, self._config.keep, bool(self._config.keep_best)):
             remove_checkpoint(self._series.folder_of(step))
+            del self._known[step]
 
-    def _look_at(self, step: int) -> Saved:
+    def _look_at(self, step: int, own: Mapping[str, Any]) -> Saved:
         folder = self._series.folder_of(step)
-        names = folder.names()
-        try:
-            state = dict(json.loads(folder.read(STATE) or b""))
-        except (ValueError, TypeError):
-            # If it was complete it may have been permanent, so it is left to its owner.
+        names, state = folder.names(), _state_in(folder)
+        if state is None or _is_of_another(state, own):
+            # One whose state is lost may have been permanent, so it too is left to its owner.
             return Saved(step, is_usable=False, is_permanent=MANIFEST in names, cost=None)
         by, best = self._config.keep_best, state.get("best") or {}
         cost = state.get("eval_loss") if by is True else best.get("cost") if best.get("by") == by else None
-        is_usable = MANIFEST in names and SUPERSEDED not in names
+        is_usable = MANIFEST in names and SUPERSEDED not in names and step not in self.damaged
         is_scored = isinstance(cost, int | float) and math.isfinite(cost)
         return Saved(step, is_usable, bool(state.get("permanent")), cost if is_scored else None)

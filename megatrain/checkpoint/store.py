@@ -13,7 +13,7 @@ from typing import Any
 from megatrain.checkpoint.lease import Lease, read_owner
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, ManifestBuilder, entry_file
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.series import Retention, Series
+from megatrain.checkpoint.series import Retention, Series, remove_checkpoint
 from megatrain.checkpoint.writer import HostCopy, Receipts, seal, small_files, write_part
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.distributed.agreement import Ranks, describe
@@ -55,6 +55,9 @@ class CheckpointStore:
     def path_of(self, step: int) -> str:
         return self._series.folder_of(step).path
 
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.path == self.path_of(checkpoint.state["progress"]["step"])
+
     def claim(self) -> None:
         """Collective: take the folder for this run, and check that every rank sees it. Once is enough."""
         if self._is_claimed:
@@ -75,7 +78,7 @@ class CheckpointStore:
                 faults.append(f"  {damage}")
                 if self._ranks.is_first:
                     logger.warning("Looking for an earlier checkpoint, because %s", damage)
-                    self._retention.mark_damaged(step)
+                    self._retention.damaged.add(step)
         if faults:
             advice = "Restore one from a copy, or move that folder away to start afresh."
             raise UserError("\n".join([f"no checkpoint in {self._root.path} is usable:", *faults, advice]))
@@ -204,7 +207,7 @@ class CheckpointStore:
         with contextlib.suppress(Exception):
             is_own = self._root.is_local or read_owner(self._root).get("token") == self._lease.token
             if self._ranks.is_first and is_own and MANIFEST not in folder.names():
-                folder.remove()
+                remove_checkpoint(folder, is_unfinished=True)
 
     def _prune(self, step: int) -> None:
         try:

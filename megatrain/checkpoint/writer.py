@@ -1,16 +1,11 @@
 """Writing one checkpoint. Ranks tell the first that they are done through files, not collectives."""
 
-import glob
 import json
 import math
-import os
-import secrets
-import shutil
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -20,8 +15,8 @@ import torch
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, ManifestBuilder, Part, entry_file
 from megatrain.checkpoint.tensor_files import boxes_to_save, write_checksummed, write_shards
 from megatrain.distributed.shards import Box, Shard
-from megatrain.errors import UserError
-from megatrain.io.storage import Folder, storage_errors
+from megatrain.io.owned import aside_of, written_aside  # noqa: F401
+from megatrain.io.storage import Folder
 
 PART_BYTES = 1 << 30
 _ALIGNMENT = 64
@@ -166,55 +161,3 @@ def in_batches(
         size += tensor.nbytes
     if batch:
         yield batch
-
-
-def refuse_occupied(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder; remove it or choose another")
-
-
-def aside_of(out: Path, token: str) -> Path:
-    target = out.resolve()
-    return target.parent / f".{target.name}.{token}.writing"
-
-
-@contextmanager
-def written_aside(out: Path, replace: bool = False, token: str | None = None) -> Iterator[Path]:
-    """A folder that becomes `out` if the block succeeds, and vanishes if it doesn't."""
-    with storage_errors(f"write {out}"):
-        target = out.resolve()
-        _clear_leftovers(target)
-        if not replace:
-            refuse_occupied(out)
-        # A mount point can't be renamed over, and the working folder shouldn't be.
-        fills_in_place = not replace and (target.is_mount() or target == Path.cwd())
-        aside = aside_of(out, token or secrets.token_hex(4))
-        aside = target / aside.name if fills_in_place else aside
-        aside.mkdir(parents=True)
-        try:
-            yield aside
-            Folder.at(aside).sync()
-            if fills_in_place:
-                for path in sorted(aside.iterdir(), key=lambda path: path.name in (MANIFEST, "config.json")):
-                    os.rename(path, target / path.name)
-            else:
-                _rename_over(aside, target, replace)
-            Folder.at(aside.parent).sync()
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-
-
-def _rename_over(aside: Path, target: Path, replace: bool) -> None:
-    old = aside.with_suffix(".old")
-    if replace and target.is_dir():
-        os.rename(target, old)
-    os.rename(aside, target)
-    shutil.rmtree(old, ignore_errors=True)
-
-
-def _clear_leftovers(target: Path) -> None:
-    """Remove what a killed process had written aside."""
-    pattern = f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}"
-    places = [(target.parent, "writing"), (target.parent, "old"), (target, "writing")]
-    for path in [path for folder, kind in places for path in folder.glob(f"{pattern}.{kind}")]:
-        shutil.rmtree(path, ignore_errors=True)

@@ -126,7 +126,7 @@ def _bytes_in(size: str) -> int:
 
 
 def _new_folder(path: str) -> Path:
-    from megatrain.checkpoint.writer import refuse_occupied
+    from megatrain.io.owned import refuse_occupied
 
     if "://" in path:
         raise UserError("OUT must be a local folder; copy it to object storage afterwards")

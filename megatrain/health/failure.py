@@ -53,7 +53,7 @@ def record_failure(
     elif not isinstance(error, UserError | PeerFailure):
         reason = f"rank {ranks.rank}: {reason}" if ranks.size > 1 else reason
         traceback.print_exception(error)
-        with suppress(OSError), (folder.path / "train.log").open("a") as log:
+        with suppress(OSError, UserError), folder.log_file().open("a") as log:
             traceback.print_exception(error, file=log)
     reason = f"{reason}\n{advice}" if advice else reason
     logger.error("%s", reason, extra={"file_only": True})

@@ -7,7 +7,6 @@ import os
 import random
 import re
 import secrets
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -264,6 +263,10 @@ class Folder:
 
         return isinstance(self.fs, LocalFileSystem)
 
+    @property
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.inner)
+
     def names(self) -> list[str]:
         self.fs.invalidate_cache()
         try:
@@ -283,7 +286,7 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         try:
             return self.fs.cat_file(self._of(name))
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> int:
@@ -330,24 +333,25 @@ class Folder:
                     os.close(descriptor)
 
     def copy_file(self, name: str, target: "Folder") -> None:
-        self.fs.cp_file(self._of(name), target._of(name))
+        if self.is_local:
+            target.write(name, self._chunks(name))
+        else:
+            self.fs.cp_file(self._of(name), target._of(name))
+
+    def rename_file(self, name: str, new_name: str) -> None:
+        if self.is_local:
+            os.rename(self._of(name), self._of(new_name))
+        else:
+            self.fs.cp_file(self._of(name), self._of(new_name))
+            self.remove_file(name)
 
     def remove_file(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self.fs.rm_file(self._of(name))
 
-    def remove(self) -> None:
-        if not self.is_local:
-            for name in self.sizes():
-                self.remove_file(name)
-            # Some stores go on listing a folder that has been emptied.
-            for name in [*(f"{name}/" for name in self.names()), ""]:
-                with contextlib.suppress(Exception):
-                    self.remove_file(name)
-        elif os.path.islink(self.inner):
-            os.unlink(self.inner)
-        elif os.path.exists(self.inner):
-            shutil.rmtree(self.inner)
+    def _chunks(self, name: str) -> Iterator[bytes]:
+        with open(self._of(name), "rb") as file:
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
     def _of(self, name: str) -> str:
         return f"{self.inner}/{name}"

@@ -1,12 +1,14 @@
 """A PyTorch profiler trace of chosen steps."""
 
 import logging
+import os
 from pathlib import Path
 
 import torch
 from torch.profiler import profile
 
 from megatrain.distributed.agreement import describe
+from megatrain.io.owned import unused_path
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class StepProfiler:
         if running is None:
             return
         path = self._folder / f"steps_{self._first}-{self._step}.json.gz"
+        if os.path.lexists(path):
+            path = unused_path(self._folder, path.name.replace(".json", "_{}.json"))
         try:
             running.stop()
             if self._step >= self._first:

@@ -16,6 +16,7 @@ from plotly.offline import get_plotlyjs
 
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError, printable
+from megatrain.io.owned import write_page
 from megatrain.monitor.records import BENCHMARK, EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
 from megatrain.monitor.run_folder import RunFolder
 
@@ -110,8 +111,7 @@ def write_report(runs: list[History], out: Path, x: str = "step") -> None:
         differences=_differences(runs),
     )
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8")
+        write_page(out, page)
     except OSError as error:
         raise UserError(f"can't write the report to {out}: {error.strerror}") from None
 

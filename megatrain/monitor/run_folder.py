@@ -4,25 +4,27 @@ import errno
 import fcntl
 import json
 import os
+import re
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
 import yaml
 
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
+from megatrain.io.owned import RECORD, OwnedFolder, move, set_aside, unused_path
+from megatrain.io.storage import Folder
+from megatrain.monitor.records import is_number
 
 State = Literal["running", "stopped", "finished", "failed"]
 
-_CONFIG_HEADER = "# The resolved configuration, which megatrain rewrites at each start.\n"
-_RESULTS = (
-    *("checkpoints", "final", "base", "value_base", "tensorboard", "config.yaml", "status.json", "train.log"),
-    *("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl", "expert_loads.json"),
-    *("profile", "wandb", "wandb_id.txt", "aim_id.txt"),
-)
+CONFIG_HEADER = "# The resolved configuration, which megatrain rewrites at each start.\n"
+LOGS = ("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl")
+# A run only adds files to these, or leaves them to a library.
+_FOLDERS = ("checkpoints", "tensorboard", "profile", "wandb")
+_MOVING = ".earlier.moving"
 
 
 class RunFolder:
@@ -33,12 +35,14 @@ class RunFolder:
             )
         self.path = Path(path).expanduser()
         self.final = self.path / "final"
+        self.owned = OwnedFolder(self.path)
         self._lock: IO[str] | None = None
 
     def lock(self) -> None:
         """Held until `unlock` or the end of the process, however that comes."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self._keep_unless(".lock", rb"(process \d+ on .*)?")
             lock = (self.path / ".lock").open("a+")
         except OSError as error:
             raise UserError(f"output_dir: can't write to {self.path}: {error.strerror}") from None
@@ -80,61 +84,88 @@ class RunFolder:
             return {}
 
     def write_config(self, settings: dict[str, Any]) -> None:
-        """A file of that name which the user wrote is kept under another."""
+        """A file of that name which the user wrote or edited is kept under another."""
         path = self.path / "config.yaml"
-        if path.exists() and not path.read_bytes().startswith(_CONFIG_HEADER.encode()):
-            path.rename(self._unused("config.given_{}.yaml"))
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        self.replace(path.name, _CONFIG_HEADER + text)
+        with self._writing(path.name):
+            if os.path.lexists(path) and not self.owned.is_unchanged(path.name):
+                move(path, unused_path(self.path, "config.given_{}.yaml"))
+        self.replace(path.name, CONFIG_HEADER + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def run_id(self) -> str | None:
+        """The name by which the run knows its own checkpoints."""
+        return (Folder.at(self.path / RECORD).read("id") or b"").decode(errors="replace") or None
+
+    def set_run_id(self, run_id: str) -> None:
+        if run_id != self.run_id():
+            with self._writing(RECORD):
+                Folder.at(self.path / RECORD).publish("id", run_id.encode())
+
+    def log_file(self) -> Path:
+        with self._writing("train.log"):
+            return self.owned.log_file("train.log", b"The log of a megatrain run\n")
+
+    def replace(self, name: str, text: str) -> None:
+        with self._writing(name):
+            self.owned.write(name, text.encode(errors="backslashreplace"))
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
-        with self._writing(name), (self.path / name).open("a") as file:
-            file.write("".join(json.dumps(record) + "\n" for record in records))
+        with self._writing(name):
+            self.owned.append(name, "".join(json.dumps(record) + "\n" for record in records).encode())
 
     def forget_after(self, name: str, step: int) -> None:
         """Drop the records of steps that will run again, and a last line that a kill cut short."""
-        path = self.path / name
-        if not path.exists():
+        if name not in self.owned.names() or not (self.path / name).is_file():
             return
-        with path.open("r+b") as file:
-            kept = 0
-            for line in file:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    pass
-                kept += len(line)
-            file.truncate(kept)
+        with self._writing(name):
+            lines = (self.path / name).read_bytes().splitlines(keepends=True)
+            kept = [line for line in lines if is_record_up_to(line, step)]
+            if kept != lines or not self.owned.is_unchanged(name):
+                self.owned.write(name, b"".join(kept))
 
     def stop_is_requested(self) -> bool:
         return (self.path / "STOP").exists()
 
     def clear_stop_request(self) -> None:
+        self._keep_unless("STOP", rb"\s*")
         (self.path / "STOP").unlink(missing_ok=True)
 
+    def has_run(self) -> bool:
+        return "status.json" in self.owned.names()
+
+    def refuse_if_taken(self) -> None:
+        """A new run doesn't move a model or data out of its way: they may be what it starts from."""
+        paths = [] if self.has_run() else [self.path / name for name in ("final", *LOGS)]
+        if taken := [path.name for path in paths if path.is_symlink() or _has_content(path)]:
+            raise UserError(
+                f"output_dir: {self.path} already has {listed(taken)}, which a run would replace and no run "
+                "wrote; pick another folder, or move that away"
+            )
+
+    def is_half_moved(self) -> bool:
+        return (self.path / _MOVING).is_dir()
+
     def set_earlier_run_aside(self) -> Path | None:
-        results = [name for name in _RESULTS if (self.path / name).exists()]
-        if not results:
+        """Move what the run wrote into a run folder of its own. Called again, it finishes after a kill."""
+        if not (self.is_half_moved() or self.has_run() or (self.path / "checkpoints/latest").exists()):
             return None
-        aside = self._unused("earlier_{}")
-        aside.mkdir()
-        for name in results:
-            (self.path / name).rename(aside / name)
+        moving = self.path / _MOVING
+        with self._writing(_MOVING):
+            moving.mkdir(exist_ok=True)
+            for name in (*_FOLDERS, *self.owned.names(), RECORD):
+                if os.path.lexists(self.path / name) and not os.path.lexists(moving / name):
+                    move(self.path / name, moving / name)
+            move(moving, aside := unused_path(self.path, "earlier_{}"))
         return aside
 
-    def replace(self, name: str, text: str) -> None:
-        aside = self.path / f".{name}.{os.getpid()}"
-        with self._writing(name):
-            try:
-                aside.write_text(text, encoding="utf-8", errors="backslashreplace")
-                aside.replace(self.path / name)
-            finally:
-                aside.unlink(missing_ok=True)
-
-    def _unused(self, pattern: str) -> Path:
-        paths = (self.path / pattern.format(number) for number in count(1))
-        return next(path for path in paths if not path.exists())
+    def _keep_unless(self, name: str, content: bytes) -> None:
+        """Set aside what has this name, unless it is a file with such content."""
+        path = self.path / name
+        if (
+            path.is_symlink()
+            or path.is_dir()
+            or (path.exists() and not re.fullmatch(content, _start_of(path)))
+        ):
+            set_aside(Folder.at(self.path), [name])
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:
@@ -145,3 +176,18 @@ class RunFolder:
                 f"can't write {self.path / name}: {error.strerror}; "
                 "fix the cause and run the same command to resume"
             ) from None
+
+
+def is_record_up_to(line: bytes, step: float) -> bool:
+    with suppress(ValueError, KeyError, TypeError):
+        return line.endswith(b"\n") and is_number(found := json.loads(line)["step"]) and found <= step
+    return False
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0

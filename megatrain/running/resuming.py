@@ -2,10 +2,13 @@
 
 import datetime
 import logging
+import os
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.older import run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
@@ -51,15 +54,36 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
 def _refuse_to_start_over(config: Config) -> None:
     """Starting from step 0 would replace the records and the model of a run whose checkpoints have moved."""
     folder = RunFolder(config.output_dir)
-    status, earlier_dir = folder.status(), folder.config().get("checkpoint", {}).get("dir")
+    status, earlier_dir = folder.status(), flatten(folder.config()).get("checkpoint.dir")
     has_saved = status.get("status") in ("stopped", "finished")
-    if status.get("step") and (has_saved or earlier_dir != config.checkpoint.dir):
+    if folder.has_run() and status.get("step") and (has_saved or earlier_dir != config.checkpoint.dir):
         own = folder.path / "checkpoints"
         raise UserError(
             f"the run in {folder.path} reached step {status['step']}, saving to {earlier_dir or own}, but "
             f"{config.checkpoint.dir or own} has no checkpoint; restore them or set checkpoint.dir, "
             "or pass --resume never to start afresh"
         )
+
+
+def own_run_id(config: Config, own: Checkpoint | None) -> str:
+    """The id that the run goes on under. `own` is the newest in its checkpoints folder, whoever wrote it."""
+    folder = RunFolder(config.output_dir)
+    run_id, writer = folder.run_id(), own and run_id_of(own.state)
+    if not (own and writer) or writer == run_id:
+        return run_id or secrets.token_hex(8)
+    saved, before = own.state["config"], flatten(folder.config()).get("checkpoint.dir")
+    elsewhere = config.checkpoint.dir or (folder.path / "checkpoints").is_symlink()
+    is_inside = not (elsewhere or saved["checkpoint"].get("dir"))
+    # A host that is replaced has lost its run folder, or has one from a launch that never saved.
+    is_same_place = os.path.abspath(saved["output_dir"]) == os.path.abspath(config.output_dir)
+    is_replaced = is_same_place and (run_id is None or before == config.checkpoint.dir)
+    if is_inside or is_replaced or (run_id is None and config.resume == "required"):
+        return writer
+    raise UserError(
+        f"{own.path} is another run's checkpoint, made with output_dir {saved['output_dir']}. Give this run "
+        "a checkpoint.dir of its own, and add --resume with that path to branch from it. If it is this run's "
+        "and its folder was lost, pass --resume required and a new output_dir."
+    )
 
 
 def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) -> None:
@@ -123,7 +147,7 @@ def _earlier_day(config: Config) -> str | None:
     named = None if config.resume in ("auto", "required") else config.resume
     for location in filter(None, (config.checkpoint.dir, named)):
         with suppress(UserError):  # The run itself says what is wrong with a checkpoint.
-            if day := _day_in(Checkpoint.open(location).state.get("config")):
+            if day := _day_in((state := Checkpoint.open(location).state).get("config") or state):
                 return day
     return None
 

@@ -13,6 +13,7 @@ import torch
 
 from megatrain.building.locations import asking_hub_once, locating_on_first_rank
 from megatrain.checkpoint.export import export_together
+from megatrain.checkpoint.older import adopt_older_run
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.checkpoint.weights import ModelWeights
@@ -45,6 +46,7 @@ from megatrain.running.resuming import (
     check_fresh_start,
     check_resume,
     find_start,
+    own_run_id,
     rotary_changes,
     with_fixed_date,
 )
@@ -117,7 +119,7 @@ class _Run:
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
         self._watchdog = Watchdog(mesh)
         self._cleanup, self._records = ExitStack(), ExitStack()
-        self._owns_status = False
+        self._owns_status, self._run_id = False, ""
         self._survey: Survey | None = None
 
     def execute(self) -> Outcome:
@@ -130,7 +132,7 @@ class _Run:
                 adopt_listings(listings)
             compare_hosts(self._config, self._mesh, self._survey)
             cleanup.callback(self._folder.unlock)
-            self._ranks.on_rank_zero(self._folder.lock)
+            self._ranks.on_rank_zero(self._take_folder)
             cleanup.callback(self._store.close)
             check_fresh_start(self._config, self._store)
             self._ranks.on_rank_zero(self._open_log)
@@ -138,7 +140,7 @@ class _Run:
                 return self._train(sources)
             except Exception as error:
                 # A refused resume leaves the run that is in the folder as it was.
-                if isinstance(error, UserError) and not self._owns_status and self._folder.status():
+                if isinstance(error, UserError) and not self._owns_status and self._folder.has_run():
                     raise
                 step, advice = (
                     self._state.progress.step,
@@ -173,9 +175,16 @@ class _Run:
         start = self._ranks.on_rank_zero(decide)
         return DataStart(Catalog.from_json(start.pop("catalog")), **start)
 
+    def _take_folder(self) -> None:
+        self._folder.lock()
+        if not self._folder.is_half_moved():
+            adopt_older_run(self._folder)
+            self._folder.refuse_if_taken()
+
     def _open_log(self) -> None:
-        aside = self._folder.set_earlier_run_aside() if self._config.resume == "never" else None
-        self._cleanup.enter_context(messages_in_file(self._folder.path / "train.log"))
+        moves = self._config.resume == "never" or self._folder.is_half_moved()
+        aside = self._folder.set_earlier_run_aside() if moves else None
+        self._cleanup.enter_context(messages_in_file(self._folder.log_file()))
         if aside:
             logger.info("Starting afresh; the earlier run is now in %s", aside)
 
@@ -185,6 +194,8 @@ class _Run:
             keep_freed_memory()
         runtime = Runtime(config, self._mesh, self._folder)
         checkpoint = runtime.resumed = find_start(config, self._store, self._ranks)
+        is_own = checkpoint is not None and self._store.holds(checkpoint)
+        self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, checkpoint if is_own else None))
         identity = self._task.identify_run(runtime)
         identity = replace(identity, data=identity.data | sources)
         self._require_same_model(identity)
@@ -196,7 +207,6 @@ class _Run:
             state.restore(checkpoint, start)
             if rotary_changes(checkpoint, identity.model):
                 state.guard.restart(state.progress.step)
-        is_own = checkpoint is not None and checkpoint.path == self._store.path_of(state.progress.step)
         if checkpoint and is_own:
             require_same_optimizer(checkpoint, config.optim)
         if checkpoint and state.is_finished:
@@ -252,6 +262,7 @@ class _Run:
     def _open_records(self, runtime: Runtime) -> None:
         step = self._state.progress.step
         self._folder.write_status("running", step)
+        self._folder.set_run_id(self._run_id)
         self._folder.write_config(self._config.model_dump(mode="json"))
         for name in (SKIPPED, BAD_ROWS):
             self._folder.forget_after(name, step)
@@ -282,7 +293,9 @@ class _Run:
         intake.on_meeting = self._watchdog.met
         evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
         reporter = Reporter(runtime, state, self._folder, self._task)
-        saver = Saver(config, self._store, state, learners, identity, layout, best)
+        saver = Saver(
+            config, self._store, state, learners, identity, {"layout": layout, "run": self._run_id}, best
+        )
         runtime.after_step.append(partial(call_hooks, learner, runtime))
         return Loop(
             config,
@@ -314,7 +327,7 @@ class _Run:
         is_exported = (status.get("status"), status.get("step")) == (
             "finished",
             step,
-        ) and folder.final.exists()
+        ) and any(folder.final.glob("*.safetensors"))
         if ranks.broadcast(was_finished and is_exported):
             logger.info(
                 "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) "
@@ -334,6 +347,7 @@ class _Run:
             logger.info("Finished at step %d. The model is in %s", step, folder.final)
             self._records.close()  # Trackers upload the model as they close.
 
+        ranks.on_rank_zero(lambda: folder.write_status("running", step))  # A kill may leave half a model.
         export_together(open_weights, folder.final, ranks, is_wanted=ranks.is_first)
         ranks.on_rank_zero(conclude)
         return Outcome(True, step, folder.final, metrics)

@@ -22,11 +22,12 @@ class Saver:
         state: RunState,
         learners: Learners,
         identity: Identity,
-        layout: dict[str, Any],
+        constants: dict[str, Any],
         best: Best,
     ) -> None:
+        """`constants` go into every checkpoint's state."""
         self._config, self._store, self._state, self._learners = config, store, state, learners
-        self._identity, self._layout, self._best = identity, layout, best
+        self._identity, self._constants, self._best = identity, constants, best
         self.saved_step: int | None = None
         self._best_eval_loss: float | None = None
 
@@ -66,7 +67,7 @@ class Saver:
             "model": self._identity.model,
             "base": self._identity.base,
             "reference": self._identity.reference,
-            "layout": self._layout,
+            **self._constants,
             "config": self._config.model_dump(mode="json"),
             "metadata": self._config.checkpoint.metadata,
             "eval_loss": eval_loss,

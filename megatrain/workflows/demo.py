@@ -12,11 +12,11 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.utils import logging as transformers_logging
 
-from megatrain.checkpoint.writer import written_aside
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.distributed.seeds import seeded
 from megatrain.errors import UserError, printable
+from megatrain.io.owned import written_aside
 
 _DOCSTRING = re.compile(r':\s*\n\s*"""(.*?)"""', re.DOTALL)
 _VOCABULARY = 2048
@@ -27,7 +27,7 @@ def make_assets(folder: Path) -> None:
     """Once; they appear whole or not at all."""
     if folder.exists():
         return
-    with written_aside(folder, replace=True) as aside:
+    with written_aside(folder) as aside:
         documents = documentation_strings()
         conversations, pairs = sums()
         _write_split(aside, "text", [{"text": document} for document in documents])

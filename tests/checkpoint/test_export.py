@@ -89,7 +89,7 @@ def test_a_users_own_module_exports_under_its_own_names(tmp_path, config):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), dict(tensors))
 
 
-def test_an_occupied_folder_is_replaced_only_on_request(tmp_path):
+def test_an_occupied_folder_is_refused(tmp_path):
     checkpoint = save_model(tmp_path / "run", tiny_model("tied"))
     (out := tmp_path / "out").mkdir()
     (out / "notes.txt").write_text("mine")
@@ -97,7 +97,8 @@ def test_an_occupied_folder_is_replaced_only_on_request(tmp_path):
         export_checkpoint(checkpoint, out)
     assert (out / "notes.txt").read_text() == "mine"
     (tmp_path / ".out.0123abcd.writing").mkdir()
-    export_checkpoint(checkpoint, out, replace=True)
+    (out / "notes.txt").unlink()
+    export_checkpoint(checkpoint, out)
     assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "run"]
 
@@ -110,14 +111,12 @@ def test_export_into_the_working_folder_keeps_that_folder(tmp_path, monkeypatch)
     assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
 
 
-def test_a_failed_export_leaves_the_old_folder_and_nothing_else(tmp_path):
+def test_a_failed_export_leaves_nothing(tmp_path):
     model = tiny_model("tied")
-    export_checkpoint(save_model(tmp_path / "run", model), tmp_path / "out")
     model.model.norm.weight.data[0] = 1e6
     with pytest.raises(UserError, match=r"model\.norm\.weight has values too large for fp16"):
-        export_checkpoint(save_model(tmp_path / "run", model), tmp_path / "out", "fp16", replace=True)
-    assert stored_in(tmp_path / "out")["model.norm.weight"][0] == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "run"]
+        export_checkpoint(save_model(tmp_path / "run", model), tmp_path / "out", "fp16")
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_weights_that_dont_fit_the_config_are_listed(tmp_path):

@@ -1,5 +1,5 @@
 from megatrain.checkpoint.reader import Checkpoint
-from tests.checkpoint.saving import assert_holds, save_steps, start_save, steps_in, store_at
+from tests.checkpoint.saving import assert_holds, names_in, save_steps, start_save, steps_in, store_at
 
 
 def test_pruning_orders_by_number_and_never_takes_the_newest(tmp_path):
@@ -26,7 +26,7 @@ def test_permanent_checkpoints_and_the_best_outlive_restarts(location):
 
 def test_a_damaged_checkpoint_doesnt_count_as_kept(tmp_path):
     save_steps(tmp_path, [1, 2])
-    (tmp_path / "step_000002/model/config.json").write_text("[]")
+    (tmp_path / "step_000002/model/config.json").unlink()
     with store_at(tmp_path, keep=2) as store:
         store.newest_usable()
         start_save(store, 3)
@@ -55,5 +55,5 @@ def test_pruning_leaves_what_the_user_put_there_or_linked(tmp_path):
     (run / "step_000001").symlink_to(tmp_path / "elsewhere/step_000001")
     (run / "step_000001.mine").mkdir()
     save_steps(run, [2], keep=1)
-    assert sorted(path.name for path in run.iterdir()) == ["latest", "step_000001.mine", "step_000002"]
+    assert names_in(run) == ["latest", "step_000001", "step_000001.mine", "step_000002"]
     assert_holds(Checkpoint.open(tmp_path / "elsewhere"), 1)

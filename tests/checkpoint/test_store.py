@@ -10,6 +10,7 @@ import torch
 
 from megatrain.checkpoint import store as store_module
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.series import remove_checkpoint
 from megatrain.checkpoint.writer import HostCopy
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
@@ -112,7 +113,7 @@ DAMAGE = {
     ),
     "a short manifest": lambda folder: folder.write("manifest.json", [b"{"]),
     "a lost manifest": lambda folder: folder.remove_file("manifest.json"),
-    "a lost folder": lambda folder: folder.remove(),
+    "a lost folder": remove_checkpoint,
 }
 
 
@@ -199,7 +200,7 @@ def die_after(patch, count):
 
         return call
 
-    for name in ("write", "publish", "copy_file", "remove_file", "remove"):
+    for name in ("write", "publish", "copy_file", "rename_file", "remove_file"):
         patch.setattr(Folder, name, mortal(getattr(Folder, name)))
     patch.setattr(os, "rename", mortal(os.rename))
     return lambda: next(calls) > count

@@ -19,10 +19,10 @@ from safetensors.torch import load_file
 
 from megatrain.checkpoint import export
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.writer import written_aside
 from megatrain.distributed.mesh import join_mesh
 from megatrain.health import watchdog
 from megatrain.io import storage
+from megatrain.io.owned import written_aside
 from megatrain.learning.learner import Learner
 from megatrain.models.hf import architecture
 from tests.data.reading import jsonl, make_texts, write
@@ -59,7 +59,7 @@ def test_hosts_without_a_shared_folder_compare_their_data_and_start_from_a_run_f
     assert "(rank 1) differs" in differing and "other.jsonl" in differing and "same.jsonl" not in differing
     assert "runs/first/final is on the first rank's host" in lost and first is second is None
     assert (tmp_path / "host0/runs/second/final/model.safetensors").exists()
-    assert [path.name for path in (tmp_path / "host1/runs/second").iterdir()] == ["base"]
+    assert sorted(os.listdir(tmp_path / "host1/runs/second")) == [".megatrain", "base"]
     assert_identical(
         load_file(tmp_path / "host1/runs/second/base/model.safetensors"), tensors(tmp_path / "storage/first")
     )
@@ -141,7 +141,6 @@ def test_ranks_divide_the_drawing_reading_and_exporting_of_a_model(assets, tmp_p
 def test_what_a_killed_export_left_goes_with_the_next(tmp_path):
     for name in (
         ".out.0123abcd.writing",
-        ".out.89abcdef.old",
         "out/.out.0123abcd.writing",
         ".outer.0123abcd.writing",
     ):

@@ -16,8 +16,9 @@ from megatrain.checkpoint.importing.foreign import ForeignCheckpoint, Readers
 from megatrain.checkpoint.importing.fsdp import read_fsdp
 from megatrain.checkpoint.importing.zero import find_zero_folder, read_zero
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
-from megatrain.checkpoint.writer import refuse_occupied, write_checkpoint
+from megatrain.checkpoint.writer import write_checkpoint
 from megatrain.errors import UserError, listed
+from megatrain.io.owned import refuse_occupied
 from megatrain.models.hf.architecture import empty_model
 from megatrain.models.hf.weight_files import tensor_shapes, under_model_names
 

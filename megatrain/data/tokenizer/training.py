@@ -3,7 +3,6 @@
 import io
 import logging
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -16,6 +15,7 @@ from megatrain.data.tokenizer.loading import tokenizer_files
 from megatrain.data.tokenizer.portable import END_OF_TEXT, PADDING, SPACE_MARK, SPECIAL_TOKENS
 from megatrain.data.tokenizer.sampling import PASSAGE_CHARS, SAMPLE_CHARS, sample_passages
 from megatrain.errors import UserError
+from megatrain.io.owned import written_aside
 
 logger = logging.getLogger(__name__)
 
@@ -40,22 +40,17 @@ def train_tokenizer(
         )
     if sample_chars < PASSAGE_CHARS:
         raise UserError(f"sample_chars {sample_chars} is too small; use at least {PASSAGE_CHARS}")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists; choose another folder for the tokenizer, or remove it")
-    out = out.resolve()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        aside = tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent)
-    except OSError as error:
-        raise UserError(f"can't write the tokenizer to {out}: {error}") from None
-    with aside:
+    with written_aside(out) as aside:
         model = _learn(sample_passages(texts, sample_chars, seed), vocab_size, model_type)
         _make_exact(model)
         if model_type == "bpe":
             _add_space_mark(model)
         else:
             logger.warning("llama.cpp can't run a unigram tokenizer. For a model in GGUF, train a bpe one.")
-        _write(model, Path(aside.name) / "tokenizer", out)
+        # A BPE tokenizer brings its own `tokenizer.model`, in the spelling that llama.cpp reads.
+        files = {"tokenizer.model": model.SerializeToString(deterministic=True)}
+        for name, content in (files | tokenizer_files(convert_sentencepiece(model))).items():
+            (aside / name).write_bytes(content)
 
 
 def _learn(passages: list[str], vocab_size: int, model_type: str) -> ModelProto:
@@ -116,15 +111,3 @@ def _add_space_mark(model: ModelProto) -> None:
     """
     learnt = [piece for piece in reversed(model.pieces) if piece.type == piece.NORMAL]
     max(learnt, key=lambda piece: (len(piece.piece) > 1, piece.piece != " ")).piece = SPACE_MARK
-
-
-def _write(model: ModelProto, aside: Path, out: Path) -> None:
-    try:
-        aside.mkdir()
-        # A BPE tokenizer brings its own `tokenizer.model`, in the spelling that llama.cpp reads.
-        files = {"tokenizer.model": model.SerializeToString(deterministic=True)}
-        for name, content in (files | tokenizer_files(convert_sentencepiece(model))).items():
-            (aside / name).write_bytes(content)
-        aside.rename(out)
-    except OSError as error:
-        raise UserError(f"can't write the tokenizer to {out}: {error}") from None

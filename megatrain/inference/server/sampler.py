@@ -3,9 +3,9 @@
 import concurrent.futures
 import logging
 import secrets
-import shutil
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,8 @@ from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.server.client import ServerError, Weights
 from megatrain.inference.server.pool import NoServerLeft, ServerPool
 from megatrain.inference.server.weight_folder import WeightWriter
+from megatrain.io.owned import remove_matching
+from megatrain.io.storage import Folder
 from megatrain.kernels.packing import Ids
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,8 @@ _PROBE = SamplingRules(max_new_tokens=8, temperature=2.0)
 _PROBE_SEEDS = range(4)
 # Of the log-probabilities' spread. Rounding to 16 bits stays well below it, and another model well above.
 _TOLERANCE = 0.1
+_LABEL = r"[0-9a-f]{8}-step_\d+"
+_WEIGHT_FILES = r"(adapter_)?(config\.json|model(-\d+)?\.safetensors(\.index\.json)?)"
 _QUANTIZED_BASE = "the quantized values, which `megatrain export` writes from a run with --train.stop_after 0"
 
 
@@ -59,7 +63,7 @@ class ServerSampler:
         self._launch = ranks.broadcast(secrets.token_hex(4))
         self._in_flight: list[Future[Any]] = []
         self._absences = [0] * len(config.server)
-        ranks.on_rank_zero(lambda: shutil.rmtree(self._folder, ignore_errors=True))
+        ranks.on_rank_zero(self._remove_weights)
 
     def submit(self, requests: Sequence[Request], rules: SamplingRules) -> Future[list[list[Completion]]]:
         """With the weights that were published last."""
@@ -113,7 +117,7 @@ class ServerSampler:
         if not pool.admitted:
             raise UserError(f"rl.server: no server could be checked: {'; '.join(pool.down.values())}")
         if earlier and earlier != weights and self._ranks.is_first:
-            shutil.rmtree(earlier.folder, ignore_errors=True)
+            self._remove_weights(earlier.folder.name)
 
     def shortest_limit(self) -> float:
         """On the first rank: of the servers' limits on a sequence's length."""
@@ -124,7 +128,13 @@ class ServerSampler:
             future.cancel()
         in_background(self._pool.close()).result()
         if self._ranks.is_first:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._remove_weights()
+
+    def _remove_weights(self, label: str | None = None) -> None:
+        """Remove one version, or all that any launch has left."""
+        with suppress(OSError):
+            written = rf"{label or _LABEL}/({_WEIGHT_FILES})"
+            remove_matching(Folder.at(self._folder), written if label else rf"{written}|sending\.lock")
 
     def _on_first_rank(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         async def result() -> T | None:
