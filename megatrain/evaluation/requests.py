@@ -94,6 +94,7 @@ class Answerer:
             groups = [
                 Group(_ids(pairs[places[0]][0]), [_ids(pairs[at][1]) for at in places]) for places in batch
             ]
+            groups = [part for group in groups for part in self.model.sharing_a_prompt(group)]
             packed = pack_for_scoring(groups or [_FILLER], self.mesh.device, shares_context)
             log_probs_N, is_likeliest_N = (
                 each.cpu().numpy() for each in self.engine.infer(partial(self.model.grade, packed))

@@ -25,6 +25,7 @@ from megatrain.kernels.packing import Group, Image, Packed, pack_groups, to_devi
 from megatrain.models.hf.architecture import base_model
 from megatrain.models.hf.images import image_inputs, packed_positions
 from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
+from megatrain.models.hf.rotary_scaling import LengthScaling, positions_before_padding
 from megatrain.models.lora import as_one_product
 from megatrain.models.routing import Routing
 
@@ -83,6 +84,7 @@ class LanguageModel:
         self.routing: Routing | None = None
         self._config = model.config.get_text_config()
         self._backbone = base_model(model)
+        self.scaling = LengthScaling(model)
         if path.uses_our_attention:
             self._config._attn_implementation = PACKED_ATTENTION
             prepare_for_packing(self._backbone)
@@ -94,9 +96,20 @@ class LanguageModel:
     ) -> Packed:
         """With each prompt computed once, where the model allows it. `images` are each prompt's."""
         shares = self.path.isolation == "packed"
-        copies = (1 if shares else len(group.answers) for group in groups)
+        parted = [self.sharing_a_prompt(group) for group in groups]
+        copies = (
+            len(parts if shares else group.answers) for group, parts in zip(groups, parted, strict=True)
+        )
         ordered = [image for own, count in zip(images, copies, strict=False) for image in [*own] * count]
-        return replace(pack_groups(groups, device, shares), images=ordered)
+        packed = pack_groups([part for parts in parted for part in parts], device, shares)
+        return replace(packed, images=ordered)
+
+    def sharing_a_prompt(self, group: Group) -> list[Group]:
+        """The group, or each answer alone where its length decides how the prompt's positions are scaled."""
+        prompt, answers, masks = group
+        if not self.scaling.affects(len(prompt) + max(map(len, answers), default=0)):
+            return [group]
+        return [Group(prompt, [each], masks and [masks[index]]) for index, each in enumerate(answers)]
 
     def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> dict[str, Tensor]:
         """The loss summed over targets; and where it has further terms, each part before weighting.
@@ -183,8 +196,10 @@ class LanguageModel:
             lengths = [segment.end - segment.start for segment in packed.segments]
             ids = nn.utils.rnn.pad_sequence(list(packed.input_ids_T.split(lengths)), batch_first=True)
             real = np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
-            images = image_inputs(self.model, packed.images, ids) if packed.images else {}
-            return {"input_ids": ids, **images}, to_device(real, ids.device)
+            more = image_inputs(self.model, packed.images, ids) if packed.images else {}
+            if self.scaling.affects(max(lengths)):
+                more["position_ids"] = positions_before_padding(to_device(lengths, ids.device), max(lengths))
+            return {"input_ids": ids, **more}, to_device(real, ids.device)
         # With an attention mask, even of ones, transformers would let the documents see each other.
         inputs: dict[str, Any] = {
             "input_ids": packed.input_ids_T[None],

@@ -25,6 +25,8 @@ class _Tap:
     def __init__(self, mixture: Mixture) -> None:
         assert mixture.router is not None
         self.is_open = False
+        # Zaya's router has one more choice, to skip the experts, and hands it on as expert 0 at weight 0.
+        self._skip = getattr(mixture.router, "num_router_classes", 0) - 1
         self.chosen_TK: Tensor | None = None
         self.logits_TX: Tensor | None = None
         mixture.experts.register_forward_pre_hook(self._see_choices)
@@ -32,7 +34,9 @@ class _Tap:
 
     def _see_choices(self, _: Any, inputs: tuple[Tensor, ...]) -> None:
         if self.is_open:
-            self.chosen_TK = inputs[1]
+            self.chosen_TK = (
+                inputs[1] if self._skip < 0 else inputs[1].masked_fill(inputs[2] == 0, self._skip)
+            )
 
     def _see_logits(self, _: Any, inputs: Any, output: Any) -> None:
         if self.is_open:

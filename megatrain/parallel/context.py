@@ -3,7 +3,6 @@
 Shapes: T tokens of this rank, S of all context ranks, H query heads, K key-value heads, D head size.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -106,22 +105,6 @@ def _by_rank(heads_THD: Tensor, shares: list[range]) -> list[Tensor]:
     sizes = {share.start: len(share) for share in shares}
     parts = dict(zip(sizes, heads_THD.split(list(sizes.values()), 1), strict=True))
     return [parts[share.start].flatten(1) for share in shares]
-
-
-def rotate_as_in_the_whole(model: nn.Module, last_position: Callable[[], Tensor]) -> None:
-    """Some rotary scalings depend on the largest position, which another rank may hold."""
-
-    def with_last_position(forward: Callable[..., Any]) -> Callable[..., Any]:
-        def rotary_forward(hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-            last = last_position().expand(*position_ids.shape[:-1], 1)
-            angles = forward(hidden, torch.cat([position_ids, last], -1), *args, **kwargs)
-            return angles[:, :-1] if torch.is_tensor(angles) else tuple(part[:, :-1] for part in angles)
-
-        return rotary_forward
-
-    for module in model.modules():
-        if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-            module.forward = with_last_position(module.forward)
 
 
 AttentionInterface.register(CONTEXT_ATTENTION, context_attention)

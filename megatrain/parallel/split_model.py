@@ -14,7 +14,7 @@ from megatrain.kernels.fused_loss import Head, Vocabulary
 from megatrain.kernels.packing import Packed, to_device
 from megatrain.models.language_model import AtTargets, LanguageModel
 from megatrain.parallel.collectives import Peers, add_results, all_gather
-from megatrain.parallel.context import CONTEXT_ATTENTION, padded_to_divide, rotate_as_in_the_whole
+from megatrain.parallel.context import CONTEXT_ATTENTION, padded_to_divide
 from megatrain.parallel.heads import deal
 from megatrain.parallel.stages import Stages
 
@@ -46,11 +46,9 @@ class SplitLanguageModel(LanguageModel):
             Peers.of, (mesh.context, mesh.tensor, mesh.sequence)
         )
         self._own_ids = deal(vocabulary, mesh.tensor.size)[mesh.tensor.rank]
-        self._positions_T = torch.zeros(1)
         self._is_idle = False
         if mesh.context.size > 1:
             self._config._attn_implementation = CONTEXT_ATTENTION
-            rotate_as_in_the_whole(self.model, lambda: self._positions_T.max())
 
     def logits(self, packed: Packed) -> Tensor:
         at = self._at_targets(packed, self.path.fused_head)
@@ -107,13 +105,14 @@ class SplitLanguageModel(LanguageModel):
 
     def _run_split(self, packed: Packed, backbone: bool) -> tuple[Tensor | None, Tensor | None]:
         """The output at this rank's tokens, and the routers' sums over them; None before the last stage."""
-        padded = padded_to_divide(packed, self._sequence.size)
+        padded, context = padded_to_divide(packed, self._sequence.size), self._context
         tokens = len(padded.input_ids_T) // self._sequence.size
         held = slice(self._sequence.rank * tokens, (self._sequence.rank + 1) * tokens)
         routing = self.routing if self.routing and any(self.routing.weights.values()) else None
 
         def forward(is_last: bool) -> list[Tensor]:
-            output_TX, sums = self._run(padded, backbone or not is_last, held)
+            with self.scaling.on_a_part(padded.position_ids_T[None], context.rank, context.size):
+                output_TX, sums = self._run(padded, backbone or not is_last, held)
             return [output_TX, sums] if routing and sums is not None else [output_TX]
 
         if self.stages is None:
@@ -128,7 +127,7 @@ class SplitLanguageModel(LanguageModel):
     def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
         inputs, real_tokens = super()._inputs(packed)
         if self._context.size > 1:
-            self._positions_T, inputs["context"] = packed.position_ids_T, self._context
+            inputs["context"] = self._context
             for key in ("input_ids", "position_ids"):
                 inputs[key] = inputs[key].chunk(self._context.size, 1)[self._context.rank]
         return inputs, real_tokens

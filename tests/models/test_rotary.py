@@ -83,3 +83,11 @@ def test_stating_more_positions_never_changes_the_model(scaling):
         (False, 16) if scaling["rope_type"] == "dynamic" else (True, 40)
     )
     assert torch.equal(logits(config), before)
+
+
+@pytest.mark.parametrize("config", [tf.LlamaConfig(max_position_embeddings=128), tf.Gemma3Config()])
+def test_the_original_length_is_the_trained_one_also_where_the_new_length_is_stated(config):
+    trained = config.get_text_config().max_position_embeddings
+    overrides = {"rope_scaling": {"type": "yarn", "factor": 4}, "max_position_embeddings": 4 * trained}
+    parameters = with_overrides(config, overrides).get_text_config().rope_parameters
+    assert parameters.get("full_attention", parameters)["original_max_position_embeddings"] == trained

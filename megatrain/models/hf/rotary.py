@@ -40,6 +40,7 @@ def with_rotary_changes(config: PreTrainedConfig, changes: dict[str, Any]) -> di
                     by_kind[kind] = shared | by_kind.get(kind, {})
             for kind, each in by_kind.items():
                 _rescale(parameters[kind] if kind else parameters, each, replaces=key == "rope_scaling")
+                _keep_trained_length(parameters[kind] if kind else parameters, config)
         elif places := _places(config, {key: _MARK}, _MARK):
             for kind, name in places:
                 (parameters[kind] if kind else parameters)[name] = changes[key]
@@ -80,6 +81,12 @@ def _rescale(parameters: dict[str, Any], given: dict[str, Any], replaces: bool) 
         for key in _SCALING_KEYS if replaces or kind == "default" else ["type"]:
             parameters.pop(key, None)
     parameters.update({key: value for key, value in given.items() if key != "type"}, rope_type=kind)
+
+
+def _keep_trained_length(parameters: dict[str, Any], config: PreTrainedConfig) -> None:
+    """`transformers` would take `max_position_embeddings`, which an override may have raised."""
+    if parameters["rope_type"] in ("yarn", "longrope", "llama3"):
+        parameters.setdefault("original_max_position_embeddings", config.max_position_embeddings)
 
 
 def raise_position_count(text: PreTrainedConfig, positions: int) -> bool:
