@@ -21,13 +21,30 @@ _ADVICE = "log in with `hf auth login` or HF_TOKEN, with a token that may write 
 
 
 def upload(checkpoint: Checkpoint, repository: str, export: Callable[[Path], None], public: bool) -> None:
-    """`export` writes the model to a new folder. It runs once the Hub has accepted the repository."""
+    """`export` writes the model to a new folder. Nothing is created on the Hub until that has succeeded."""
     try:
         validate_repo_id(repository)
     except HFValidationError:
         repository = ""
     if "/" not in repository:
         raise UserError("name the repository as hf://USER/NAME")
+    with tempfile.TemporaryDirectory(prefix="megatrain-") as temporary:
+        export(folder := Path(temporary, "model"))
+        if is_adapter := (folder / ADAPTER_CONFIG).exists():
+            _forget_local_base(folder / ADAPTER_CONFIG)
+        card = model_card(checkpoint, repository.partition("/")[2], is_adapter)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        api = _open_repository(repository, public)
+        with storage_errors(f"upload to hf://{repository}", _ADVICE):
+            api.upload_folder(
+                repo_id=repository,
+                folder_path=folder,
+                delete_patterns=_STALE,
+                commit_message="Upload the model",
+            )
+
+
+def _open_repository(repository: str, public: bool) -> HfApi:
     api = HfApi()
     with storage_errors(f"create hf://{repository}", _ADVICE):
         api.create_repo(repository, private=not public, exist_ok=True)
@@ -36,19 +53,7 @@ def upload(checkpoint: Checkpoint, repository: str, export: Callable[[Path], Non
         raise UserError(f"hf://{repository} exists and is public; pass --public to upload to it")
     if public and not is_public:
         raise UserError(f"hf://{repository} exists and is private; drop --public, or change that on the Hub")
-    with tempfile.TemporaryDirectory(prefix="megatrain-") as temporary:
-        export(folder := Path(temporary, "model"))
-        if is_adapter := (folder / ADAPTER_CONFIG).exists():
-            _forget_local_base(folder / ADAPTER_CONFIG)
-        card = model_card(checkpoint, repository.partition("/")[2], is_adapter)
-        (folder / "README.md").write_text(card, encoding="utf-8")
-        with storage_errors(f"upload to hf://{repository}", _ADVICE):
-            api.upload_folder(
-                repo_id=repository,
-                folder_path=folder,
-                delete_patterns=_STALE,
-                commit_message="Upload the model",
-            )
+    return api
 
 
 def _forget_local_base(path: Path) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatrain.cli.main import say
 from megatrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def export(arguments: list[str]) -> None:
         upload(checkpoint, options.out.removeprefix("hf://").rstrip("/"), write, options.public)
     else:
         write(out)
-    print(f"Exported {checkpoint.path} to {out}")
+    say(f"Exported {checkpoint.path} to {out}")
 
 
 def import_(arguments: list[str]) -> None:
@@ -71,7 +72,7 @@ def import_(arguments: list[str]) -> None:
     import_checkpoint(source, out, options.model or str(source), options.revision, options.trust_remote_code)
     state = Checkpoint.open(out).state
     moments = "with Adam's moments" if "optimizer" in state else "weights only: it has no Adam moments"
-    print(f"Imported step {state['progress']['step']} of {source} to {out}, {moments}")
+    say(f"Imported step {state['progress']['step']} of {source} to {out}, {moments}")
 
 
 def average(arguments: list[str]) -> None:
@@ -86,7 +87,7 @@ def average(arguments: list[str]) -> None:
     from megatrain.checkpoint.average import average_checkpoints
 
     average_checkpoints(checkpoints, out, options.trust_remote_code, options.allow_pickle)
-    print(f"Averaged {len(checkpoints)} checkpoints into {out}")
+    say(f"Averaged {len(checkpoints)} checkpoints into {out}")
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloa
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import PeerFailure, Ranks, describe
 from megatrain.distributed.mesh import Mesh
-from megatrain.errors import UserError
+from megatrain.errors import UserError, shown
 from megatrain.learning.learner import MicroBatchLimits
 from megatrain.monitor.run_folder import RunFolder
 
@@ -52,9 +53,10 @@ def record_failure(
         )
     elif not isinstance(error, UserError | PeerFailure):
         reason = f"rank {ranks.rank}: {reason}" if ranks.size > 1 else reason
-        traceback.print_exception(error)
+        trace = shown("".join(traceback.format_exception(error)))
+        sys.stderr.write(trace)
         with suppress(OSError, UserError), folder.log_file().open("a") as log:
-            traceback.print_exception(error, file=log)
+            log.write(trace)
     reason = f"{reason}\n{advice}" if advice else reason
     logger.error("%s", reason, extra={"file_only": True})
     with suppress(UserError):

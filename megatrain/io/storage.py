@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from megatrain.config.checkpoint import refuse_credentials
-from megatrain.errors import UserError, one_line
+from megatrain.errors import REDACTED, UserError, one_line, without_secrets
 
 T = TypeVar("T")
 
@@ -37,13 +37,12 @@ pending_reads: dict[int, str] = {}
 
 def shown_path(path: str) -> str:
     """A path for messages, without the password or signature that a URL may carry."""
-    path = re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", path)
+    path = without_secrets(path).replace(f"://{REDACTED}@", "://")
     return one_line(path.partition("?")[0] if path.startswith(("http://", "https://")) else path)
 
 
 def describe(error: BaseException) -> str:
-    text = re.sub(r"https?://[^\s'\"]+", lambda url: shown_path(url[0]), str(error))
-    return one_line(f"{type(error).__name__}: {text}"[:500])
+    return one_line(without_secrets(f"{type(error).__name__}: {error}")[:500])
 
 
 @contextlib.contextmanager
@@ -54,13 +53,15 @@ def storage_errors(action: str, advice: str = "") -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"can't {action}: {describe(error)}{advice and f'. {advice}'}") from error
+        raise UserError(f"can't {action}: {describe(error)}{advice and f'. {advice}'}") from None
 
 
 def open_file_system(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, and the path within it."""
     import fsspec
 
+    if re.search(rf"[/=?&]{REDACTED}(@|&|$)", url):
+        raise UserError(f"{url}: a run stores no password or signature, so give the whole URL again")
     with storage_errors(f"open {shown_path(url)}"):
         if url.startswith(("http://", "https://")):
             from aiohttp import ClientTimeout
@@ -79,7 +80,7 @@ def with_retries(action: Callable[[], T], name: str, retries: int | None = None)
         raise
     except Exception as error:  # each file system raises its own client's errors
         cause = describe(error.__cause__ or error)
-        raise UserError(f"can't read {name}: {cause}. Check the address and your access.") from error
+        raise UserError(f"can't read {name}: {cause}. Check the address and your access.") from None
 
 
 def retried(

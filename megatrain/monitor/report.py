@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from plotly.offline import get_plotlyjs
 
 from megatrain.config.loading import flatten
-from megatrain.errors import UserError, printable
+from megatrain.errors import UserError, printable, without_secrets
 from megatrain.io.owned import write_page
 from megatrain.monitor.records import BENCHMARK, EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
 from megatrain.monitor.run_folder import RunFolder
@@ -79,7 +79,9 @@ def read_history(name: str, path: Path) -> History:
             samples.clear()
         samples.append(record)
     folder = RunFolder(str(path))
-    return History(name, folder.status(), folder.config(), dict(series), samples, _expert_loads(path))
+    # An older run's folder may hold secrets.
+    status, config, samples = without_secrets([folder.status(), folder.config(), samples])
+    return History(name, status, config, dict(series), samples, _expert_loads(path))
 
 
 def _expert_loads(path: Path) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 
 import yaml
 
-from megatrain.errors import UserError, listed
+from megatrain.errors import UserError, listed, without_secrets
 from megatrain.io.owned import RECORD, OwnedFolder, move, set_aside, unused_path
 from megatrain.io.storage import Folder
 from megatrain.monitor.records import is_number
@@ -74,7 +74,8 @@ class RunFolder:
 
     def write_status(self, state: State, step: int, reason: str | None = None) -> None:
         self.replace(
-            "status.json", json.dumps({"status": state, "step": step, "reason": reason}, indent=2) + "\n"
+            "status.json",
+            json.dumps({"status": state, "step": step, "reason": without_secrets(reason)}, indent=2) + "\n",
         )
 
     def config(self) -> dict[str, Any]:
@@ -110,7 +111,9 @@ class RunFolder:
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         with self._writing(name):
-            self.owned.append(name, "".join(json.dumps(record) + "\n" for record in records).encode())
+            self.owned.append(
+                name, "".join(json.dumps(each) + "\n" for each in without_secrets([*records])).encode()
+            )
 
     def forget_after(self, name: str, step: int) -> None:
         """Drop the records of steps that will run again, and a last line that a kill cut short."""

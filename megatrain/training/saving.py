@@ -6,6 +6,7 @@ from typing import Any
 
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
+from megatrain.errors import without_secrets
 from megatrain.learning.task import Identity
 from megatrain.monitor.progress import Progress
 from megatrain.training.best import Best
@@ -69,7 +70,7 @@ class Saver:
             "reference": self._identity.reference,
             **self._constants,
             "config": self._config.model_dump(mode="json"),
-            "metadata": self._config.checkpoint.metadata,
+            "metadata": without_secrets(self._config.checkpoint.metadata),
             "eval_loss": eval_loss,
             "best_eval_loss": self._best_eval_loss,
             "best": self._best.state(),

@@ -97,7 +97,7 @@ def uploads(assets, tmp_path_factory):
     }
     threading.Thread(target=server.serve_forever, daemon=True).start()
     targets = ["local", "hf://me/model", "hf://me/adapter --adapter", "hf://me/shown --public"]
-    targets += ["hf://me/open", "hf://others/model", "hf://nameless"]
+    targets += ["hf://me/open", "hf://others/model", "hf://nameless", "hf://me/typo --dtype bf61"]
     commands = [[str(folder / "dpo"), *target.split()] for target in targets]
     variables = {
         "HF_ENDPOINT": server.url,
@@ -147,7 +147,7 @@ def test_no_path_or_secret_is_uploaded(uploads):
 def test_a_repository_is_private_unless_asked_and_refusals_name_the_cause(uploads):
     _, repositories, errors = uploads
     assert (repositories["me/adapter"]["private"], repositories["me/shown"]["private"]) == (True, False)
-    assert repositories["me/open"]["files"] == {}
+    assert repositories["me/open"]["files"] == {} and "me/typo" not in repositories
     for message in ("is public; pass --public", "can't create hf://others/model", "as hf://USER/NAME"):
         assert message in errors
 

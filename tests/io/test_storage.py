@@ -27,4 +27,4 @@ def test_only_a_failure_that_may_pass_is_tried_again(monkeypatch, error, retries
 def test_a_storage_error_shows_no_signature():
     with pytest.raises(UserError) as caught, storage.storage_errors("save"):
         raise OSError("refused: https://store.example/a?signature=secret")
-    assert str(caught.value) == "can't save: OSError: refused: https://store.example/a"
+    assert str(caught.value) == "can't save: OSError: refused: https://store.example/a?signature=REDACTED"
