@@ -7,7 +7,7 @@ import argparse
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -18,10 +18,6 @@ from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
 from megatrain.data.batch import TokenRow
 from megatrain.learning.runtime import Runtime
-from megatrain.models.hf.architecture import find_blocks, text_backbone
-from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.spec import ModelSpec
-from megatrain.parallel.splitting import split_model
 from megatrain.planning.models import starting_model
 from megatrain.tasks.pretrain import Pretrain
 from tools.fake_cuda import fake_cluster
@@ -33,26 +29,13 @@ class Traced(NamedTuple):
     waits: list[str]
 
 
-class Unchecked(Runtime):
-    """Without the checks at start-up, which compare values."""
-
-    def spec_of(self, task: Any) -> ModelSpec:
-        model = task.model()
-        blocks, forward = find_blocks(text_backbone(model)), LanguageModel(model, ForwardPath())
-        return self._specs.setdefault(id(task), ModelSpec(model, blocks, lambda _: iter(()), forward=forward))
-
-    def split(self, spec: ModelSpec) -> ModelSpec:
-        return split_model(spec, self.mesh, self.config, self.precision.working, check=False)
-
-
 def trace_step(config: Config, rank: int, ranks: int) -> Traced:
     """The run's first, from collating its rows to the update. A process can do it once."""
     config = config.model_copy(update={"compile": False})
     task = Pretrain().for_planning(config, starting_model(config, chat=False)[0])
     with fake_cluster(rank, ranks, min(8, ranks)) as (mesh, device):
         mesh = mesh.split(**config.parallel.degrees)
-        task.runtime = Unchecked(config, mesh)
-        learner = task.runtime.learner(task)
+        learner = Runtime.of(config, mesh, has_values=False).learner(task)
         positions = np.arange(config.data.seq_len)
         indices = list(range(mesh.data.rank, config.train.batch_size_at(1), mesh.data.size))
         rows = [TokenRow(np.zeros_like(positions), positions, positions > 0)] * len(indices)

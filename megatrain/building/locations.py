@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from huggingface_hub import constants
 
@@ -30,6 +29,15 @@ def locating_on_first_rank(config: Config, ranks: Ranks) -> Iterator[None]:
         yield
     finally:
         _locations.clear()
+
+
+@contextmanager
+def configured(configure: Callable[[Config], None], config: Config, ranks: Ranks) -> Iterator[None]:
+    """Collective. It configures a task, with its models looked up once and fixed until the block ends."""
+    with locating_on_first_rank(config, ranks):
+        models = [config.model.path, config.model.tokenizer, config.distill.teacher]
+        asking_hub_once(lambda: configure(config), models, ranks)
+        yield
 
 
 def located(path: str) -> str:
@@ -59,8 +67,12 @@ def asking_hub_once(work: Callable[[], object], paths: Iterable[str | None], ran
             retried(work, names[0], is_busy)
     with ranks.patiently():
         if not fills:
-            with patch.object(constants, "HF_HUB_OFFLINE", True):
+            # The Hub's client has no other switch that reaches every call which transformers makes.
+            constants.HF_HUB_OFFLINE = True
+            try:
                 work()
+            finally:
+                constants.HF_HUB_OFFLINE = False
 
 
 def _find(config: Config) -> dict[str, str]:

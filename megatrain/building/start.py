@@ -3,14 +3,15 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.building.source import ModelSource
@@ -21,7 +22,6 @@ from megatrain.config.schema import Config
 from megatrain.data.chat.encoder import ChatSetup, ConversationEncoder, prepare_chat_tokenizer
 from megatrain.data.images.processor import PROCESSOR_FILES, ImageProcessor, template_in
 from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
-from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
 from megatrain.io.storage import describe
 from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
@@ -29,9 +29,7 @@ from megatrain.models import lora
 from megatrain.models.hf.architecture import (
     adopt_special_tokens,
     build_model,
-    find_blocks,
     has_text_half,
-    initial_weights,
     is_dropout_key,
     is_tied,
     sees_images,
@@ -40,12 +38,10 @@ from megatrain.models.hf.architecture import (
     without_dropout,
 )
 from megatrain.models.hf.images import frozen_towers
-from megatrain.models.hf.path_check import choose_path, confirm_path, path_with_images
+from megatrain.models.hf.path_check import choose_path, path_with_images
 from megatrain.models.hf.rotary import raise_position_count
-from megatrain.models.hf.weight_files import owner_names
-from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.quantization import as_quantized, quantizable
-from megatrain.models.spec import DivisibleWeights, ModelSpec
+from megatrain.models.language_model import ForwardPath
+from megatrain.models.quantization import quantizable
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +57,7 @@ _INCIDENTAL = (
 
 
 class StartingModel:
-    """Making one loads no weights."""
+    """A model as a run meets it. Making one reads its config and its tokenizer, and no weights."""
 
     def __init__(
         self,
@@ -70,18 +66,19 @@ class StartingModel:
         source: ModelSource | None = None,
         tokenizes: bool = True,
         template: Any = None,
+        key: str = "model.path",
     ) -> None:
         """Without `tokenizes` it has the architecture alone, which is enough for a plan.
 
-        `template` is for a tokenizer that has no chat template.
+        `template` is for a tokenizer that has no chat template. `key` is the setting that names the model.
         """
-        self.config, self._own_template = config, template
+        self.config, self._own_template, self.key = config, template, key
         self.source = source or ModelSource.for_run(config)
         self.architecture = self.source.architecture()
         self._config_stops: Any = getattr(self.architecture.get_text_config(), "eos_token_id", None)
         self.tokenizer: Any = None
         self.chat: ChatSetup | None = None
-        self.has_new_tokens = False
+        self.has_new_tokens = self._has_grown_further_tables = False
         self._paths: dict[bool, ForwardPath] = {}
         self.images: ImageProcessor | None = None
         self.image_refusal: str | None = "this model doesn't take them"
@@ -135,7 +132,7 @@ class StartingModel:
         self._has_checked_images = True
         # Wide, so that a processor that tiles makes few tiles.
         pixels = np.random.default_rng(0).integers(256, size=(64, 320, 3), dtype=np.uint8)
-        construct, path = partial(self._plain, False), self._path_of(False, device)
+        construct, path = self._builder(False), self._path_of(False, device)
         try:
             image = self.images.process(Image.fromarray(pixels))
             agreeing = path_with_images(self.architecture, construct, path, image, device)
@@ -199,11 +196,9 @@ class StartingModel:
         changes = {"path": path, "from_scratch": False, "overrides": {}, "revision": None, "quantize": None}
         settings = main.config.model.model_copy(update=changes)
         config = main.config.model_copy(update={"model": settings, "images": type(main.config.images)()})
-        try:
+        with named_by(key):
             source, tokenizes = ModelSource(path, settings), main.tokenizer is not None
-            other = cls(config, main.chat is not None, source, tokenizes, main._own_template)
-        except UserError as error:
-            raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
+            other = cls(config, main.chat is not None, source, tokenizes, main._own_template, key)
         if tokenizes and (tokens := other._tokens_unlike(main.tokenizer.get_vocab())):
             raise UserError(
                 f"{key}: {path} has another vocabulary than the model being trained, differing in "
@@ -264,7 +259,7 @@ class StartingModel:
             )
             self.source = self.source.without_adapter()
         if "lora" in saved:
-            model = self._plain(scalar_head="score.weight" in checkpoint.weight_shapes())
+            model = self.construct(scalar_head="score.weight" in checkpoint.weight_shapes())
             embeddings = _name_of(model, model.get_input_embeddings())
             self.has_new_tokens |= embeddings in set(map(lora.name_in_base, checkpoint.weight_shapes()))
             if "tower" not in saved and (towers := frozen_towers(model, "frozen")):  # Older runs did.
@@ -275,7 +270,7 @@ class StartingModel:
         whole = self.architecture
         if whole.get_text_config() is whole and not whole.is_encoder_decoder:
             return
-        model = self._plain(scalar_head)
+        model = self.construct(scalar_head)
         if model.config.get_text_config() is model.config and not model.config.is_encoder_decoder:
             logger.warning(
                 "Only the text decoder of this %s model is trained and saved. The result will be a %s, "
@@ -303,13 +298,13 @@ class StartingModel:
         )
 
     def _untrained_tokens(self) -> list[str]:
-        """Of those that end a turn or that `chat.special_tokens` names."""
+        """The tokens that end a turn or are in `chat.special_tokens`, and that were never a target."""
         if not (self.chat and self.source.has_weights):
             return []
         ends = self.chat.stop_token_ids
         ids = [each for each in ends if each != self.tokenizer.eos_token_id or each == ends[0]]
         ids += self.tokenizer.convert_tokens_to_ids(list(self.config.chat.special_tokens))
-        model = self._plain(scalar_head=False)
+        model = self.construct(scalar_head=False)
         head = _name_of(model, model.get_output_embeddings())
         weight = next((tensor for name, tensor in self.source.read(model, [str(head)]) if name == head), None)
         untrained = [] if weight is None else lora.untrained_rows(weight, sorted(set(ids)))
@@ -317,11 +312,11 @@ class StartingModel:
 
     def describe(self, scalar_head: bool) -> tuple[dict[str, Any], dict[str, bytes]]:
         """What a resume compares of the architecture, and the files of a Hugging Face folder."""
-        model = self._plain(scalar_head)
+        model = self.construct(scalar_head)
         files = self._files(model, scalar_head)
         described = json.loads(model.config.to_json_string(use_diff=False))
         if self.config.lora.rank:
-            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora, self._frozen_towers(model))
+            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora, self.frozen_towers(model))
         return {
             k: v for k, v in described.items() if not (k.endswith(_INCIDENTAL) or is_dropout_key(k))
         }, files
@@ -345,7 +340,7 @@ class StartingModel:
 
     @property
     def processor_files(self) -> dict[str, bytes]:
-        """As the run's result has them."""
+        """The image processor's files, as the run's result has them."""
         own = self.images.files if self.images else self._processor_files
         return {name: own[name] for name in PROCESSOR_FILES if name in own}
 
@@ -357,58 +352,43 @@ class StartingModel:
             else self.tokenizer.pad_token_id
         )
 
-    def meta_model(self, scalar_head: bool = False, dropout: bool = True, adapters: bool = True) -> Any:
-        """With LoRA if the run has it, unless `adapters` is off."""
-        model = self._plain(scalar_head, None if dropout else without_dropout(self.architecture))
-        embeddings = [
-            layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer
-        ]
-        trained = [model.score] if scalar_head else []
-        if adapters and self.config.lora.rank:
-            lora.add_adapters(model, self.config.lora, self._frozen_towers(model))
-            trained += embeddings if self.has_new_tokens else []
-        elif text_backbone(model) is not model.base_model:
-            model.requires_grad_(False)  # Text gives the other towers no gradient, only weight decay.
-            trained += [text_backbone(model), *embeddings]
-            if self.config.images.tower != "frozen" and (frozen := self._frozen_towers(model)):
-                trained += [each for name, each in model.named_parameters() if not frozen.fullmatch(name)]
-        for module in trained:
-            module.requires_grad_(True)
-        return model
+    def construct(self, scalar_head: bool = False, dropout: bool = True) -> Any:
+        """The architecture's own model, on the meta device."""
+        return self._builder(scalar_head)(
+            self.architecture if dropout else without_dropout(self.architecture)
+        )
 
-    def _frozen_towers(self, model: PreTrainedModel) -> re.Pattern[str] | None:
+    def _builder(self, scalar_head: bool) -> Callable[[PreTrainedConfig], Any]:
+        return partial(
+            build_model, scalar_head=scalar_head, trust_remote_code=self.config.model.trust_remote_code
+        )
+
+    def token_tables(self, model: PreTrainedModel) -> list[nn.Module]:
+        """The layers of one of its models that new tokens need to train."""
+        ends = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+        if not self._has_grown_further_tables:
+            return ends
+        tables = (each for each in text_backbone(model).modules() if isinstance(each, nn.Embedding))
+        return [*ends, *(each for each in tables if each.num_embeddings == len(self.tokenizer))]
+
+    def frozen_towers(self, model: PreTrainedModel) -> re.Pattern[str] | None:
         is_whole = sees_images(self.architecture) and not self._adapts_towers
         return frozen_towers(model, self.config.images.tower) if is_whole else None
 
     def _path_of(self, scalar_head: bool, device: torch.device) -> ForwardPath:
         if scalar_head not in self._paths:
             self._paths[scalar_head] = choose_path(
-                self.architecture, partial(self._plain, scalar_head), device, self.config.model.fast_path
+                self.architecture, self._builder(scalar_head), device, self.config.model.fast_path
             )
         return self._paths[scalar_head]
 
-    def spec(self, model: PreTrainedModel, device: torch.device, changed: bool = False) -> ModelSpec:
-        """One of its meta models, with the starting weights and the fastest forward pass that is right.
-
-        A model that a task may have `changed`, or that has adapters, is checked as it now is.
-        """
-        scalar_head = model.get_output_embeddings() is None
-        construct = partial(self._plain, scalar_head)
+    def forward_path(self, scalar_head: bool, device: torch.device) -> ForwardPath:
+        """The fastest forward pass that agrees with the architecture's own."""
         self.check_path_with_images(device)
-        shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        path = self._path_of(scalar_head, device)
-        if changed or any(map(lora.is_adapter, shapes)):
-            path = confirm_path(model, path, device)
-        whole, forward = partial(self._weights, construct, shapes, device), LanguageModel(model, path)
-        weights = DivisibleWeights(whole, partial(self._fill, construct), partial(self._drawn, construct))
-        blocks, quantized = find_blocks(text_backbone(model)), self.quantized_names(model)
-        towers = find_blocks(model.get_encoder("image")) if self.config.images.tower == "trained" else []
-        return ModelSpec(
-            model, blocks, weights, bool(self.chat), forward, quantized=quantized, tower_blocks=towers
-        )
+        return self._path_of(scalar_head, device)
 
     def quantized_names(self, model: PreTrainedModel) -> list[str]:
-        """Of one of its meta models. A reference is quantized like the policy, so that both start equal."""
+        """The weights to keep in 4 bits. A reference is quantized like its policy, so both start equal."""
         if not self.config.model.quantize:
             return []
         has_adapters = any(lora.is_adapter(name) for name, _ in model.named_parameters())
@@ -417,71 +397,23 @@ class StartingModel:
 
     def _check_quantization(self, scalar_head: bool) -> None:
         load_bitsandbytes()
-        weights = quantizable(self._plain(scalar_head))
+        weights = quantizable(self.construct(scalar_head))
         if not any(weights.values()):
             raise UserError(f"model.quantize: no matrix in the blocks has rows that divide by {BLOCK}")
         if unfit := [name for name, fits in weights.items() if not fits]:
             logger.warning("Not quantized, as their rows don't divide by %d: %s", BLOCK, listed(unfit))
 
-    def _plain(self, scalar_head: bool, architecture: PreTrainedConfig | None = None) -> PreTrainedModel:
-        return build_model(
-            architecture or self.architecture, scalar_head, self.config.model.trust_remote_code
-        )
 
-    def _weights(
-        self, construct: Any, shapes: dict[str, torch.Size], device: torch.device, names: Collection[str]
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        seed, meta_model = self.config.seed, construct()
-        owners = owner_names(meta_model)
-        magnitudes = {name: under for name in names if (under := lora.weight_under(name))}
-        for name in names:
-            if lora.is_adapter(name) and not lora.weight_under(name):
-                yield name, lora.initial_adapter(name, shapes[name], seed)
-        quantized = self.quantized_names(meta_model) if magnitudes else []
-        wanted = {lora.name_in_base(name): name for name in names if not lora.is_adapter(name)}
-        if self.source.has_weights:
-            needed = {*wanted, *(owners[weight] for weight in magnitudes.values())}
-            for plain, tensor in self.source.read(meta_model, needed):
-                for name in [name for name, under in magnitudes.items() if owners[under] == plain]:
-                    weight = self._fitted(plain, tensor, meta_model.get_parameter(plain).shape)
-                    weight = as_quantized(meta_model, plain, weight) if plain in quantized else weight
-                    layer = meta_model.get_submodule(magnitudes[name].removesuffix(".weight"))
-                    yield name, lora.initial_magnitudes(layer, weight).view(shapes[name])
-                if own := wanted.pop(plain, None):
-                    yield own, self._fitted(plain, tensor, shapes.get(own, tensor.shape))
-            if missing := [
-                plain for plain, name in wanted.items() if name in shapes and not plain.startswith("score.")
-            ]:
-                raise UserError(f"model.path: {self.config.model.path} has no weights for {listed(missing)}")
-        yield from (
-            (wanted[plain], tensor) for plain, tensor in initial_weights(meta_model, wanted, seed, device)
-        )
-
-    def _fill(self, construct: Any, shards: Mapping[str, Shard]) -> list[str]:
-        names = {lora.name_in_base(name): name for name in shards if not lora.is_adapter(name)}
-        filled = self.source.fill(construct(), {plain: shards[name] for plain, name in names.items()})
-        return [names[plain] for plain in filled]
-
-    def _drawn(self, construct: Any, names: Collection[str]) -> list[str]:
-        if self.source.has_weights:
-            return []
-        return [name for name, _ in construct().named_parameters() if name in names]
-
-    def _fitted(self, name: str, tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        if tensor.shape == shape:
-            return tensor
-        vocabulary = self.architecture.get_text_config().vocab_size
-        if tensor.shape[1:] != shape[1:] or not len(tensor) < shape[0] == vocabulary:
-            raise UserError(
-                f"model.path: {name} is {list(tensor.shape)} there, but the config needs {list(shape)}; "
-                "check model.overrides, or set model.from_scratch"
-            )
-        # New tokens start at the mean, which leaves the other tokens' probabilities almost as they were.
-        mean = tensor.float().mean(0, keepdim=True).to(tensor.dtype)
-        return torch.cat([tensor, mean.expand(vocabulary - len(tensor), *shape[1:])])
+@contextmanager
+def named_by(key: str) -> Iterator[None]:
+    """Errors about a model then name that setting, and not `model.path`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
 
 
 def _name_of(model: PreTrainedModel, layer: Any) -> str | None:
-    """Of the layer's weight; of a tied one, its first."""
+    """The name of the layer's weight. A tied weight goes by its first."""
     weight = getattr(layer, "weight", None)
     return next((name for name, parameter in model.named_parameters() if parameter is weight), None)

@@ -108,14 +108,14 @@ def _train(task: "Task | str", explicit: Settings, is_program: bool) -> "Outcome
 
 def _run(task: "Task", config: Config, is_program: bool) -> "Outcome":
     from megatrain.learning.language_task import LanguageTask
-    from megatrain.planning.automatic import fit_micro_batch, with_planned_splits
+    from megatrain.planning.automatic import planned_micro_batch, with_planned_splits
     from megatrain.running.run import run_task
 
     if config.resume == "never" and is_restart():
         config = config.model_copy(update={"resume": "auto"})
     if config.parallel.auto and isinstance(task, LanguageTask):
         config = with_planned_splits(task, config)
-    fit = partial(fit_micro_batch, task) if isinstance(task, LanguageTask) else None
+    fit = partial(planned_micro_batch, task) if isinstance(task, LanguageTask) else None
     return run_task(task, config, resume_command(config) if is_program else None, fit)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import TextStreamer
 
+from megatrain.building.build import language_spec, meta_model
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.config.chat import ChatConfig
@@ -51,7 +52,7 @@ class Writer:
         self._device = pick_device(self._config.device)
         allow_tf32(self._config.tf32, self._device)
         precision = resolve_precision(self._config.precision, self._device, has_bf16(self._device))
-        spec = self._text.spec(self._text.meta_model(dropout=False), self._device)
+        spec = language_spec(meta_model(self._text, dropout=False), self._text, self._device)
         self._model, module = spec.forward, spec.module.requires_grad_(False).eval()
         parameters, buffers = dict(module.named_parameters()), persistent_buffers(module)
         for name, values in spec.weights(list(chain(parameters, buffers))):

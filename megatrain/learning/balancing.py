@@ -3,12 +3,13 @@
 import json
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from megatrain.building.setup import Setup
 from megatrain.config.schema import MoeConfig
 from megatrain.config.stages import Stage
 from megatrain.errors import UserError
@@ -18,9 +19,6 @@ from megatrain.models.routing import Routing, Rule
 from megatrain.monitor.progress import Progress, RunLength
 from megatrain.monitor.records import EXPERT_LOADS
 
-if TYPE_CHECKING:
-    from megatrain.learning.runtime import Runtime
-
 logger = logging.getLogger(__name__)
 
 _USUAL_WEIGHT = 0.01
@@ -29,36 +27,34 @@ _COLLAPSE_UPDATES, _COLLAPSE_SHARE = 50, 0.25
 
 
 def idle_shares(loads_LX: NDArray[np.int64]) -> NDArray[np.float64]:
-    """In each layer, of the experts that got under a tenth of the mean."""
+    """Each layer's share of experts that got under a tenth of the mean load."""
     return (loads_LX < loads_LX.mean(1, keepdims=True) / 10).mean(1)
 
 
 class Balancer:
     @classmethod
-    def of(cls, model: Any, stage: Stage, runtime: "Runtime") -> "Balancer | None":
-        """For a meta model, before an engine takes it. None if it has no router."""
+    def of(cls, model: Any, stage: Stage, setup: Setup) -> "Balancer | None":
+        """The balancer of a meta model that no engine has taken yet, or None if it has no router."""
         if mixtures := [each for each in find_mixtures(model) if each.router is not None]:
-            return cls(model, mixtures, stage, runtime)
-        if runtime.folder and runtime.config.moe != MoeConfig():
+            return cls(model, mixtures, stage, setup)
+        if setup.folder and setup.config.moe != MoeConfig():
             raise UserError(f"moe: {type(model).__name__} has no routed experts that these settings act on")
-        if runtime.mesh.expert.size > 1:
-            raise UserError(f"parallel.expert: {type(model).__name__} has no routed experts to share out")
-        if runtime.folder and has_routers(model):
+        if setup.folder and has_routers(model):
             logger.warning(
                 "%s routes tokens in its own way, so nothing evens out its experts' loads or logs them.",
                 type(model).__name__,
             )
         return None
 
-    def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, runtime: "Runtime") -> None:
-        self._mixtures, self._runtime, self._config = mixtures, runtime, runtime.config.moe
-        self._resumed = runtime.resumed.state if runtime.resumed else {}
+    def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, setup: Setup) -> None:
+        self._mixtures, self._setup, self._config = mixtures, setup, setup.config.moe
+        self._resumed = setup.resumed.state if setup.resumed else {}
         self._has_bias = all(each.bias for each in mixtures)
         self._can_add_loss = "moe.z_loss" not in stage.refused
         own_weight, config = own_balancing_weight(model), self._config
         self.rule: Rule = self._automatic(stage, own_weight) if config.balance == "auto" else config.balance
         self._weight = config.loss_weight or own_weight or _USUAL_WEIGHT
-        self.routing = Routing(mixtures, self.rule, self._weight, config.z_loss, runtime.mesh.device)
+        self.routing = Routing(mixtures, self.rule, self._weight, config.z_loss, setup.mesh.device)
         if self.rule == "bias":
             _keep_biases_as_buffers(mixtures)
         self._loads_LX = torch.zeros(self.routing.loads_LX.shape, dtype=torch.int64)
@@ -66,7 +62,7 @@ class Balancer:
         self._earlier_loads = self._resumed.get("moe", {}).get("loads")
         if self._earlier_loads:
             self._take_shares(np.array(self._earlier_loads))
-        if runtime.folder:
+        if setup.folder:
             self._check_rule(type(model).__name__, stage)
             logger.info("%s", self._description())
             if own_weight and not self._can_add_loss:
@@ -75,13 +71,12 @@ class Balancer:
                     "which is a term of pretraining and SFT only.",
                     own_weight,
                 )
-            runtime.after_step.append(self._record_loads)
 
     def _automatic(self, stage: Stage, own_weight: float) -> Rule:
         if rule := self._resumed.get("moe", {}).get("rule"):
             return rule
         began_without_rule = "config" in self._resumed
-        can_move_bias = self._has_bias and not self._runtime.config.lora.rank
+        can_move_bias = self._has_bias and not self._setup.config.lora.rank
         if stage.name == "pretrain" and can_move_bias and not began_without_rule:
             return "bias"
         return "row" if own_weight and self._can_add_loss else "none"
@@ -90,7 +85,7 @@ class Balancer:
         config, adds_loss = self._config, self.rule in ("batch", "row")
         if self.rule == "bias" and not self._has_bias:
             raise UserError(f"moe.balance: {model} has no routing bias to move; use batch, row or none")
-        if self.rule == "bias" and self._runtime.config.lora.rank:
+        if self.rule == "bias" and self._setup.config.lora.rank:
             raise UserError(
                 "moe.balance: an adapter can't hold a changed routing bias; use batch, row or none"
             )
@@ -118,7 +113,7 @@ class Balancer:
 
     def collect(self) -> None:
         """Collective, before the step's loss is read: by then the loads have reached the host as well."""
-        loads_LX = self._runtime.mesh.world.all_reduce(self.routing.loads_LX)
+        loads_LX = self._setup.mesh.world.all_reduce(self.routing.loads_LX)
         self._loads_LX = loads_LX.to("cpu", non_blocking=True, copy=True)
         loads_LX.zero_()
 
@@ -132,11 +127,11 @@ class Balancer:
         }
 
     def after_update(self) -> None:
-        """Only after one that was applied."""
+        """It runs only after an update that was applied."""
         loads_LX = self._loads_LX.numpy()
         if self.rule == "bias":
             below_mean_LX = np.sign(loads_LX.sum(1, keepdims=True) - loads_LX * loads_LX.shape[1])
-            moves_LX = to_device(self._config.bias_rate * below_mean_LX, self._runtime.mesh.device).float()
+            moves_LX = to_device(self._config.bias_rate * below_mean_LX, self._setup.mesh.device).float()
             for mixture, move_X in zip(self._mixtures, moves_LX, strict=True):
                 assert mixture.bias is not None
                 getattr(*mixture.bias).add_(move_X)
@@ -150,7 +145,7 @@ class Balancer:
 
     def _take_shares(self, loads_LX: NDArray[np.int64]) -> None:
         shares_LX = loads_LX / loads_LX.sum(1, keepdims=True).clip(1)
-        self.routing.earlier_shares_LX = to_device(shares_LX.astype(np.float32), self._runtime.mesh.device)
+        self.routing.earlier_shares_LX = to_device(shares_LX.astype(np.float32), self._setup.mesh.device)
 
     def _watch_for_collapse(self, loads_LX: NDArray[np.int64]) -> None:
         self._recent_LX += loads_LX
@@ -172,19 +167,19 @@ class Balancer:
             return f"raise moe.bias_rate from {self._config.bias_rate:g}, or lower optim.lr"
         if self.rule == "batch":
             return f"raise moe.loss_weight from {self._weight:g}, or lower optim.lr"
-        if self._has_bias and not self._runtime.config.lora.rank:
+        if self._has_bias and not self._setup.config.lora.rank:
             return "set moe.balance: bias"
         return "set moe.balance: batch" if self._can_add_loss else "lower optim.lr"
 
-    def _record_loads(self, before: Progress, after: Progress, _: Any) -> None:
-        """The last logged step's alone: a large model has tens of thousands."""
-        runtime = self._runtime
-        length, loads_LX = RunLength(runtime.config.train), self._loads_LX.numpy()
-        is_due = length.is_due(runtime.config.log.every, before, after) or length.share(after.clock) >= 1
-        if is_due and runtime.folder and runtime.mesh.world.is_first and loads_LX.any(1).all():
+    def record_loads(self, before: Progress, after: Progress) -> None:
+        """It keeps only the last logged step's loads, since a large model has tens of thousands."""
+        setup = self._setup
+        length, loads_LX = RunLength(setup.config.train), self._loads_LX.numpy()
+        is_due = length.is_due(setup.config.log.every, before, after) or length.share(after.clock) >= 1
+        if is_due and setup.folder and setup.mesh.world.is_first and loads_LX.any(1).all():
             shares_LX = (loads_LX / loads_LX.mean(1, keepdims=True)).round(3).tolist()
             layers = dict(zip((each.name for each in self._mixtures), shares_LX, strict=True))
-            runtime.folder.replace(EXPERT_LOADS, json.dumps({"step": after.step, "layers": layers}) + "\n")
+            setup.folder.replace(EXPERT_LOADS, json.dumps({"step": after.step, "layers": layers}) + "\n")
 
 
 def _keep_biases_as_buffers(mixtures: list[Mixture]) -> None:

@@ -31,9 +31,12 @@ _BASE_TEMPERATURE = 0.7
 
 
 def call_hooks(
-    learner: Learner, runtime: Runtime, before: Progress, after: Progress, result: StepResult
+    learner: Learner[Task], runtime: Runtime, before: Progress, after: Progress, result: StepResult
 ) -> None:
     task, engine = learner.task, learner.engine
+    if learner.balancer:
+        learner.balancer.record_loads(before, after)
+    task.follow_logged_step(before, after)
     event = Event(
         step=after.step,
         epoch=after.epoch,
@@ -83,7 +86,7 @@ class PromptAnswers:
             settings.sample_tokens, tuple(model.stop_token_ids), 0 if model.chat else _BASE_TEMPERATURE
         )
 
-    def after_step(self, before: Progress, after: Progress, result: StepResult) -> None:
+    def after_step(self, before: Progress, after: Progress) -> None:
         runtime = self._runtime
         if not runtime.samples_are_due(before, after):
             return

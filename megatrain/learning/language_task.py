@@ -10,6 +10,8 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from torch import Tensor
 
+from megatrain.building.build import build, language_spec, meta_model
+from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
 from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
@@ -22,17 +24,19 @@ from megatrain.data.loaders import first_record
 from megatrain.data.stream.dealt import Prepare
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
+from megatrain.distributed.seeds import seed_generators
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError, listed
-from megatrain.inference.interface import Sampler
+from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.inference.samplers import GatheredSampler, LockstepSampler
 from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.packing import Packed, pack_rows
-from megatrain.learning.balancing import Balancer
 from megatrain.learning.hooks import PromptAnswers
-from megatrain.learning.learner import Learner
+from megatrain.learning.learner import Learner, weight_of
 from megatrain.learning.runtime import Runtime
-from megatrain.learning.task import Identity, RowSize, Task, weight_of
+from megatrain.learning.step import RowSize
+from megatrain.learning.task import Identity, Task
+from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
@@ -41,6 +45,7 @@ from megatrain.models.language_model import LanguageModel
 from megatrain.models.lora import adapters_off
 from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
+from megatrain.monitor.progress import Progress
 from megatrain.parallel.stages import results_on_last_stage
 
 logger = logging.getLogger(__name__)
@@ -66,7 +71,7 @@ class StepPlan:
     samples: bool = False
     """A step begins with the sampler that `rl` describes."""
     updates: int = 1
-    """Among which a step's rows are divided."""
+    """A step's rows are divided among so many updates."""
     epochs: int = 1
     scores_first: bool = False
     """Each trained model also runs once without gradients."""
@@ -76,26 +81,30 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class FrozenModel:
-    """Its methods are collective, and run outside the trained model's forward pass: in `collate`."""
+    """A model that only infers. Its methods are collective, and are called in `collate`, not in `loss`."""
 
     model: LanguageModel
     engine: Engine
     is_policy: bool = False
-    """With its adapters and its dropout off."""
+    """It is the trained model, run with its adapters and its dropout off."""
+
+    @classmethod
+    def of(cls, learner: Learner) -> Self:
+        """A trained model as it is just now."""
+        return cls(learner.model, learner.engine)
 
     def log_probs(self, batch: Packed, temperature: float = 1.0) -> Tensor:
         return self._infer(lambda: self.model.log_probs(batch, temperature))
 
-    def log_probs_for_loss(self, batch: Packed) -> Tensor:
-        """Zeros on a pipeline's earlier stages, which then needn't wait for the last."""
-        with results_on_last_stage(getattr(self.model, "stages", None)):
-            return self.log_probs(batch)
+    def values(self, batch: Packed) -> Tensor:
+        """A scalar head's output before each target."""
+        return self._infer(lambda: self.model.values(batch, batch.sources_N))
 
     def logits(self, batch: Packed) -> Tensor:
         return self._infer(lambda: self.model.logits(batch))
 
     def predict(self, batch: Packed) -> Prediction:
-        """For `divergence_loss`. It holds a copy of the output layer, and no logits."""
+        """The input of `divergence_loss`. It holds a copy of the output layer, and no logits."""
         return self._infer(lambda: self.model.predict(batch).copied())
 
     def _infer(self, compute: Callable[[], T]) -> T:
@@ -111,7 +120,7 @@ class LanguageTask(Task):
     chat = True
     """Rows go through the chat template."""
     dropout = True
-    """As the model's config has it; otherwise there is none."""
+    """Dropout is as the model's config has it. Otherwise there is none."""
     scalar_head = False
     takes_images = False
     """Records may have images, if the model takes them. They reach `loss` in its batch."""
@@ -119,14 +128,16 @@ class LanguageTask(Task):
     """`self.reference` is then the frozen starting model."""
     reports_bits_per_byte = False
     default_settings: Mapping[str, Any] = {}
-    """By dotted key, on top of SFT's."""
+    """The task's defaults by dotted key, on top of SFT's."""
     refused_settings: Mapping[str, str] = NO_Z_LOSS
     """Keys that the loss doesn't read, each with the reason."""
 
     config: Config
-    runtime: Runtime
+    runtime: Setup
+    forward: LanguageModel
     reference: FrozenModel
     frozen: dict[str, FrozenModel]
+    _prompt_answers: PromptAnswers | None = None
 
     def frozen_models(self) -> Mapping[str, str]:
         """Other models with the same tokenizer, as a teacher is: a path for each name in `self.frozen`."""
@@ -136,7 +147,7 @@ class LanguageTask(Task):
         return self.encode_conversation(record)
 
     def encode_conversation(self, record: Record, **extras: Any) -> Encoded[TokenRow]:
-        """As SFT would. Its `row` is None if no target is left, and otherwise has the `extras`."""
+        """The record as SFT encodes it. Its `row` has the `extras`, and is None if no target is left."""
         if not extras:
             return self.encoder.conversation(record)
         # Such a task reads fields of its own, and a false `label` may be what it trains on.
@@ -158,9 +169,15 @@ class LanguageTask(Task):
         images = [image for part in parts for image in part.images]
         return replace(pack_rows(parts, self.runtime.mesh.device), rows=rows, images=images)
 
+    def with_reference(self, batch: Packed) -> tuple[Packed, Tensor]:
+        """A micro-batch for `loss`, with the reference's log-probabilities, which nothing else may read."""
+        # A pipeline's earlier stages compute no loss, so they take zeros and needn't wait for the last.
+        with results_on_last_stage(getattr(self.reference.model, "stages", None)):
+            return batch, self.reference.log_probs(batch)
+
     def model(self) -> Any:
         """The `transformers` model on the meta device, with its adapters."""
-        return self.start.meta_model(self.scalar_head, self.dropout)
+        return meta_model(self.start, self.scalar_head, self.dropout)
 
     def plan_step(self, rows: int) -> StepPlan:
         """`rows` is a rank's share of the global batch."""
@@ -221,7 +238,7 @@ class LanguageTask(Task):
 
     @property
     def policy_is_reference(self) -> bool:
-        """With its adapters off, where nothing else trains."""
+        """Where only adapters train, the model without them is its own reference."""
         return self.uses_reference and bool(self.config.lora.rank) and not self.start.has_new_tokens
 
     @property
@@ -254,24 +271,22 @@ class LanguageTask(Task):
             return 0
         return self._token_bytes.total(np.concatenate([row.input_ids[row.loss_mask] for row in rows]))
 
-    def identify_run(self, runtime: Runtime) -> Identity:
-        config, start, world = self.config, self.start, runtime.mesh.world
-        start.source.fetch_together(
-            world, bool(not runtime.resumed or config.lora.rank or self.uses_reference)
-        )
+    def identify_run(self, setup: Setup) -> Identity:
+        config, start, world = self.config, self.start, setup.mesh.world
+        start.source.fetch_together(world, bool(not setup.resumed or config.lora.rank or self.uses_reference))
         for each in self._frozen_starts.values():
             each.source.fetch_together(world)
         with world.together():
-            start.prepare_run(runtime.resumed, self.longest_sequence, self.scalar_head)
-            start.check_path_with_images(runtime.mesh.device)
+            start.prepare_run(setup.resumed, self.longest_sequence, self.scalar_head)
+            start.check_path_with_images(setup.mesh.device)
         architecture, files = start.describe(self.scalar_head)
         model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
         if config.images.tower != "frozen":
             model["tower"] = config.images.tower
         base = None
         if config.lora.rank or self.uses_reference:
-            if runtime.folder:
-                start.source = start.source.kept_in(runtime.folder.path / "base", world)
+            if setup.folder:
+                start.source = start.source.kept_in(setup.folder.path / "base", world)
             with world.together():
                 base = start.source.record()
             model["frozen weights"] = (
@@ -298,50 +313,52 @@ class LanguageTask(Task):
             model, data, files, base if config.lora.rank else None, None if config.lora.rank else base
         )
 
-    def build_model_spec(self, runtime: Runtime) -> ModelSpec:
-        device = runtime.mesh.device
-        spec = self.start.spec(self.model(), device, changed=type(self).model is not LanguageTask.model)
+    def build_model_spec(self, setup: Setup) -> ModelSpec:
+        seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.
+        changed = type(self).model is not LanguageTask.model
+        spec = language_spec(self.model(), self.start, setup.mesh.device, changed, setup.has_values)
         # A loss of the user's own may read what the forward pass doesn't.
-        is_built_in = type(self).loss.__module__.startswith("megatrain.")
-        unreached = unreached_parameters(spec.forward, device) if is_built_in and runtime.folder else []
+        if setup.folder and self.describe_stage() in STAGES.values():
+            self._warn_of_unreached(spec, setup)
+        self.runtime, self.flops = setup, FlopCounter.of(spec.module)
+        self._tower_flops = TowerFlops.of(spec.module) if self.start.images else None
+        self._token_bytes = TokenBytes(self.start.tokenizer)
+        return spec
+
+    def _warn_of_unreached(self, spec: ModelSpec, setup: Setup) -> None:
+        unreached = unreached_parameters(spec.forward, setup.mesh.device)
         towers = tower_parameters(spec.module) if self.config.images.tower != "frozen" else ()
         if unreached := [name for name in unreached if spec.module.get_parameter(name) not in towers]:
             logger.warning(
                 "No gradient reaches %s: the model's forward pass on text doesn't use them.",
                 listed(unreached),
             )
-        self.runtime, self.forward, self.flops = runtime, spec.forward, FlopCounter.of(spec.module)
-        self._tower_flops = TowerFlops.of(spec.module) if self.start.images else None
-        self._token_bytes = TokenBytes(self.start.tokenizer)
-        return spec
-
-    def split_model_spec(self, spec: ModelSpec) -> ModelSpec:
-        spec = self.runtime.split(spec)
-        self.forward = spec.forward
-        return spec
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         with runtime.mesh.world.together():
             for name in (name for name, each in self._frozen_starts.items() if not each.source.has_weights):
                 raise UserError(f"{name}: {self.frozen_models()[name]} has no weights; name a trained model")
-        spec = runtime.spec_of(self)
-        balancer = Balancer.of(spec.module, self.describe_stage(), runtime)
-        learner = runtime.learner(self)
-        if balancer:
-            learner.balancer, learner.model.routing = balancer, balancer.routing
+            if self.config.parallel.expert > 1:
+                _require_experts([self.start, *self._frozen_starts.values()])
+        learner = runtime.learner(self, stage=self.describe_stage())
+        self.forward = learner.model
         if prompts := self.config.log.prompts:
             # Decoding on the shards is slow but needs no memory for a whole model. A split one can't.
             sampler = self.sampler_of(learner, len(prompts), gathered=runtime.mesh.splits_model)
-            runtime.after_step.append(PromptAnswers(self.start, learner, runtime, sampler).after_step)
+            self._prompt_answers = PromptAnswers(self.start, learner, runtime, sampler)
         if self.policy_is_reference:
             self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)
         elif self.uses_reference:
-            self.reference = self._freeze(self.start)
-        self.frozen = {name: self._freeze(start) for name, start in self._frozen_starts.items()}
+            self.reference = _frozen(self.start, runtime)
+        self.frozen = {name: _frozen(start, runtime) for name, start in self._frozen_starts.items()}
         return {"": learner}
 
+    def follow_logged_step(self, before: Progress, after: Progress) -> None:
+        if self._prompt_answers:
+            self._prompt_answers.after_step(before, after)
+
     def build_sampler(self, learner: Learner) -> Sampler:
-        """The one that `rl.sampler` names."""
+        """The sampler that `rl.sampler` names."""
         rl = self.config.rl
         return self.sampler_of(learner, rl.max_sequences, gathered=rl.sampler != "sharded")
 
@@ -352,7 +369,23 @@ class LanguageTask(Task):
         pack_weights(twin.model, self.start.quantized_names(twin.model), self.runtime.precision.working)
         return GatheredSampler(twin, learner.engine, self.runtime.mesh, max_sequences)
 
-    def _freeze(self, start: StartingModel) -> FrozenModel:
-        spec = start.spec(start.meta_model(dropout=False, adapters=False), self.runtime.mesh.device)
-        spec = self.runtime.split(spec)
-        return FrozenModel(spec.forward, self.runtime.frozen(spec))
+    def sample_replies(
+        self, sampler: Sampler, requests: Sequence[Request], rules: SamplingRules
+    ) -> list[list[Completion]]:
+        """Collective. Ranks that read the same rows share the work, and each gets all the replies."""
+        replica = self.runtime.mesh.replica
+        own = sampler.sample(requests[replica.share_of(len(requests))], rules)
+        return [replies for part in replica.gather_objects(own) for replies in part]
+
+
+def _frozen(start: StartingModel, setup: Setup) -> FrozenModel:
+    model = meta_model(start, dropout=False, adapters=False)
+    built = build(language_spec(model, start, setup.mesh.device, has_values=setup.has_values), setup)
+    return FrozenModel(built.spec.forward, built.engine)
+
+
+def _require_experts(starts: Sequence[StartingModel]) -> None:
+    """One of a run's models must have experts to share out. A dense one stays whole on those ranks."""
+    models = [start.construct() for start in starts]
+    if not any(mixture.router is not None for model in models for mixture in find_mixtures(model)):
+        raise UserError(f"parallel.expert: {type(models[0]).__name__} has no routed experts to share out")

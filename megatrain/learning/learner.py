@@ -1,32 +1,35 @@
 """One model's update from a global batch, the same however ranks and micro-batches divide it."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from megatrain.building.build import Built
+from megatrain.building.setup import Setup
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config, ParallelConfig, TrainConfig
-from megatrain.data.batch import LoaderPlan
+from megatrain.data.batch import Loader, LoaderPlan
 from megatrain.data.collate import map_tensors
 from megatrain.data.loaders import eval_sets
-from megatrain.engines.engine import Engine
+from megatrain.distributed.shards import Box, Shard
+from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
 from megatrain.kernels.packing import to_device
 from megatrain.learning.balancing import Balancer
 from megatrain.learning.module_checks import ModuleChecks
-from megatrain.learning.task import GlobalBatch, SkipCheck, Step, StepResult, Task, weight_of
+from megatrain.learning.step import GlobalBatch, RowSize, SkipCheck, Step, StepResult
 from megatrain.models.plain import autocast
-from megatrain.models.spec import ModelSpec, Weights, evaluating
+from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.optim.optimizers import set_learning_rate
 from megatrain.parallel.stages import results_on_last_stage
-
-if TYPE_CHECKING:
-    from megatrain.learning.runtime import Runtime
 
 NOT_FINITE = "the gradient is not finite"
 _TAKEN_NAMES = (
@@ -34,9 +37,33 @@ _TAKEN_NAMES = (
     "weight",
 )
 AUTO_TOKENS = {"cpu": 4096, "cuda": 8192}
-"""In an automatic micro-batch. On a GPU, language tasks plan their own number."""
+"""The tokens in an automatic micro-batch. On a GPU, language tasks plan their own number."""
 # Its ranks then wait for less than a fifth of a step.
 _MICRO_BATCHES_PER_PIPELINE_RANK = 4
+
+
+class Objective(Protocol):
+    """The part of a `Task` that a learner calls."""
+
+    def build_model_spec(self, setup: Setup) -> ModelSpec: ...
+    def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]: ...
+    def weight(self, row: Any) -> int: ...
+    def measure_row(self, row: Any) -> RowSize: ...
+    def digest_row(self, row: Any) -> bytes: ...
+    def filler_row(self) -> Any: ...
+    def collate(self, rows: list[Any]) -> Any: ...
+    def loss(self, model: Any, batch: Any, step: Step) -> Tensor | Mapping[str, Tensor]: ...
+
+
+Own = TypeVar("Own", bound=Objective)
+
+
+def weight_of(task: Objective, row: Any) -> int:
+    weight = task.weight(row)
+    with suppress(TypeError):
+        if operator.index(weight) >= 0:
+            return operator.index(weight)
+    raise UserError(f"the task's weight() must return a whole number from 0 up, not {weight!r}")
 
 
 def is_automatic(config: TrainConfig) -> bool:
@@ -48,7 +75,7 @@ class MicroBatchLimits:
     rows: float = math.inf
     tokens: float = math.inf
     fewest: int = 1
-    """Micro-batches, where there are so many rows."""
+    """The least number of micro-batches, where there are so many rows."""
 
     @classmethod
     def of(cls, config: Config, auto_tokens: int) -> "MicroBatchLimits":
@@ -77,25 +104,27 @@ class MicroBatchLimits:
         return [*slices, slice(start, len(row_tokens))] if row_tokens else []
 
 
-class Learner:
+class Learner(Generic[Own]):
     """A task's model on an engine. Its public methods are collective."""
 
-    def __init__(self, task: Task, spec: ModelSpec, engine: Engine, runtime: "Runtime") -> None:
-        self.task, self.engine, self.limits = task, engine, runtime.micro_batch_limits()
-        self.initial_weights: Weights | None = spec.weights
-        """Until the shards have been filled."""
+    def __init__(
+        self, task: Own, built: Built, setup: Setup, limits: MicroBatchLimits, balancer: Balancer | None
+    ) -> None:
+        spec, self.engine, self._restores_frozen = built
+        self.task, self.limits, self.balancer = task, limits, balancer
         self.is_plain = spec.forward is None
         """No source holds a plain module's frozen weights, so checkpoints do."""
         self.model: Any = spec.module if self.is_plain else spec.forward
-        self.balancer: Balancer | None = None
-        self._runtime, self._mesh, self._part_names = runtime, runtime.mesh, ["loss"]
+        if balancer:
+            self.model.routing = balancer.routing
+        self._setup, self._mesh, self._part_names = setup, setup.mesh, ["loss"]
         self._stages = spec.stages
-        self._checks = ModuleChecks(spec, self._mesh.shard, runtime.first_step) if self.is_plain else None
+        self._checks = ModuleChecks(spec, self._mesh.shard, setup.first_step) if self.is_plain else None
         with self._mesh.world.together():
             self._filler = filler if (filler := task.filler_row()) is not None else self._first_row()
 
     def batch_of(self, rows: list[Any], indices: list[int], step: int) -> GlobalBatch:
-        """For rows that a task made itself."""
+        """A global batch of rows that the task made itself."""
         sizes = [self.task.measure_row(row) for row in rows]
         own = [sum(size.weight for size in sizes), len(self.limits.split([size.tokens for size in sizes]))]
         weights, counts = zip(*self._mesh.data.gather_integers(own), strict=True)
@@ -105,6 +134,42 @@ class Learner:
         """From a JSON value for each of this rank's rows, all ranks' values by their places, in order."""
         parts = self._mesh.data.gather(list(zip(batch.indices, values, strict=True)))
         return dict(sorted((pair for part in parts for pair in part), key=lambda pair: pair[0]))
+
+    def add_up(self, counts: Mapping[str, int]) -> dict[str, int]:
+        """From counts over this rank's rows, those over the global batch."""
+        return self._mesh.data.add_up(counts)
+
+    def restore_weights(self, checkpoint: Checkpoint, prefix: str) -> None:
+        """It loads what the builder has left to the resumed checkpoint, which must hold exactly that."""
+        shards, section = weight_shards(self.engine, self._restores_frozen), f"{prefix}model/"
+        with self._mesh.world.patiently():
+            checkpoint.load_into({section + name: shard for name, shard in shards.items()}, section)
+        self.engine.refresh()
+
+    def copy_weights(self) -> dict[str, Shard]:
+        """A copy on the CPU of this rank's part of all that training changes."""
+        return {
+            name: replace(
+                shard, boxes=tuple(Box(box.offsets, box.values.to("cpu", copy=True)) for box in shard.boxes)
+            )
+            for name, shard in weight_shards(self.engine).items()
+        }
+
+    @contextmanager
+    def with_weights(self, copy: Mapping[str, Shard]) -> Iterator[None]:
+        """Within the block, the model has the weights of an earlier `copy_weights`."""
+        own = self.copy_weights()
+        self._put_weights(copy)
+        try:
+            yield
+        finally:
+            self._put_weights(own)
+
+    def _put_weights(self, copy: Mapping[str, Shard]) -> None:
+        for name, live in weight_shards(self.engine).items():
+            for box, source in zip(live.boxes, copy[name].boxes, strict=True):
+                box.values.copy_(source.values)
+        self.engine.refresh()
 
     def train(self, batch: GlobalBatch, lr: float, skip_reason: SkipCheck) -> StepResult:
         assert self.engine.optimizer is not None
@@ -145,7 +210,7 @@ class Learner:
 
     def _micro_batches(self, batch: GlobalBatch, training: bool) -> Iterator[tuple[Any, Step, bool]]:
         """The agreed number on every rank, each with whether it is real or a filler."""
-        task, seed, device = self.task, self._runtime.config.seed, self._mesh.device
+        task, seed, device = self.task, self._setup.config.seed, self._mesh.device
         slices = self.limits.split([task.measure_row(row).tokens for row in batch.rows])
         for part in slices + [None] * (batch.micro_batches - len(slices)):
             rows, indices = (batch.rows[part], batch.indices[part]) if part else ([self._filler], [0])
@@ -162,7 +227,7 @@ class Learner:
         with ExitStack() as stack:
             if self._checks:
                 stack.enter_context(self._checks.same_block_calls(step.number))
-                stack.enter_context(autocast(self._mesh.device, self._runtime.precision.working))
+                stack.enter_context(autocast(self._mesh.device, self._setup.precision.working))
             named = _summed(self.task.loss(self.model, collated, step))
         is_counted = factor and (self._stages is None or self._stages.has_loss)
         for name, value in named.items() if is_counted else ():
@@ -184,8 +249,8 @@ class Learner:
 
     def _first_row(self) -> Any:
         """A rank may run a filler before it has been dealt any row, so it reads one for itself."""
-        config = self._runtime.config
-        data = config.data if self._runtime.folder else next(iter(eval_sets(config.data).values()))
+        config = self._setup.config
+        data = config.data if self._setup.folder else next(iter(eval_sets(config.data).values()))
         plan = LoaderPlan(config.seed, lambda _: 1, epochs=1)
         with closing(self.task.open_data_loader(data.model_copy(update={"queue_size": 1}), plan)) as loader:
             while not ((batch := next(loader)).rows and weight_of(self.task, batch.rows[0])):

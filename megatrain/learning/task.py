@@ -1,20 +1,18 @@
 """`Task`, which says what is trained, and what it is handed. It knows no engine and no layout."""
 
 import math
-import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from megatrain.building.setup import Setup
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
 from megatrain.config.stages import CUSTOM, Stage
@@ -23,59 +21,18 @@ from megatrain.data.collate import collate, digest
 from megatrain.data.loaders import open_record_loader
 from megatrain.data.stream.dealt import Prepare
 from megatrain.distributed.agreement import describe
-from megatrain.distributed.seeds import derive_seed
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
+from megatrain.learning.learner import Learner, weight_of
+from megatrain.learning.runtime import Runtime
+from megatrain.learning.step import GlobalBatch, RowSize, SkipCheck, Step, StepResult
 from megatrain.models.plain import construct_spec
 from megatrain.models.spec import ModelSpec
-
-if TYPE_CHECKING:
-    from megatrain.learning.learner import Learner
-    from megatrain.learning.runtime import Runtime
+from megatrain.monitor.progress import Progress
 
 _COUNT = "count of "
 # Each open loader has a thread, and a user's code needn't be safe for two.
 _ENCODING = threading.Lock()
-
-SkipCheck = Callable[[float], str | None]
-"""Takes a step's loss, and gives the reason to skip its update, if any."""
-
-
-class RowSize(NamedTuple):
-    weight: int
-    tokens: int
-    targets: int
-
-
-@dataclass(frozen=True)
-class GlobalBatch:
-    """This rank's rows of a step, and what all ranks have agreed on about the whole."""
-
-    step: int
-    rows: list[Any]
-    indices: list[int]
-    """Each row's place among all ranks' rows."""
-    weight: int
-    """Of all ranks' rows."""
-    micro_batches: int
-    """The most that any rank needs."""
-    origins: Sequence[str] = ()
-    """Where each row came from, for people to read."""
-    take_more: Callable[[], "GlobalBatch | None"] = lambda: None
-    """Collective. The data's next batch as a further part of this step; None where the data has ended."""
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float
-    skipped: str | None = None
-    """Why there was no update."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    generated_tokens: int = 0
-    """Tokens that the step made itself, over all ranks, on top of the batch's own."""
-    samples: Sequence[Mapping[str, Any]] = ()
-    """Examples of what the model wrote, which are recorded if the step is logged."""
 
 
 def count_of(name: str) -> str:
@@ -102,30 +59,8 @@ class Identity:
     """Where the frozen weights are, if the checkpoint leaves some out."""
     reference: dict[str, Any] | None = None
     """Where the reference model's weights are, if it has its own."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Step:
-    """When a loss is computed, and random numbers for its rows that are the same on every layout."""
-
-    number: int
-    """From 1. In an evaluation, the step after which it runs."""
-    training: bool
-    device: torch.device
-    _row_keys: Sequence[tuple[int | str, ...]] = field(repr=False)
-
-    def uniform(self, name: str, shape: Sequence[int] = ()) -> Tensor:
-        """`[rows, *shape]`, from 0 to below 1. Each name gives other numbers."""
-        return self._draw(name, lambda generator: generator.random(tuple(shape), np.float32))
-
-    def normal(self, name: str, shape: Sequence[int] = ()) -> Tensor:
-        """`[rows, *shape]`, from the standard normal distribution."""
-        return self._draw(name, lambda generator: generator.standard_normal(tuple(shape), np.float32))
-
-    def _draw(self, name: str, draw: Callable[[np.random.Generator], Any]) -> Tensor:
-        # Unlike PyTorch's, NumPy's first numbers don't depend on how many follow, and so not on padding.
-        rows = [draw(np.random.default_rng(derive_seed(*key, name))) for key in self._row_keys]
-        return torch.from_numpy(np.stack(rows)).to(self.device)
+    spec: ModelSpec | None = None
+    """The task's model, if it had to be constructed to be described."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,15 +114,15 @@ class Task(ABC):
         return next((list(each) for each in lists if isinstance(each, nn.ModuleList | nn.Sequential)), [])
 
     def on_step_end(self, event: Event) -> None:
-        """After each step, and after its evaluation and checkpoint."""
+        """It runs after each step, and after that step's evaluation and checkpoint."""
         return
 
     def on_epoch_end(self, event: Event) -> None:
-        """After the step that completes a pass over the data."""
+        """It runs after the step that completes a pass over the data."""
         return
 
     def sample(self, model: Any, event: Event) -> None:
-        """Every `log.sample_every`, on every rank alike: in evaluation mode, without gradients, seeded."""
+        """It runs every `log.sample_every` on every rank alike, seeded, in eval mode, without gradients."""
         return
 
     # What follows has long names, and `Task` no attributes, so as not to meet a subclass's own.
@@ -197,7 +132,7 @@ class Task(ABC):
         return CUSTOM
 
     def configure_run(self, config: Config) -> None:
-        """Given the resolved settings, before anything is built. It needs no other rank."""
+        """It is given the resolved settings before anything is built, and needs no other rank."""
         return
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
@@ -220,57 +155,51 @@ class Task(ABC):
         return None
 
     def count_row_flops(self, rows: Sequence[Any]) -> float | None:
-        """Of training on them; None if it isn't known."""
+        """The FLOPs of training on the rows, or None if they aren't known."""
         return None
 
     def count_target_bytes(self, rows: Sequence[Any]) -> int:
         """The length of the targets' text; 0 where the loss is no cross-entropy per target."""
         return 0
 
-    def build_model_spec(self, runtime: "Runtime") -> ModelSpec:
-        return construct_spec(self.model, self.blocks, runtime.config.seed, runtime.precision.working)
+    def build_model_spec(self, setup: Setup) -> ModelSpec:
+        return construct_spec(self.model, self.blocks, setup.config.seed, setup.precision.working)
 
-    def identify_run(self, runtime: "Runtime") -> Identity:
-        """Collective, and before any engine is made, so that a resume can be refused early."""
+    def identify_run(self, setup: Setup) -> Identity:
+        """Collective. It runs before any engine is made, so that a resume can be refused early."""
+        with setup.mesh.world.together():
+            spec = self.build_model_spec(setup)
         parameters = {
             name: f"{list(parameter.shape)}{'' if parameter.requires_grad else ' frozen'}"
-            for name, parameter in runtime.spec_of(self).module.named_parameters()
+            for name, parameter in spec.module.named_parameters()
         }
-        return Identity({"stage": CUSTOM.name, "parameters": parameters}, {})
+        return Identity({"stage": CUSTOM.name, "parameters": parameters}, {}, spec=spec)
 
-    def split_model_spec(self, spec: ModelSpec) -> ModelSpec:
-        """Collective. This rank's part of the model. A plain module is never split."""
-        return spec
-
-    def build_learners(self, runtime: "Runtime") -> dict[str, "Learner"]:
+    def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         """Collective. The trained models by their prefix in a checkpoint; the main one's is empty."""
         return {"": runtime.learner(self)}
 
     def train_global_batch(
-        self, learner: "Learner", batch: GlobalBatch, lr: float, skip_reason: SkipCheck
+        self, learner: Learner, batch: GlobalBatch, lr: float, skip_reason: SkipCheck
     ) -> StepResult:
-        """Collective. A step."""
+        """Collective. It takes one step."""
         return learner.train(batch, lr, skip_reason)
 
-    def score_global_batch(self, learner: "Learner", batch: GlobalBatch) -> dict[str, float]:
+    def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
         """Collective. Sums over all ranks' rows of `loss` and other figures, reported as means."""
         return learner.score(batch)
+
+    def follow_logged_step(self, before: Progress, after: Progress) -> None:
+        """Collective. It runs once a step is logged and saved, before the hooks."""
+        return
 
     def extra_checkpoint_shards(self) -> dict[str, Shard]:
         """Tensors to save beside the learners'. A resume finds them in `runtime.resumed`."""
         return {}
 
     def release_run_resources(self) -> None:
-        """When the run ends, however it does. It needs no other rank."""
+        """It runs when the run ends, however that happens, and needs no other rank."""
         return
-
-
-def weight_of(task: Task, row: Any) -> int:
-    weight = task.weight(row)
-    with suppress(TypeError):
-        if operator.index(weight) >= 0:
-            return operator.index(weight)
-    raise UserError(f"the task's weight() must return a whole number from 0 up, not {weight!r}")
 
 
 def _encoded(task: Task, record: Record) -> Encoded[Any]:

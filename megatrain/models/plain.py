@@ -36,7 +36,8 @@ def construct_spec(
     values = {name: p.detach() for name, p in module.named_parameters()} | persistent_buffers(module)
 
     def weights(names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        return ((name, values.pop(name)) for name in names)
+        yield from ((name, values.pop(name)) for name in names)
+        values.clear()  # They are read once, and the rest are other ranks' or a checkpoint's to give.
 
     _move_to_meta(module)
     _fit_norms(module, dtype)

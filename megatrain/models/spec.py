@@ -11,26 +11,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from megatrain.distributed.seeds import seeded
-from megatrain.distributed.shards import Placement, Shard
+from megatrain.distributed.shards import Placement
 from megatrain.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 Weights = Callable[[Collection[str]], Iterator[tuple[str, torch.Tensor]]]
 """Gives the whole value of each named parameter or buffer, one at a time, in any order."""
-
-
-@dataclass(frozen=True)
-class DivisibleWeights:
-    """`Weights` of which no rank has to read or draw the whole."""
-
-    whole: Weights
-    fill: Callable[[Mapping[str, Shard]], Collection[str]]
-    """Loads the shards that it can straight from storage, and gives their names."""
-    drawn: Callable[[Collection[str]], list[str]]
-    """Those that come from an initializer, in the order that `whole` gives them."""
-
-    def __call__(self, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        return self.whole(names)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from megatrain.building.build import language_spec
+from megatrain.building.setup import Setup
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.engines.precision import Precision, has_bf16, resolve_precision
 from megatrain.errors import UserError
 from megatrain.learning.language_task import LanguageTask
-from megatrain.learning.runtime import Runtime
+from megatrain.learning.learner import AUTO_TOKENS, is_automatic
 from megatrain.parallel.splitting import split_model
 from megatrain.planning.hardware import Hardware, shown_size
 
@@ -73,7 +75,7 @@ def _passes_check(task: LanguageTask, config: Config, mesh: Mesh, precision: Pre
 
     with mesh.world.together():
         start = starting_model(config, task.chat)[0]
-        spec = start.spec(task.for_planning(config, start).model(), mesh.device)
+        spec = language_spec(task.for_planning(config, start).model(), start, mesh.device)
     try:
         split_model(spec, mesh.split(**config.parallel.degrees), config, precision.working)
     except UserError as error:
@@ -82,11 +84,30 @@ def _passes_check(task: LanguageTask, config: Config, mesh: Mesh, precision: Pre
     return True
 
 
-def fit_micro_batch(task: LanguageTask, runtime: Runtime, memory: int) -> int:
+def planned_micro_batch(task: LanguageTask, setup: Setup) -> int | None:
+    """Collective. The tokens in an automatic micro-batch, which the first rank fits to the smallest GPU."""
+    mesh = setup.mesh
+    if mesh.device.type != "cuda" or not is_automatic(setup.config.train):
+        return None
+    memory = min(mesh.world.gather(_device_memory(mesh)))
+
+    def decide() -> int | None:
+        try:
+            return fit_micro_batch(task, setup, memory)
+        except Exception as error:  # An estimate that fails mustn't stop a run that wouldn't.
+            logger.warning(
+                "Micro-batches hold up to %d tokens; planning failed: %s", AUTO_TOKENS["cuda"], error
+            )
+            return None
+
+    return mesh.world.on_rank_zero(decide)
+
+
+def fit_micro_batch(task: LanguageTask, setup: Setup, memory: int) -> int:
     """The most tokens in a micro-batch on a device of that size. What is free just now plays no part."""
     from megatrain.planning.planner import Planner
 
-    config, precision, mesh = runtime.config, runtime.precision, runtime.mesh
+    config, precision, mesh = setup.config, setup.precision, setup.mesh
     hardware = Hardware(mesh.world.size, memory, mesh.local_size)
     planner = Planner(task, config, hardware, precision)
     estimate = planner.largest(config)

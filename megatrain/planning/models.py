@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from megatrain.building.build import meta_model
 from megatrain.building.source import ModelSource
-from megatrain.building.start import StartingModel
+from megatrain.building.start import StartingModel, named_by
 from megatrain.config.schema import Config, ModelConfig, OptimConfig, ParallelConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.mesh import Mesh
@@ -252,7 +253,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     ]
     frozen = []
     for each in starts:
-        build = partial(each.meta_model, dropout=False, adapters=False)
+        build = partial(meta_model, each, dropout=False, adapters=False)
         model = build()
         frozen.append(
             PlannedModel(model, path=path_of(each, False), build=build, quantized=quantized(each, model))
@@ -275,11 +276,10 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
 
 
 def _reward_model(path: str, trust_remote_code: bool) -> PreTrainedConfig:
-    settings = ModelConfig(trust_remote_code=trust_remote_code)
-    try:
-        return without_dropout(ModelSource(path, settings).architecture())
-    except UserError as error:
-        raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
+    with named_by("rl.reward"):
+        return without_dropout(
+            ModelSource(path, ModelConfig(trust_remote_code=trust_remote_code)).architecture()
+        )
 
 
 def starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]]:

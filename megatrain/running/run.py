@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +12,8 @@ from typing import Any
 
 import torch
 
-from megatrain.building.locations import asking_hub_once, locating_on_first_rank
+from megatrain.building.locations import configured
+from megatrain.building.setup import Setup
 from megatrain.checkpoint.export import export_together
 from megatrain.checkpoint.older import adopt_older_run
 from megatrain.checkpoint.reader import Checkpoint
@@ -32,7 +34,7 @@ from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.learning.hooks import call_hooks
 from megatrain.learning.language_task import LanguageTask
 from megatrain.learning.learner import MicroBatchLimits
-from megatrain.learning.runtime import MicroBatchFit, Runtime
+from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import Identity, Task
 from megatrain.models.hf.flops import attention_shapes
 from megatrain.models.language_model import ForwardPath
@@ -62,11 +64,14 @@ from megatrain.training.saving import Saver
 
 logger = logging.getLogger(__name__)
 
+MicroBatchFit = Callable[[Setup], int | None]
+"""Collective. It gives the tokens in an automatic micro-batch, or None for the device's usual number."""
+
 
 @dataclass(frozen=True)
 class Outcome:
     finished: bool
-    """Otherwise it stopped, and the same call resumes it."""
+    """If the run didn't finish, it stopped, and the same call resumes it."""
     step: int
     final: Path | None
     """The exported model of a finished run."""
@@ -81,9 +86,7 @@ def run_task(
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
-    with locating_on_first_rank(config, mesh.world):
-        models = [config.model.path, config.model.tokenizer, config.distill.teacher]
-        asking_hub_once(partial(task.configure_run, config), models, mesh.world)
+    with configured(task.configure_run, config, mesh.world):
         return _Run(task, config, mesh, resume_command, fit).execute()
 
 
@@ -192,11 +195,11 @@ class _Run:
         config, state = self._config, self._state
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
-        runtime = Runtime(config, self._mesh, self._folder)
-        checkpoint = runtime.resumed = find_start(config, self._store, self._ranks)
+        checkpoint = find_start(config, self._store, self._ranks)
+        setup = Runtime.of(config, self._mesh, self._folder, checkpoint)
         is_own = checkpoint is not None and self._store.holds(checkpoint)
         self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, checkpoint if is_own else None))
-        identity = self._task.identify_run(runtime)
+        identity = self._task.identify_run(setup)
         identity = replace(identity, data=identity.data | sources)
         self._require_same_model(identity)
         if checkpoint:
@@ -218,23 +221,27 @@ class _Run:
         benchmarks = Benchmarks(self._task, config, self._mesh) if config.eval.benchmarks else None
         best = Best(config, self._ranks, benchmarks.higher_is_better if benchmarks else {})
         self._owns_status = True
-        self._ranks.on_rank_zero(lambda: self._open_records(runtime))
-        if self._fit:
-            runtime.plan_micro_batch(self._fit)
-        self._limits = runtime.micro_batch_limits()
+        with self._ranks.together():
+            metrics = self._open_records() if self._ranks.is_first else None
+        runtime = replace(
+            setup,
+            auto_tokens=self._fit(setup) if self._fit else None,
+            stop_request=self._watcher.urgent_request,
+            metrics=metrics,
+            specs={id(self._task): identity.spec} if identity.spec else {},
+        )
+        self._limits = runtime.limits
 
         # Opened before the models, so that the queue fills while they load.
         with self._ranks.together():
             loader = self._cleanup.enter_context(
                 closing(self._task.open_data_loader(config.data, self._loader_plan()))
             )
-        runtime.first_step = state.progress.step + 1
-        runtime.stop_request = self._watcher.urgent_request
         self._cleanup.callback(self._task.release_run_resources)
         learners = self._task.build_learners(runtime)
         if benchmarks:
             benchmarks.attach(learners[""])
-        state.load_models(learners, checkpoint)
+        state.start_training(learners, checkpoint)
         loop = self._build_loop(runtime, learners, identity, benchmarks, best)
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
@@ -259,15 +266,16 @@ class _Run:
             catalog=state.catalog,
         )
 
-    def _open_records(self, runtime: Runtime) -> None:
+    def _open_records(self) -> MetricsLog:
         step = self._state.progress.step
         self._folder.write_status("running", step)
         self._folder.set_run_id(self._run_id)
         self._folder.write_config(self._config.model_dump(mode="json"))
         for name in (SKIPPED, BAD_ROWS):
             self._folder.forget_after(name, step)
-        runtime.metrics = MetricsLog(self._folder, step, self._config)
-        self._cleanup.enter_context(self._records).callback(runtime.metrics.close)
+        metrics = MetricsLog(self._folder, step, self._config)
+        self._cleanup.enter_context(self._records).callback(metrics.close)
+        return metrics
 
     def _build_loop(
         self,
@@ -296,7 +304,6 @@ class _Run:
         saver = Saver(
             config, self._store, state, learners, identity, {"layout": layout, "run": self._run_id}, best
         )
-        runtime.after_step.append(partial(call_hooks, learner, runtime))
         return Loop(
             config,
             state,
@@ -307,7 +314,7 @@ class _Run:
             saver,
             self._watcher,
             self._watchdog,
-            runtime.after_step,
+            partial(call_hooks, learner, runtime),
         )
 
     def _stop(self, reason: str) -> Outcome:
@@ -353,5 +360,5 @@ class _Run:
         return Outcome(True, step, folder.final, metrics)
 
     def _last_metrics(self) -> dict[str, Any]:
-        """Collective. From the folder, since an earlier launch may have logged them."""
+        """Collective. The figures come from the folder, since an earlier launch may have logged them."""
         return self._ranks.on_rank_zero(lambda: last_figures(self._folder.path / METRICS))

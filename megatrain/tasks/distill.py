@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -125,23 +125,25 @@ class Distill(LanguageTask):
         }
         rewritten, replies = self._with_own_replies(learner, batch, seeds)
         lengths = [sum(len(row.input_ids) for row in each.rows) for each in (batch, rewritten)]
-        own = [len(batch.rows), len(replies), lengths[1] - lengths[0]]
-        own += [
-            sum(len(each.ids) for each in replies.values()),
-            sum(each.truncated for each in replies.values()),
-        ]
-        ranks = self.runtime.mesh.data
-        rows, written, added, tokens, truncated = map(sum, zip(*ranks.gather_integers(own), strict=True))
-        metrics = {"on_policy": written / rows}
-        metrics |= {"length": tokens / written, "truncated": truncated / written} if written else {}
+        counts = {
+            "rows": len(batch.rows),
+            "on_policy": len(replies),
+            "added": lengths[1] - lengths[0],
+            "length": sum(len(each.ids) for each in replies.values()),
+            "truncated": sum(each.truncated for each in replies.values()),
+        }
+        counts = learner.add_up(counts)
+        written = counts["on_policy"]
+        metrics = {"on_policy": written / counts["rows"]}
+        metrics |= {name: counts[name] / written for name in ("length", "truncated") if written}
         result = learner.train(rewritten, lr, skip_reason)
-        samples = self._examples(batch, replies)
+        samples = self._examples(learner, batch, replies)
         return replace(
-            result, metrics=metrics | dict(result.metrics), generated_tokens=added, samples=samples
+            result, metrics=metrics | dict(result.metrics), generated_tokens=counts["added"], samples=samples
         )
 
     def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
-        """On the data's replies. A prompt without one is sampled with the same randomness each time."""
+        """It scores the data's replies. A prompt without one is sampled alike each time."""
         if not self.config.distill.on_policy:
             return learner.score(batch)
         seeds = {
@@ -150,7 +152,7 @@ class Distill(LanguageTask):
             if not row.loss_mask.any()
         }
         rewritten, replies = self._with_own_replies(learner, batch, seeds)
-        sampled = self.runtime.mesh.data.add_up({"tokens": sum(len(each.ids) for each in replies.values())})
+        sampled = learner.add_up({"tokens": sum(len(each.ids) for each in replies.values())})
         return learner.score(rewritten) | {count_of("loss"): rewritten.weight} | sampled
 
     def _with_own_replies(
@@ -159,24 +161,21 @@ class Distill(LanguageTask):
         """Collective. In the rows at those places the student writes the last reply, the only target."""
         rows = list(batch.rows)
         requests = [Request(_prompt_of(rows[place]), [seed]) for place, seed in seeds.items()]
-        replica = self.runtime.mesh.replica
-        own = self._sampler.sample(requests[replica.share_of(len(requests))], self._rules)
-        replies = [reply for part in replica.gather_objects(own) for (reply,) in part]
+        replies = [reply for (reply,) in self.sample_replies(self._sampler, requests, self._rules)]
         for place, request, reply in zip(seeds, requests, replies, strict=True):
             ids = np.concatenate([request.prompt, reply.ids])
             rows[place] = single_document(ids, np.arange(len(ids)) >= len(request.prompt))
         return learner.batch_of(rows, batch.indices, batch.step), dict(zip(seeds, replies, strict=True))
 
-    def _examples(self, batch: GlobalBatch, replies: dict[int, Completion]) -> list[dict[str, str]]:
-        """Collective. The first of the global batch."""
-        most, own = self.config.rl.log_completions, []
+    def _examples(self, learner: Learner, batch: GlobalBatch, replies: dict[int, Completion]) -> list[Any]:
+        """Collective. The first replies of the global batch, as text."""
+        most = self.config.rl.log_completions
+        own: list[dict[str, str] | None] = [None] * len(batch.rows)
         for place in sorted(replies, key=batch.indices.__getitem__)[:most]:
             prompt = self.tokenizer.decode(_prompt_of(batch.rows[place]).tolist())
-            texts = {"prompt": prompt, "completion": reply_text(self.tokenizer, replies[place])}
-            own.append([batch.indices[place], {"row": batch.origins[place]} | texts])
-        return [
-            each for _, each in sorted(each for part in self.runtime.mesh.data.gather(own) for each in part)
-        ][:most]
+            completion = reply_text(self.tokenizer, replies[place])
+            own[place] = {"row": batch.origins[place], "prompt": prompt, "completion": completion}
+        return list(filter(None, learner.gather(batch, own).values()))[:most]
 
     @property
     def longest_sequence(self) -> int:
@@ -209,7 +208,7 @@ def _is_drawn(share: float, seed: int, step: int, index: int) -> bool:
 
 
 def _prompt_of(row: TokenRow) -> Ids:
-    """All before its last run of targets."""
+    """The row's ids before its last run of targets."""
     starts = np.flatnonzero(row.loss_mask[1:] & ~row.loss_mask[:-1]) + 1
     return row.input_ids[: starts[-1]] if len(starts) else row.input_ids
 

@@ -23,7 +23,7 @@ def preference_loss(
     config: DpoConfig,
     training: bool = True,
 ) -> dict[str, Tensor]:
-    """From each answer's summed log-probability and its number of targets."""
+    """The loss and its parts, from each answer's summed log-probability and its number of targets."""
     gains = policy_P2 if reference_P2 is None else policy_P2 - reference_P2
     if config.loss != "sigmoid":
         gains = gains / lengths_P2
@@ -57,14 +57,13 @@ class Dpo(PairTask):
 
     def collate(self, rows: list[PairRow]) -> tuple[Packed, Tensor | None]:
         packed = super().collate(rows)
-        return packed, _by_answer(
-            packed, self.reference.log_probs_for_loss(packed)
-        ) if self.uses_reference else None
+        return self.with_reference(packed) if self.uses_reference else (packed, None)
 
     def loss(
         self, model: LanguageModel, batch: tuple[Packed, Tensor | None], step: Step
     ) -> dict[str, Tensor]:
-        (packed, reference_P2), config = batch, self.config.dpo
+        (packed, reference_N), config = batch, self.config.dpo
+        reference_P2 = None if reference_N is None else _by_answer(packed, reference_N)
         policy_P2 = _by_answer(packed, model.log_probs(packed))
         lengths_P2 = to_device(packed.target_counts, step.device).view(-1, 2)
         return preference_loss(policy_P2, reference_P2, lengths_P2, config, step.training)

@@ -4,6 +4,7 @@ import logging
 from functools import reduce
 from typing import Any
 
+from megatrain.building.locations import configured
 from megatrain.building.source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import Settings, flatten, merge, nest
@@ -12,7 +13,7 @@ from megatrain.config.schema import Config, EvalConfig
 from megatrain.config.stages import STAGES
 from megatrain.data.loaders import eval_sets
 from megatrain.distributed.mesh import join_mesh
-from megatrain.engines.loading import weight_shards
+from megatrain.distributed.seeds import seed_generators
 from megatrain.errors import UserError
 from megatrain.learning.language_task import LanguageTask
 from megatrain.learning.runtime import Runtime
@@ -21,7 +22,6 @@ from megatrain.tasks import load_task
 from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BadRowBook, Intake
-from megatrain.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -42,15 +42,15 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
     checkpoint = Checkpoint.find(model)
     task, config, has_frozen = _configured(stage, model, checkpoint.state if checkpoint else {}, explicit)
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
-    with messages_on_terminal(mesh.world.is_first):
+    with messages_on_terminal(mesh.world.is_first), configured(task.configure_run, config, mesh.world):
         if config.parallel.auto:
             logger.warning("parallel: auto is planned for training; to score on a split model, give degrees.")
+        # Such a model is rebuilt as a resume would: merging would round the adapters, and leave no reference.
+        runtime = Runtime.of(config, mesh, resumed=checkpoint if has_frozen else None)
         with mesh.world.together():
-            task.configure_run(config)
-            if checkpoint and has_frozen:
-                # As in the run: merging would round the adapters, and leave no reference.
-                task.start.source = ModelSource.frozen_in(checkpoint, config.model)
-                task.start.follow(checkpoint)
+            if runtime.resumed:
+                task.start.source = ModelSource.frozen_in(runtime.resumed, config.model)
+                task.start.follow(runtime.resumed)
             if not task.start.source.has_weights:
                 raise UserError(f"{model} has no weights; name a trained model, a run folder or a checkpoint")
         if config.eval.max_batches and "eval.max_batches" not in flatten(explicit):
@@ -64,20 +64,14 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
                 config.eval.benchmark_limit,
             )
         benchmarks = Benchmarks(task, config, mesh) if config.eval.benchmarks else None
-        learners, bad_rows = (
-            task.build_learners(Runtime(config, mesh)),
-            BadRowBook(config.data.max_bad_rows, None),
-        )
-        learner = learners[""]
+        learner = task.build_learners(runtime)[""]
+        if runtime.resumed:
+            learner.restore_weights(runtime.resumed, "")
         if benchmarks:
             benchmarks.attach(learner)
-        RunState(config, mesh, bad_rows).load_models(learners, None)
-        if checkpoint and has_frozen:
-            with mesh.world.together():
-                shards = {f"model/{name}": shard for name, shard in weight_shards(learner.engine).items()}
-                checkpoint.load_into(shards, "model/")
-            learner.engine.refresh()
-        metrics = Evaluator(learner, Intake(learner, mesh, bad_rows), config, mesh, benchmarks).run(step=0)
+        seed_generators(config.seed, 0, mesh.activations.rank)
+        intake = Intake(learner, mesh, BadRowBook(config.data.max_bad_rows, None))
+        metrics = Evaluator(learner, intake, config, mesh, benchmarks).run(step=0)
     return metrics if mesh.world.is_first else None
 
 
@@ -122,7 +116,7 @@ def _configured(
 
 
 def _for_benchmarks(saved: Settings, settings: Settings) -> tuple[LanguageTask, Config, bool]:
-    """They take no stage's loss, so no teacher, reference or rewards either."""
+    """Benchmarks take no stage's loss, so no teacher, reference or rewards either."""
     if saved.get("stage") == "reward":
         raise UserError("eval.benchmarks are for a model that predicts tokens, and this is a reward model")
     settings = _without_adapters(settings, saved)
@@ -135,7 +129,7 @@ def _for_benchmarks(saved: Settings, settings: Settings) -> tuple[LanguageTask, 
 
 
 def _without_adapters(settings: Settings, saved: Settings) -> Settings:
-    """A run's config file has them, but its model is read merged, with the values that it trained on."""
+    """A run's config file names adapters, but its model is read merged, with the values it trained on."""
     model = dict(settings["model"])
     if model.pop("quantize", None) and not (settings.get("lora") or saved.get("model", {}).get("quantize")):
         raise UserError("model.quantize is for training with adapters, and a model is scored as it is")
@@ -143,7 +137,7 @@ def _without_adapters(settings: Settings, saved: Settings) -> Settings:
 
 
 def _needs_starting_weights(model: Settings, given: Settings) -> bool:
-    """As the reference, or under adapters. A model that the flags change is read merged instead."""
+    """A run's starting weights are its reference or its LoRA base, unless flags change the model."""
     # RL's figure is a reward, which takes no reference.
     is_dpo_or_own = model["stage"] == "dpo" or model["stage"] not in STAGES
     takes_reference = is_dpo_or_own and given.get("dpo.loss") != "simpo"
@@ -152,6 +146,6 @@ def _needs_starting_weights(model: Settings, given: Settings) -> bool:
 
 
 def _lent(config: Settings, names: tuple[str, ...]) -> Settings:
-    """Those sections and keys of it."""
+    """The config's sections and keys of those names."""
     found = {name: reduce(lambda part, key: part.get(key, {}), name.split("."), config) for name in names}
     return nest({name: value for name, value in found.items() if value != {}})

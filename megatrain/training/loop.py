@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -41,7 +41,7 @@ class Loop:
     saver: Saver
     watcher: StopWatcher
     watchdog: Watchdog
-    after_step: Sequence[Callable[[Progress, Progress, StepResult], None]]
+    after_step: Callable[[Progress, Progress, StepResult], None]
 
     def run(self, loader: Iterator[Batch[Any]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
@@ -75,8 +75,7 @@ class Loop:
                 self._give_up(result)
             with self.reporter.paused(), self.watchdog.paused():
                 self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
-                for call in self.after_step:
-                    call(before, state.progress, result)
+                self.after_step(before, state.progress, result)
         return None
 
     def _take(self, loader: Iterator[Batch[Any]], step: int) -> StepData:

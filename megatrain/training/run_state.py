@@ -17,7 +17,7 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators, seed_generators
 from megatrain.distributed.shards import Shard
 from megatrain.engines.engine import LossScale
-from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.engines.loading import weight_shards
 from megatrain.health.guard import SpikeGuard
 from megatrain.learning.learner import Learner
 from megatrain.monitor.progress import Progress, RunLength
@@ -144,12 +144,12 @@ class RunState:
         if self._mesh.data.is_first:
             self.counts = Counter(saved["data"]["counts"])
 
-    def load_models(self, learners: Learners, checkpoint: Checkpoint | None) -> None:
-        """Collective. Last of all start-up, since it also sets the random generators."""
+    def start_training(self, learners: Learners, checkpoint: Checkpoint | None) -> None:
+        """Collective. It restores the learners, and comes last in start-up as it also sets the generators."""
         check_patterns(self._config.optim, [learner.engine for learner in learners.values()])
-        for prefix, learner in learners.items():
-            self._load_learner(learner, checkpoint, prefix)
-            learner.engine.refresh()
+        if checkpoint:
+            for prefix, learner in learners.items():
+                self._restore_learner(learner, checkpoint, prefix)
         ranks = self._mesh.activations
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
         if checkpoint:
@@ -158,23 +158,12 @@ class RunState:
             if len(saved) == ranks.size:
                 restore_generators(saved[str(ranks.rank)], self._mesh.device)
 
-    def _load_learner(self, learner: Learner, checkpoint: Checkpoint | None, prefix: str) -> None:
-        engine, weights, initial = learner.engine, f"{prefix}model/", learner.initial_weights
-        learner.initial_weights = None
-        assert initial is not None
-        if checkpoint is None:
-            load_weights(engine, initial)
-            return
-        has_frozen = learner.is_plain or all(
-            weights + name in checkpoint.shapes for name in engine.frozen_shards
-        )
-        if not has_frozen:
-            load_weights(engine, initial, engine.frozen_shards.keys())
+    def _restore_learner(self, learner: Learner, checkpoint: Checkpoint, prefix: str) -> None:
+        learner.restore_weights(checkpoint, prefix)
         with self._mesh.world.patiently():
-            checkpoint.load_into(_keyed(weights, weight_shards(engine, has_frozen)), weights)
-            load_optimizer(engine, self._config.optim, checkpoint, f"{prefix}optimizer")
+            load_optimizer(learner.engine, self._config.optim, checkpoint, f"{prefix}optimizer")
             if scaler := checkpoint.state.get(f"{prefix}scaler"):
-                engine.set_loss_scale(LossScale(**scaler))
+                learner.engine.set_loss_scale(LossScale(**scaler))
 
 
 def _keyed(prefix: str, shards: dict[str, Shard]) -> dict[str, Shard]:

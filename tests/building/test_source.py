@@ -9,6 +9,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from megatrain.building.build import language_spec, meta_model
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint.export import export_checkpoint
@@ -29,7 +30,7 @@ def start_of(path, chat=False, **settings):
 
 def loaded(path, **settings):
     start = start_of(path, fast_path=False, **settings)
-    spec = start.spec(start.meta_model(is_classifier(start.architecture)), torch.device("cpu"))
+    spec = language_spec(meta_model(start, is_classifier(start.architecture)), start, torch.device("cpu"))
     parameters = dict(spec.module.named_parameters())
     for name, values in spec.weights(list(parameters)):
         set_storage(parameters[name], values)

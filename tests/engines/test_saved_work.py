@@ -52,7 +52,7 @@ def test_fsdp_gathers_no_more_than_its_memory_needs_and_adds_no_zeros(assets, tm
 
 def shares_memory(settings):
     config = config_for("pretrain", settings)
-    engine = Runtime(config, join_mesh("cpu")).learner(task_for("pretrain", config)).engine
+    engine = Runtime.of(config, join_mesh("cpu")).learner(task_for("pretrain", config)).engine
     working = dict(engine.module.named_parameters())
     return {shard.holder.data_ptr() == working[name].data_ptr() for name, shard in engine.shards.items()}
 

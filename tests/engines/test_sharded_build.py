@@ -60,7 +60,8 @@ def weights_held_after_forward(settings):
     """The share of the blocks' weights that is whole between forward and backward, and the rotary buffer."""
     config = config_for("pretrain", settings)
     task = task_for("pretrain", config)
-    engine, gathered = Runtime(config, join_mesh("cpu")).learner(task).engine, []
+    learner = Runtime.of(config, join_mesh("cpu")).learner(task)
+    engine, gathered = learner.engine, []
 
     def note(layer, _):
         gathered.append(torch.multiprocessing.reductions.StorageWeakRef(layer.weight.untyped_storage()))
@@ -69,7 +70,7 @@ def weights_held_after_forward(settings):
         block.mlp.up_proj.register_forward_pre_hook(note)
 
     def loss():
-        total = task.forward.next_token_loss(pack_rows([task.filler_row()], CPU))["loss"]
+        total = learner.model.next_token_loss(pack_rows([task.filler_row()], CPU))["loss"]
         gc.collect()
         storages = [torch.UntypedStorage._new_with_weak_ptr(reference.cdata) for reference in gathered]
         gathered[:] = [storage is not None and storage.nbytes() > 0 for storage in storages]

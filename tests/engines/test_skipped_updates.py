@@ -9,7 +9,7 @@ from torch import nn
 from megatrain.config.loading import build_config, nest
 from megatrain.config.schema import OptimConfig
 from megatrain.distributed.mesh import join_mesh
-from megatrain.engines.loading import load_weights, weight_shards
+from megatrain.engines.loading import weight_shards
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import Task
 from megatrain.optim.state import describe_optimizer, optimizer_shards
@@ -81,10 +81,8 @@ def whole(shards, ranks):
 def follow_script(settings, script):
     """Each entry is a batch and the reason to skip it, if any."""
     mesh = join_mesh("cpu")
-    learner = Runtime(build_config(nest(OPTIM | settings)), mesh).learner(Squares())
+    learner = Runtime.of(build_config(nest(OPTIM | settings)), mesh).learner(Squares())
     engine = learner.engine
-    load_weights(engine, learner.initial_weights)
-    engine.refresh()
     results, scales = [], []
     for batch, reason in script:
         rows = batch[mesh.data.rank :: mesh.data.size]

@@ -17,7 +17,7 @@ from tests.runs import assert_identical, settings_for, tensors, train_here
 def begin_as_released_and_go_on(unbroken, broken):
     with (
         patch.object(architecture, "_WHOLE_OR_HALF", ()),
-        patch.object(StartingModel, "_frozen_towers") as towers,
+        patch.object(StartingModel, "frozen_towers") as towers,
     ):
         towers.return_value = None
         train_here("sft", unbroken, broken | {"train.stop_after": 1})

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from megatrain.building.weights import fill
 from megatrain.config.ds_config import load_ds_config
 from megatrain.config.loading import nest
 from megatrain.config.schema import FsdpConfig, LoraConfig, OptimConfig
 from megatrain.distributed.mesh import join_mesh
 from megatrain.engines.engine import EngineSettings
-from megatrain.engines.loading import create_engine, load_weights
+from megatrain.engines.loading import create_engine
 from megatrain.engines.precision import PRECISIONS
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import find_blocks, text_backbone
@@ -66,7 +67,7 @@ def update_with_given_gradients(layouts):
         settings = EngineSettings(mesh, PRECISIONS["fp32"], **layout)
         engine = create_engine(spec, settings, lambda *given, s=sides: build_optimizer(MUON, 1, *given, s))
         engine.optimizer.attach(engine)
-        load_weights(engine, spec.weights)
+        fill(engine, spec.weights)
         engine.refresh()
         for step in (1, 2, 3):
             scale = torch.tensor(float(mesh.world.is_first), requires_grad=True)

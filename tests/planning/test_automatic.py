@@ -14,7 +14,7 @@ from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.health.failure import RunFailed, memory_advice
 from megatrain.learning.learner import MicroBatchLimits
 from megatrain.learning.runtime import Runtime
-from megatrain.planning.automatic import fit_micro_batch
+from megatrain.planning.automatic import fit_micro_batch, planned_micro_batch
 from megatrain.planning.hardware import GIB
 from megatrain.planning.splits import imagined_mesh
 from megatrain.tasks.pretrain import Pretrain
@@ -56,13 +56,15 @@ def limits_with_unequal_gpus(settings):
 
     def limits(changes, fit, device="cuda"):
         config, mesh = config_for("pretrain", settings | changes), join_mesh("cpu")
-        runtime, memory = Runtime(config, mesh), SimpleNamespace(total_memory=9000 - mesh.data.rank)
-        runtime.mesh = replace(mesh, device=torch.device(device))
-        with patch("torch.cuda.get_device_properties", lambda _: memory):
-            runtime.plan_micro_batch(fit)
-        return runtime.micro_batch_limits()
+        runtime, memory = Runtime.of(config, mesh), SimpleNamespace(total_memory=9000 - mesh.data.rank)
+        runtime = replace(runtime, mesh=replace(mesh, device=torch.device(device)))
+        with (
+            patch("torch.cuda.get_device_properties", lambda _: memory),
+            patch("megatrain.planning.automatic.fit_micro_batch", fit),
+        ):
+            return replace(runtime, auto_tokens=planned_micro_batch(None, runtime)).limits
 
-    def by_rank(runtime, memory):
+    def by_rank(task, runtime, memory):
         return memory + 100 * runtime.mesh.data.rank
 
     return [
@@ -78,7 +80,7 @@ def test_all_ranks_take_the_answer_for_the_smallest_gpu_and_only_where_it_is_ask
         MicroBatchLimits(tokens=8999),
         MicroBatchLimits(tokens=4096),
         MicroBatchLimits(3),
-        MicroBatchLimits(tokens=4096),
+        MicroBatchLimits(tokens=8192),
     ]
     assert (
         run_on_ranks(2, limits_with_unequal_gpus, settings_for(assets, "pretrain", "unused"))

@@ -202,9 +202,9 @@ OFFLOADED_RUN = """
 import sys, torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from megatrain.cli.main import main
-from megatrain.learning import runtime
+from megatrain.building import setup
 
-runtime.core_count = lambda: 6
+setup.core_count = lambda: 6
 register_optimizer_step_pre_hook(lambda *_: print(f"step with {torch.get_num_threads()} threads", flush=True))
 main(["pretrain", *sys.argv[1:]])
 """

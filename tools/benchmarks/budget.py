@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import LlamaConfig
 
+from megatrain.building.build import build
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config, ParallelConfig
@@ -31,11 +32,11 @@ from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.kernels import attention
 from megatrain.learning.language_task import FrozenModel
+from megatrain.learning.runtime import Runtime
 from megatrain.planning.models import starting_model
 from megatrain.tasks import load_task
 from megatrain.tasks.rl.episodes import Episode
 from tools.fake_cuda import fake_cluster
-from tools.trace_step import Unchecked
 
 STAGES = ("pretrain", "sft", "dpo", "reward", "rl")
 LAYOUTS: dict[str, tuple[int, dict[str, int]]] = {
@@ -91,14 +92,15 @@ def _stepper(stage: str, config: Config, mesh: Mesh) -> tuple[Callable[[int], An
     """What runs a step, and the model's size."""
     task: Any = load_task(stage)
     task = task.for_planning(config, starting_model(config, chat=False)[0])
-    runtime = task.runtime = Unchecked(config, mesh.split(**config.parallel.degrees))
-    size = sum(parameter.numel() for parameter in runtime.spec_of(task).module.parameters())
+    runtime = Runtime.of(config, mesh.split(**config.parallel.degrees), has_values=False)
+    size = sum(parameter.numel() for parameter in task.model().parameters())
     learner = task.learner = runtime.learner(task)
+    task.forward = learner.model
     for shard in learner.engine.shards.values():
         shard.holder.zero_()
     if task.uses_reference:
-        spec = runtime.split(runtime.spec_of(task))
-        task.reference = FrozenModel(spec.forward, runtime.frozen(spec))
+        built = build(task.build_model_spec(runtime), runtime)
+        task.reference = FrozenModel(built.spec.forward, built.engine)
 
     def step(number: int) -> Any:
         rows = [_row(stage, index, number) for index in range(MICRO_BATCHES)]

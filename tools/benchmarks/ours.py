@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 
+from megatrain.building.steps import compiles
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
@@ -73,10 +74,10 @@ def train(trial: Trial, recorder: Recorder) -> None:
 def train_without_engine(trial: Trial, recorder: Recorder) -> None:
     """Pretraining's forward pass, loss and optimizer in a bare loop."""
     config = config_of(trial)
-    runtime, task = Runtime(config, join_mesh()), Pretrain()
+    runtime, task = Runtime.of(config, join_mesh()), Pretrain()
     task.configure_run(config)
     device, spec = runtime.mesh.device, task.build_model_spec(runtime)
-    spec.forward.compiled = runtime.compiles(spec)
+    spec.forward.compiled = compiles(spec, runtime)
     keep_freed_memory()
     working = dict(spec.module.named_parameters())
     masters = {name: value.to(device, torch.float32, copy=True) for name, value in spec.weights(working)}

@@ -34,8 +34,6 @@ from megatrain.planning.hardware import Hardware
 from megatrain.planning.live_memory import LiveMemory
 from megatrain.planning.planner import Estimate, Planner
 from megatrain.tasks import load_task
-from megatrain.training.intake import BadRowBook
-from megatrain.training.run_state import RunState
 
 _VOCABULARY = 300
 _MIB = 2**20
@@ -220,11 +218,10 @@ class Measured(NamedTuple):
 def measure(stage: str, config: Config) -> Measured:
     """On each rank: the most bytes in live tensors during the second step, the first with optimizer state."""
     mesh = join_mesh("cpu").split(**config.parallel.degrees)
-    task, runtime = load_task(stage), Runtime(config, mesh)
+    task, runtime = load_task(stage), Runtime.of(config, mesh)
     task.configure_run(config)
     with _counting() as memory:
         learners = task.build_learners(runtime)
-        RunState(config, mesh, BadRowBook(0, None)).load_models(learners, None)
         for step in (1, 2):
             gc.collect(1)
             memory.peak = between_steps = memory.now

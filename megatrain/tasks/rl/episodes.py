@@ -95,7 +95,7 @@ class EpisodeTask(LanguageTask):
             Group(group[0].prompt, [each.ids for each in group], [each.loss_mask for each in group])
             for group in _by_prompt(rows)
         ]
-        return replace(self.forward.pack_groups(groups, self.runtime.mesh.device), rows=rows)
+        return replace(self.learner.model.pack_groups(groups, self.runtime.mesh.device), rows=rows)
 
     def joined(self, batch: Packed, name: str) -> Tensor:
         """The episodes' named field at every target, on the device."""
@@ -121,7 +121,7 @@ class EpisodeTask(LanguageTask):
         return self.learner.train(batch, lr, skip_reason)
 
     def _batch_of(self, episodes: list[Episode]) -> GlobalBatch:
-        shares_prompts = self.forward.path.isolation == "packed"
+        shares_prompts = self.learner.model.path.isolation == "packed"
         rows = [
             replace(episode, prompt_cost=-(-len(episode.prompt) // (len(group) if shares_prompts else 1)))
             for group in _by_prompt(episodes)

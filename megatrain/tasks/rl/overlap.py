@@ -8,19 +8,18 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import Config
 from megatrain.data.batch import Batch, Loader
-from megatrain.distributed.shards import Box, Shard
-from megatrain.engines.engine import Engine
-from megatrain.engines.loading import weight_shards
+from megatrain.distributed.shards import Shard
 from megatrain.health.stopping import StopAgreed
 from megatrain.inference.interface import Completion
 from megatrain.inference.server.sampler import Interrupted, LogProbs, ServerSampler
 from megatrain.kernels.packing import Ids
+from megatrain.learning.learner import Learner
 from megatrain.learning.task import GlobalBatch
 from megatrain.tasks.rl.rollout import Order, Prompts, Rollouts
 
@@ -69,17 +68,17 @@ class _InFlight:
 
 
 class Overlap:
-    """Its public methods are collective."""
+    """The rollouts that are on the servers or due there. Its public methods are collective."""
 
     def __init__(
         self,
         config: Config,
         rollouts: Rollouts,
         servers: ServerSampler,
-        engine: Engine,
+        learner: Learner,
         check: tuple[Ids, LogProbs],
     ) -> None:
-        self._config, self._rollouts, self._engine = config, rollouts, engine
+        self._config, self._rollouts, self._learner = config, rollouts, learner
         self._servers, self._check = servers, check
         self._published: int | None = None
         self._in_flight: dict[int, _InFlight] = {}
@@ -87,7 +86,7 @@ class Overlap:
         """The versions that may sample steps still to come. Checkpoints hold them, to sample those again."""
 
     def sample_now(self, order: Order, step: int) -> Groups:
-        """With the engine's weights, which are those before `step`."""
+        """It samples with the model's present weights, which are those before `step`."""
         with _stopping_the_run():
             self._publish(step, step)
             return self._servers.wait(self._servers.submit(order.requests, order.rules))
@@ -105,7 +104,7 @@ class Overlap:
         self._in_flight = {step: each for step, each in self._in_flight.items() if step > now}
         oldest = version_for(now + 1, max_lag)
         if max_lag:
-            self._kept[now] = _copied(weight_shards(self._engine))
+            self._kept[now] = self._learner.copy_weights()
         self._kept = {version: each for version, each in self._kept.items() if version >= oldest}
         return own.order, groups, now - own.version
 
@@ -118,9 +117,8 @@ class Overlap:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         versions = {int(key.split("/")[1]) for key in checkpoint.shapes if key.startswith(_PREFIX)}
-        self._kept = {version: _copied(weight_shards(self._engine)) for version in sorted(versions)}
-        with self._engine.mesh.world.together():
-            checkpoint.load_into(self.checkpoint_shards(), _PREFIX)
+        self._kept = {version: self._learner.copy_weights() for version in sorted(versions)}
+        checkpoint.load_into(self.checkpoint_shards(), _PREFIX)
 
     def _begin(self, step: int, now: int, prompts: Prompts) -> None:
         # Skipped steps change no weights, so the next version that exists is the same one.
@@ -134,7 +132,7 @@ class Overlap:
         if version == self._published:
             return
         is_first, self._published = self._published is None, None
-        with self._holding(self._kept[version]) if version != now else nullcontext():
+        with self._learner.with_weights(self._kept[version]) if version != now else nullcontext():
             self._servers.publish(version, self._check)
         self._published = version
         longest = self._config.data.seq_len + self._config.rl.max_new_tokens
@@ -143,30 +141,6 @@ class Overlap:
                 "A server cuts sequences off at %d tokens, and ours may have %d; raise its --max-model-len.",
                 *(limit, longest),
             )
-
-    @contextmanager
-    def _holding(self, shards: Shards) -> Iterator[None]:
-        own = _copied(weight_shards(self._engine))
-        self._load(shards)
-        try:
-            yield
-        finally:
-            self._load(own)
-
-    def _load(self, shards: Shards) -> None:
-        for name, live in weight_shards(self._engine).items():
-            for box, source in zip(live.boxes, shards[name].boxes, strict=True):
-                box.values.copy_(source.values)
-        self._engine.refresh()
-
-
-def _copied(shards: Shards) -> Shards:
-    return {
-        name: replace(
-            shard, boxes=tuple(Box(box.offsets, box.values.to("cpu", copy=True)) for box in shard.boxes)
-        )
-        for name, shard in shards.items()
-    }
 
 
 @contextmanager

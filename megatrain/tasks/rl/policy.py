@@ -33,7 +33,7 @@ class Policy(EpisodeTask):
         """Collective, before the step's first update."""
         temperature = self.config.rl.temperature
         if self._keeps_old:
-            policy = FrozenModel(self.forward, self.learner.engine)
+            policy = FrozenModel.of(self.learner)
             self.annotate(episodes, "old_log_probs", partial(policy.log_probs, temperature=temperature))
         if self.uses_reference:
             self.annotate(
@@ -41,9 +41,9 @@ class Policy(EpisodeTask):
             )
 
     def log_probs_of(self, prompt: Ids, answers: list[Ids], temperature: float) -> Floats:
-        """Collective. The answers' tokens', end to end."""
+        """Collective. The log-probabilities of the answers' tokens, end to end."""
         episodes = [Episode(prompt, 0, ids, np.zeros(len(ids)), 1, 1.0) for ids in answers]
-        policy = FrozenModel(self.forward, self.learner.engine)
+        policy = FrozenModel.of(self.learner)
         self.annotate(episodes, "old_log_probs", partial(policy.log_probs, temperature=temperature))
         return np.concatenate([episode.old_log_probs for episode in episodes])
 

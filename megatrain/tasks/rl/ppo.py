@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
 from megatrain.kernels.packing import Packed
+from megatrain.learning.language_task import FrozenModel
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import SkipCheck, Step, StepResult
 from megatrain.models.hf.architecture import is_classifier
@@ -33,26 +35,21 @@ class ValueModel(EpisodeTask):
     def __init__(self, config: Config, start: StartingModel) -> None:
         self.config, self.start = config, start
 
-    def build_model_spec(self, runtime: Runtime) -> ModelSpec:
-        spec = super().build_model_spec(runtime)
+    def build_model_spec(self, setup: Setup) -> ModelSpec:
+        spec = super().build_model_spec(setup)
         if is_classifier(self.start.architecture):
             return spec
         return replace(spec, weights=partial(_with_zero_head, spec.weights))
 
     def record_values(self, episodes: list[Episode]) -> None:
-        infer = self.learner.engine.infer
-        self.annotate(episodes, "old_values", lambda packed: infer(lambda: self._values(packed)))
+        self.annotate(episodes, "old_values", FrozenModel.of(self.learner).values)
 
     def loss(self, model: LanguageModel, batch: Packed, step: Step) -> Tensor:
         old, returns, weights = (
             self.joined(batch, name) for name in ("old_values", "returns", "token_weight")
         )
         clip = self.config.rl.ppo.value_clip
-        return (clipped_value_loss(self._values(batch), old, returns, clip) * weights).sum()
-
-    def _values(self, packed: Packed) -> Tensor:
-        """Of the state in which each token was drawn."""
-        return self.forward.values(packed, packed.sources_N)
+        return (clipped_value_loss(model.values(batch, batch.sources_N), old, returns, clip) * weights).sum()
 
 
 class Ppo:
@@ -95,7 +92,7 @@ class Ppo:
         episode.returns = episode.advantages + episode.old_values
 
     def _whiten(self, episodes: list[Episode]) -> None:
-        """Over the tokens of all ranks."""
+        """It normalizes the advantages over the tokens of all ranks."""
         own = np.concatenate([np.zeros(0), *(episode.advantages for episode in episodes)])
         sums = np.sum(self._ranks.gather([len(own), own.sum(), np.square(own).sum()]), axis=0)
         for episode in episodes:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig, EvalData, listed
 from megatrain.config.schema import Config
@@ -113,16 +114,16 @@ class Rl(Policy):
         loss = {"loss": -sums["reward"], count_of("loss"): sums[count_of("reward")]}
         return loss | sums | {"tokens": sums["length"]}
 
-    def identify_run(self, runtime: Runtime) -> Identity:
-        identity = super().identify_run(runtime)
+    def identify_run(self, setup: Setup) -> Identity:
+        identity = super().identify_run(setup)
         self._model_files = identity.files
         if self._value is None:
             return identity
         value, described = self._value.start, "from the policy"
         if value is not self.start:
             described = f"a {value.architecture.model_type} model"
-            if self.config.lora.rank and runtime.folder:
-                value.source = value.source.kept_in(runtime.folder.path / "value_base", runtime.mesh.world)
+            if self.config.lora.rank and setup.folder:
+                value.source = value.source.kept_in(setup.folder.path / "value_base", setup.mesh.world)
                 described += f" with frozen weights {value.source.record()['fingerprint']}"
         return replace(identity, model=identity.model | {"value model": described})
 
@@ -176,18 +177,19 @@ class Rl(Policy):
         )
 
     def _use_servers(self, runtime: Runtime, folder: Path) -> None:
-        config, engine = self.config, self.learner.engine
-        writer = WeightWriter(engine, self.model(), self._model_files)
+        config, learner = self.config, self.learner
+        writer = WeightWriter(learner.engine, self.model(), self._model_files)
         self._servers = ServerSampler(
             config.rl, writer, folder, runtime.mesh.world, runtime.stop_request, bool(config.model.quantize)
         )
         probe = np.array(self.tokenizer.encode(_PROBE_TEXT)[: self._longest_prompt()], np.int64)
-        self._overlap = Overlap(config, self._rollouts, self._servers, engine, (probe, self.log_probs_of))
+        self._overlap = Overlap(config, self._rollouts, self._servers, learner, (probe, self.log_probs_of))
         if runtime.resumed and config.rl.max_lag:
-            self._overlap.restore(runtime.resumed)
+            with runtime.mesh.world.together():
+                self._overlap.restore(runtime.resumed)
 
     def _sample(self, batch: GlobalBatch) -> tuple[Rollout, int]:
-        """With its lag. `rl.resample` takes further batches until a batch's worth of groups has signal."""
+        """A rollout and its lag. `rl.resample` takes further batches until enough groups have signal."""
         ranks, step = self.runtime.mesh.data, batch.step
         if self._overlap and self.config.rl.max_lag:
             order, groups, lag = self._overlap.take(batch, self._lookahead)

@@ -1,19 +1,22 @@
 """Reward models: anything that `AutoModelForSequenceClassification` loads with one output."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from megatrain.building.build import build
 from megatrain.building.source import ModelSource
+from megatrain.building.start import named_by
+from megatrain.building.weights import StartingWeights
 from megatrain.config.chat import ChatConfig
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.encoder import NO_LIMIT, ConversationEncoder
-from megatrain.errors import UserError, listed
+from megatrain.errors import UserError
 from megatrain.kernels.packing import to_device
 from megatrain.learning.runtime import Runtime
 from megatrain.models.hf.architecture import build_model, find_blocks, is_classifier
@@ -26,18 +29,16 @@ _FILLER: Inputs = {"input_ids": [0]}
 
 
 class RewardModel:
-    """It reads text through its own tokenizer and template, so it needn't share the policy's."""
+    """A reward model reads text through its own tokenizer and template, so it needn't share the policy's."""
 
     def __init__(self, path: str, config: Config) -> None:
-        """Loads no weights."""
+        """It loads no weights."""
         self._path = path
         self._settings = ModelConfig(**config.model.model_dump(include={"trust_remote_code", "allow_pickle"}))
-        try:
+        with named_by("rl.reward"):
             self._source = ModelSource(path, self._settings)
             self._architecture = self._source.architecture()
             self._tokenizer = self._source.tokenizer()
-        except UserError as error:
-            raise UserError(f"rl.reward: {str(error).removeprefix('model.path: ')}") from None
         if not is_classifier(self._architecture) or self._architecture.num_labels != 1:
             raise UserError(
                 f"rl.reward: {path} is not a sequence classifier with one output; "
@@ -54,10 +55,16 @@ class RewardModel:
 
     def start(self, runtime: Runtime) -> None:
         """Collective. The model is sharded like the policy."""
-        self._model, self._mesh, self._limits = self._meta_model(), runtime.mesh, runtime.micro_batch_limits()
-        self._engine = runtime.frozen(
-            ModelSpec(self._model, find_blocks(self._model.base_model), self._weights)
+        self._model, self._mesh, self._limits = self._meta_model(), runtime.mesh, runtime.limits
+        with runtime.mesh.world.together():
+            if not self._source.has_weights:
+                raise UserError(f"rl.reward: {self._path} has no weights; name a trained reward model")
+        weights = StartingWeights.of(
+            self._model, self._source, self._meta_model, runtime.config, runtime.mesh.device, "rl.reward"
         )
+        self._engine = build(
+            ModelSpec(self._model, find_blocks(self._model.base_model), weights), runtime
+        ).engine
 
     def score(self, samples: Sequence[Sample]) -> list[float]:
         """Collective. NaN for a conversation that the model's template refuses."""
@@ -105,13 +112,3 @@ class RewardModel:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # PyTorch's kernel would leave the cap out.
         return model
-
-    def _weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        model = self._meta_model()
-        missing = {name for name, _ in model.named_parameters()}
-        for name, tensor in self._source.read(model):
-            missing.discard(name)
-            if name in names:
-                yield name, tensor
-        if missing:
-            raise UserError(f"rl.reward: {self._path} has no weights for {listed(sorted(missing))}")

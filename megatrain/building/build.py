@@ -1,0 +1,62 @@
+"""The steps that make a model, in their order. Each takes a model and returns it.
+
+A task changes its model between `meta_model` and `language_spec`. A plain PyTorch module joins at `build`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from megatrain.building import steps
+from megatrain.building.setup import Setup
+from megatrain.building.start import StartingModel
+from megatrain.building.weights import fill, is_frozen_part_stored
+from megatrain.engines.engine import Engine
+from megatrain.models.spec import ModelSpec
+from megatrain.optim.muon import muon_matrices
+
+
+class Built(NamedTuple):
+    spec: ModelSpec
+    engine: Engine
+    restores_frozen: bool = False
+    """The frozen parameters come from the resumed checkpoint, as the trained ones do."""
+
+
+def meta_model(
+    start: StartingModel, scalar_head: bool = False, dropout: bool = True, adapters: bool = True
+) -> Any:
+    """The `transformers` model on the meta device, with `requires_grad` on what trains."""
+    model = start.construct(scalar_head, dropout)
+    if adapters and start.config.lora.rank:
+        return steps.add_adapters(model, start)
+    return steps.freeze_towers(model, start)
+
+
+def language_spec(
+    model: Any, start: StartingModel, device: torch.device, changed: bool = False, has_values: bool = True
+) -> ModelSpec:
+    """A meta model, which a task may have `changed`, with its starting weights and its forward pass."""
+    spec = steps.specify(model, start, device)
+    return steps.choose_forward(spec, start, device, changed, has_values)
+
+
+def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built:
+    """Collective. The model on its engine. With an `lr_scale` it trains, and without one it is frozen."""
+    trains = lr_scale is not None
+    spec = steps.check_trainable(spec, setup) if trains else spec
+    matrices = muon_matrices(setup.config.optim, spec) if trains else {}
+    spec = steps.split(spec, setup)
+    spec = steps.choose_kernels(spec, setup)
+    spec = steps.quantize(spec, setup)
+    spec = steps.recompute_and_compile(spec, setup, trains)
+    engine = steps.shard(spec, setup, lr_scale, matrices)
+
+    # A resumed run restores what its checkpoint holds, so the source gives only the rest.
+    resumed = setup.resumed if trains else None
+    restores_frozen = resumed is not None and is_frozen_part_stored(spec, engine, resumed)
+    if setup.has_values:
+        fill(
+            engine, spec.weights, None if resumed is None else () if restores_frozen else engine.frozen_shards
+        )
+    return Built(spec, engine, restores_frozen)

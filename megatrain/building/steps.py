@@ -1,0 +1,175 @@
+"""The steps that `build.py` puts in order. Those that take a `Setup` are collective."""
+
+import logging
+import math
+import os
+import shutil
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from megatrain.building.setup import Setup
+from megatrain.building.start import StartingModel
+from megatrain.building.weights import StartingWeights
+from megatrain.config.schema import Config
+from megatrain.data.loaders import stored_bytes
+from megatrain.engines.engine import Engine
+from megatrain.engines.loading import create_engine
+from megatrain.errors import UserError
+from megatrain.models import lora
+from megatrain.models.blocks import tune_block
+from megatrain.models.float8 import use_float8
+from megatrain.models.hf.architecture import find_blocks, text_backbone
+from megatrain.models.hf.path_check import confirm_path
+from megatrain.models.language_model import ForwardPath, LanguageModel
+from megatrain.models.quantization import quantized_spec
+from megatrain.models.spec import ModelSpec
+from megatrain.monitor.progress import RunLength
+from megatrain.optim.optimizers import build_optimizer, optimizer_of
+from megatrain.parallel.splitting import split_model
+
+logger = logging.getLogger(__name__)
+
+# Some ten minutes of a rank's arithmetic, after which compiling has repaid its minute or so.
+_FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
+_BYTES_PER_TOKEN = 4
+
+
+def add_adapters(model: Any, start: StartingModel) -> Any:
+    """LoRA freezes the rest, except what it can't teach: a new scalar head, and new tokens' rows."""
+    whole = [*_scalar_head(model), *(start.token_tables(model) if start.has_new_tokens else [])]
+    lora.add_adapters(model, start.config.lora, start.frozen_towers(model))
+    for module in whole:
+        module.requires_grad_(True)
+    return model
+
+
+def freeze_towers(model: Any, start: StartingModel) -> Any:
+    """Text gives the other towers no gradient, only weight decay, so they train only where images do."""
+    if text_backbone(model) is model.base_model:
+        return model
+    model.requires_grad_(False)
+    trained = [text_backbone(model), *_scalar_head(model), *start.token_tables(model)]
+    if start.config.images.tower != "frozen" and (frozen := start.frozen_towers(model)):
+        trained += [each for name, each in model.named_parameters() if not frozen.fullmatch(name)]
+    for each in trained:
+        each.requires_grad_(True)
+    return model
+
+
+def _scalar_head(model: Any) -> list[Any]:
+    return [model.score] if model.get_output_embeddings() is None else []
+
+
+def specify(model: Any, start: StartingModel, device: torch.device) -> ModelSpec:
+    """The model with its blocks, and with the place where each parameter's first value comes from."""
+    construct = partial(start.construct, scalar_head=model.get_output_embeddings() is None)
+    weights = StartingWeights.of(model, start.source, construct, start.config, device, start.key)
+    has_trained_tower = start.config.images.tower == "trained"
+    return ModelSpec(
+        model,
+        find_blocks(text_backbone(model)),
+        weights,
+        shapes_vary=bool(start.chat),
+        quantized=start.quantized_names(model),
+        tower_blocks=find_blocks(model.get_encoder("image")) if has_trained_tower else [],
+    )
+
+
+def choose_forward(
+    spec: ModelSpec, start: StartingModel, device: torch.device, changed: bool, has_values: bool
+) -> ModelSpec:
+    """The fastest forward pass that agrees with the model's own, adapters and a task's changes included."""
+    model: Any = spec.module
+    path = start.forward_path(model.get_output_embeddings() is None, device) if has_values else ForwardPath()
+    if has_values and (changed or any(map(lora.is_adapter, spec.shapes))):
+        path = confirm_path(model, path, device)
+    return replace(spec, forward=LanguageModel(model, path))
+
+
+def check_trainable(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    settings = setup.config.model
+    if not any(parameter.requires_grad for parameter in spec.module.parameters()):
+        raise UserError("the model has no parameter to train")
+    if settings.activation_checkpointing != "none" and not spec.blocks:
+        raise UserError("model.activation_checkpointing: this model has no list of blocks to recompute")
+    if settings.float8 and not spec.blocks:
+        raise UserError("model.float8: this model has no list of blocks, whose linear layers it converts")
+    return spec
+
+
+def split(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    """This rank's part of a language model, as `parallel` has it. Any other module stays whole."""
+    if spec.forward is None:
+        return spec
+    return split_model(spec, setup.mesh, setup.config, setup.precision.working, check=setup.has_values)
+
+
+def choose_kernels(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    """Faster ways to compute the same model, whose parameters keep their names."""
+    if setup.config.model.float8:
+        if setup.precision.working != torch.bfloat16:
+            raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
+        use_float8(spec.blocks, setup.mesh.device)
+    return spec
+
+
+def quantize(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    if not spec.quantized:
+        return spec
+    with setup.mesh.world.together():
+        return quantized_spec(spec, setup.precision.working, setup.mesh.device)
+
+
+def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelSpec:
+    checkpointing = setup.config.model.activation_checkpointing if trains else "none"
+    compiled = compiles(spec, setup)
+    if compiled and checkpointing != "none" and setup.mesh.expert.size > 1:
+        logger.warning(
+            "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
+            "of tokens for model.activation_checkpointing."
+        )
+    if spec.forward is not None:
+        spec.forward.compiled = compiled
+    for block in spec.blocks:
+        tune_block(block, checkpointing, compiled, spec.shapes_vary)
+    for block in spec.tower_blocks:
+        tune_block(block, checkpointing, compiled=False)
+    return spec
+
+
+def compiles(spec: ModelSpec, setup: Setup) -> bool:
+    """`compile: auto` goes by the whole run and not by what is left, so a resume computes the same way."""
+    config, device = setup.config, setup.mesh.device.type
+    has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
+    if config.compile is True and device == "cpu" and not has_compiler:
+        raise UserError(
+            "compile: compiling for the CPU needs g++ (or CXX); install it, or set compile: false"
+        )
+    if config.compile != "auto":
+        return bool(config.compile)
+    if not has_compiler or setup.folder is None:
+        return False
+    flops = 6 * sum(map(math.prod, spec.shapes.values())) * _planned_tokens(config)
+    return flops / setup.mesh.world.size > _FLOPS_WORTH_COMPILING[device]
+
+
+def _planned_tokens(config: Config) -> float:
+    per_unit = {"steps": config.train.batch_size * config.data.seq_len, "tokens": 1.0}
+    limits = RunLength(config.train).limits
+    if "epochs" in limits:
+        per_unit["epochs"] = stored_bytes(config.data) / _BYTES_PER_TOKEN
+    return min(limit * per_unit[unit] for unit, limit in limits.items())
+
+
+def shard(spec: ModelSpec, setup: Setup, lr_scale: float | None, matrices: Any) -> Engine:
+    """The engine, with memory for this rank's shards. `matrices` are those that Muon updates."""
+    if lr_scale is None:
+        spec.module.requires_grad_(False).eval()
+        return create_engine(spec, setup.engine_settings, None)
+    optimizer = partial(build_optimizer, setup.config.optim, lr_scale, matrices=matrices)
+    engine = create_engine(spec, setup.engine_settings, optimizer)
+    optimizer_of(engine).attach(engine)
+    return engine
