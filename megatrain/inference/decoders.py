@@ -14,13 +14,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from megatrain.inference.graphs import Forward, can_capture, captured
-from megatrain.inference.shared_cache import SHARED_ATTENTION, Past, SharedCache
+from megatrain.inference.kv_cache import CACHED_ATTENTION, KvCache, Past, Prefill
+from megatrain.inference.shared_cache import SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, Image, pack_groups, to_device
 from megatrain.models.hf.images import image_inputs
 from megatrain.models.language_model import LanguageModel, own_attention
 
-# A graph has fixed shapes, so it attends over this many places more than are filled when it is captured.
+# A graph has fixed shapes, so batched products attend over this many places more than are filled at capture.
 TOKENS_PER_GRAPH = 256
 # Each cache adds its own attention kernels to every layer.
 _MOST_CACHES = 4
@@ -47,6 +48,7 @@ def choose_decoder(
     device: torch.device,
     images: Sequence[Image] = (),
     is_sharded: bool = False,
+    cache: type[KvCache] = SharedCache,
 ) -> Decoder:
     """`images` are those of a lone prompt."""
     model = language_model.model
@@ -55,18 +57,20 @@ def choose_decoder(
     # The start-up check has shown that such a model's tokens meet only in the attention function.
     has_chunks = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     if language_model.path.isolation == "packed" and not has_chunks:
-        return SharedPromptDecoder(model, device, is_sharded)
+        return SharedPromptDecoder(model, device, is_sharded, cache)
     if _takes(model, "cache") and _takes(model, "attention_mask"):
         return OwnCacheDecoder(model, device)
     return RecomputingDecoder(model, device)
 
 
 class SharedPromptDecoder:
-    """Sequences that start together share a cache. One forward pass serves all the caches."""
+    """Sequences that start together share a KV cache. One forward pass serves all the caches."""
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, is_sharded: bool) -> None:
-        self._model, self._device, self._is_sharded = model, device, is_sharded
-        self._caches: list[SharedCache] = []
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, is_sharded: bool, cache: type[KvCache]
+    ) -> None:
+        self._model, self._device, self._is_sharded, self._new_cache = model, device, is_sharded, cache
+        self._caches: list[KvCache] = []
         self._positions_B = torch.zeros(0, dtype=torch.int64, device=device)
         self._replay: Forward | None = None
         self._replays_left = 0
@@ -86,25 +90,27 @@ class SharedPromptDecoder:
         for earlier in self._caches:
             earlier.compact()
         lengths = [len(prompt) for prompt in prompts]
-        cache = SharedCache(lengths, counts, room, self._device)
+        cache = self._new_cache(lengths, counts, room, self._device)
         self._caches.append(cache)
         self._positions_B = torch.cat(
             [self._positions_B, to_device(np.repeat(lengths, counts), self._device)]
         )
         packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
         layout = layout_for_model(self._model, packed)
-        known = [past[0][0].shape[1] for past in self.pasts] or [0] * len(prompts)
+        known = [past[0].shape[1] for past in self.pasts] or [0] * len(prompts)
         is_fresh = np.concatenate(
             [np.arange(length) >= each for length, each in zip(lengths, known, strict=True)]
         )
         fresh = to_device(np.flatnonzero(is_fresh), self._device)
-        cache.pasts, cache.fresh_T = self.pasts, fresh
-        ends = to_device(np.cumsum(np.subtract(lengths, known)) - 1, self._device)
+        prefill = Prefill(cache, self.pasts, fresh, np.subtract(lengths, known).tolist())
+        ends = to_device(np.cumsum(prefill.fresh_counts) - 1, self._device)
         inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
         if _takes(self._model, "logits_to_keep"):
-            logits_PV = self._forward(*inputs, attention_layout=layout, logits_to_keep=ends)[0]
+            logits_PV = self._forward(*inputs, attention_layout=layout, prefill=prefill, logits_to_keep=ends)[
+                0
+            ]
         else:
-            logits_PV = self._forward(*inputs, attention_layout=layout)[0, ends]
+            logits_PV = self._forward(*inputs, attention_layout=layout, prefill=prefill)[0, ends]
         return logits_PV[_prompt_of_each(counts, self._device)]
 
     def advance(self, tokens_B: Tensor) -> Tensor:
@@ -131,9 +137,8 @@ class SharedPromptDecoder:
 
     def _run_or_capture(self, tokens_B: Tensor) -> Tensor:
         is_captured = not self._is_sharded and can_capture(self._model, self._device)
-        self._replay, self._replays_left = None, TOKENS_PER_GRAPH - 1
-        for cache in self._caches:
-            cache.fix_shapes(self._replays_left if is_captured else 0)
+        wanted = TOKENS_PER_GRAPH - 1 if is_captured else 0
+        self._replay, self._replays_left = None, min(cache.fix_shapes(wanted) for cache in self._caches)
         self._tokens_B = tokens_B.clone()
 
         def forward() -> Tensor:
@@ -147,8 +152,8 @@ class SharedPromptDecoder:
     def _forward(self, ids: Tensor, positions: Tensor, **options: Any) -> Tensor:
         for cache in self._caches:
             cache.next_layer = 0
-        with _attending_by(self._model, SHARED_ATTENTION):
-            options |= {"use_cache": False, "shared_caches": self._caches}
+        with _attending_by(self._model, CACHED_ATTENTION):
+            options |= {"use_cache": False, "kv_caches": self._caches}
             return self._model(input_ids=ids, position_ids=positions, **options).logits
 
 

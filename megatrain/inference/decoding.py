@@ -16,7 +16,7 @@ from torch import Tensor
 from megatrain.inference.decoders import Decoder, SharedPromptDecoder
 from megatrain.inference.drawing import draw, noise_table
 from megatrain.inference.interface import Completion, Request, SamplingRules
-from megatrain.inference.shared_cache import Past
+from megatrain.inference.kv_cache import Past
 from megatrain.kernels.packing import Ids, to_device
 
 # Learning which sequences have ended means waiting for the device, so on a GPU it is done now and then.

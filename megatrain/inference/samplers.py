@@ -17,7 +17,8 @@ from megatrain.inference.decoders import SharedPromptDecoder, choose_decoder
 from megatrain.inference.decoding import TOKENS_PER_CHECK, Decoding, Infer
 from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion, Request, SamplingRules
-from megatrain.inference.shared_cache import Past
+from megatrain.inference.kv_cache import KvCache, Past
+from megatrain.inference.shared_cache import SharedCache
 from megatrain.inference.transcript import Transcript
 from megatrain.kernels.cpu.onednn import prepacked_linears
 from megatrain.kernels.packing import Image
@@ -25,33 +26,36 @@ from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import set_storage
 
 
-class GatheredSampler:
-    """Gathers the weights once per call, into a twin of the model that holds no memory between calls."""
+@dataclass(frozen=True)
+class _InProcess:
+    model: LanguageModel
+    engine: Engine
+    mesh: Mesh
+    max_sequences: int
+    cache: type[KvCache] = SharedCache
 
-    def __init__(self, twin: LanguageModel, engine: Engine, mesh: Mesh, max_sequences: int) -> None:
-        self._twin, self._engine, self._device = twin, engine, mesh.device
-        self._ranks, self._max_sequences = mesh.world, max_sequences
-        twin.model.requires_grad_(False).eval()
+
+class GatheredSampler(_InProcess):
+    """Gathers the weights once per call. Its model is a second one, which holds no memory between calls."""
 
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
-        weights = chain(
-            self._engine.whole_weights(), self._engine.module.named_buffers(remove_duplicate=False)
-        )
-        with _holding(self._twin.model, weights), self._ranks.together():
-            return sample_plain(self._twin, requests, rules, self._device, self._max_sequences)
+        weights = chain(self.engine.whole_weights(), self.engine.module.named_buffers(remove_duplicate=False))
+        with _holding(self.model.model.requires_grad_(False).eval(), weights), self.mesh.world.together():
+            return sample_plain(
+                self.model, requests, rules, self.mesh.device, self.max_sequences, (), self.cache
+            )
 
 
-class LockstepSampler:
+class LockstepSampler(_InProcess):
     """Decodes on the shards. Each token gathers every block, so all ranks go on until the last has done."""
 
-    def __init__(self, model: LanguageModel, engine: Engine, mesh: Mesh, max_sequences: int) -> None:
-        self._model, self._engine, self._mesh, self._max_sequences = model, engine, mesh, max_sequences
-
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[list[Completion]]:
-        pace = _Lockstep(self._model, self._engine, self._mesh)
+        pace = _Lockstep(self.model, self.engine, self.mesh)
         # The blocks were compiled for packed micro-batches, not for one token at a time.
         with torch.compiler.set_stance("force_eager"):
-            return _Turns(self._model, rules, self._mesh.device, pace).run(requests, self._max_sequences)
+            return _Turns(self.model, rules, self.mesh.device, self.cache, pace).run(
+                requests, self.max_sequences
+            )
 
 
 def sample_plain(
@@ -61,10 +65,11 @@ def sample_plain(
     device: torch.device,
     max_sequences: int,
     images: Sequence[Image] = (),
+    cache: type[KvCache] = SharedCache,
 ) -> list[list[Completion]]:
-    """From a model whose weights are whole."""
+    """Sample from a model whose weights are whole."""
     with torch.inference_mode(), prepacked_linears(model.model):
-        return _Turns(model, rules, device, images=images).run(requests, max_sequences)
+        return _Turns(model, rules, device, cache, images=images).run(requests, max_sequences)
 
 
 class _Lockstep:
@@ -95,6 +100,7 @@ class _Turns:
     model: LanguageModel
     rules: SamplingRules
     device: torch.device
+    cache: type[KvCache]
     lockstep: _Lockstep | None = None
     images: Sequence[Image] = ()
 
@@ -127,8 +133,8 @@ class _Turns:
         rooms: Sequence[int] = (),
         pasts: list[Past] | None = None,
     ) -> tuple[list[list[Completion]], dict[int, Past]]:
-        """With `pasts`, even an empty list, each sequence that stops leaves its own for a further turn."""
-        decoder = choose_decoder(self.model, self.device, self.images, is_sharded=bool(self.lockstep))
+        """Decode one turn. With `pasts`, even an empty list, each sequence that stops leaves its own."""
+        decoder = choose_decoder(self.model, self.device, self.images, bool(self.lockstep), self.cache)
         if isinstance(decoder, SharedPromptDecoder):
             decoder.pasts = pasts or ()
         infer: Infer = self.lockstep.infer if self.lockstep else operator.call
