@@ -14,6 +14,7 @@ from megatrain.cli.main import main
 from megatrain.errors import UserError, without_secrets
 from tests.ranks import run_on_ranks
 from tests.runs import as_flags, column, settings_for, train_here
+from tests.workflows import pipelines
 
 ESCAPES = "a\x1b[31m\x9b\u202e\n2026-01-01 00:00:00 INFO forged"
 
@@ -116,6 +117,16 @@ def test_no_secret_is_written_or_printed_and_a_renewed_signature_resumes(assets,
     local = settings_for(assets, "pretrain", tmp_path / "local")
     run_on_ranks(1, train_here, "pretrain", local)
     assert column(tmp_path / "run", "batch_hash") == column(tmp_path / "local", "batch_hash")
+
+
+def test_a_pipeline_hands_its_stages_a_secret_without_storing_it(assets, tmp_path, signed):
+    def entries(n):
+        data = {"train": [{"path": signed("text.jsonl", n)}], "eval": signed("text_eval.jsonl", n)}
+        return {"pretrain": {"model.path": str(assets / "llama"), "data": data}}
+
+    assert [pipelines.run(tmp_path, entries(n)) for n in (1, 2)] == [["pretrain"], []]
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert [path for path in files if b"SECRET" in path.read_bytes()] == []
 
 
 def test_no_name_or_record_acts_on_the_terminal_or_forges_a_line_of_the_log(assets, tmp_path):

@@ -3,41 +3,63 @@
 import json
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import differences, flatten
-from megatrain.errors import UserError
+from megatrain.errors import UserError, in_lines, without_secrets
+from megatrain.io.owned import move, unused_path
+from megatrain.monitor.progress import Clock, RunLength
 from megatrain.monitor.run_folder import RunFolder
-from megatrain.workflows.definition import Pipeline, PipelineStage
+from megatrain.workflows.checking import config_of
+from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage
+from megatrain.workflows.inputs import contents_of, deciding
 
 RECORD = "stage.json"
-_LENGTHS = {"train.max_steps", "train.epochs", "train.max_tokens"}
 
 
 @dataclass(frozen=True)
 class Decision:
     action: Literal["skip", "run", "redo"]
-    """`run` starts or resumes; `redo` starts afresh, as what the stage started from has changed."""
-    ignored: list[str] = field(default_factory=list)
-    """Changes to a finished stage's settings, which have no effect on its result."""
+    """`run` starts, resumes or extends the stage; `redo` starts it afresh."""
+    reason: str = ""
 
 
 def decide(stage: PipelineStage, pipeline: Pipeline) -> Decision:
     """From what is on disk now, so it holds once the stages before have finished."""
-    record, folder = _record(stage), RunFolder(str(stage.folder))
-    if not folder.status():
+    old, folder = _record(stage), RunFolder(str(stage.folder))
+    if not old:
+        return Decision("redo", "no pipeline made its run") if is_finished(stage) else Decision("run")
+    if not (folder.status() or folder.final.exists()):
         return Decision("run")
-    if record and (record["kind"], record["inputs"]) != (stage.kind, _inputs(stage, pipeline)):
-        return Decision("redo")
-    if not is_finished(stage):
-        return Decision("run")
-    changed = differences(record["settings"], _settings(stage)) if record else {}
-    if _LENGTHS & changed.keys():
-        return Decision("run")
-    return Decision("skip", ignored=list(changed.values()))
+    if (old["kind"], old["inputs"]) != (stage.kind, _inputs(stage, pipeline)):
+        return Decision("redo", "what it started from has changed")
+    new = describe(stage, pipeline)
+    changes = differences(deciding(old["settings"]), deciding(new["settings"]))
+    changes |= differences(old.get("contents", new["contents"]), new["contents"])
+    if changes and not _has_steps_left(stage, pipeline):
+        return Decision("redo", f"its inputs have changed:{in_lines(changes.values())}")
+    # An older record lacks the contents. A launch compares the data with the checkpoint's instead.
+    is_unchecked = "contents" not in old and "data.train" in new["contents"] and _progress(stage, pipeline)
+    return Decision("run" if changes or is_unchecked or not is_finished(stage) else "skip")
+
+
+def _has_steps_left(stage: PipelineStage, pipeline: Pipeline) -> bool:
+    if progress := _progress(stage, pipeline):
+        return RunLength(config_of(stage, pipeline.results).train).share(progress) < 1
+    return not (stage.folder / "final").exists()
+
+
+def _progress(stage: PipelineStage, pipeline: Pipeline) -> Clock | None:
+    """How far the stage's last checkpoint has come."""
+    with suppress(UserError):
+        if stage.kind != TOKENIZER:
+            place = config_of(stage, pipeline.results).checkpoint.dir or stage.folder
+            saved = Checkpoint.open(place).state["progress"]
+            return Clock(saved["step"], saved["tokens"], saved["consumed"])
+    return None
 
 
 def is_finished(stage: PipelineStage) -> bool:
@@ -45,19 +67,22 @@ def is_finished(stage: PipelineStage) -> bool:
     return folder.status().get("status") == "finished" and folder.final.exists()
 
 
-def enter(stage: PipelineStage, pipeline: Pipeline) -> None:
-    """Before a launch, which may fail, so a finished stage keeps its recorded settings until `confirm`."""
-    if not is_finished(stage):
-        confirm(stage, pipeline)
-
-
-def confirm(stage: PipelineStage, pipeline: Pipeline) -> None:
+def describe(stage: PipelineStage, pipeline: Pipeline) -> dict[str, Any]:
+    """The record of a result made now. Of an input that has been deleted, it keeps the last description."""
+    old = _record(stage)
     record = {
-        "id": _record(stage).get("id") or secrets.token_hex(8),
+        "id": old.get("id") or secrets.token_hex(8),
         "kind": stage.kind,
         "inputs": _inputs(stage, pipeline),
-        "settings": _settings(stage),
+        "settings": without_secrets(
+            {key: each for key, each in stage.settings.items() if key != "output_dir"}
+        ),
+        "contents": old.get("contents", {}) | contents_of(stage, pipeline.results),
     }
+    return dict(json.loads(json.dumps(record, default=str)))
+
+
+def enter(stage: PipelineStage, record: dict[str, Any]) -> None:
     RunFolder(str(stage.folder)).replace(RECORD, json.dumps(record, indent=2) + "\n")
 
 
@@ -67,12 +92,10 @@ def set_aside(stage: PipelineStage) -> Path:
     elsewhere = flatten(folder.config()).get("checkpoint.dir")
     if elsewhere and flatten(stage.settings).get("checkpoint.dir") == _recorded_checkpoint_dir(stage):
         raise UserError(f"it must start afresh, but checkpoint.dir holds its earlier run; change {elsewhere}")
-    places = (stage.folder.parent / "earlier.runs" / f"{stage.name}_{number}" for number in count(1))
-    aside = next(place for place in places if not place.exists())
+    aside = unused_path(stage.folder.parent / "earlier.runs", f"{stage.name}_{{}}")
     folder.lock()
     try:
-        aside.parent.mkdir(exist_ok=True)
-        stage.folder.rename(aside)
+        move(stage.folder, aside)
     except OSError as error:
         raise UserError(f"can't move {stage.folder} to {aside}: {error.strerror}") from None
     finally:
@@ -93,13 +116,9 @@ def _inputs(stage: PipelineStage, pipeline: Pipeline) -> dict[str, list[Any]]:
     }
 
 
-def _settings(stage: PipelineStage) -> dict[str, Any]:
-    settings = {key: value for key, value in stage.settings.items() if key != "output_dir"}
-    return dict(json.loads(json.dumps(settings, default=str)))
-
-
 def _record(stage: PipelineStage) -> dict[str, Any]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, TypeError):
         record = json.loads((stage.folder / RECORD).read_bytes())
-        return {key: record[key] for key in ("id", "kind", "inputs", "settings")}
+        if {"id", "kind", "inputs", "settings"} <= set(record):
+            return dict(record)
     return {}

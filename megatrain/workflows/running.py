@@ -1,16 +1,19 @@
 """A pipeline from its checks to its summary."""
 
+import json
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import yaml
 
+from megatrain.checkpoint.older import adopt_older_run
+from megatrain.config.loading import Settings
 from megatrain.config.stages import DEMO_ASSETS
 from megatrain.data.tokenizer.corpus import read_texts
 from megatrain.data.tokenizer.training import train_tokenizer
-from megatrain.errors import UserError
+from megatrain.errors import UserError, without_secrets
 from megatrain.monitor.console import messages_on_terminal
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.workflows import ledger
@@ -54,12 +57,10 @@ def run_pipeline(
 def _pending(pipeline: Pipeline, redo: Collection[str]) -> set[str]:
     pending: set[str] = set()
     for stage in pipeline.stages:
-        if (
-            pending & set(stage.inputs)
-            or stage.name in redo
-            or ledger.decide(stage, pipeline).action != "skip"
-        ):
-            pending.add(stage.name)
+        with about(stage.name):
+            is_due = pending & set(stage.inputs) or stage.name in redo
+            if is_due or ledger.decide(stage, pipeline).action != "skip":
+                pending.add(stage.name)
     return pending
 
 
@@ -72,12 +73,13 @@ def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str]) -
         if launcher.signal:
             return f"Stopped by {launcher.signal} before {stage.name}. Run the pipeline again to go on."
         logger.info("\n== %s (%d of %d)", stage.name, number, len(pipeline.stages))
-        decision = ledger.decide(stage, pipeline)
+        with about(stage.name):
+            decision = ledger.decide(stage, pipeline)
         if decision.action == "skip":
-            _skip(stage, decision.ignored)
+            logger.info("It has finished already.")
             continue
         if decision.action == "redo":
-            _set_aside(stage, "what it started from has changed")
+            _set_aside(stage, decision.reason)
         with about(stage.name):
             has_finished = _run_stage(stage, pipeline, launcher)
         if not has_finished:
@@ -87,43 +89,45 @@ def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str]) -
     return f"Finished. The result is in {pipeline.stages[-1].folder / 'final'}"
 
 
-def _skip(stage: PipelineStage, ignored: list[str]) -> None:
-    logger.info("It has finished already.")
-    if ignored:
-        changes = "".join(f"\n  {line}" for line in ignored)
-        logger.warning(
-            "Its result is from before these changes; --redo %s applies them:%s", stage.name, changes
-        )
-
-
 def _set_aside(stage: PipelineStage, reason: str) -> None:
     with about(stage.name):
         aside = ledger.set_aside(stage)
-    logger.info("%s starts afresh, as %s. Its earlier run is now in %s", stage.name, reason, aside)
+    logger.info("The earlier run of %s is now in %s. It starts afresh, as %s", stage.name, aside, reason)
 
 
 def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> bool:
     folder = RunFolder(str(stage.folder))
     folder.lock()  # Ranks of a pipeline that was killed may still be saving.
     try:
-        ledger.enter(stage, pipeline)
+        adopt_older_run(folder)
+        record = ledger.describe(stage, pipeline)  # Now, since a file may be edited while the stage trains.
+        if not ledger.is_finished(stage):  # A finished one keeps its record, as the launch may be refused.
+            ledger.enter(stage, record)
         settings = stage.settings_with(pipeline.results)
-        folder.replace(SETTINGS, yaml.safe_dump(settings, sort_keys=False))
+        folder.replace(SETTINGS, yaml.safe_dump(without_secrets(settings), sort_keys=False))
     finally:
         folder.unlock()
     if stage.kind == TOKENIZER:
         _train_tokenizer(TokenizerSettings(**settings), folder)
         return True
     ranks = rank_count(stage, config_of(stage, pipeline.results).device)
-    command = ["megatrain", stage.kind, f"--config={folder.path / SETTINGS}"]
+    command = ["megatrain", stage.kind, f"--config={folder.path / SETTINGS}", *_secret_flags(settings)]
     status = launcher.run(command, ranks, stage.launcher)
     if status and not launcher.signal:
         raise UserError(
             f"it ended with status {status}; fix the cause above and run the pipeline again to resume"
         )
     if has_finished := not status and ledger.is_finished(stage):
-        ledger.confirm(stage, pipeline)
+        ledger.enter(stage, record)
     return has_finished
+
+
+def _secret_flags(settings: Settings) -> Iterator[str]:
+    """The settings that the file holds masked."""
+    for section, values in settings.items():
+        for key, value in values.items() if isinstance(values, dict) else ():
+            if without_secrets({key: value}) != {key: value}:
+                yield f"--{section}.{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _train_tokenizer(settings: TokenizerSettings, folder: RunFolder) -> None:

@@ -1,14 +1,17 @@
 import json
 import math
 import re
+import shutil
 
 import pytest
 import yaml
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.errors import UserError
+from megatrain.workflows.definition import read_pipeline
+from megatrain.workflows.ledger import decide
 from tests.runs import assert_identical, column, status, tensors
-from tests.workflows.pipelines import run, whole_pipeline
+from tests.workflows.pipelines import run, whole_pipeline, write_pipeline
 
 
 def test_every_stage_starts_from_the_one_before_and_a_second_run_goes_on(assets, tmp_path, capsys):
@@ -47,11 +50,9 @@ def test_a_result_is_made_again_when_its_start_changes_and_nothing_is_lost(asset
     entries, out = two_stages(assets), tmp_path / "out"
     run(tmp_path, entries)
     entries["first"]["seed"] = 1
-    assert run(tmp_path, entries) == []
-    assert "--redo first applies them:\n  seed: absent -> 1" in capsys.readouterr().out
     earlier = tensors(out / "second")
-
-    assert run(tmp_path, entries, redo=["first"]) == ["sft", "pretrain"]
+    assert run(tmp_path, entries) == ["sft", "pretrain"]
+    assert "its inputs have changed:\n  seed: absent -> 1" in capsys.readouterr().out
     assert_identical(tensors(out / "earlier.runs/second_1"), earlier)
     assert_identical(tensors(out / "second"), tensors(out / "first"))
 
@@ -60,6 +61,58 @@ def test_a_result_is_made_again_when_its_start_changes_and_nothing_is_lost(asset
     assert column(out / "first", "step") == [1, 2, 3] and not (out / "earlier.runs/first_2").exists()
     assert_identical(tensors(out / "second"), tensors(out / "first"))
     assert run(tmp_path, entries) == []
+    assert run(tmp_path, entries, redo=["second"]) == ["pretrain"]
+
+
+def test_a_finished_stage_stands_only_while_all_that_decides_its_model_does(assets, tmp_path):
+    shutil.copytree(assets / "llama", tmp_path / "model")
+    shutil.copytree(assets / "tokenizer", tmp_path / "tokenizer")
+    files = {
+        "text.jsonl": (assets / "text.jsonl").read_text(),
+        "prompts.jsonl": '{"prompt": "the cat"}\n',
+        "eval.jsonl": '{"prompt": "a dog"}\n',
+        "shape.py": "def keep(record):\n    return record\n",
+        "reward.py": "def score(completions):\n    return [len(each) for each in completions]\n",
+        "ds.json": '{"zero_optimization": {"stage": 1}, "gradient_clipping": 0.5}',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    rl = {"model.path": f"{tmp_path}/model", "model.tokenizer": f"{tmp_path}/tokenizer"}
+    rl |= {"data.train": f"{tmp_path}/prompts.jsonl", "data.eval": f"{tmp_path}/eval.jsonl"}
+    rl |= {"data.transform": f"{tmp_path}/shape.py:keep", "ds_config": f"{tmp_path}/ds.json"}
+    rl |= {"rl": {"reward": f"{tmp_path}/reward.py:score", "group_size": 2, "max_new_tokens": 1}}
+    entries = {"rl": rl, "tokenizer": {"data.train": f"{tmp_path}/text.jsonl", "vocab_size": 320}}
+    run(tmp_path, entries)
+
+    def actions(**changes):
+        pipeline = read_pipeline(write_pipeline(tmp_path, entries | {"rl": rl | changes}))
+        return [decide(stage, pipeline).action for stage in pipeline.stages]
+
+    edits = [
+        ("text.jsonl", b"cat", b"act"),
+        ("prompts.jsonl", b"cat", b"act"),
+        ("eval.jsonl", b"dog", b"god"),
+        ("shape.py", b"return record", b"return dict(record)"),
+        ("reward.py", b"len(each)", b"-len(each)"),
+        ("ds.json", b"0.5", b"0.7"),
+        ("tokenizer/tokenizer_config.json", b"\n", b" \n"),
+        ("model/model.safetensors", (tmp_path / "model/model.safetensors").read_bytes()[-8:], bytes(8)),
+    ]
+    for name, old, new in edits:
+        content = (tmp_path / name).read_bytes()
+        (tmp_path / name).write_bytes(content.replace(old, new))
+        assert actions() == (["skip", "redo"] if name == "text.jsonl" else ["redo", "skip"]), name
+        (tmp_path / name).write_bytes(content)
+    expected = {"optim.lr": "redo", "train.max_steps": "redo", "log.every": "skip", "checkpoint.keep": "skip"}
+    assert {key: actions(**{key: 1})[0] for key in expected} == expected
+    assert actions(**{"train.max_steps": 3}) == ["run", "skip"]
+
+    record = json.loads((path := tmp_path / "out/rl/stage.json").read_text())
+    path.write_text(json.dumps({key: each for key, each in record.items() if key != "contents"}))
+    assert run(tmp_path, entries) == ["rl"] and json.loads(path.read_text()) == record
+    for name in ("text.jsonl", "prompts.jsonl"):
+        (tmp_path / name).unlink()
+    assert actions() == ["skip", "skip"]
 
 
 def test_a_stage_that_fails_ends_the_pipeline_with_its_name(assets, tmp_path, capsys):
