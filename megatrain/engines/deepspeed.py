@@ -101,6 +101,7 @@ class DeepSpeedEngine:
         except (AssertionError, NotImplementedError, ValueError) as error:
             raise UserError(f"ds_config: DeepSpeed refuses it: {error}") from None
         internals.locate_masters(engine)
+        internals.spare_passes(engine)
         if self.optimizer and self._settings.precision.scales_loss:
             internals.loss_scaler(engine).raise_error_at_min_scale = False  # The loop counts the skips.
         return engine
@@ -192,7 +193,7 @@ class DeepSpeedEngine:
             if math.isfinite(self._grad_norm):
                 self._optimizer_step(divisor=excess_over(self._grad_norm, self._settings.clip))
         else:
-            self._optimizer_step()
+            self._optimizer_step(**internals.step_options(self._engine))
 
     @property
     def _is_plain_data_parallel(self) -> bool:

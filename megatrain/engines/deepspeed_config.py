@@ -29,6 +29,8 @@ def runtime_config(settings: EngineSettings, spec: ModelSpec, trains: bool) -> d
         "zero_optimization.stage3_max_reuse_distance": 2 * bucket,
         "zero_optimization.stage3_param_persistence_threshold": 0,
         "zero_optimization.overlap_comm": settings.mesh.device.type == "cuda",
+        # One rank of ZeRO-3 sends nothing, so a bucket would only be one more copy.
+        "zero_optimization.contiguous_gradients": stage < 3 or settings.mesh.shard.size > 1,
         "communication_data_type": "bf16" if name == "pure_bf16" else "fp32",
         "data_types.grad_accum_dtype": "fp32" if fp32_sums else None,
         "fp16.hysteresis": 1,  # With the window, as PyTorch's scaler behaves.

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import LossScale
+from megatrain.engines.gradients import squared_norm
 from megatrain.errors import UserError
 
 
@@ -102,6 +104,57 @@ def locate_masters(engine: Any) -> None:
     if getattr(wrapper, "round_robin_gradients", False):
         with patch.object(wrapper, "bit16_groups", wrapper.round_robin_bit16_groups):
             wrapper._link_all_hp_params()
+
+
+class _FewerPasses:
+    """Mixed into ZeRO-3's optimizer, whose update would copy the gradient three times and scale it once."""
+
+    averaged_gradients: Any
+    fp32_partitioned_groups_flat: Any
+    fp16_partitioned_groups_flat: Any
+    step_options: dict[str, Any]
+    """For the next call of our optimizer's `step`."""
+
+    def get_grad_norm_direct(self, gradients: list[Tensor], params: Any, norm_type: int = 2) -> Tensor:
+        norms = [squared_norm([gradient], gradient.device).sqrt()[None] for gradient in gradients]
+        return cast(Any, super()).get_grad_norm_direct(norms, params, norm_type)
+
+    def _prepare_fp32_grad_for_sub_group(self, group: int) -> None:
+        """A sub-group's gradients lie side by side in one buffer, so a view serves as their flat tensor."""
+        master, parts = self.fp32_partitioned_groups_flat[group], self.averaged_gradients[group]
+        is_dense = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts))
+        if is_dense and all(part.dtype == master.dtype for part in parts):
+            master.grad, self.averaged_gradients[group] = parts[0].as_strided(master.shape, (1,)), None
+        else:
+            cast(Any, super())._prepare_fp32_grad_for_sub_group(group)
+
+    def unscale_and_clip_grads(self, group: int, total_norm: Tensor) -> None:
+        master, working = self.fp32_partitioned_groups_flat[group], self.fp16_partitioned_groups_flat[group]
+        divisor = float(cast(Any, self)._combined_grad_scale(total_norm))
+        is_beside = working is not None and working.device == master.device and working.dtype != master.dtype
+        self.step_options = {"divisor": divisor, "copies": {master: working.data} if is_beside else {}}
+
+    def _reassign_or_swap_out_partitioned_parameters(self, group: int) -> None:
+        options, self.step_options = self.step_options, {}
+        if not options.get("copies"):
+            cast(Any, super())._reassign_or_swap_out_partitioned_parameters(group)
+
+    def _DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads(self, params: Any, dtype: torch.dtype) -> Any:
+        if torch.distributed.get_world_size(cast(Any, self)._get_param_partition_group(params[0])) == 1:
+            return [parameter.grad.reshape(-1) for parameter in params]
+        return cast(Any, super())._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads(params, dtype)
+
+
+def spare_passes(engine: Any) -> None:
+    """Right after `initialize`. An offloaded optimizer has buffers of its own, and stays as it is."""
+    wrapper = engine.optimizer
+    if hasattr(wrapper, "fp32_partitioned_groups_flat") and not wrapper.offload_optimizer:
+        wrapper.__class__ = type(type(wrapper).__name__, (_FewerPasses, type(wrapper)), {})
+        wrapper.step_options = {}
+
+
+def step_options(engine: Any) -> dict[str, Any]:
+    return getattr(engine.optimizer, "step_options", {})
 
 
 def tracing_apart(engine: Any) -> Callable[[], AbstractContextManager[Any]]:

@@ -1,6 +1,6 @@
 """What the loop may ask of an engine. Every method is collective: all ranks call it, in one order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -16,8 +16,13 @@ T = TypeVar("T")
 
 
 class Optimizer(torch.optim.Optimizer):
-    def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
-        """On the gradient over `divisor`. A fused kernel divides as it reads, which saves clipping a pass."""
+    def step(  # type: ignore[override]
+        self, closure: None = None, divisor: float = 1.0, copies: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        """Update by the gradient over `divisor`, and renew each tensor's 16-bit copy if it has one.
+
+        A fused kernel does both as it goes, which saves two passes over memory.
+        """
         raise NotImplementedError
 
 
@@ -34,6 +39,12 @@ class EngineSettings:
     fsdp: FsdpConfig | None = None
     ds_config: dict[str, Any] | None = None
     """Given for DeepSpeed; without it the engine is FSDP."""
+
+    @property
+    def is_single_device(self) -> bool:
+        """Whether there is nothing to gather, reduce or offload, so that no library's engine is needed."""
+        offloads = self.fsdp is not None and self.fsdp.cpu_offload
+        return self.ds_config is None and self.mesh.world.size == 1 and not offloads
 
 
 class Update(NamedTuple):

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
-from megatrain.engines.engine import EngineSettings, OptimizerFactory, Update
+from megatrain.engines.engine import EngineSettings, OptimizerFactory
 from megatrain.engines.fsdp import shard_count
 from megatrain.engines.gradients import squared_norm
 from megatrain.engines.updates import Updates
+from megatrain.kernels.linear import summing_into
 from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
 T = TypeVar("T")
@@ -28,31 +29,28 @@ class LoneEngine(Updates):
         super().__init__(settings)
         config, precision, device = settings.fsdp or FsdpConfig(), settings.precision, settings.mesh.device
         shard_count(config, 1, 1)
-        self.module, self.layout = spec.module, f"FSDP {config.sharding}"
+        self.module, self.layout = spec.module, "a single device"
         self._parameters = dict(self.module.named_parameters())
-        self._has_copy = precision.master != precision.working
         self.shards: dict[str, LocalShard] = {}
         self.frozen_shards: dict[str, LocalShard] = {}
         for name, parameter in self._parameters.items():
             dtype = stored_as(parameter, precision.working)
             set_storage(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
             holder = parameter.detach().view(parameter.shape or (1,))
-            if parameter.requires_grad and self._has_copy:
-                holder = torch.empty_like(holder, dtype=precision.master)
+            if parameter.requires_grad and dtype != precision.master:
+                working, holder = holder, torch.empty_like(holder, dtype=precision.master)
+                self._copies[holder] = working
                 parameter.register_post_accumulate_grad_hook(partial(_add_gradient, holder))
             shards = self.shards if parameter.requires_grad else self.frozen_shards
             shards[name] = LocalShard.of_range(tuple(parameter.shape), 0, parameter.numel(), holder)
         move_buffers(self.module, device)
         holders = {name: shard.holder for name, shard in self.shards.items()}
+        self._masters = {self._parameters[name].data_ptr(): holder for name, holder in holders.items()}
         self.optimizer = make_optimizer(holders, spec.shapes) if make_optimizer else None
 
     def refresh(self) -> None:
-        if self._has_copy and self.shards:
-            masters = [shard.holder for shard in self.shards.values()]
-            working = [
-                self._parameters[name].detach().view_as(each.holder) for name, each in self.shards.items()
-            ]
-            torch._foreach_copy_(working, masters)
+        if self._copies:
+            torch._foreach_copy_(list(self._copies.values()), list(self._copies))
 
     def infer(self, compute: Callable[[], T]) -> T:
         with torch.no_grad():
@@ -61,7 +59,8 @@ class LoneEngine(Updates):
     def accumulate(self, compute: Callable[[], Tensor], last: bool) -> None:
         loss = self._scaler.scale(compute())
         if loss.requires_grad:
-            loss.backward()
+            with summing_into(self._masters):
+                loss.backward()
 
     def reduce(self, sums: Tensor) -> list[float]:
         assert self.optimizer is not None
@@ -76,11 +75,6 @@ class LoneEngine(Updates):
         *values, squared = torch.cat([sums.double(), squared_norm(gradients, sums.device)[None]]).tolist()
         self._grad_norm = math.sqrt(squared)
         return values
-
-    def apply(self) -> Update:
-        update = super().apply()
-        self.refresh()
-        return update
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self._parameters.items())

@@ -30,12 +30,15 @@ class Updates:
         self.mesh, self._settings = settings.mesh, settings
         self._scaler = _GradScaler(settings.mesh.device.type, enabled=settings.precision.scales_loss)
         self._grad_norm = math.nan
+        self._copies: dict[Tensor, Tensor] = {}
+        """The 16-bit working weights by their master weights, where an update has to renew them."""
 
     def apply(self) -> Update:
         assert self.optimizer is not None
         finite = math.isfinite(self._grad_norm)
         if finite:
-            self.optimizer.step(divisor=excess_over(self._grad_norm, self._settings.clip))
+            divisor = excess_over(self._grad_norm, self._settings.clip)
+            self.optimizer.step(divisor=divisor, copies=self._copies)
         self.discard()
         return Update(self._grad_norm, finite)
 

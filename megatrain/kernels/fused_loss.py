@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatrain.kernels.cpu.onednn import matmul
+from megatrain.kernels.linear import MATMULS
 
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 # Each addition rounds once, so a few cost no more precision than any other layer's gradient loses.
@@ -40,6 +40,7 @@ class Head:
     temperature: float = 1.0
     compiled: bool = False
     vocabulary: Vocabulary | None = None
+    matmul: str = "plain"
 
     def logits(self, matmul_CV: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits in fp32, and their derivative by the matrix product."""
@@ -94,8 +95,8 @@ def score_logits(logits_NV: Tensor, targets_N: Tensor, entropy: bool) -> Scores:
 
 
 def _product(hidden_CE: Tensor, weight_VE: Tensor, bias_V: Tensor | None, head: Head) -> Tensor:
-    if head.compiled and bias_V is None:
-        return matmul(hidden_CE, weight_VE.T)
+    if bias_V is None:
+        return MATMULS[head.matmul](hidden_CE, weight_VE.T)
     return F.linear(hidden_CE, weight_VE, bias_V)
 
 
@@ -183,9 +184,9 @@ class Gradients:
     """Those of the hidden states, weight and bias, gathered chunk by chunk."""
 
     def __init__(
-        self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...], compiled: bool = False
+        self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...], matmul: str = "plain"
     ) -> None:
-        self._matmul: Callable[..., Tensor] = matmul if compiled else torch.mm
+        self._matmul = MATMULS[matmul]
         self._hidden, self._weight = hidden_NE, weight_VE
         self._by_hidden = torch.empty_like(hidden_NE)
         self._by_weight = torch.empty_like(weight_VE) if needed[1] else None
@@ -194,7 +195,7 @@ class Gradients:
         self._earlier_sums: Tensor | None = None
 
     def add(self, chunk: slice, grad_CV: Tensor) -> None:
-        self._matmul(grad_CV, self._weight, out=self._by_hidden[chunk])
+        self._by_hidden[chunk] = self._matmul(grad_CV, self._weight)
         if self._by_bias is not None:
             self._by_bias += grad_CV.sum(0, dtype=torch.float32)
         if self._by_weight is None:
@@ -249,7 +250,7 @@ class _ScoreTargets(torch.autograd.Function):
     def backward(ctx: Any, by_log_prob: Tensor, by_partition: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, partitions, is_own = ctx.saved_tensors
         by_log_prob, by_partition = _within_own_ids(by_log_prob, by_partition, is_own)
-        gradients = Gradients(hidden, weight, ctx.needs_input_grad, ctx.head.compiled)
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad, ctx.head.matmul)
         for chunk in ctx.chunks:
             product = _product(hidden[chunk], weight, bias, ctx.head)
             rest = [part[chunk].detach().contiguous() for part in (partitions, by_log_prob, by_partition)]
@@ -268,7 +269,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
         head: Head,
         z_weight: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        gradients = Gradients(hidden, weight, ctx.needs_input_grad, head.compiled)
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad, head.matmul)
         parts = []
         for chunk in _chunks(hidden, head):
             product = _product(hidden[chunk], weight, bias, head)

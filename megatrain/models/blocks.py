@@ -1,39 +1,58 @@
 """Activation checkpointing and compilation, block by block."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch._dynamo.config
 import torch._functorch.config
-from torch import nn
+import torch._inductor
+from torch import fx, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from megatrain.kernels.cpu.onednn import use_in_compiled_code
+from megatrain.kernels.linear import Linears
 
 _MATMULS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.aten._scaled_mm.default,
+    torch.ops.megatrain.project.default,
 ]
 
 
-def tune_block(block: nn.Module, checkpointing: str, compiled: bool, shapes_vary: bool = False) -> None:
+def tune_block(
+    block: nn.Module,
+    checkpointing: str,
+    compiled: bool,
+    shapes_vary: bool = False,
+    linears: Linears | None = None,
+) -> None:
     """Replace `forward` in place, so that names stay as they are and an engine's hooks stay outside."""
     forward: Callable[..., Any] = block.forward
     if checkpointing != "none":
         forward = _recomputed(forward, keep_matmuls=checkpointing == "selective")
     if compiled:
-        # Recompute norms and gated activations in backward: a third less memory, for almost no time.
-        torch._functorch.config.ban_recompute_materialized_backward = False
+        forward = torch.compile(forward, backend=Backend(linears or Linears()))
         # The `kernels` package sets and restores a global in attention, which would split the graph.
-        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        if not torch.cuda.is_initialized():
-            use_in_compiled_code()
-        forward = _for_any_length(torch.compile(forward)) if shapes_vary else torch.compile(forward)
+        forward = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(forward)
+        forward = _for_any_length(forward) if shapes_vary else forward
     block.forward = forward
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Inductor, with the chosen kernels in the linear layers. Equal backends share their graphs."""
+
+    linears: Linears
+
+    def __call__(self, traced: fx.GraphModule, inputs: list[Any]) -> Any:
+        self.linears.rewrite(traced)
+        # Recompute norms and gated activations in backward: a third less memory, for almost no time.
+        with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+            return torch._inductor.compile(traced, inputs)
 
 
 def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import OptimConfig
 from megatrain.engines.engine import Engine, Optimizer
+from megatrain.kernels import adamw
 from megatrain.optim.muon import MuonRule, Sides
 from megatrain.optim.parameter_groups import is_decayed, rate_factor, require_matches
 
@@ -52,9 +53,11 @@ class ElementwiseRule:
 class GroupedOptimizer(Optimizer):
     """An engine may replace a group's tensors by flat shards, and step only some of them at a time."""
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, matrices: Sides) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], config: OptimConfig, matrices: Sides, in_one_pass: bool
+    ) -> None:
         super().__init__(groups, {"lr": config.lr})
-        self.matrices = matrices
+        self.matrices, self._config, self._in_one_pass = matrices, config, in_one_pass
         self._muon, self._elementwise = MuonRule(config, matrices), ElementwiseRule(config)
 
     def attach(self, engine: Engine) -> None:
@@ -66,15 +69,35 @@ class GroupedOptimizer(Optimizer):
         return (self._muon if name in self.matrices else self._elementwise).blank_state(holder)
 
     @torch.no_grad()
-    def step(self, closure: None = None, divisor: float = 1.0) -> None:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: None = None, divisor: float = 1.0, copies: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        copies = copies or {}
         for group in (each for each in self.param_groups if each["params"]):
+            holders = group["params"]
+            copied = [holder for holder in holders if holder in copies]
+            if self._in_one_pass and not group["orthogonalized"] and len(copied) == len(holders):
+                self._update_in_one_pass(group, divisor, [copies[holder] for holder in holders])
+                continue
             is_fused = self._elementwise.is_fused and not group["orthogonalized"]
             if divisor != 1 and not is_fused:
-                torch._foreach_mul_([holder.grad for holder in group["params"]], 1 / divisor)
+                torch._foreach_mul_([holder.grad for holder in holders], 1 / divisor)
             if group["orthogonalized"]:
                 self._muon.update(group, self.state)
             else:
                 self._elementwise.update(group, self.state, divisor if is_fused else 1.0)
+            if copied:
+                torch._foreach_copy_([copies[holder] for holder in copied], copied)
+
+    def _update_in_one_pass(self, group: dict[str, Any], divisor: float, copies: list[Tensor]) -> None:
+        holders, config = group["params"], self._config
+        for holder in holders:
+            self.state[holder] = self.state[holder] or self._elementwise.blank_state(holder)
+        states = [
+            [self.state[holder][key] for holder in holders] for key in ("exp_avg", "exp_avg_sq", "step")
+        ]
+        settings = adamw.Settings(group["lr"], *config.betas, config.eps, group["weight_decay"], divisor)
+        adamw.in_one_pass(holders, [holder.grad for holder in holders], *states, copies, settings)
 
 
 def build_optimizer(
@@ -83,6 +106,7 @@ def build_optimizer(
     tensors: Mapping[str, Tensor],
     shapes: Mapping[str, tuple[int, ...]],
     matrices: Sides | None = None,
+    in_one_pass: bool = False,
 ) -> GroupedOptimizer:
     """`tensors` may be flat shards, so their parameters' true shapes decide the groups."""
     members: dict[tuple[bool, float, float], list[Tensor]] = {}
@@ -94,7 +118,12 @@ def build_optimizer(
         {"params": params, "orthogonalized": is_matrix, "weight_decay": decay, "lr_scale": lr_scale * factor}
         for (is_matrix, decay, factor), params in members.items()
     ]
-    return GroupedOptimizer(groups, config, matrices)
+    return GroupedOptimizer(groups, config, matrices, in_one_pass)
+
+
+def is_plain_adamw(config: OptimConfig) -> bool:
+    """Whether the tensors that Muon doesn't take get AdamW's update with no further options."""
+    return config.name == "muon" or (config.name == "adamw" and not config.options)
 
 
 def optimizer_of(engine: Engine) -> GroupedOptimizer:

@@ -1,4 +1,4 @@
-"""DeepSpeed's memory and traffic, from the configuration that `engines/ds_config.py` starts it with."""
+"""DeepSpeed's memory and traffic, from the configuration that the engine starts it with."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from megatrain.planning.trace import EMBEDDING, Phase
 
 _FP32, _FP64 = 4, 8
 # DeepSpeed's own, in elements.
-_ALL_REDUCE_BUCKET, _SUB_GROUP = 5e8, 1e9
+_ALL_REDUCE_BUCKET = 5e8
 
 
 def zero_footprint(
@@ -173,7 +173,8 @@ class Zero3Footprint:
 
     def at_rest(self, accumulating: bool) -> Held:
         sizes = self._sizes
-        return Held(sizes.device_masters, sizes.bucket * sizes.wire if self._model.trained else 0)
+        has_bucket = self._model.trained and sizes.ranks > 1
+        return Held(sizes.device_masters, sizes.bucket * sizes.wire if has_bucket else 0)
 
     def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
         sizes, (gradients, buffers) = self._sizes, self.at_rest(accumulating)
@@ -191,10 +192,7 @@ class Zero3Footprint:
         return root + blocks[place].size + max(self._prefetched, self._reused)
 
     def in_update(self, accumulating: bool) -> Held:
-        sizes, (gradients, buffers) = self._sizes, self.at_rest(accumulating)
-        largest = self._model.largest_trained / sizes.ranks
-        sub_group = (sizes.settings.get("sub_group_size", _SUB_GROUP) + largest) * sizes.master
-        return Held(gradients, buffers + max(min(gradients, sub_group), sizes.norm_copy(largest)))
+        return self.at_rest(accumulating)
 
     def in_inference(self) -> float:
         return max(map(self._gathered, range(EMBEDDING, len(self._model.blocks)))) * self._sizes.working

@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM
 
+from megatrain.kernels.linear import Linears
 from megatrain.kernels.packing import pack_rows
 from megatrain.models.blocks import tune_block
 from megatrain.models.hf.architecture import find_blocks
@@ -33,11 +34,12 @@ def gradients(model, lengths):
 def test_no_graph_breaks_and_no_recompilation(monkeypatch, dtype, checkpointing, shapes_vary, batches):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
+    monkeypatch.setattr(torch._inductor, "compile", counter)
     model = AutoModelForCausalLM.from_config(tiny_config("qwen3"), dtype=dtype)
     expected = [gradients(model, lengths) for lengths in batches]
     for block in find_blocks(model):
-        tune_block(block, checkpointing, compiled=True, shapes_vary=shapes_vary)
+        tune_block(block, checkpointing, compiled=True, shapes_vary=shapes_vary, linears=Linears(fused=True))
     for lengths, wanted in zip(batches, expected, strict=True):
         assert relative_error(gradients(model, lengths), wanted) < (1e-6 if dtype == torch.float32 else 2e-2)
     assert counter.frame_count == 1

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +13,11 @@ _TYPICAL_ROWS = 16
 _SMALLEST_PRODUCT = 2**26
 
 
-def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`torch.mm`. That uses MKL in fp32, which is slower than oneDNN on AMD's processors."""
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """An fp32 product. `torch.mm` takes those through MKL, which is slower on some of AMD's processors."""
     is_large = left.numel() * right.shape[1] >= _SMALLEST_PRODUCT
     is_dense = right.is_contiguous() or right.T.is_contiguous()
-    if not (is_large and is_dense and left.is_cpu and left.dtype == torch.float32 and _is_amd()):
-        return torch.mm(left, right, out=out)
-    product = _linear(right.T, None, left)
-    return product if out is None else out.copy_(product)
-
-
-def use_in_compiled_code() -> None:
-    from torch._inductor.select_algorithm import extern_kernels
-
-    if _is_amd():
-        vars(extern_kernels)["mm"] = matmul
-
-
-@cache
-def _is_amd() -> bool:
-    return torch.backends.mkldnn.is_available() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return _linear(right.T, None, left) if is_large and is_dense else left @ right
 
 
 @contextmanager
