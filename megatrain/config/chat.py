@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue
 
 from megatrain.config.section import Section
 
+Dropped = Literal["system", "tools", "reasoning", "text"]
+
 
 class ChatConfig(Section):
     template: str | None = None
@@ -19,5 +21,9 @@ class ChatConfig(Section):
     """The day that a template prints as today's, such as 2026-01-31; by default the day of the launch."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """The targets in SFT: every assistant turn, the last one, or every token."""
+    allow_dropped: list[Dropped] = Field(default_factory=list)
+    """What a row may lack because the template leaves it out: `system`, `tools`, `reasoning` or `text`."""
+    markers: Literal["text", "tokens"] = "text"
+    """What a turn marker such as `<|im_end|>` becomes where a message spells it."""
     plain_text: bool = False
     """Join a string `prompt` and its answer as they are, then the end token, without the template."""

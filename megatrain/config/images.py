@@ -12,5 +12,7 @@ class ImagesConfig(Section):
     """What trains beside the decoder, or gets adapters: nothing, the projector, or the image encoder too."""
     max_pixels: PositiveInt = 50_000_000
     """An image with more is a bad row, and isn't decoded."""
+    allow_from: list[str] = Field(default_factory=list)
+    """Private hosts or networks that records may fetch from, and folders that remote records may read."""
     processor: dict[str, JsonValue] = Field(default_factory=dict)
     """Changes to the model's image processor, such as `size`. They are saved with the result."""

@@ -1,6 +1,7 @@
 """A reply's text as rewards and people see it: with its tags, even those that are special tokens."""
 
 import re
+from functools import partial
 from typing import Any
 
 from megatrain.inference.interface import Completion
@@ -23,5 +24,5 @@ def reply_text(tokenizer: Any, completion: Completion, after: Ids | None = None)
     """Without the stop token and padding. Decoded `after` its prompt, a first word keeps its space."""
     ids = completion.ids if completion.truncated else completion.ids[:-1]
     lead = [] if after is None else after[-1:].tolist()
-    whole = tokenizer.decode(lead + ids[ids != tokenizer.pad_token_id].tolist())
-    return str(whole.removeprefix(tokenizer.decode(lead)))
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return str(decode(lead + ids[ids != tokenizer.pad_token_id].tolist()).removeprefix(decode(lead)))

@@ -19,6 +19,7 @@ from PIL import Image
 from megatrain.cli.main import main
 from megatrain.data.batch import BadRecord, LoaderPlan
 from megatrain.data.images.decoding import decode
+from megatrain.data.images.fetching import Fetcher
 from megatrain.errors import UserError
 from megatrain.workflows.checking import check_pipeline
 from megatrain.workflows.definition import read_pipeline
@@ -128,14 +129,13 @@ def test_bad_images_are_bad_rows_with_their_place(folder):
     (folder / "text.png").write_text("not a picture")
     picture(0, 64, 64).save(folder / "large.png")
     cases = {
-        "there is no image file": chat("<image>", images=["missing.png"]),
+        "there is no such file": chat("<image>", images=["missing.png"]),
         "cut.png can't be read": chat("<image>", images=["cut.png"]),
         "text.png is damaged": chat("<image>", images=["text.png"]),
         "64 × 64 pixels, over images.max_pixels": chat("<image>", image="large.png"),
         "it has 1 in `images`, but places for 2": chat("<image><image>", images=["a.png"]),
         "but places for 1": chat([{"type": "image"}, TEXT]),
         "a path, a URL or bytes, not int": chat("<image>", images=[3]),
-        "spells the model's image token": chat("<|image_pad|>"),
         "a reply has an image": {
             "prompt": "a",
             "completion": [REPLY | {"content": [{"type": "image", "url": "a"}]}],
@@ -143,8 +143,8 @@ def test_bad_images_are_bad_rows_with_their_place(folder):
         "it has `videos`": chat("<image>", images=["a.png"], videos=["a.mp4"]),
     }
     limits = {"data.max_bad_rows": 99, "images.max_pixels": 4000}
-    batch = first_batch(folder, [*cases.values(), chat("<image> is text here")], limits)
-    assert len(batch.rows) == 1
+    batch = first_batch(folder, [*cases.values(), chat("<image> and <|image_pad|> are text here")], limits)
+    assert len(batch.rows) == 1 and not batch.rows[0].images
     for line, (cause, bad) in enumerate(zip(cases, batch.bad_rows, strict=True), 1):
         assert bad.origin.endswith(f"rows.jsonl:{line}") and cause in bad.cause
 
@@ -154,16 +154,42 @@ def test_an_image_on_a_web_server(folder):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         records = [chat("the dog", images=[f"{address}/a.png", f"{address}/{n}.png"]) for n in "bz"]
-        batch = first_batch(folder, records, {"data.max_bad_rows": 1})
+        batch = first_batch(folder, records, {"data.max_bad_rows": 1, "images.allow_from": ["127.0.0.1"]})
         server.shutdown()
     assert_as_served(batch.rows, folder)
     assert len(batch.rows) == 1 and "z.png can't be read" in batch.bad_rows[0].cause
 
 
+def test_a_remote_source_reads_the_images_beside_it_and_no_local_file(folder):
+    memory, names = fsspec.filesystem("memory"), ["a.png", str(folder / "a.png"), f"file://{folder}/a.png"]
+    memory.pipe("/remote/a.png", (folder / "a.png").read_bytes())
+    memory.pipe("/remote/rows.jsonl", "\n".join(json.dumps(chat("a", images=[n])) for n in names).encode())
+    remote = {"data.train": "memory://remote/rows.jsonl", "data.max_bad_rows": 2}
+    batch = first_batch(folder, [], remote)
+    assert len(batch.rows) == 1
+    assert ["reads no local file" in bad.cause for bad in batch.bad_rows] == [True, True]
+    assert len(first_batch(folder, [], remote | {"images.allow_from": [str(folder)]}).rows) == 3
+
+
+def test_a_thin_image_gives_the_processors_own_pixels_or_is_refused_before_it_is_enlarged(tmp_path):
+    save_family("llava", tmp_path / "model")
+    for name, size in {"wide": (2, 301), "tall": (300, 1), "line": (1, 200_000)}.items():
+        picture(0, *size).save(tmp_path / f"{name}.png")
+    records = [chat("a", images=[f"{name}.png"]) for name in ("wide", "tall", "line")]
+    *rows, _ = first_batch(tmp_path, records).rows
+    for row, name in zip(rows, ("wide", "tall"), strict=True):
+        own = processor_of("llava").image_processor(Image.open(tmp_path / f"{name}.png"), return_tensors="pt")
+        assert torch.equal(row.images[0].inputs["pixel_values"], own["pixel_values"])
+    with pytest.raises(UserError, match="rows.jsonl:3: .*so thin .*images.max_pixels"):
+        first_batch(
+            tmp_path, records, {"images.processor": {"do_center_crop": False}, "images.max_pixels": 10**6}
+        )
+
+
 def test_pixels_are_upright_and_as_a_viewer_shows_them():
     def decoded(image, **options):
         image.save(file := io.BytesIO(), "PNG", **options)
-        return np.asarray(decode(file.getvalue(), "", 10**6))
+        return np.asarray(decode(file.getvalue(), "", 10**6, Fetcher()))
 
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -173,10 +199,10 @@ def test_pixels_are_upright_and_as_a_viewer_shows_them():
 
 
 def test_deep_pixels_are_scaled_or_refused_and_never_clipped():
-    assert (np.asarray(decode(b"P5 1 1 65535 \x80\x00", "", 1)) == 128).all()
+    assert (np.asarray(decode(b"P5 1 1 65535 \x80\x00", "", 1, Fetcher())) == 128).all()
     Image.new("F", (1, 1), 0.5).save(file := io.BytesIO(), "TIFF")
     with pytest.raises(BadRecord, match="32-bit pixels"):
-        decode(file.getvalue(), "", 1)
+        decode(file.getvalue(), "", 1, Fetcher())
 
 
 def test_an_image_column_needs_no_known_ending_where_the_text_has_a_place_for_it(folder):

@@ -1,17 +1,21 @@
 """The one encoder of conversations, preference pairs and prompts."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatrain.config.chat import ChatConfig
+from megatrain.config.chat import ChatConfig, Dropped
 from megatrain.data.batch import BadRecord, Encoded, Record, Row, RowImage, TokenRow
 from megatrain.data.chat.formatter import ChatFormatter, Formatted
 from megatrain.data.chat.layout import common_prefix
+from megatrain.data.chat.losses import counted_losses
+from megatrain.data.chat.markers import BREAK, Markers
 from megatrain.data.chat.messages import MARK_KEYS, MESSAGE_KEYS, Message, Span, without
 from megatrain.data.chat.preparation import ChatSetup, prepare_chat_tokenizer
 from megatrain.data.chat.records import (
@@ -25,7 +29,8 @@ from megatrain.data.chat.records import (
     read_prompt,
     with_messages_parsed,
 )
-from megatrain.data.chat.rows import Masked, PairRow, PromptRow, SpanTokenizer, single_document, start_token
+from megatrain.data.chat.rows import PairRow, PromptRow, single_document
+from megatrain.data.chat.tokenizing import NO_LIMIT, Masked, SpanTokenizer, start_token
 from megatrain.data.chat.turns import place_of
 from megatrain.data.events import unused_fields
 from megatrain.data.images.processor import PROCESSED, ImageProcessor
@@ -34,8 +39,8 @@ from megatrain.data.records.token_ids import TOKEN_FIELDS, read_token_ids
 
 __all__ = ["NO_LIMIT", "ChatSetup", "ConversationEncoder", "PairRow", "PromptRow", "prepare_chat_tokenizer"]
 
-NO_LIMIT = 2**30
-"""As a `seq_len`, it cuts nothing."""
+_MESSAGES_PER_FIELD = 4
+"""A further field of the messages is looked for in the row this often, as each look reads all of it."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,9 @@ class ConversationEncoder:
         self._chat, self._images = chat, images
         self._seq_len = seq_len
         self._tokens = SpanTokenizer(tokenizer)
-        self._formatter = None if chat.plain_text else ChatFormatter(tokenizer, chat)
+        self._formatter = (
+            None if chat.plain_text else ChatFormatter(tokenizer, chat, images.bare_image if images else "")
+        )
         template = self._formatter.template if self._formatter else None
         if template and images:
             template.learn_images(images.token, images.bare_image)
@@ -79,15 +86,17 @@ class ConversationEncoder:
         """Each answer is cut to fit `seq_len` with the prompt; no row if nothing is left of one."""
         return _encode(self._pair, record)
 
-    def prompt(self, record: Record) -> Encoded[PromptRow]:
+    def prompt(self, record: Record, allow_dropped: Collection[Dropped] = ()) -> Encoded[PromptRow]:
         """No row if the prompt is longer than `seq_len`: a cut one would ask another question."""
-        return _encode(self._prompt, record)
+        allowed = {*self._chat.allow_dropped, *allow_dropped}
+        return _encode(partial(self._prompt, allowed=allowed), record)
 
     def sampled(self, row: PromptRow, completion: str | list[Message]) -> NDArray[np.int64]:
         """A prompt and a model's completion of it, as a reward model is served them."""
         names = SETTING_FIELDS if isinstance(row.prompt, str) else ("tools",)
         record = {name: row.columns.get(name) for name in (*names, "chat_template_kwargs")}
-        text = self._write_for_sft(record | {"prompt": row.prompt, "completion": completion}).text
+        record |= {"prompt": row.prompt, "completion": completion}
+        text = self._write_for_sft(record, allowed=get_args(Dropped)).text
         return self.as_served(self._tokens.encode(text)[0])
 
     def as_served(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -105,15 +114,15 @@ class ConversationEncoder:
             ids, images = given.astype(np.int64), _Text("", []).showing(processed).images
             counts = unused_fields(record, (*TOKEN_FIELDS, "text"), ())
         else:
-            written = self._write_for_sft(record).showing(processed)
-            ids, mask = self._tokens.encode(written.text, written.targets)
+            written = self._write_for_sft(record, self._chat.allow_dropped).showing(processed)
+            ids, mask = self._tokens.encode(written.text, written.targets, self._seq_len)
             counts, images = written.counts, written.images
-        self._check_image_tokens(ids, images)
         mask[:1] = False
         if len(ids) > self._seq_len:
             counts["truncated"] = 1
             end, images = cut_between_images(ids, images, self._seq_len)
             ids, mask = ids[:end].copy(), mask[:end].copy()
+        self._check_image_tokens(ids, images)
         if not mask.any():
             return Encoded(None, counts | {"no_target": 1})
         return Encoded(single_document(ids, mask, images), counts)
@@ -121,9 +130,13 @@ class ConversationEncoder:
     def _pair(self, record: Record, processed: Sequence[RowImage]) -> Encoded[PairRow]:
         texts, counts = self._write_pair(record)
         texts = [text.showing(processed) for text in texts]
-        sides, images = [self._tokenize_answer(text) for text in texts], texts[0].images
-        if not all(mask.any() for _, mask in sides):
+        if not all(text.targets for text in texts):
             return Encoded(None, counts | {"no_target": 1})
+        # An answer ends with its last target.
+        sides = [self._tokens.encode(t.text[: t.targets[-1][1]], t.targets, self._seq_len) for t in texts]
+        images = texts[0].images
+        if not all(mask.any() for _, mask in sides):
+            return Encoded(None, counts | {"truncated": 1, "no_target": 1})
         shared = _shared_tokens(*sides)
         prompt = sides[0][0][:shared] if shared else self._stand_in_prompt()
         if images:
@@ -148,7 +161,9 @@ class ConversationEncoder:
             counts["identical_answers"] = 1
         return Encoded(PairRow(prompt, chosen, rejected, chosen_mask, rejected_mask, images), counts)
 
-    def _prompt(self, record: Record, processed: Sequence[RowImage]) -> Encoded[PromptRow]:
+    def _prompt(
+        self, record: Record, processed: Sequence[RowImage], allowed: Collection[str]
+    ) -> Encoded[PromptRow]:
         conversation, columns, drops_reply = read_prompt(record)
         counts = {"reply_dropped": 1} if drops_reply else {}
         read: Collection[str] = ()
@@ -157,16 +172,18 @@ class ConversationEncoder:
         else:
             formatted = self._need_formatter().format_prompt(conversation)
             text, read = formatted.text, conversation.fields
-            counts |= _events(conversation, formatted)
+            counts |= counted_losses(formatted.lost, (), allowed)
         # Rewards get the other columns, so only what was meant for the prompt can be missed.
-        counts |= unused_fields({name: record.get(name) for name in SETTING_FIELDS}, read, [text])
+        counts |= unused_fields(
+            {name: record.get(name) for name in SETTING_FIELDS}, read, [_as_spelled(text)]
+        )
         written = _Text(text, []).showing(processed)
-        ids, _ = self._tokens.encode(written.text)
-        self._check_image_tokens(ids, written.images)
+        ids, _ = self._tokens.encode(written.text, limit=self._seq_len)
         if not len(ids):
             raise BadRecord("the prompt is empty")
         if len(ids) > self._seq_len:
             return Encoded(None, counts | {"prompt_too_long": 1})
+        self._check_image_tokens(ids, written.images)
         given = record.get("prompt")
         messages = [{key: m[key] for key in m if key not in MARK_KEYS} for m in conversation.messages]
         row = PromptRow(ids, given if isinstance(given, str) else messages, columns, written.images)
@@ -196,38 +213,38 @@ class ConversationEncoder:
         return prompt if prompt.startswith(self._start) else self._start + prompt
 
     def _join(self, prompt: str, answer: str) -> _Text:
-        stops = (
-            self._formatter.layout.stops if self._formatter and self._formatter.is_formatted(prompt) else ()
-        )
-        ends = [end for end in (*stops, self._end) if end]
+        formatter = self._formatter if self._formatter and self._formatter.is_formatted(prompt) else None
+        ends = [end for end in (*(formatter.layout.stops if formatter else ()), self._end) if end]
         if not ends:
             raise BadRecord("the tokenizer has no end token to put after a plain-text answer")
+        ending = re.search(rf"(?:(?:{'|'.join(map(re.escape, ends))})\s*){{1,4}}\Z", answer)
+        body, end = (answer[: ending.start()], ending[0].rstrip()) if ending else (answer, ends[0])
         prompt = self._with_start(prompt)
-        text = prompt + (answer.rstrip() if answer.rstrip().endswith(tuple(ends)) else answer + ends[0])
+        text = prompt + (formatter.markers.as_text(body, "assistant") if formatter else body) + end
         return _Text(text, [(len(prompt), len(text))])
 
-    def _write_for_sft(self, record: Record) -> _Text:
+    def _write_for_sft(self, record: Record, allowed: Collection[str]) -> _Text:
         conversation, train_on = read_conversation(record), self._chat.train_on
         if self._is_plain(record, "completion"):
             joined = self._join(record["prompt"], record["completion"])
             targets = [(0, len(joined.text))] if train_on == "all" else joined.targets
-            return _Text(joined.text, targets, unused_fields(record, ("prompt", "completion"), [joined.text]))
-        formatted, messages = self._need_formatter().format(conversation), conversation.messages
-        text, turns = formatted.text, formatted.turns
-        if train_on == "all":
-            flagged = [span for index, span in turns.items() if not messages[index].get("train", True)]
-            spans = without([(0, len(text))], flagged)
-        elif any(message.get("train") and message["role"] != "assistant" for message in messages):
-            raise BadRecord(
-                "only the assistant's messages can be flagged for training; or set chat.train_on: all"
-            )
-        else:
-            wanted = [index for index in turns if index >= conversation.prompt_length]
+            return _Text(joined.text, targets, _unused(record, ("prompt", "completion"), [joined.text]))
+        formatter, messages = self._need_formatter(), conversation.messages
+        formatted = formatter.format(conversation)
+        text, wanted = formatted.text, list(formatted.turns)
+        if train_on != "all":
+            if any(message.get("train") and message["role"] != "assistant" for message in messages):
+                raise BadRecord(
+                    "only the assistant's messages can be flagged for training; or set chat.train_on: all"
+                )
+            wanted = [index for index in wanted if index >= conversation.prompt_length]
             wanted = wanted[-1:] if train_on == "last" else wanted
-            spans = [turns[index] for index in wanted if messages[index].get("train", True)]
-        targets = without(spans, _untrained(messages, formatted, trains_on_prompt=train_on == "all"))
-        counts = _events(conversation, formatted) | _unused(record, [conversation], [text])
-        return _Text(text, targets, counts)
+        spans = [(0, len(text))] if train_on == "all" else [formatted.turns[index] for index in wanted]
+        holes = _untrained(messages, formatted, formatter.markers, trains_on_prompt=train_on == "all")
+        counts = counted_losses(formatted.lost, {i for i in wanted if not _is_excluded(messages[i])}, allowed)
+        return _Text(
+            text, without(spans, holes), counts | _unused(record, conversation.fields, [text], messages)
+        )
 
     def _write_pair(self, record: Record) -> tuple[list[_Text], dict[str, int]]:
         answers = [record.get("chosen"), record.get("rejected")]
@@ -239,25 +256,21 @@ class ConversationEncoder:
         else:
             sides = read_pair(record)
             texts = [self._write_answer(side) for side in sides]
-            return texts, texts[0].counts | texts[1].counts | _unused(record, sides, [t.text for t in texts])
-        return texts, unused_fields(record, ("prompt", "chosen", "rejected"), [each.text for each in texts])
+            read, messages = sides[0].fields | sides[1].fields, sides[0].messages + sides[1].messages
+            unused = _unused(record, read, [each.text for each in texts], messages)
+            return texts, texts[0].counts | texts[1].counts | unused
+        return texts, _unused(record, ("prompt", "chosen", "rejected"), [each.text for each in texts])
 
     def _write_answer(self, side: Conversation) -> _Text:
-        formatted, messages = self._need_formatter().format(side), side.messages
-        spans = [span for index, span in formatted.turns.items() if index >= side.prompt_length]
+        formatter, messages = self._need_formatter(), list(side.messages)
+        formatted = formatter.format(side)
         # The last reply is what the pair is about. A flag on it only says that SFT shouldn't imitate it.
         last = max(formatted.turns)
-        messages = [
-            m | {"excluded": False, "train": True} if i == last else m for i, m in enumerate(messages)
-        ]
-        targets = without(spans, _untrained(messages, formatted, trains_on_prompt=False))
-        return _Text(formatted.text, targets, _events(side, formatted))
-
-    def _tokenize_answer(self, written: _Text) -> Masked:
-        """Up to the last end-of-turn token."""
-        ids, mask = self._tokens.encode(written.text, written.targets)
-        end = len(mask) - int(mask[::-1].argmax())
-        return ids[:end], mask[:end]
+        messages[last] = messages[last] | {"excluded": False, "train": True}
+        wanted = {i for i in formatted.turns if i >= side.prompt_length and not _is_excluded(messages[i])}
+        holes = _untrained(messages, formatted, formatter.markers, trains_on_prompt=False)
+        counts = counted_losses(formatted.lost, wanted, self._chat.allow_dropped)
+        return _Text(formatted.text, without([formatted.turns[index] for index in wanted], holes), counts)
 
     def _stand_in_prompt(self) -> NDArray[np.int64]:
         """A first token can't be scored, so answers that share none follow the start or end token."""
@@ -281,36 +294,47 @@ def _have_one_prompt(chosen: _Text, rejected: _Text) -> bool:
     return chosen.text[: chosen.targets[0][0]] == rejected.text[: rejected.targets[0][0]]
 
 
-def _untrained(messages: list[Message], formatted: Formatted, trains_on_prompt: bool) -> list[Span]:
+def _is_excluded(message: Message) -> bool:
+    return message.get("excluded") or not message.get("train", True)
+
+
+def _untrained(
+    messages: list[Message], formatted: Formatted, markers: Markers, trains_on_prompt: bool
+) -> list[Span]:
     """What the record's marks take from the targets."""
+
+    def place(index: int, offset: int) -> int:
+        start, end = formatted.turns.get(index, (0, len(formatted.text)))
+        rest = markers.as_text(messages[index]["content"][offset:], messages[index]["role"])
+        return place_of(rest, formatted.text, (start, min(formatted.ends.get(index, start), end)))
+
     holes: list[Span] = []
     for index, message in enumerate(messages):
         turn = formatted.turns.get(index)
-        is_excluded = message.get("excluded") or not message.get("train", True)
-        if is_excluded and turn:
+        if turn and _is_excluded(message):
             holes.append(turn)
             continue
-        content, started = message["content"], None if trains_on_prompt else message.get("started")
-        spans = [(0, len(content))] if is_excluded else message.get("untrained", [])
-        if not spans and started is None:
-            continue
-        start, end = turn or (0, 0)
-        within = (start, min(formatted.ends.get(index, start), end or len(formatted.text)))
-        place = partial(place_of, content, text=formatted.text, within=within)
-        holes += [(place(first), place(after)) for first, after in spans]
-        if started is not None:
-            holes.append((start, place(started)))
+        spans = [(0, len(message["content"]))] if _is_excluded(message) else message.get("untrained", [])
+        holes += [(place(index, first), place(index, after)) for first, after in spans]
+        if turn and not trains_on_prompt and message.get("started") is not None:
+            holes.append((turn[0], place(index, message["started"])))
     return holes
 
 
-def _events(conversation: Conversation, formatted: Formatted) -> dict[str, int]:
-    return {event: 1 for _, event in formatted.lost}
-
-
-def _unused(record: Record, sides: Collection[Conversation], texts: list[str]) -> dict[str, int]:
+def _unused(
+    record: Record, read: Collection[str], texts: list[str], messages: Sequence[Message] = ()
+) -> dict[str, int]:
     """The fields of the record, and of its messages, that went nowhere."""
-    notes = unused_fields(record, {name for side in sides for name in side.fields}, texts)
-    for message in (message for side in sides for message in side.messages):
-        if not MESSAGE_KEYS.issuperset(message):
-            notes |= unused_fields(message, MESSAGE_KEYS, texts)
+    texts, seen = [_as_spelled(text) for text in texts], Counter[str]()
+    notes = unused_fields(record, read, texts)
+    for message in messages:
+        further = {
+            key: message[key] for key in message.keys() - MESSAGE_KEYS if seen[key] < _MESSAGES_PER_FIELD
+        }
+        seen.update(further.keys())
+        notes |= unused_fields(further, (), texts)
     return notes
+
+
+def _as_spelled(text: str) -> str:
+    return text.replace(BREAK, "")

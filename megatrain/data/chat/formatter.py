@@ -6,9 +6,18 @@ from typing import Any
 
 from megatrain.config.chat import ChatConfig
 from megatrain.data.batch import BadRecord
-from megatrain.data.chat.layout import TurnLayout, learn_layout, learn_open_ends
+from megatrain.data.chat.layout import (
+    TOOL_USE,
+    TOOLS,
+    TWO_EXCHANGES,
+    TurnLayout,
+    learn_layout,
+    learn_open_ends,
+    token_finder,
+)
+from megatrain.data.chat.markers import Markers, tag_tokens
 from megatrain.data.chat.marks import Loss, locate
-from megatrain.data.chat.messages import Span
+from megatrain.data.chat.messages import Span, without
 from megatrain.data.chat.reasoning import ReasoningStyle, learn_reasoning, tags_of
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
@@ -17,9 +26,7 @@ from megatrain.errors import UserError
 
 _MAX_LAYOUTS = 64
 _CONTINUE_HERE = "~@5075@~"
-_CHECK = Conversation(
-    [{"role": "user", "content": "A question"}, {"role": "assistant", "content": "A reply"}]
-)
+_SYSTEM = {"role": "system", "content": "System80"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,8 @@ class Formatted:
 class ChatFormatter:
     """Refuses, when built, a template whose replies can't be found."""
 
-    def __init__(self, tokenizer: Any, chat: ChatConfig) -> None:
+    def __init__(self, tokenizer: Any, chat: ChatConfig, image: str = "") -> None:
+        """`image` is what stands for an image in a row. Its tokens count as turn markers."""
         self._control_tokens = [token.content for token in tokenizer.added_tokens_decoder.values()]
         self._end_token = tokenizer.eos_token
         self._layouts: dict[str, tuple[TurnLayout, ReasoningStyle]] = {}
@@ -45,14 +53,19 @@ class ChatFormatter:
             open_ends = learn_open_ends(self.template, self._control_tokens)
             self.template.after_reply, self.template.after_call = open_ends
             self.layout, _ = self._layout_for({})
-            self.format(_CHECK)
+            self.markers = Markers()
+            exchange = self.format(Conversation(TWO_EXCHANGES[:2]))
         except (BadRecord, ValueError) as error:
             raise UserError(
                 f"the targets can't be found: {error}. Set chat.template to another Jinja file, "
                 "or to chatml for the shipped template"
             ) from None
+        if chat.markers == "text":
+            self.markers = self._learn_markers(tokenizer, image)
+        self._opens_with_marker = self.markers.opens(exchange.text)
 
     def format(self, conversation: Conversation) -> Formatted:
+        conversation = self.markers.conversation_as_text(conversation)
         whole = self._write(conversation, generation_prompt=False, finds_turns=True)
         if any(event == "system_dropped" for _, event in whole.lost):
             with suppress(BadRecord):
@@ -61,6 +74,7 @@ class ChatFormatter:
 
     def format_prompt(self, conversation: Conversation) -> Formatted:
         """Up to the generation prompt, or to the end of a last reply's text, for the model to continue."""
+        conversation = self.markers.conversation_as_text(conversation)
         *earlier, last = conversation.messages
         if last["role"] != "assistant":
             return self._write(conversation, generation_prompt=True, finds_turns=False)
@@ -74,12 +88,36 @@ class ChatFormatter:
         return replace(whole, text=text)
 
     def is_formatted(self, prompt: str) -> bool:
-        """Whether a string has been through the template already, and ends in its generation prompt."""
+        """Whether a string has been through the template already, unlike one that only quotes a header."""
         opening = self.layout.openings["user"]
         endings = (opening.header.strip(), (opening.header + opening.prefill).strip())
-        return prompt.rstrip().endswith(endings) and any(
-            token in endings[0] for token in self._control_tokens if token.strip()
+        return (
+            prompt.rstrip().endswith(endings)
+            and any(token in endings[0] for token in self._control_tokens if token.strip())
+            and (self.markers.opens(prompt) or not self._opens_with_marker)
         )
+
+    def _learn_markers(self, tokenizer: Any, image: str) -> Markers:
+        """The markers are the tags that end a turn, or that the template writes outside the replies."""
+        find_tags = token_finder(tag_tokens(tokenizer))
+        found = set(find_tags(" ".join([*self.layout.stops, image])))
+        probes = [Conversation(TWO_EXCHANGES), Conversation(TOOL_USE, TOOLS)]
+        for probe in probes:
+            # Our own system text replaces the template's, which may name the tags that replies should have.
+            for opening in ([_SYSTEM], []):
+                with suppress(BadRecord):
+                    written = self.format(replace(probe, messages=opening + probe.messages))
+                    text, replies = written.text, list(written.turns.values())
+                    outside = {
+                        tag for a, b in without([(0, len(text))], replies) for tag in find_tags(text[a:b])
+                    }
+                    inside = {tag for a, b in replies for tag in find_tags(text[a:b])}
+                    ends = set(self.layout.turn_end.findall(text)) & inside
+                    # The text about the tools shows how to write a call.
+                    found |= ends | (outside - inside if probe.tools else outside)
+                    break
+        found -= set(find_tags(self.layout.openings["user"].prefill))
+        return Markers.of(tokenizer, self.template.source, found)
 
     def _write(self, conversation: Conversation, generation_prompt: bool, finds_turns: bool) -> Formatted:
         layout, style = self._layout_for(conversation.variables)

@@ -11,23 +11,28 @@ from megatrain.data.chat.messages import Message
 from megatrain.data.chat.records import Conversation
 from megatrain.data.chat.template import ChatTemplate
 
-_QUESTION: Message = {"role": "user", "content": "Question81"}
+QUESTION: Message = {"role": "user", "content": "Question81"}
 _REPLY: Message = {"role": "assistant", "content": "Reply82"}
 _FOLLOW_UP: Message = {"role": "user", "content": "Question83"}
 _LAST_REPLY: Message = {"role": "assistant", "content": "Reply84"}
-_ARGUMENT = "Argument85"
-_FUNCTION = {"name": "look_up", "arguments": {"key": _ARGUMENT}}
+ARGUMENT = "Argument85"
+_FUNCTION = {"name": "look_up", "arguments": {"key": ARGUMENT}}
 _CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
 }
 _RESULT: Message = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Result86"}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOLS = [
+_TYPES = {
+    "key": {"type": "string", "description": "A key."},
+    "count": {"type": "integer", "description": "A count."},
+}
+_PARAMETERS = {"type": "object", "properties": _TYPES}
+TOOLS = [
     {"type": "function", "function": {"name": "look_up", "description": "Looks.", "parameters": _PARAMETERS}}
 ]
-_TWO_EXCHANGES = [_QUESTION, _REPLY, _FOLLOW_UP, _LAST_REPLY]
+TWO_EXCHANGES = [QUESTION, _REPLY, _FOLLOW_UP, _LAST_REPLY]
+TOOL_USE = [QUESTION, _CALL, _RESULT, _LAST_REPLY]
 
 
 @dataclass(frozen=True)
@@ -68,37 +73,37 @@ def learn_layout(
     template: ChatTemplate, variables: dict[str, Any], control_tokens: Collection[str], end_token: str | None
 ) -> TurnLayout:
     """Raises BadRecord with the reason if the template's replies can't be told from its other text."""
-    probe = _Probe(template, Conversation([], variables=variables), _token_finder(control_tokens), end_token)
-    after_user, after_others = probe.openings([_QUESTION])
+    probe = _Probe(template, Conversation([], variables=variables), token_finder(control_tokens), end_token)
+    after_user, after_others = probe.openings([QUESTION])
     openings = {"user": after_user, "": after_others}
     stops = [probe.last_turn_end()]
     ends = probe.earlier_turn_end()
-    with_tools = replace(probe, blank=replace(probe.blank, tools=_TOOLS))
+    with_tools = replace(probe, blank=replace(probe.blank, tools=TOOLS))
     writes_tool_calls = False
     with suppress(BadRecord):  # Many templates know nothing of tools.
-        closing = with_tools.text_after(_ARGUMENT, [_QUESTION, _CALL])
+        closing = with_tools.text_after(ARGUMENT, [QUESTION, _CALL])
         writes_tool_calls = True
         stops += with_tools.end_among(closing) or probe.find_tokens(closing)[-1:]
     with suppress(BadRecord):
-        openings["tool"] = with_tools.openings([_QUESTION, _CALL, _RESULT])[0]
+        openings["tool"] = with_tools.openings([QUESTION, _CALL, _RESULT])[0]
     turn_end = re.compile("|".join(map(re.escape, dict.fromkeys(stops + ends))))
     return TurnLayout(openings, tuple(dict.fromkeys(stops)), turn_end, writes_tool_calls)
 
 
 def learn_open_ends(template: ChatTemplate, control_tokens: Collection[str]) -> tuple[str, str]:
     """What must follow a last reply, and a last call, if only the next turn's header ends one, as in GLM."""
-    probe = _Probe(template, Conversation([]), _token_finder(control_tokens), None)
-    exchange = template.render(Conversation([_QUESTION, _REPLY]))
+    probe = _Probe(template, Conversation([]), token_finder(control_tokens), None)
+    exchange = template.render(Conversation([QUESTION, _REPLY]))
     if not exchange.rstrip().endswith(_REPLY["content"]):
         return "", ""
-    after_reply = after_call = probe.next_header([_QUESTION, _REPLY], _FOLLOW_UP)
+    after_reply = after_call = probe.next_header([QUESTION, _REPLY], _FOLLOW_UP)
     with suppress(BadRecord):
-        with_tools = replace(probe, blank=Conversation([], _TOOLS))
-        after_call = with_tools.next_header([_QUESTION, _CALL], _RESULT) or after_reply
+        with_tools = replace(probe, blank=Conversation([], TOOLS))
+        after_call = with_tools.next_header([QUESTION, _CALL], _RESULT) or after_reply
     return after_reply, after_call
 
 
-def _token_finder(tokens: Collection[str]) -> Callable[[str], list[str]]:
+def token_finder(tokens: Collection[str]) -> Callable[[str], list[str]]:
     longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)").findall
 
@@ -164,7 +169,7 @@ class _Probe:
 
     def end_among(self, closing: str) -> list[str]:
         """The token in `closing` that also ends a user's turn, or the tokenizer's end token."""
-        likely = [*self.find_tokens(self.text_after(_QUESTION["content"], [_QUESTION]))[:1], self.end_token]
+        likely = [*self.find_tokens(self.text_after(QUESTION["content"], [QUESTION]))[:1], self.end_token]
         # An end token that follows only the last turn ends the document instead, and comes second.
         if self.end_token in self.find_tokens(self._between_exchanges()):
             likely.reverse()
@@ -172,7 +177,7 @@ class _Probe:
         return [token for token in likely if token and token in present][:1]
 
     def last_turn_end(self) -> str:
-        closing = self.text_after(_REPLY["content"], [_QUESTION, _REPLY])
+        closing = self.text_after(_REPLY["content"], [QUESTION, _REPLY])
         if not closing.strip():
             raise BadRecord(
                 "the chat template writes no end-of-turn token after the last reply, "
@@ -187,6 +192,6 @@ class _Probe:
         return self.end_among(closing) or (self.find_tokens(closing) or closing.split())[:1]
 
     def _between_exchanges(self) -> str:
-        if not self._renders(_TWO_EXCHANGES):
+        if not self._renders(TWO_EXCHANGES):
             return ""
-        return self.text_after(_REPLY["content"], _TWO_EXCHANGES).partition(_FOLLOW_UP["content"])[0]
+        return self.text_after(_REPLY["content"], TWO_EXCHANGES).partition(_FOLLOW_UP["content"])[0]

@@ -7,6 +7,7 @@ went, whatever the template does to earlier turns and whatever the messages them
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from megatrain.data.batch import BadRecord
@@ -83,13 +84,14 @@ class _Pieces:
     def lost(self, parts: list[str], text: str) -> frozenset[Loss]:
         found = set(zip(parts[1::3], map(int, parts[2::3]), strict=True))
         lost = {loss for number, loss in enumerate(self._losses) if (_PIECE, number) not in found}
+        is_written = cache(text.__contains__)
         for index, message in enumerate(self._conversation.messages):
             role, calls = message["role"], message.get("tool_calls", ())
             if (_END, index) not in found and message["content"].strip():
                 if role in ("user", "tool"):
                     raise BadRecord(f"the chat template leaves out message {index}, from the {role}")
                 lost.add((index, self._last_pieces.get(index, _text_event(message))))
-            if (index, _CALL) in lost or any(call["function"]["name"] not in text for call in calls):
+            if (index, _CALL) in lost or not all(is_written(call["function"]["name"]) for call in calls):
                 raise BadRecord(
                     f"the chat template leaves out a tool call of message {index}; give each call a turn of "
                     "its own, or set chat.template to one that writes them all"

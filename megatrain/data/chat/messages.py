@@ -115,12 +115,16 @@ def parse_json(text: str, field: str) -> Any:
 
 
 def without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    for first, after in holes:
-        parts = (
-            part for start, end in spans for part in ((start, min(end, first)), (max(start, after), end))
-        )
-        spans = [(start, end) for start, end in parts if start < end] if first < after else spans
-    return spans
+    """What is left of the spans, in order."""
+    waiting, left = sorted((hole for hole in holes if hole[0] < hole[1]), reverse=True), []
+    covered = 0
+    for start, end in sorted(spans):
+        while waiting and waiting[-1][0] < end:
+            first, after = waiting.pop()
+            left.append((max(start, covered), first))
+            covered = max(covered, after)
+        left.append((max(start, covered), end))
+    return [(start, end) for start, end in left if start < end]
 
 
 def without_nulls(value: Any) -> Any:

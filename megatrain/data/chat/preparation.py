@@ -12,7 +12,7 @@ from tokenizers import AddedToken
 
 from megatrain.config.chat import ChatConfig
 from megatrain.data.chat.formatter import ChatFormatter
-from megatrain.data.chat.rows import backend_of, start_token
+from megatrain.data.chat.tokenizing import backend_of, start_token
 from megatrain.data.tokenizer.chatml import TURN_END, TURN_START, shipped_template
 from megatrain.errors import UserError
 
@@ -105,9 +105,9 @@ def _stop_token_ids(tokenizer: Any, formatter: ChatFormatter | None) -> list[int
 
 
 def _fingerprint(tokenizer: Any, chat: ChatConfig) -> dict[str, Any]:
-    settings = chat.model_dump(mode="json", exclude={"special_tokens"})
+    # The last three may change a few tokens, but not which records come next.
+    settings = chat.model_dump(mode="json", exclude={"special_tokens", "allow_dropped", "markers", "date"})
     source = json.dumps(tokenizer.chat_template, sort_keys=True)
     settings["template"] = hashlib.sha256(source.encode()).hexdigest()[:16]
     settings["template_kwargs"] = json.dumps(chat.template_kwargs, sort_keys=True)
-    del settings["date"]  # Another day changes a few tokens, but not which records come next.
     return {f"chat.{name}": value for name, value in settings.items()}

@@ -27,9 +27,6 @@ class ChatTemplate:
         self._variables = chat.template_kwargs
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reserved.remove("documents")
-        # Such a tokenizer encodes these as text inside messages, and then can't say where its tokens lie.
-        added = tokenizer.added_tokens_decoder.values() if tokenizer.sanitize_control_tokens else []
-        self._sanitized_tokens = [token.content for token in added if token.special]
         sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])]
         day = chat.date or datetime.date.today()
         self._without_tools, self._with_tools = (_on_day(source, day) for source in sources)
@@ -92,10 +89,6 @@ class ChatTemplate:
         variables = self._variables | conversation.variables
         if reserved := sorted(variables.keys() & self._reserved):
             raise BadRecord(f"{reserved} can't be set as template variables")
-        if any(token in repr(conversation.messages) for token in self._sanitized_tokens):
-            raise BadRecord(
-                "a message spells a control token, which this tokenizer doesn't allow in messages"
-            )
         options = {
             "tools": conversation.tools,
             "chat_template": self._with_tools if conversation.tools else self._without_tools,

@@ -36,13 +36,13 @@ def find_turns(layout: TurnLayout, messages: list[Message], text: str, places: P
     return spans
 
 
-def place_of(content: str, offset: int, text: str, within: Span) -> int:
-    """Where `content[offset:]` starts in `text`, in a span that ends where the content does.
+def place_of(rest: str, text: str, within: Span) -> int:
+    """Where the rest of a content starts in `text`, in a span that ends where the content does.
 
     It goes back word by word, as a template may have changed the white space, or dropped the beginning.
     """
     start, end = within
-    rest = content[offset:].rstrip()
+    rest = rest.rstrip()
     if text.endswith(rest, start, end):
         return end - len(rest)
     for word in reversed(_WORD.findall(rest)):

@@ -2,33 +2,30 @@
 
 import base64
 import io
-import os
-import posixpath
 import warnings
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from megatrain.data.batch import BadRecord
-from megatrain.data.formats.part import MAX_RECORD_BYTES
+from megatrain.data.images.fetching import Fetcher
 from megatrain.errors import UserError
-from megatrain.io.storage import describe, open_file_system, shown_path, with_retries
+from megatrain.io.storage import describe, shown_path
 
 # Pillow's other formats include some that run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-_RETRIES = 3
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # We have our own limit.
 
 
-def decode(source: Any, folder: str, max_pixels: int) -> Image.Image:
+def decode(source: Any, folder: str, max_pixels: int, fetcher: Fetcher) -> Image.Image:
     """From a path, a URL, bytes, `datasets`' pair of those, or a transform's own image."""
     while isinstance(source, dict):
         source = next((source[key] for key in ("bytes", "path", "url") if source.get(key)), None)
     is_named = isinstance(source, str) and not source.startswith("data:")
     name = f"the image {shown_path(source)[:300]}" if is_named else "an image"
     try:
-        image = source if isinstance(source, Image.Image) else _opened(_bytes_of(source, folder))
+        image = source if isinstance(source, Image.Image) else _opened(_bytes_of(source, folder, fetcher))
         if image.width * image.height > max_pixels:
             raise BadRecord(
                 f"{name} has {image.width} × {image.height} pixels, over images.max_pixels ({max_pixels:,})"
@@ -51,33 +48,14 @@ def _opened(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _bytes_of(source: Any, folder: str) -> bytes:
+def _bytes_of(source: Any, folder: str, fetcher: Fetcher) -> bytes:
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str):
         raise BadRecord(f"an image is a path, a URL or bytes, not {type(source).__name__}")
     if source.startswith("data:"):
         return base64.b64decode(source.partition(",")[2])
-    place = source if "://" in source else posixpath.join(folder, os.path.expanduser(source))
-    if "://" in place:
-        data = with_retries(lambda: _fetch(place), shown_path(place), _RETRIES)
-    elif not os.path.isfile(place):
-        raise BadRecord(f"there is no image file {shown_path(place)[:300]}")
-    else:
-        with open(place, "rb") as file:
-            data = file.read(MAX_RECORD_BYTES + 1)
-    if len(data) > MAX_RECORD_BYTES:
-        raise BadRecord(f"the image {shown_path(place)} is larger than {MAX_RECORD_BYTES >> 20} MB")
-    return data
-
-
-def _fetch(url: str) -> bytes:
-    system, path = open_file_system(url)
-    chunks = bytearray()
-    with system.open(path, block_size=0 if url.startswith("http") else None) as file:
-        while len(chunks) <= MAX_RECORD_BYTES and (chunk := file.read(1 << 20)):
-            chunks += chunk
-    return bytes(chunks)
+    return fetcher.read(source, folder)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

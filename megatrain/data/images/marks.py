@@ -36,6 +36,7 @@ def with_marks(record: Record) -> tuple[Record, list[Any]]:
     name, column = _column(record)
     if not column and not any(_has_parts(record.get(field)) for field in (*_PROMPTS, *_ANSWERS)):
         return record, []
+    _check_count(column)
     marker = _Marker(column)
     marked = marker.marked(record)
     if column and not marker.most_taken and len(marker.sources) == len(column):
@@ -46,9 +47,12 @@ def with_marks(record: Record) -> tuple[Record, list[Any]]:
             f"it has {len(column)} in `{name}`, but places for {marker.most_taken}; "
             f"write one {TAG} or one image part for each"
         )
-    if len(marker.sources) > _MOST_IMAGES:
-        raise BadRecord(f"it has {len(marker.sources)} images; the most is {_MOST_IMAGES}")
     return {key: value for key, value in marked.items() if key != name or not column}, marker.sources
+
+
+def _check_count(sources: list[Any]) -> None:
+    if len(sources) > _MOST_IMAGES:
+        raise BadRecord(f"it has more than {_MOST_IMAGES} images")
 
 
 def _column(record: Record) -> tuple[str, list[Any]]:
@@ -138,6 +142,7 @@ class _Marker:
         source = f"data:;base64,{part[key]}" if key == "base64" else part[key]
         if source not in self.sources[self._column :]:
             self.sources.append(source)
+            _check_count(self.sources)
         return {"type": "text", "text": mark_of(self.sources.index(source, self._column))}
 
     def _text(self, text: str, role: str | None) -> str:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, PreTrainedConfig
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from megatrain.config.images import ImagesConfig
 from megatrain.data.batch import BadRecord, Record, RowImage
 from megatrain.data.images.decoding import decode
+from megatrain.data.images.fetching import Fetcher
 from megatrain.data.images.marks import with_marks
 from megatrain.errors import UserError, listed
 from megatrain.io.storage import describe
@@ -28,6 +29,8 @@ TEMPLATE_FILE = "chat_template.json"
 """Where older processors keep their template. A tokenizer's own file takes its place."""
 PROCESSED = "processed images"
 """The field in which `prepare` leaves them for the encoder, in the order of their marks."""
+_THIN = 20
+"""An image is thin if one side is more than this many times the other."""
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -38,6 +41,7 @@ class ImageProcessor:
         self, files: Mapping[str, bytes], model: PreTrainedConfig, tokenizer: Any, settings: ImagesConfig
     ) -> None:
         self._settings, self.token_id = settings, model.image_token_id
+        self._fetcher = Fetcher(settings.allow_from)
         self.files = {name: files[name] for name in PROCESSOR_FILES if name in files}
         whole = json.loads(files.get(_WHOLE, b"{}"))
         images = _image_processor(self.files, model, settings.processor)
@@ -65,13 +69,13 @@ class ImageProcessor:
         marked, sources = with_marks(record)
         if not sources:
             return record
-        images = [self.process(decode(source, folder, self._settings.max_pixels)) for source in sources]
-        return marked | {PROCESSED: images}
+        decoded = (decode(source, folder, self._settings.max_pixels, self._fetcher) for source in sources)
+        return marked | {PROCESSED: [self.process(image) for image in decoded]}
 
     def process(self, image: Image.Image) -> RowImage:
         try:
             outputs = self._processor(
-                images=[image],
+                images=[_not_too_thin(image, self._processor.image_processor, self._settings.max_pixels)],
                 text=[self.token],
                 add_special_tokens=False,
                 return_text_replacement_offsets=True,
@@ -85,6 +89,28 @@ class ImageProcessor:
         digest = repr((image.size, zlib.crc32(image.tobytes()))).encode()
         ids = np.asarray(outputs["input_ids"][0])
         return RowImage(inputs, place["replacement"], ids, self.token_id, digest)
+
+
+def _not_too_thin(image: Image.Image, processor: Any, max_pixels: int) -> Image.Image:
+    """A processor that scales the short side up, or pads it, makes millions of pixels of a thin line."""
+    short, long = sorted(image.size)
+    if long <= _THIN * short:
+        return image
+    size = dict(getattr(processor, "size", None) or {})
+    edge = None if size.get("longest_edge") else size.get("shortest_edge")
+    pads = getattr(processor, "do_pad", False) and hasattr(processor, "pad_to_square")
+    tiles = getattr(processor, "image_grid_pinpoints", None)
+    if edge and getattr(processor, "do_center_crop", False) and not (pads or tiles):
+        ends = (long - _THIN * short) // 2  # The model sees only the middle.
+        return ImageOps.crop(image, (ends, 0) if image.width == long else (0, ends))
+    # Any resize may scale the short side before the long one.
+    grown = long * (long if pads else edge * edge // short if edge else size.get("width") or 1024)
+    if grown > max_pixels:
+        raise BadRecord(
+            f"an image of {image.width} × {image.height} pixels is so thin that the model's processor would "
+            f"enlarge it beyond images.max_pixels ({max_pixels:,})"
+        )
+    return image
 
 
 def template_in(files: Mapping[str, bytes]) -> str | None:

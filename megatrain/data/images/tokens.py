@@ -1,6 +1,8 @@
 """A marked text's images as the tokens that stand for them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +23,10 @@ def spelled_out(
         return text, targets, ()
     ordered = tuple(images[index_of(mark[0])] for mark in marks)
 
+    starts, growth = [mark.start() for mark in marks], [0, *accumulate(len(i.text) - 1 for i in ordered)]
+
     def moved(place: int) -> int:
-        return place + sum(len(i.text) - 1 for m, i in zip(marks, ordered, strict=True) if m.start() < place)
+        return place + growth[bisect_left(starts, place)]
 
     spans = [(moved(start), moved(end)) for start, end in without(targets, [mark.span() for mark in marks])]
     return MARK.sub(lambda mark: images[index_of(mark[0])].text, text), spans, ordered
@@ -38,10 +42,16 @@ def cut_between_images(
     ids: NDArray[np.int64], images: tuple[RowImage, ...], limit: int
 ) -> tuple[int, tuple[RowImage, ...]]:
     """The longest start of at most `limit` tokens that ends in no image, and the images in it."""
-    places = np.flatnonzero(ids == images[0].token_id) if images else ids[:0]
+    start = 0
     for count, image in enumerate(images):
-        own, places = places[: image.tokens], places[image.tokens :]
-        if own[-1] >= limit:
-            opening = int(np.argmax(image.ids == image.token_id))
-            return min(limit, max(0, int(own[0]) - opening)), images[:count]
+        own = start + np.flatnonzero(ids[start:limit] == image.token_id)[: image.tokens]
+        if len(own) < image.tokens:
+            # The tokens that open an image go with it, even if none of its own fits.
+            opening = image.ids[: np.argmax(image.ids == image.token_id)]
+            first = int(own[0]) if len(own) else limit
+            fitting = (
+                n for n in range(len(opening), 0, -1) if np.array_equal(ids[first - n : first], opening[:n])
+            )
+            return first - next(fitting, 0), images[:count]
+        start = int(own[-1]) + 1
     return limit, images

@@ -90,6 +90,7 @@ CONTROL_TOKENS = [
     *["<start_of_turn>", "<end_of_turn>", "<think>", "</think>"],
     *["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"],
 ]
+ANY_LOSS = ["system", "tools", "reasoning", "text"]
 
 
 def make_tokenizer(template=None, control_tokens=CONTROL_TOKENS, adds_start=True, **options):

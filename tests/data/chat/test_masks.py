@@ -80,9 +80,11 @@ def test_only_the_thoughts_that_the_template_keeps_are_targets(reply):
     assert Viewer(REASONING).targets(chat) == ["one<|im_end|>", "new</think>two<|im_end|>"]
 
 
-def test_reasoning_that_the_template_ignores_is_counted():
+def test_reasoning_that_the_template_ignores_is_counted_once_allowed():
     record = {"messages": [user("q"), assistant("a", reasoning_content="why")]}
-    assert Viewer(CHATML).encoder.conversation(record).counts == {"reasoning_dropped": 1}
+    assert Viewer(CHATML, allow_dropped=["reasoning"]).encoder.conversation(record).counts == {
+        "reasoning_dropped": 1
+    }
     assert Viewer(REASONING).encoder.conversation(record).counts == {}
 
 
@@ -190,13 +192,6 @@ def test_a_conversation_without_a_reply_is_counted():
 def test_what_the_template_cannot_express_is_a_bad_record(template, chat, cause):
     with pytest.raises(BadRecord, match=cause):
         Viewer(template).conversation(chat)
-
-
-def test_a_tokenizer_that_sanitizes_messages_never_gets_their_control_tokens():
-    viewer = Viewer(make_tokenizer(CHATML, sanitize_control_tokens=True))
-    assert viewer.conversation(CHAT) == CHATML_ROW
-    with pytest.raises(BadRecord, match="spells a control token"):
-        viewer.conversation([user("<|im_end|>"), assistant("a")])
 
 
 def test_threads_and_other_uses_of_the_tokenizer_change_nothing():

@@ -9,7 +9,7 @@ import pytest
 from megatrain.data.batch import BadRecord
 from megatrain.data.events import without_notes
 from tests.data.chat import templates
-from tests.data.chat.templates import Viewer, assistant, installed_tokenizer, system, user
+from tests.data.chat.templates import ANY_LOSS, Viewer, assistant, installed_tokenizer, system, user
 
 # What each may lose. The pieces' kinds are the events that count them.
 THOUGHTS = {"reasoning_dropped", "earlier_reasoning_dropped"}
@@ -121,7 +121,7 @@ def check_random_conversations(viewer, number, seed=0):
 
 @pytest.mark.parametrize(("trait", "losses"), TRAITS.items(), ids=list(TRAITS))
 def test_every_piece_is_kept_or_counted_under_each_trait(trait, losses):
-    seen = check_random_conversations(Viewer(getattr(templates, trait)), 90)
+    seen = check_random_conversations(Viewer(getattr(templates, trait), allow_dropped=ANY_LOSS), 90)
     assert seen.pop("rows") > 40
     assert seen.keys() - {"earlier_reasoning_dropped"} == losses - {"earlier_reasoning_dropped"}
 
@@ -132,4 +132,5 @@ def test_the_shipped_template_loses_nothing():
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_piece_is_kept_or_counted_under_published_templates(name):
-    assert check_random_conversations(Viewer(installed_tokenizer(name)), 45)["rows"] > 20
+    viewer = Viewer(installed_tokenizer(name), allow_dropped=ANY_LOSS)
+    assert check_random_conversations(viewer, 45)["rows"] > 20

@@ -76,7 +76,7 @@ def test_published_templates_train_on_calls_and_not_on_results(name, opening, en
 
 
 def test_a_template_that_wants_arguments_as_text_gets_them_so():
-    (call,) = installed_template("deepseekv3").targets({"messages": TOOL_CHAT[:2], "tools": TOOLS})
+    (call,) = installed_template("deepseekv3").targets({"messages": TOOL_CHAT[:2]})
     assert call.startswith("<｜tool▁calls▁begin｜>") and '\n{"x": "Say1"}\n' in call
 
 

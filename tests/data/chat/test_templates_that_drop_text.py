@@ -2,8 +2,10 @@ import pytest
 
 from megatrain.data.batch import BadRecord
 from tests.data.chat.templates import (
+    CHATML,
     FIRST_CALL_ONLY,
     NO_SYSTEM,
+    NO_TEXT_BESIDE_CALLS,
     OPEN_ENDED,
     OWN_THOUGHT_BLOCK,
     STRIPS_THOUGHTS,
@@ -67,10 +69,13 @@ def test_system_text_that_is_written_only_for_serving_is_in_the_row():
 
 
 @pytest.mark.parametrize("stage", ["conversation", "pair", "prompt"])
-def test_every_stage_counts_lost_system_text_and_schemas_and_refuses_a_lost_call(stage):
+def test_every_stage_refuses_to_lose_system_text_or_schemas_unless_allowed_and_a_call_always(stage):
     answers = {"conversation": {"completion": "a"}, "pair": {"chosen": "a", "rejected": "b"}}.get(stage, {})
     record = {"prompt": [system("Be brief."), user("q")], "tools": TOOLS, **answers}
-    assert getattr(Viewer(NO_SYSTEM).encoder, stage)(record).counts == {
+    for allowed in ([], ["system"]):
+        with pytest.raises(BadRecord, match=r"set chat.template .* chat.allow_dropped: \[system, tools\]"):
+            getattr(Viewer(NO_SYSTEM, allow_dropped=allowed).encoder, stage)(record)
+    assert getattr(Viewer(NO_SYSTEM, allow_dropped=["tools", "system"]).encoder, stage)(record).counts == {
         "system_dropped": 1,
         "tools_dropped": 1,
     }
@@ -79,6 +84,26 @@ def test_every_stage_counts_lost_system_text_and_schemas_and_refuses_a_lost_call
     for second in ("bolts", "nails", 5):
         with pytest.raises(BadRecord, match="leaves out a tool call of message 1"):
             encode(record | {"prompt": [user("q"), calling("nails", second), RESULT, RESULT]})
+
+
+def test_only_a_reply_that_is_trained_on_must_keep_its_reasoning_and_its_text():
+    encoder, thinking = Viewer(CHATML).encoder, assistant("a", reasoning_content="why")
+    with pytest.raises(BadRecord, match=r"reasoning.* chat.allow_dropped: \[reasoning\]"):
+        encoder.conversation({"messages": [user("q"), thinking]})
+    with pytest.raises(BadRecord, match="reasoning"):
+        encoder.pair({"prompt": "q", "chosen": "a", "rejected": [thinking]})
+    earlier = [user("q"), thinking, user("r"), assistant("b")]
+    assert encoder.conversation({"messages": earlier}).counts == {"earlier_reasoning_dropped": 1}
+
+    encoder = Viewer(NO_TEXT_BESIDE_CALLS).encoder
+    call = calling("nails") | {"content": "I'll look.", "reasoning_content": "why"}
+    with pytest.raises(BadRecord, match=r"chat.allow_dropped: \[reasoning, text\]"):
+        encoder.conversation({"messages": [user("q"), call, RESULT, assistant("a")]})
+    for record in (
+        {"messages": [user("q"), call | {"weight": 0}, RESULT, assistant("a")]},
+        {"prompt": [user("q"), call, RESULT], "completion": "a"},
+    ):
+        assert encoder.conversation(record).counts == {"reasoning_dropped": 1, "call_text_dropped": 1}
 
 
 def test_the_next_turns_header_ends_a_reply_where_the_template_writes_no_end():

@@ -57,7 +57,7 @@ class Dialogues:
         """With the schemas of our tools, in place of any that the record has."""
         if self._has_environment and not has_conversation(record):  # `reset` gives the whole question.
             record = record | {"prompt": [{"role": "user", "content": ""}]}
-        return self._encoder.prompt(record | {"tools": self.toolbox.schemas(record)})
+        return self._prompt(record | {"tools": self.toolbox.schemas(record)})
 
     def begin(self, rows: Sequence[PromptRow], origins: Sequence[str], size: int) -> list[list[Dialogue]]:
         """A group for each row."""
@@ -106,6 +106,10 @@ class Dialogues:
             if dialogue.environment:
                 self.toolbox.release(dialogue.environment)
 
+    def _prompt(self, record: Record) -> Encoded[PromptRow]:
+        # The schemas are ours, not the record's, and `ToolFormat` has seen that the template names the tools.
+        return self._encoder.prompt(record, allow_dropped=["tools"])
+
     async def _begin(self, row: PromptRow, origin: str) -> Dialogue:
         record: Record = {"prompt": row.prompt} | row.columns
         fields = {key: value for key, value in record.items() if key != "tools"}
@@ -117,7 +121,7 @@ class Dialogues:
                 *earlier, last = row.prompt
                 record = {key: record.get(key) for key in ("tools", "chat_template_kwargs")}
                 record["prompt"] = [*earlier, last | {"content": last["content"] + observation}]
-            if (observed := self._encoder.prompt(record).row) is None:
+            if (observed := self._prompt(record).row) is None:
                 raise UserError(
                     f"{origin}: with what reset() returned, the prompt is longer than data.seq_len; raise it"
                 )

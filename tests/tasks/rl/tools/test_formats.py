@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import get_json_schema
 
 from megatrain.config.chat import ChatConfig
+from megatrain.data.chat.layout import common_prefix
 from megatrain.data.chat.records import Conversation
 from megatrain.errors import UserError
 from megatrain.tasks.rl.tools.formats import ToolFormat, result_messages
@@ -18,14 +19,14 @@ TOOLS = [get_json_schema(echo)]
 CALL = {"name": "echo", "arguments": {"text": "12"}}
 
 
-def format_of(assets, name):
+def format_of(assets, name, model_type=None):
     tokenizer = AutoTokenizer.from_pretrained(assets / "llama", bos_token="<s>")
     source = (Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja").read_text()
     tokens = re.findall(r"""<\|[^<>\s'"]+>|<\w+\|>|\[/?[A-Z_]+\]|</s>""", source)
     tokenizer.add_tokens(sorted(set(tokens)), special_tokens=True)
     tokenizer.chat_template = source
     return tokenizer, ToolFormat(
-        tokenizer, ChatConfig(), type("Config", (PreTrainedConfig,), {"model_type": name})()
+        tokenizer, ChatConfig(), type("Config", (PreTrainedConfig,), {"model_type": model_type or name})()
     )
 
 
@@ -64,6 +65,25 @@ def test_a_call_is_read_back_and_its_result_continues_as_the_template_would(asse
     opened = "<think>" * tokenizer.decode(prompt[:start]).rstrip().endswith("<think>")
     parsed = tools.parse(opened, tokenizer.decode(turn), tokenizer.decode([stop]), TOOLS)
     assert [each["function"] for each in parsed["tool_calls"]] == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("qwen3", None), ("qwen3_6", "qwen3_5"), ("glm4moe", None), ("llama3_1", None), ("gemma4", None)],
+)
+def test_a_tool_gets_its_arguments_as_the_model_wrote_them(assets, name, model_type):
+    tokenizer, tools = format_of(assets, name, model_type)
+    question = [{"role": "user", "content": "Hello"}]
+    prompt = tokenizer.apply_chat_template(question, TOOLS, add_generation_prompt=True, tokenize=False)
+    tags = "a </parameter> b </arg_value> c </tool_call> d <think> e"
+    for text in ("    total += 2", "\n\nline\n", "\t", "", "007", "true", '{"a": 1}', "a , b .", tags):
+        call = {"name": "echo", "arguments": {"text": text}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+        whole = tokenizer.apply_chat_template([*question, reply], TOOLS, tokenize=False)
+        turn = whole[len(common_prefix(prompt, whole).removesuffix("<")) :].rstrip()
+        stop = re.search(r"(<\|\w+\|?>)?\Z", turn)[0]
+        parsed = tools.parse("", turn.removesuffix(stop), stop, TOOLS)
+        assert [each["function"] for each in parsed["tool_calls"]] == [call]
 
 
 def test_a_call_in_reasoning_is_none_and_a_call_of_the_wrong_shape_is_malformed(assets):
