@@ -6,11 +6,12 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from megatrain.checkpoint.older import run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
+from megatrain.config.chat import Dropped
 from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
@@ -131,25 +132,35 @@ def _listed(changes: dict[str, str]) -> str:
 
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:
-    """Collective. A run keeps the first day that its template printed, so a resume gets the same rows."""
-    if config.chat.date:
-        return config
-    day = ranks.on_rank_zero(lambda: _earlier_day(config) or datetime.date.today().isoformat())
-    chat = config.chat.model_copy(update={"date": datetime.date.fromisoformat(day)})
+    """Collective. A run keeps its first day and the chat rules of its start, so a resume gets the same rows."""
+    kept = ranks.on_rank_zero(lambda: _kept_chat_settings(config))
+    chat = config.chat.model_copy(
+        update=kept | {"date": config.chat.date or datetime.date.fromisoformat(kept["date"])}
+    )
     return config.model_copy(update={"chat": chat})
 
 
-def _earlier_day(config: Config) -> str | None:
+def _kept_chat_settings(config: Config) -> dict[str, Any]:
+    earlier, kept = _earlier_settings(config), {}
+    # Settings from before these keys, when every loss was allowed and a spelled marker was a token.
+    older = {"markers": "tokens", "allow_dropped": list(get_args(Dropped))}
+    chat = older | earlier.get("chat", {})
+    if "train_on" in chat and chat["markers"] == "tokens":
+        kept = {key: chat[key] for key in older if key not in config.chat.model_fields_set}
+    return kept | {"date": _day_in(earlier) or datetime.date.today().isoformat()}
+
+
+def _earlier_settings(config: Config) -> dict[str, Any]:
     if config.resume == "never":
-        return None
-    if day := _day_in(RunFolder(config.output_dir).config()):
-        return day
+        return {}
+    if _day_in(settings := RunFolder(config.output_dir).config()):
+        return settings
     named = None if config.resume in ("auto", "required") else config.resume
     for location in filter(None, (config.checkpoint.dir, named)):
         with suppress(UserError):  # The run itself says what is wrong with a checkpoint.
-            if day := _day_in((state := Checkpoint.open(location).state).get("config") or state):
-                return day
-    return None
+            if _day_in(settings := (state := Checkpoint.open(location).state).get("config") or state):
+                return settings
+    return {}
 
 
 def _day_in(settings: Any) -> str | None:

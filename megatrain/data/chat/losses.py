@@ -5,13 +5,13 @@ from collections.abc import Collection
 from megatrain.data.batch import BadRecord
 from megatrain.data.chat.marks import Loss
 
-# By the event that counts a loss: its name in `chat.allow_dropped`, what is lost, and a way to keep it.
+# By the event that counts a loss: its name in `chat.allow_dropped`, and what is lost.
 _REFUSED = {
-    "system_dropped": ("system", "the system text", "put it in the user's message"),
-    "tools_dropped": ("tools", "some of the tools' schemas", "describe the tools in the system text"),
-    "reasoning_dropped": ("reasoning", "a reply's reasoning", "turn on thinking in chat.template_kwargs"),
-    "call_text_dropped": ("text", "the text beside a tool call", "give it as the turn's reasoning"),
-    "text_dropped": ("text", "a part of a reply", "move it out of the tags that the template cuts at"),
+    "system_dropped": ("system", "the system text"),
+    "tools_dropped": ("tools", "all or part of a tool's schema"),
+    "reasoning_dropped": ("reasoning", "a reply's reasoning (chat.template_kwargs may turn thinking on)"),
+    "call_text_dropped": ("text", "the text beside a tool call"),
+    "text_dropped": ("text", "a part of a reply"),
 }
 
 
@@ -24,10 +24,10 @@ def counted_losses(
     }
     refused = [loss for event, loss in _REFUSED.items() if event in events and loss[0] not in allowed]
     if refused:
-        names, parts, ways_out = zip(*refused, strict=True)
+        names, parts = zip(*refused, strict=True)
         raise BadRecord(
-            f"the chat template leaves out {' and '.join(parts)}. To keep that, set chat.template to chatml "
-            f"or to a Jinja file that writes it, or {' and '.join(ways_out)}. To go without, set "
+            f"the chat template leaves out {', and '.join(parts)}. To keep that, set chat.template to chatml "
+            "or to a Jinja file that writes it; to accept the loss, set "
             f"chat.allow_dropped: [{', '.join(dict.fromkeys([*allowed, *names]))}]"
         )
     return {event: 1 for _, event in lost}
