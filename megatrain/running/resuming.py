@@ -132,7 +132,7 @@ def _listed(changes: dict[str, str]) -> str:
 
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:
-    """Collective. A run keeps its first day and the chat rules of its start, so a resume gets the same rows."""
+    """Collective. A run keeps its first day and its chat rules, so a resume gets the same rows."""
     kept = ranks.on_rank_zero(lambda: _kept_chat_settings(config))
     chat = config.chat.model_copy(
         update=kept | {"date": config.chat.date or datetime.date.fromisoformat(kept["date"])}
