@@ -5,8 +5,6 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,21 @@ from transformers.utils import find_adapter_config_file
 
 from megatrain.building.locations import asking_hub_once, located
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, Adapter, Merge
+from megatrain.checkpoint.carried import (
+    SOURCE_TABLE,
+    TOKEN_FILES,
+    VOCABULARY_FILES,
+    WEIGHT_FILES,
+    other_files,
+    without,
+)
 from megatrain.checkpoint.export import export_together
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
 from megatrain.config.stages import CUSTOM
 from megatrain.data.images.processor import PROCESSOR_FILES, TEMPLATE_FILE
-from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files
+from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
@@ -33,10 +39,11 @@ from megatrain.models.hf.architecture import (
     is_tied,
     meta_model_of,
     read_architecture,
-    sees_images,
     set_tied,
     with_overrides,
 )
+from megatrain.models.hf.file_layout import FileLayout
+from megatrain.models.hf.internals import LazyTensors, find_routes
 from megatrain.models.hf.quantized_files import drop_quantization
 from megatrain.models.hf.weight_files import (
     ADAPTER_FILE,
@@ -44,12 +51,13 @@ from megatrain.models.hf.weight_files import (
     fetch_file,
     find_weight_files,
     fingerprint_weights,
+    folder_of,
     has_weight_files,
     owner_names,
     read_adapter_file,
-    read_pretrained,
-    tied_once,
+    stored_tensors,
 )
+from megatrain.models.quantization import has_merged_adapters, keeping_small_changes
 
 _ORIGIN = "copied_from.txt"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -174,14 +182,6 @@ class ModelSource:
 
     @cached_property
     def _adapter(self) -> Adapter | None:
-        """For a run that quantizes, it goes into its base's unrounded values.
-
-        On the 4-bit values that it was trained on, a small change would round straight back to them.
-        """
-        adapter = self._read_adapter()
-        return replace(adapter, on_nf4=False) if adapter and self._settings.quantize else adapter
-
-    def _read_adapter(self) -> Adapter | None:
         if self.checkpoint:
             return Adapter.of(self.checkpoint) if self.checkpoint.state.get("base") else None
         if self._adapter_settings is None or self._settings.from_scratch:
@@ -209,21 +209,45 @@ class ModelSource:
     def has_weights(self) -> bool:
         return not self._settings.from_scratch and bool(self.checkpoint or self._adapter or self.files)
 
+    def tensors(self) -> LazyTensors:
+        """The tensors that an export of it would hold, by their keys in the files."""
+        return (
+            self._whole_model().stored() if self.checkpoint or self._adapter else stored_tensors(self.files)
+        )
+
     def read(
         self, meta_model: PreTrainedModel, names: Collection[str] | None = None
     ) -> Iterable[tuple[str, torch.Tensor]]:
-        """The tensors that an export of it would hold. It may leave out those that aren't in `names`."""
-        if self.checkpoint is None and self._adapter is None:
-            return read_pretrained(meta_model, self.files)
-        if names is not None:
-            names = {*names, *(name for name, owner in owner_names(meta_model).items() if owner in names)}
-        return tied_once(meta_model, self._whole_model().in_dtype(names=names))
+        """Those of its tensors that the model has, or just `names`, under the model's names."""
+        layout = FileLayout(meta_model, self.tensors())
+        return ((name, layout.read(name)) for name in layout.names if names is None or name in names)
+
+    def dropped_keys(self, meta_model: PreTrainedModel, keys: Collection[str]) -> set[str]:
+        """The keys of the parts that `model.overrides` has taken out, such as the last layers."""
+        if not self._settings.overrides:
+            return set()
+        whole = meta_model_of(self._stored_architecture(), self._settings.trust_remote_code)
+        before, after = (
+            {key for route in find_routes(each, keys) if route.names for key in route.keys}
+            for each in (whole, meta_model)
+        )
+        return before - after
+
+    def other_files(self) -> dict[str, bytes]:
+        """All its files but the weights. An adapter has its base's too."""
+        if self.checkpoint:
+            return without(self.checkpoint.model_files(), (ADAPTER_CONFIG, SOURCE_TABLE))
+        files = other_files(folder_of(*self._base, WEIGHT_FILES), self.files)
+        own = other_files(folder_of(*self._own, WEIGHT_FILES), ()) if self._own != self._base else {}
+        if own.keys() & _TOKENIZER_FILES:
+            files = without(files, (*VOCABULARY_FILES, *TOKEN_FILES, TEMPLATE_FILE, "tokenizer*", "*.jinja"))
+        return files | own
 
     def fill(self, meta_model: PreTrainedModel, shards: Mapping[str, Shard]) -> list[str]:
         """Reads just the shards' bytes of those tensors that a checkpoint has as they are; names them."""
         if self.checkpoint is None or self._adapter or not self.has_weights:
             return []
-        stored, dtype = self.checkpoint, self._whole_model().dtype
+        stored, weights = self.checkpoint, self._whole_model()
         twice = {
             owner
             for name, owner in owner_names(meta_model).items()
@@ -233,7 +257,7 @@ class ModelSource:
             key: shard
             for name, shard in shards.items()
             if stored.shapes.get(key := f"model/{name}") == tuple(shard.shape)
-            and stored.dtype_of(key) == dtype
+            and not weights.is_carried(name)
             and name not in twice
         }
         stored.fill(fitting)
@@ -242,10 +266,25 @@ class ModelSource:
     def _whole_model(self) -> ModelWeights:
         if self.checkpoint:
             return ModelWeights.of(
-                self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle, self._adapter
+                self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
             )
-        files = {"config.json": self._merge.model.config.to_json_string().encode()}
-        return ModelWeights.merged(self._merge, self.files, files, torch.float32)
+        if self._adapter:
+            files = {"config.json": self._stored_architecture().to_json_string().encode()}
+            return ModelWeights.merged(self._merge, self.files, files)
+        model = meta_model_of(config := self._stored_architecture(), self._settings.trust_remote_code)
+        return ModelWeights.in_files(model, self.files, {"config.json": config.to_json_string().encode()})
+
+    @property
+    def needs_own_copy(self) -> bool:
+        """Whether a run that keeps it frozen can't just read its weight files."""
+        if not self.has_weights:
+            return False
+        if self.checkpoint or self._adapter:
+            return True
+        if not self._settings.quantize:
+            return False
+        weights = self._whole_model()
+        return has_merged_adapters(weights.model, weights.shapes, weights.read_trained)
 
     def generation_config(self) -> GenerationConfig:
         return copy.deepcopy(self._generation_config)
@@ -271,7 +310,7 @@ class ModelSource:
     def kept_in(self, folder: Path, ranks: Ranks) -> "ModelSource":
         """Collective. The same model in plain weight files: pruning can remove a checkpoint's weights."""
         with ranks.patiently():
-            needs_copy = bool((self.checkpoint or self._adapter) and self.has_weights)
+            needs_copy = self.needs_own_copy
         # A host that a resume adds lacks the copy that the others have.
         if not ranks.reduce_integers([needs_copy], "max")[0]:
             return self
@@ -282,10 +321,9 @@ class ModelSource:
     def _weights_to_keep(self) -> ModelWeights:
         weights = self._whole_model()
         if self.checkpoint is None:
-            weights.files["generation_config.json"] = self.generation_config().to_json_string().encode()
-            weights.files |= self.processor_files() if sees_images(self._merge.model.config) else {}
-            with suppress(UserError):  # Then the run has a `model.tokenizer`.
-                weights.files |= tokenizer_files(self.tokenizer(), self._merge.model.config.model_type)
+            weights.files = self.other_files() | weights.files
+        if self._settings.quantize and weights.model:
+            weights.read_trained = keeping_small_changes(weights.model, weights.read_trained)
         weights.files[_ORIGIN] = str(self._settings.path).encode()
         return weights
 

@@ -30,6 +30,7 @@ from megatrain.models.hf.architecture import (
     adopt_special_tokens,
     build_model,
     has_text_half,
+    is_classifier,
     is_dropout_key,
     is_tied,
     sees_images,
@@ -85,7 +86,8 @@ class StartingModel:
         """Why records with images can't be trained on, if they can't."""
         self.sees_images = sees_images(self.architecture)
         self._processor_files = self.source.processor_files() if self.sees_images else {}
-        self._adapts_towers = self._has_checked_images = False
+        self._earlier_adapters: bytes | None = None
+        self._has_checked_images = False
         if tokenizes:
             self._load_tokenizer(chat)
 
@@ -219,7 +221,6 @@ class StartingModel:
             resumed = None
         if resumed:
             self.follow(resumed)
-        self._warn_of_lost_towers(scalar_head)
         self._fit_positions(length, resumed)
         if self.config.model.quantize:
             self._check_quantization(scalar_head)
@@ -262,21 +263,7 @@ class StartingModel:
             model = self.construct(scalar_head="score.weight" in checkpoint.weight_shapes())
             embeddings = _name_of(model, model.get_input_embeddings())
             self.has_new_tokens |= embeddings in set(map(lora.name_in_base, checkpoint.weight_shapes()))
-            if "tower" not in saved and (towers := frozen_towers(model, "frozen")):  # Older runs did.
-                adapters = filter(lora.is_adapter, checkpoint.weight_shapes())
-                self._adapts_towers = any(map(towers.fullmatch, adapters))
-
-    def _warn_of_lost_towers(self, scalar_head: bool) -> None:
-        whole = self.architecture
-        if whole.get_text_config() is whole and not whole.is_encoder_decoder:
-            return
-        model = self.construct(scalar_head)
-        if model.config.get_text_config() is model.config and not model.config.is_encoder_decoder:
-            logger.warning(
-                "Only the text decoder of this %s model is trained and saved. The result will be a %s, "
-                "without the parts that encode images, sound or other input.",
-                *(whole.model_type, type(model).__name__),
-            )
+            self._earlier_adapters = checkpoint.model_files().get(ADAPTER_CONFIG)
 
     def _fit_positions(self, length: int, resumed: Checkpoint | None) -> None:
         text, key = self.architecture.get_text_config(), "max_position_embeddings"
@@ -316,7 +303,7 @@ class StartingModel:
         files = self._files(model, scalar_head)
         described = json.loads(model.config.to_json_string(use_diff=False))
         if self.config.lora.rank:
-            files[ADAPTER_CONFIG] = lora.add_adapters(model, self.config.lora, self.frozen_towers(model))
+            files[ADAPTER_CONFIG] = self.add_adapters(model)
         return {
             k: v for k, v in described.items() if not (k.endswith(_INCIDENTAL) or is_dropout_key(k))
         }, files
@@ -335,8 +322,13 @@ class StartingModel:
             # Or transformers would take the model config's ids instead.
             generation._from_model_config = False
             files["generation_config.json"] = generation.to_json_string().encode()
-        files["config.json"] = meta_model.config.to_json_string().encode()
-        return files | self.processor_files | tokenizer_files(self.tokenizer, meta_model.config.model_type)
+        config, whole = meta_model.config, self.architecture
+        # Where only a decoder is built, the result still has the source's other parts.
+        is_part = type(config) is not type(whole) or whole.is_encoder_decoder
+        if is_part and self.source.has_weights and not (scalar_head or is_classifier(whole)):
+            config = whole
+        files["config.json"] = config.to_json_string().encode()
+        return files | self.processor_files | tokenizer_files(self.tokenizer, config.model_type)
 
     @property
     def processor_files(self) -> dict[str, bytes]:
@@ -372,8 +364,10 @@ class StartingModel:
         return [*ends, *(each for each in tables if each.num_embeddings == len(self.tokenizer))]
 
     def frozen_towers(self, model: PreTrainedModel) -> re.Pattern[str] | None:
-        is_whole = sees_images(self.architecture) and not self._adapts_towers
-        return frozen_towers(model, self.config.images.tower) if is_whole else None
+        return frozen_towers(model, self.config.images.tower) if sees_images(self.architecture) else None
+
+    def add_adapters(self, model: PreTrainedModel) -> bytes:
+        return lora.add_adapters(model, self.config.lora, self.frozen_towers(model), self._earlier_adapters)
 
     def _path_of(self, scalar_head: bool, device: torch.device) -> ForwardPath:
         if scalar_head not in self._paths:

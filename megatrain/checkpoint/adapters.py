@@ -1,8 +1,8 @@
 """LoRA adapters, in a checkpoint or in a folder of peft's, and the model that they make with their base."""
 
 import json
-import logging
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -14,19 +14,17 @@ from transformers import PreTrainedModel
 
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError, listed
-from megatrain.models.hf.internals import LazyTensors, to_module_layout
+from megatrain.models.hf.architecture import read_architecture, sees_images
+from megatrain.models.hf.file_layout import FileLayout, owner_names
+from megatrain.models.hf.internals import LazyTensors, find_routes
 from megatrain.models.hf.weight_files import (
     FINGERPRINT_KIND,
     find_weight_files,
     fingerprint_weights,
-    owner_names,
-    read_pretrained,
     tensor_shapes,
 )
 from megatrain.models.lora import is_adapter, load_peft, name_in_base, weight_under
 from megatrain.models.quantization import as_quantized, quantizable
-
-logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 TRAINED_CONFIG = "trained_config.json"
@@ -72,14 +70,23 @@ def peft_key(name: str) -> str:
 
 
 def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    files, base = checkpoint.model_files(), checkpoint.state["base"]
-    architectures = json.loads(files.get("config.json", b"{}")).get("architectures") or []
+    """The `adapter_config.json` with which peft builds the class of model that was trained."""
+    trained, base = json.loads(checkpoint.model_files().get("config.json", b"{}")), checkpoint.state["base"]
     config = {**Adapter.of(checkpoint).settings, "inference_mode": True}
     config.update(base_model_name_or_path=base["source"], revision=base.get("revision"))
-    if architectures:
-        is_classifier = architectures[0].endswith("ForSequenceClassification")
-        config["task_type"] = "SEQ_CLS" if is_classifier else "CAUSAL_LM"
-    return config
+    if not (kind := next(iter(trained.get("architectures") or ()), None)):
+        return config
+    if kind.endswith("ForSequenceClassification"):
+        return config | {"task_type": "SEQ_CLS"}
+    if "auto_map" in trained or not sees_images(
+        read_architecture(str(checkpoint.model_folder()), None, False)
+    ):
+        return config | {"task_type": "CAUSAL_LM"}
+    # peft has no task for such a model. With whole paths, a class that lays it out otherwise is an error.
+    paths = {name.partition(".lora_")[0] for name in checkpoint.weight_shapes() if is_adapter(name)}
+    mapping = {"base_model_class": kind, "parent_library": "transformers"}
+    modules = sorted(path for path in paths if not re.search(r"\.(experts|gate)(\.base_layer)*$", path))
+    return config | {"target_modules": modules, "task_type": None, "auto_mapping": mapping}
 
 
 def base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
@@ -105,38 +112,36 @@ class Merge:
         adapted, config = _adapted(adapter, model)
         self._factors, self._whole, self._rows = _sorted_tensors(adapter, model, adapted, config)
         self._layers = self._adapted_layers(adapted)
+        # A task may have given the model parameters of its own.
+        added = {name: tuple(read().shape) for name, read in self._whole.items() if name not in self._owners}
+        self._owners |= {name: name for name in added}
         # A change to one side of a tie leaves two different matrices. peft trains a copy of a saved module.
         is_tied_by_peft = adapter.settings.get("ensure_weight_tying")
-        self._copies = set() if is_tied_by_peft else set(filter(self._is_saved_whole, self._whole))
+        copies = set() if is_tied_by_peft else set(filter(self._is_saved_whole, self._whole))
         tied = {owner for name, owner in self._owners.items() if name != owner}
-        self.is_untied = any(self._owners[name] in tied for name in {*self._layers, *self._copies})
-        self.names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
+        self.is_untied = any(self._owners[name] in tied for name in {*self._layers, *copies})
+        tensors = model.state_dict()
+        names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
+        self.shapes = {name: tuple(tensors[name].shape) for name in names} | added
+        self._shared = {self._owners[n]: read for n, read in self._whole.items() if n not in copies}
+        self._quantized = quantizable(model) if adapter.on_nf4 else {}
 
-    def tensors(self, base: list[Path], names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The base's weights with the adapter in them, one at a time."""
-        shapes, found = tensor_shapes(self.model), {}
-        expected = {name: shapes[self._owners[name]] for name in self.names}
-        for name, weight in self._unmerged(base):
-            found[name] = tuple(weight.shape)
-            if found[name] == expected[name] and name in names:
-                yield name, self._merged(name, weight)
-        if differences := describe_differences(found, "the weights", expected, "the architecture"):
-            raise UserError(f"{self._adapter.path} and its base don't make a whole model:\n{differences}")
-
-    def _unmerged(self, base: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-        shared = {self._owners[name]: read for name, read in self._whole.items() if name not in self._copies}
-        trained = {name: self._whole.get(name) or shared.get(self._owners[name]) for name in self.names}
-        from_base: dict[str, list[str]] = {}
-        for name, read in trained.items():
-            if read:
-                yield name, read()
-            else:
-                from_base.setdefault(self._owners[name], []).append(name)
-        quantized = quantizable(self.model) if self._adapter.on_nf4 else {}
-        for owner, weight in read_pretrained(self.model, base):
-            if quantized.get(owner):
-                weight = as_quantized(self.model, owner, weight)
-            yield from ((name, weight) for name in from_base.get(owner, ()))
+    def weight(self, base: FileLayout, name: str) -> torch.Tensor:
+        """The base's tensor of that name, with the adapter in it."""
+        owner = self._owners[name]
+        if read := self._whole.get(name) or self._shared.get(owner):
+            weight = read()
+        elif name not in base:
+            raise UserError(f"neither {self._adapter.path} nor its base has {name}")
+        else:
+            weight = base.read(name)
+            weight = as_quantized(self.model, owner, weight) if self._quantized.get(owner) else weight
+        if tuple(weight.shape) != self.shapes[name]:
+            raise UserError(
+                f"{self._adapter.path} and its base don't make a whole model: {name} is "
+                f"{list(weight.shape)}, and the architecture needs {list(self.shapes[name])}"
+            )
+        return self._merged(name, weight)
 
     def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         for path, empty in self._layers.get(name, ()):
@@ -210,25 +215,12 @@ def _sorted_tensors(
     whole = {
         name_in_base(key).replace(".token_adapter.", "."): read
         for key, read in stored.items()
-        if key not in factors and key not in token_keys
+        if key not in factors and key not in token_keys and not _is_second_copy(key, stored)
     }
     if not adapter.has_peft_keys:
         return factors, whole, {}
-    unread = {*factors, *whole}
-
-    def converted(to: Any, tensors: Iterable[tuple[str, str]], source: LazyTensors, lora: Any) -> LazyTensors:
-        def read(key: str) -> torch.Tensor:
-            unread.discard(key)
-            return source[key]()
-
-        lazy = {spelling: partial(read, key) for spelling, key in tensors}
-        return {name: tensor.detach for name, tensor in to_module_layout(to, lazy, lora)}
-
-    spellings = ((f"{key}.weight" if key.endswith("magnitude_vector") else key, key) for key in factors)
-    factors = dict(converted(adapted, spellings, factors, config))
-    whole = dict(converted(model, zip(whole, whole, strict=True), whole, None))
-    if unread:
-        logger.warning("Left out of %s, as no part of this model: %s", adapter.path, listed(sorted(unread)))
+    factors = {f"{key}.weight" if key.endswith("magnitude_vector") else key: factors[key] for key in factors}
+    factors, whole = _converted(adapter, adapted, factors, config), _converted(adapter, model, whole, None)
     rows, indices = {}, adapter.settings.get("trainable_token_indices") or []
     for key in token_keys:
         path, ids = key.removesuffix(_TOKEN_ROWS), indices
@@ -239,3 +231,20 @@ def _sorted_tensors(
             raise UserError(f"{key} in {adapter.path} doesn't fit its config; {_MERGE_IT}")
         rows[f"{path}.weight"] = ids, values
     return factors, whole, rows
+
+
+def _is_second_copy(key: str, stored: LazyTensors) -> bool:
+    """peft stores saved embeddings again under the names that they have inside its wrapper."""
+    plain = re.sub(r"\.(modules_to_save|original_module)\.", ".", key)
+    return plain != key and plain in stored
+
+
+def _converted(adapter: Adapter, model: Any, stored: LazyTensors, config: Any) -> dict[str, Any]:
+    """The tensors of an adapter's file, under the names that they have in `model`."""
+    routes = find_routes(model, stored, config)
+    if unknown := [route.keys[0] for route in routes if not route.names]:
+        raise UserError(
+            f"the adapter in {adapter.path} fits its base only in part, as the base has no place for "
+            f"{listed(unknown)}; name the model that it was trained on in base_model_name_or_path"
+        )
+    return {name: each.detach for route in routes for name, each in route.to_module(model, stored).items()}

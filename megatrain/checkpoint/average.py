@@ -1,15 +1,27 @@
 """The mean of several checkpoints' weights."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
+from megatrain.checkpoint.carried import SOURCE_PREFIX, table_file
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import write_checkpoint
-from megatrain.errors import UserError
+from megatrain.config.loading import differences, flatten
+from megatrain.errors import UserError, in_lines
+from megatrain.models.hf.architecture import is_dropout_key
+
+# The weights mean the same whatever these keys of a model's config say.
+_INCIDENTAL = (
+    *("transformers_version", "_name_or_path", "dtype", "use_cache", "router_aux_loss_coef", "_token_id"),
+    *("max_position_embeddings", "initializer_range"),
+)
 
 
 def average_checkpoints(
@@ -18,13 +30,16 @@ def average_checkpoints(
     """Write a checkpoint of the mean weights. All that has no mean comes from the one of the highest step."""
     ordered = sorted(checkpoints, key=_step_of)
     newest = ordered[-1]
-    for other in ordered[:-1]:
-        _check_alike(other, newest)
     # Adapters are merged first: the mean of their factors doesn't give the mean of their products.
     models = [ModelWeights.of(checkpoint, trust_remote_code, allow_pickle) for checkpoint in ordered]
+    for checkpoint, model in zip(ordered[:-1], models, strict=False):
+        if unlike := _differences(model, checkpoint.path, models[-1], newest.path):
+            raise UserError(f"{checkpoint.path} and {newest.path} are too unlike to be averaged:{unlike}")
+        if _base_of(checkpoint) != _base_of(newest):
+            raise UserError(f"{checkpoint.path} and {newest.path} aren't adapters of the same base model")
     state = _place_in_the_run(newest) | {"averaged": [each.path for each in ordered]}
     entries = {key: value for key, value in newest.entries("").items() if not key.startswith("random/")}
-    write_checkpoint(out, _means(models), state, models[-1].files, entries)
+    write_checkpoint(out, _means(models), state, models[-1].files | table_file(models[-1].table), entries)
 
 
 def _place_in_the_run(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -40,21 +55,52 @@ def _step_of(checkpoint: Checkpoint) -> int:
     return checkpoint.state.get("progress", {}).get("step", 0)
 
 
-def _check_alike(one: Checkpoint, other: Checkpoint) -> None:
-    if differences := describe_differences(one.weight_shapes(), one.path, other.weight_shapes(), other.path):
-        raise UserError(f"only checkpoints of one architecture can be averaged:\n{differences}")
-    bases = [(checkpoint.state.get("base") or {}).get("fingerprint") for checkpoint in (one, other)]
-    if bases[0] != bases[1]:
-        raise UserError(f"the adapters in {one.path} and {other.path} were trained on different base models")
+def _base_of(checkpoint: Checkpoint) -> str | None:
+    return (checkpoint.state.get("base") or {}).get("fingerprint")
+
+
+def _differences(one: ModelWeights, one_path: str, other: ModelWeights, other_path: str) -> str:
+    if shapes := describe_differences(one.shapes, one_path, other.shapes, other_path):
+        return f"\n{shapes}"
+    settings = [
+        {key: value for key, value in flatten(_config_of(each)).items() if not _is_incidental(key)}
+        for each in (one, other)
+    ]
+    if changed := differences(*settings):
+        return in_lines(changed.values())
+    tokens = [_vocabulary_of(each) for each in (one, other)]
+    return " their tokenizers differ" if all(tokens) and tokens[0] != tokens[1] else ""
+
+
+def _config_of(weights: ModelWeights) -> dict[str, Any]:
+    text = weights.model.config.to_json_string(use_diff=False) if weights.model else None
+    return dict(json.loads(text or weights.files.get("config.json", "{}")))
+
+
+def _is_incidental(key: str) -> bool:
+    return key.endswith(_INCIDENTAL) or is_dropout_key(key)
+
+
+def _vocabulary_of(weights: ModelWeights) -> dict[str, int]:
+    text = weights.files.get("tokenizer.json")
+    return Tokenizer.from_buffer(text).get_vocab() if text else {}
 
 
 def _means(models: list[ModelWeights]) -> Iterator[tuple[str, torch.Tensor]]:
-    *earlier, newest = (iter(model.read(model.shapes)) for model in models)
-    for name, tensor in newest:
-        total = tensor.to(torch.float64, copy=True)
-        for stream in earlier:
-            other_name, other = next(stream)
-            if other_name != name:
-                raise UserError(f"the checkpoints' base models are stored differently, from {name} on")
-            total += other
-        yield f"model/{name}", total.div_(len(models)).float() if tensor.is_floating_point() else tensor
+    newest = models[-1]
+    for name in newest.shapes:
+        yield f"model/{name}", _mean([partial(model.read, name) for model in models])
+    for key in (route.keys[0] for route in newest.routes if not route.names):
+        yield SOURCE_PREFIX + key, _mean([each.originals[key] for each in models if key in each.originals])
+
+
+def _mean(reads: list[Callable[[], torch.Tensor]]) -> torch.Tensor:
+    """In fp32. A tensor that is the same in all checkpoints keeps its type."""
+    newest = reads[-1]()
+    if not newest.is_floating_point():
+        return newest
+    total = newest.to(torch.float64, copy=True)
+    for read in reads[:-1]:
+        total += read()
+    mean = total.div_(len(reads))
+    return newest if torch.equal(mean, newest.double()) else mean.float()

@@ -14,14 +14,15 @@ import torch
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG, NF4_BASE, TRAINED_CONFIG, peft_config, peft_tensors
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.tensor_files import write_safetensors
-from megatrain.checkpoint.weights import ModelWeights, cast_floats
-from megatrain.checkpoint.writer import aside_of, in_batches, written_aside
+from megatrain.checkpoint.weights import ModelWeights, cast
+from megatrain.checkpoint.writer import in_batches
 from megatrain.data.tokenizer.portable import with_portable_model
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
+from megatrain.io.owned import aside_of, written_aside
 from megatrain.io.shared_folder import ranks_sharing
 from megatrain.io.storage import Folder, storage_errors
-from megatrain.models.hf.internals import converted_together, to_file_layout
+from megatrain.models.hf.experts import BIAS_NAMES
 from megatrain.models.hf.weight_files import ADAPTER_FILE
 
 SHARD_BYTES = 2 * 10**9
@@ -60,12 +61,8 @@ def export_checkpoint(
                 folder.write(name, [data])
         else:
             weights = ModelWeights.of(checkpoint, trust_remote_code, allow_pickle)
-            _complete(
-                weights,
-                folder,
-                target,
-                _write_parts(weights, list(weights.shapes), folder, 0, target, shard_bytes),
-            )
+            keys = [key for route in weights.routes for key in route.keys]
+            _complete(weights, folder, target, _write_parts(weights, keys, folder, 0, target, shard_bytes))
 
 
 def export_together(
@@ -87,8 +84,8 @@ def export_together(
             if writer is not None:
                 weights = open_weights()
                 shares = _shares(weights, len(sharing), SHARD_BYTES)
-                for names in shares[writer : writer + 1]:
-                    parts = _write_parts(weights, names, folder, writer, None, SHARD_BYTES)
+                for keys in shares[writer : writer + 1]:
+                    parts = _write_parts(weights, keys, folder, writer, None, SHARD_BYTES)
                     folder.write(f"{writer}.parts", [json.dumps(parts).encode()])
         with ranks.patiently(), storage_errors(f"write {out}"):
             if writer == 0:
@@ -102,15 +99,14 @@ def export_together(
 
 
 def _shares(weights: ModelWeights, writers: int, shard_bytes: int) -> list[list[str]]:
-    """Each writer's tensors, about whole files of them. A small model needs only the first writer."""
-    model, shapes = weights.model, weights.shapes
+    """Each writer's keys, about whole files of them. A small model needs only the first writer."""
     files: list[list[str]] = [[]]
     size = 0
-    for group in converted_together(model, shapes) if model else [[name] for name in shapes]:
-        more = sum(math.prod(shapes[name]) for name in group) * weights.dtype.itemsize
+    for route in weights.routes:
+        more = sum(math.prod(weights.shapes.get(name, ())) for name in route.names) * weights.dtype.itemsize
         if files[-1] and size + more > shard_bytes:
             files, size = [*files, []], 0
-        files[-1] += group
+        files[-1] += route.keys
         size += more
     count = min(writers, len(files))
     bounds = [len(files) * each // count for each in range(count + 1)]
@@ -127,22 +123,24 @@ def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | 
         if checkpoint.state["base"].get("quantize"):
             config = json.dumps(json.loads(config) | {"quantization_config": NF4_BASE}, indent=2).encode()
         files[TRAINED_CONFIG] = config
-    write_safetensors(folder, ADAPTER_FILE, dict(cast_floats(peft_tensors(checkpoint), dtype, set())))
+    tensors = {
+        key: cast(key, tensor, None if key.endswith(BIAS_NAMES) else dtype)
+        for key, tensor in peft_tensors(checkpoint)
+    }
+    write_safetensors(folder, ADAPTER_FILE, tensors)
     return files
 
 
 def _write_parts(
     weights: ModelWeights,
-    names: list[str],
+    keys: list[str],
     folder: Folder,
     writer: int,
     dtype: torch.dtype | None,
     shard_bytes: int,
 ) -> list[_Part]:
-    tensors, parts = weights.in_dtype(dtype, set(names)), []
-    if weights.model is not None:
-        tensors = to_file_layout(weights.model, names, tensors)
-    for number, batch in enumerate(in_batches(tensors, shard_bytes)):
+    stored, parts = weights.stored(dtype), []
+    for number, batch in enumerate(in_batches(((key, stored[key]()) for key in keys), shard_bytes)):
         write_safetensors(folder, f"{writer}-{number}.part", batch)
         parts.append((f"{writer}-{number}.part", {key: tensor.nbytes for key, tensor in batch.items()}))
     return parts

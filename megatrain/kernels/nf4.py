@@ -4,32 +4,18 @@ A block is its 64 values' four-bit codes and then their fp32 scale. So any rows,
 them, are a packed weight of their own, and engines shard one like any other parameter.
 """
 
-from functools import cache
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from megatrain.errors import UserError
+from megatrain.kernels.bitsandbytes_internals import load_bitsandbytes as load_bitsandbytes
 
 BLOCK = 64
 BLOCK_BYTES = 36
 _CODE_BYTES = BLOCK // 2
 _BLOCKS_AT_ONCE = 2**16
-
-
-@cache
-def load_bitsandbytes() -> Any:
-    try:
-        # On some CPUs its import fetches and runs a kernel from the Hub, for a product that we never take.
-        with patch("kernels.get_kernel", lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None)):
-            import bitsandbytes.functional
-    except ImportError:
-        raise UserError("4-bit weights need bitsandbytes; install megatrain's nf4 extra") from None
-    return bitsandbytes.functional
 
 
 def quantize(weight: Tensor) -> Tensor:
@@ -43,6 +29,18 @@ def quantize(weight: Tensor) -> Tensor:
         codes = torch.bucketize(scaled, bounds, out_int32=True).to(torch.uint8)
         parts.append(torch.cat([codes[:, ::2] << 4 | codes[:, 1::2], scales.view(torch.uint8)], 1))
     return torch.cat(parts).view(*weight.shape[:-1], -1)
+
+
+def round_stochastically(weight: Tensor) -> Tensor:
+    """Values in fp32 that `quantize` keeps as they are, and whose expectation is the weight."""
+    levels, parts = load_bitsandbytes().get_4bit_type("nf4", device=weight.device), []
+    for blocks in weight.reshape(-1, BLOCK).split(_BLOCKS_AT_ONCE):
+        scales = blocks.float().abs().amax(1, keepdim=True)
+        scaled = blocks / scales.clamp(min=1e-38)
+        upper = torch.bucketize(scaled, levels).clamp(1, len(levels) - 1)
+        low, high = levels[upper - 1], levels[upper]
+        parts.append(torch.where(torch.rand_like(scaled) * (high - low) < scaled - low, high, low) * scales)
+    return torch.cat(parts).view(weight.shape)
 
 
 @torch.library.custom_op("megatrain::dequantize_nf4", mutates_args=())

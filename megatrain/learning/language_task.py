@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from megatrain.building.build import build, language_spec, meta_model
+from megatrain.building.carrying import Carried, carry
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
@@ -309,9 +310,9 @@ class LanguageTask(Task):
             **(start.chat.fingerprint if start.chat else {}),
             **({"images.processor": config.images.processor} if config.images.processor else {}),
         }
-        return Identity(
-            model, data, files, base if config.lora.rank else None, None if config.lora.rank else base
-        )
+        carried = carry(start, self.model, setup) if setup.folder else Carried({}, {})
+        base, reference = (base, None) if config.lora.rank else (None, base)
+        return Identity(model, data, carried.files | files, base, reference, tensors=carried.tensors)
 
     def build_model_spec(self, setup: Setup) -> ModelSpec:
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.

@@ -61,6 +61,8 @@ class Identity:
     """Where the reference model's weights are, if it has its own."""
     spec: ModelSpec | None = None
     """The task's model, if it had to be constructed to be described."""
+    tensors: dict[str, Shard] = field(default_factory=dict)
+    """This rank's share of the source's tensors that the model doesn't hold exactly."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from megatrain.config.schema import LoraConfig
 from megatrain.distributed.seeds import seeded
 from megatrain.errors import UserError
 from megatrain.kernels.nf4 import load_bitsandbytes
+from megatrain.models.lora_targets import ALL_LINEAR, find_targets
 
 # As a share of a row's median distance from the others. The end of a turn has 0.016 in SmolLM2-135M and 0.15
 # in its Instruct model; GPT-2's unseen tokens have 0.06, and ordinary ones over 0.3.
@@ -37,31 +38,50 @@ def load_peft() -> Any:
     return peft
 
 
-def add_adapters(model: nn.Module, config: LoraConfig, left_out: re.Pattern[str] | None = None) -> bytes:
-    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`."""
+def add_adapters(
+    model: nn.Module,
+    config: LoraConfig,
+    left_out: re.Pattern[str] | None = None,
+    earlier: bytes | None = None,
+) -> bytes:
+    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`.
+
+    A run that goes on gives its `earlier` one, and so keeps the adapters that it began with.
+    """
     peft = load_peft()
     assert config.rank is not None
-    # Experts are stacked in parameters, and are no modules of their own.
-    stacks = [name for name, each in model.named_parameters() if each.ndim == 3]
-    listed = [] if isinstance(config.targets, str) else config.targets
-    experts = [each for each in listed if "experts." in each and any(name.endswith(each) for name in stacks)]
-    heads = ["score"] if hasattr(model, "score") else []  # It is new, so it trains whole.
-    settings = peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha or 2 * config.rank,
-        lora_dropout=config.dropout,
-        target_modules=[each for each in listed if each not in experts] if experts else config.targets,
-        target_parameters=experts or None,
-        use_dora=config.dora,
-        use_rslora=config.rslora,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        exclude_modules="|".join([left_out.pattern, *heads]) if left_out else heads or None,
-    )
+    alpha = config.alpha or 2 * config.rank
+    if earlier:
+        settings = peft.LoraConfig.from_peft_type(**json.loads(earlier) | {"lora_dropout": config.dropout})
+    else:
+        targets = find_targets(model, config.targets, left_out)
+        # An adapter on a stack of two projections has the rank of one on each, as peft gives it too.
+        doubled = [rf".*\.{name}" for name in targets.doubled]
+        settings = peft.LoraConfig(
+            r=config.rank,
+            lora_alpha=alpha,
+            lora_dropout=config.dropout,
+            target_modules=targets.modules,
+            target_parameters=targets.stacks or None,
+            rank_pattern=dict.fromkeys(doubled, 2 * config.rank),
+            alpha_pattern=dict.fromkeys(doubled, 2 * alpha),
+            use_dora=config.dora,
+            use_rslora=config.rslora,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+            exclude_modules=targets.excluded,
+        )
+    # Before peft shortens the names, which could then match experts that weren't meant.
+    stated = json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
     try:
-        peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You have passed exclude_modules")
+            peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
     except ValueError as error:
-        raise UserError(f"lora.{'dora' if 'dora' in str(error).lower() else 'targets'}: {error}") from None
-    return json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
+        key = next((key for key in ("dora", "dropout") if key in str(error).lower()), "targets")
+        raise UserError(f"lora.{key}: {error}") from None
+    if config.targets == ALL_LINEAR and not earlier:
+        return json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
+    return stated
 
 
 def is_adapter(name: str) -> bool:

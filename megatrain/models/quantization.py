@@ -1,11 +1,8 @@
 """`model.quantize`: a meta model's frozen matrices, replaced by packed ones that engines can shard."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +10,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from megatrain.distributed.seeds import seeded
 from megatrain.distributed.shards import Placement
-from megatrain.errors import UserError, listed
+from megatrain.errors import UserError
 from megatrain.kernels import nf4
+from megatrain.models.extending import extend, lending
 from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.lora import is_adapter
 from megatrain.models.spec import ModelSpec
 
-logger = logging.getLogger(__name__)
-
 _PACKED = "_nf4"
 # Relative errors of rounding. An ordinary matrix has 0.09.
-_EXACT, _NEAR = 1e-5, 0.05
-_SAMPLED_ROWS = 16
+_EXACT, _NEAR = 1e-5, 0.075
+_SAMPLED_ROWS = 64
 
 
 def quantizable(model: PreTrainedModel) -> dict[str, bool]:
@@ -63,30 +60,45 @@ def quantized_spec(spec: ModelSpec, dtype: torch.dtype, device: torch.device) ->
     pack_weights(spec.module, spec.quantized, dtype)
 
     def weights(names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        undone = []
         for name, weight in spec.weights(dict.fromkeys(name.removesuffix(_PACKED) for name in names).keys()):
             if name in owners:
-                by_rows = _by_rows(owners[name], weight.to(device))
-                undone += [name] * _rounds_back(by_rows)
-                yield name + _PACKED, nf4.quantize(by_rows)
+                yield name + _PACKED, nf4.quantize(_by_rows(owners[name], weight.to(device)))
             else:
                 yield name, weight
-        if undone:
-            logger.warning(
-                "model.quantize may undo most of an earlier fine-tuning: %s are 4-bit values with small "
-                "changes, which round away. Start from that run's folder or adapter if its base isn't "
-                "quantized; or else drop model.quantize.",
-                listed(undone),
-            )
 
     return replace(spec, weights=weights, placements=placements)
+
+
+def has_merged_adapters(model: Any, stored: Collection[str], read: Callable[[str], Tensor]) -> bool:
+    """Whether the stored model is the result of a 4-bit run. Of the experts, only the last are read."""
+    names = [name for name, fits in quantizable(model).items() if fits and name in stored]
+    stacks = [name for name in names if model.get_parameter(name).ndim == 3]
+    sampled = [name for name in names if name not in stacks[:-2]]
+    return any(_rounds_back(_by_rows(_owner(model, name), read(name))) for name in sampled)
+
+
+def keeping_small_changes(model: Any, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    """A reader that rounds a 4-bit run's merged weights stochastically, which keeps them on average.
+
+    Rounded to the nearest level, they would fall back to the values that the adapters were trained on.
+    """
+    fits = quantizable(model)
+
+    def rounded(name: str) -> Tensor:
+        weight = read(name)
+        if not (fits.get(name) and _rounds_back(by_rows := _by_rows(owner := _owner(model, name), weight))):
+            return weight
+        with seeded(weight.device, "nf4", name):
+            return _by_rows(owner, nf4.round_stochastically(by_rows)).contiguous()
+
+    return rounded
 
 
 def _rounds_back(by_rows: Tensor) -> bool:
     """Whether it lies beside NF4's levels, and not on them or anywhere between."""
     sample = by_rows[..., :_SAMPLED_ROWS, :].float()
     error = (nf4.dequantize(nf4.quantize(sample), sample) - sample).norm() / sample.norm()
-    return bool(_EXACT < error < _NEAR)
+    return bool(max(_EXACT, torch.finfo(by_rows.dtype).eps / 3) < error < _NEAR)
 
 
 def pack_weights(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
@@ -104,45 +116,43 @@ def pack_weights(model: nn.Module, names: Collection[str], dtype: torch.dtype) -
             for key, each in owner._parameters.items()
         )
         if isinstance(owner, nn.Linear | Conv1D):
-            kind: Any = type(owner)
-            owner.__class__ = _packed_class(kind, dtype)
+            is_plain = type(owner).forward in (nn.Linear.forward, Conv1D.forward)
+            extend(owner, _PackedLinear if is_plain else _PackedWeight, _weight_dtype=dtype)
         else:
             experts.setdefault(path, []).append(attribute)
     for path, attributes in experts.items():
         # peft's wrappers read the weights too, so they run inside.
-        outer = model.get_submodule(path.partition(".base_layer")[0])
-        outer.forward = partial(_run_experts, outer.forward, model.get_submodule(path), attributes)
+        extend(model.get_submodule(path.partition(".base_layer")[0]), _PackedExperts, _packed=attributes)
 
 
-@cache
-def _packed_class(kind: Any, dtype: torch.dtype) -> type:
-    def weight(layer: Any) -> Tensor:
-        return _by_rows(layer, nf4.dequantize(layer.weight_nf4, layer.weight_nf4.new_empty(0, dtype=dtype)))
-
-    def forward(layer: Any, inputs: Tensor) -> Tensor:
-        return nf4.linear(inputs, layer.weight_nf4, layer.bias)
-
-    is_plain = kind.forward in (nn.Linear.forward, Conv1D.forward)
-    return type(
-        kind.__name__, (kind,), {"weight": property(weight), **({"forward": forward} if is_plain else {})}
-    )
+class _PackedWeight:
+    @property
+    def weight(self: Any) -> Tensor:
+        like = self.weight_nf4.new_empty(0, dtype=self._weight_dtype)
+        return _by_rows(self, nf4.dequantize(self.weight_nf4, like))
 
 
-@torch.compiler.disable
-def _run_experts(
-    forward: Callable[..., Any], experts: Any, names: list[str], *args: Any, **kwargs: Any
-) -> Any:
-    """Backward runs them again, or each layer's whole experts would be kept for it."""
+class _PackedLinear(_PackedWeight):
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        return nf4.linear(inputs, self.weight_nf4, self.bias)
 
-    def on_whole_weights(hidden: Tensor, *rest: Any, **named: Any) -> Any:
-        like = hidden.new_empty(0)
-        whole = {name: nf4.dequantize(getattr(experts, name + _PACKED), like) for name in names}
-        with patch.dict(experts._buffers, whole):
-            return forward(hidden, *rest, **named)
 
-    if not torch.is_grad_enabled():
-        return on_whole_weights(*args, **kwargs)
-    return checkpoint(on_whole_weights, *args, use_reentrant=False, **kwargs)
+class _PackedExperts:
+    @torch.compiler.disable
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Backward runs the experts again, or each layer's whole weights would be kept for it."""
+        run = super().forward  # type: ignore[misc]
+        experts = self.get_base_layer() if hasattr(self, "base_layer") else self
+
+        def on_whole_weights(hidden: Tensor, *rest: Any, **named: Any) -> Any:
+            like = hidden.new_empty(0)
+            whole = {name: nf4.dequantize(getattr(experts, name + _PACKED), like) for name in self._packed}
+            with lending(experts._buffers, whole):
+                return run(hidden, *rest, **named)
+
+        if not torch.is_grad_enabled():
+            return on_whole_weights(*args, **kwargs)
+        return checkpoint(on_whole_weights, *args, use_reentrant=False, **kwargs)
 
 
 def _packed_placement(name: str, owner: nn.Module, at: Placement) -> Placement:

@@ -4,7 +4,6 @@ Shapes: T tokens of this rank, K choices of each, S = T·K, X experts, P ranks, 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional as F
 
 from megatrain.errors import UserError
+from megatrain.models.extending import extend
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.parallel.collectives import Peers, all_to_all
 from megatrain.parallel.heads import deal
@@ -32,20 +32,30 @@ def split_experts(model: Any, peers: Peers) -> Cuts:
         shares = tuple(deal(count, peers.size))
         cuts |= {each: Cut(0, shares) for each in experts.parameters() if each.ndim > 1}
         experts.num_experts = len(shares[peers.rank])
-        experts.forward = partial(_through_all_ranks, experts.forward, count, peers)
+        extend(experts, _Exchanging, _all_experts=count, _peers=peers)
         adapter: Any
         for adapter in model.get_submodule(f"{mixture.name}.experts").modules():
             if hasattr(adapter, "get_delta_factors"):
-                adapter.get_delta_factors = partial(
-                    _own_factors, adapter.get_delta_factors, shares[peers.rank]
-                )
+                extend(adapter, _OwnFactors, _own_experts=shares[peers.rank])
     return cuts
 
 
-def _own_factors(factors: Callable[[str], Any], own: range, name: str) -> tuple[Tensor, Tensor, float]:
+class _Exchanging:
+    _all_experts: int
+    _peers: Peers
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return _through_all_ranks(super().forward, self._all_experts, self._peers, *inputs)  # type: ignore[misc]
+
+
+class _OwnFactors:
     """Adapters are small, and stay whole."""
-    left, right, scale = factors(name)
-    return left[own.start : own.stop], right[own.start : own.stop], scale
+
+    _own_experts: range
+
+    def get_delta_factors(self, name: str) -> tuple[Tensor, Tensor, float]:
+        (left, right, scale), own = super().get_delta_factors(name), self._own_experts  # type: ignore[misc]
+        return left[own.start : own.stop], right[own.start : own.stop], scale
 
 
 def _tokens_by_rank(sent_X: Tensor, received_X: Tensor, ranks: int, sent: int) -> list[list[int]]:

@@ -77,6 +77,6 @@ class Saver:
             "permanent": permanent,
         }
         logger.info("Saving %s", self._store.path_of(step))
-        tensors = self._state.tensors(self._learners)
+        tensors = self._state.tensors(self._learners) | self._identity.tensors
         self._store.save(step, tensors, state, self._identity.files, self._state.own_entries())
         self.saved_step = step

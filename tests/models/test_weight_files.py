@@ -6,14 +6,14 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from megatrain.errors import UserError
-from megatrain.models.hf.weight_files import find_weight_files, read_pretrained
+from megatrain.models.hf.weight_files import find_weight_files, stored_tensors, under_model_names
 from tests.checkpoint.tiny_models import CONFIGS, tiny_model
 
 
 def read_all(kind, folder, allow_pickle=False, **changes):
     with torch.device("meta"):
         empty = tiny_model(kind, **changes)
-    pairs = list(read_pretrained(empty, find_weight_files(str(folder), None, allow_pickle)))
+    pairs = list(under_model_names(empty, stored_tensors(find_weight_files(str(folder), None, allow_pickle))))
     assert len(pairs) == len(dict(pairs))
     assert all(parameter.is_meta for parameter in empty.parameters())
     return dict(pairs)
@@ -101,4 +101,4 @@ def test_a_hub_model_reads_as_from_pretrained_loads_it():
         model = tf.AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} can't be had: {error}")
-    assert_is_model(dict(read_pretrained(model, find_weight_files(name, None))), model)
+    assert_is_model(dict(under_model_names(model, stored_tensors(find_weight_files(name, None)))), model)

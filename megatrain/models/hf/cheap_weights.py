@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from megatrain.models.extending import lending
 from megatrain.models.spec import evaluating
 
 
@@ -43,8 +43,8 @@ def running_on(model: nn.Module, weights: Mapping[str, Tensor], device: torch.de
         for module in model.modules():
             parameters = {name: lent[each] for name, each in module._parameters.items() if each is not None}
             buffers = {name: each.to(device) for name, each in module._buffers.items() if each is not None}
-            stack.enter_context(patch.dict(module._parameters, parameters))
-            stack.enter_context(patch.dict(module._buffers, buffers))
+            stack.enter_context(lending(module._parameters, parameters))
+            stack.enter_context(lending(module._buffers, buffers))
         stack.enter_context(evaluating(model))
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")

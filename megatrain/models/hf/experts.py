@@ -2,16 +2,16 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from megatrain.models.hf.internals import run_by_groups
+from megatrain.models.extending import extend
+from megatrain.models.hf.internals import GroupedExperts
 
-_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def find_mixtures(model: nn.Module) -> list[Mixture]:
         router = getattr(owner, "gate", getattr(owner, "router", None))
         if router is not None and hasattr(router, "per_expert_scale"):  # Gemma 4's returns probabilities.
             router = router.proj
-        biases = ((inner, key) for inner in owner.modules() for key in _BIAS_NAMES if _holds(inner, key))
+        biases = ((inner, key) for inner in owner.modules() for key in BIAS_NAMES if _holds(inner, key))
         mixtures.append(
             Mixture(name, experts, None if hasattr(router, "tid2eid") else router, next(biases, None))
         )
@@ -49,21 +49,25 @@ def has_routers(model: nn.Module) -> bool:
 
 def route_sparsely(moe: Any) -> None:
     """Llama 4 runs every expert on every token, and gives zeros to those that weren't chosen."""
-    router = _unwrapped(moe.router)
-    router.forward = partial(nn.Linear.forward, router)
-    run_by_groups(_unwrapped(moe.experts))
+    extend(_unwrapped(moe.router), _LogitsAlone)
+    extend(_unwrapped(moe.experts), GroupedExperts)
+    extend(moe, _RoutedSparsely)
 
-    def forward(hidden_BTE: Tensor) -> tuple[Tensor, Tensor]:
+
+class _LogitsAlone:
+    forward = nn.Linear.forward
+
+
+class _RoutedSparsely:
+    def forward(self: Any, hidden_BTE: Tensor) -> tuple[Tensor, Tensor]:
         hidden_TE = hidden_BTE.flatten(0, -2)
-        logits_TX = moe.router(hidden_TE)
-        top_TK, chosen_TK = logits_TX.topk(moe.top_k)
+        logits_TX = self.router(hidden_TE)
+        top_TK, chosen_TK = logits_TX.topk(self.top_k)
         inputs_TKE = hidden_TE[:, None] * top_TK.float().sigmoid().to(hidden_TE.dtype)[..., None]
-        outputs = moe.experts(
+        outputs = self.experts(
             inputs_TKE.flatten(0, 1), chosen_TK.view(-1, 1), torch.ones_like(top_TK).view(-1, 1)
         )
-        return moe.shared_expert(hidden_TE) + outputs.view_as(inputs_TKE).sum(1), logits_TX
-
-    moe.forward = forward
+        return self.shared_expert(hidden_TE) + outputs.view_as(inputs_TKE).sum(1), logits_TX
 
 
 def _unwrapped(module: Any) -> Any:

@@ -1,12 +1,12 @@
-"""Every use of transformers' undocumented names: conversions of file keys, and grouped experts."""
+"""Uses of transformers' private names for weight files, fp32 tensors and grouped experts."""
 
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel
@@ -17,21 +17,51 @@ from transformers.core_model_loading import (
     WeightRenaming,
     apply_converters,
     apply_renamings,
+    build_glob_alternation,
     dot_natural_key,
     rename_source_key,
 )
+from transformers.integrations import moe
 from transformers.integrations.moe import _default_apply_gate, grouped_mm_experts_forward
 
 LazyTensors = Mapping[str, Callable[[], torch.Tensor]]
 
 
-def to_module_layout(
-    model: PreTrainedModel, stored: LazyTensors, peft_config: Any = None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Convert a file's tensors as `from_pretrained` does, one at a time. Unknown keys are left unread.
+@dataclass(eq=False)
+class Route:
+    """The keys of a file that become some of a model's tensors: one renamed, or all of a layer's experts."""
 
-    With a `peft_config`, they are the factors of the model's adapter.
-    """
+    keys: list[str]
+    names: list[str]
+    """It is empty for a key that the model ignores."""
+    converter: Any = None
+    patterns: list[str] = field(default_factory=list)
+    """For each key, the converter's pattern that it matches."""
+
+    def to_module(self, model: Any, stored: LazyTensors) -> dict[str, torch.Tensor]:
+        if self.converter is None:
+            return {self.names[0]: stored[self.keys[0]]()}
+        converter = deepcopy(self.converter)
+        for key, pattern in zip(self.keys, self.patterns, strict=True):
+            converter.add_tensor(self.names[0], key, pattern, stored[key])
+        return dict(_run(converter, self.names[0], model))
+
+    def to_file(self, model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if self.converter is None:
+            return {self.keys[0]: tensors[self.names[0]]}
+        reverse = self.converter.reverse_transform()
+        target = reverse.rename_source_key(self.names[0])[0]
+        for name in self.names:
+            reverse.add_tensor(target, name, reverse.rename_source_key(name)[1], tensors[name])
+        parts = dict(_run(reverse, target, model))
+        # The file may have older spellings than these, so parts are paired with its keys by their order.
+        ours = sorted(parts, key=lambda key: (self.converter.rename_source_key(key)[1], dot_natural_key(key)))
+        theirs = sorted(zip(self.patterns, self.keys, strict=True), key=lambda pair: pair[0])
+        return {key: parts[part] for (_, key), part in zip(theirs, ours, strict=True)}
+
+
+def find_routes(model: PreTrainedModel, keys: Iterable[str], peft_config: Any = None) -> list[Route]:
+    """Where `from_pretrained` takes each key. With a `peft_config`, the keys are an adapter's."""
     steps = get_model_conversion_mapping(model)
     if peft_config:
         from peft.utils.transformers_weight_conversion import build_peft_weight_mapping
@@ -39,19 +69,30 @@ def to_module_layout(
         steps = build_peft_weight_mapping(steps, "default", peft_config)
     renamings, converters = _split(steps)
     known, prefix = model.state_dict(), model.base_model_prefix
-    pending: dict[str, Any] = {}
-    for key in sorted(stored, key=dot_natural_key):
+    routes: list[Route] = []
+    converted: dict[str, Route] = {}
+    for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, known)
         if name not in known:
             name, pattern = rename_source_key(key, [], [], prefix, known)
-        if name in known and pattern is None:
-            yield name, stored[key]()
-        elif name in known:
-            if name not in pending:
-                pending[name] = _converter_of(pattern, converters)
-            pending[name].add_tensor(name, key, pattern, stored[key])
-    for name, converter in pending.items():
-        yield from _run(converter, name, model)
+        if name not in known or pattern is None:
+            routes.append(Route([key], [name] if name in known else []))
+            continue
+        if name not in converted:
+            converter = _converter_of(pattern, converters)
+            targets = converter.target_patterns
+            names = [name.replace(targets[0], target) for target in targets]
+            routes.append(converted.setdefault(name, Route([], names, converter)))
+        converted[name].keys.append(key)
+        converted[name].patterns.append(pattern)
+    return routes
+
+
+def fp32_pattern(model: Any, more: Iterable[str]) -> re.Pattern[str]:
+    """It finds the names of the tensors that the model doesn't want rounded to 16 bits."""
+    return build_glob_alternation([*model._keep_in_fp32_modules, *model._keep_in_fp32_modules_strict, *more])[
+        0
+    ]
 
 
 def to_file_layout(
@@ -77,31 +118,29 @@ def to_file_layout(
             )
 
 
-def converted_together(model: PreTrainedModel, names: Iterable[str]) -> list[list[str]]:
-    """The names, in the groups that `to_file_layout` needs whole."""
-    converters, groups = _split(_backward_steps(model))[1], defaultdict(list)
-    for name in names:
-        groups[apply_converters(name, converters)[0]].append(name)
-    return list(groups.values())
-
-
 def _backward_steps(model: PreTrainedModel) -> list[Any]:
     # A prefix that loading strips where it finds one was not necessarily there, so none is added back.
     forward = get_model_conversion_mapping(model, add_legacy=False)
     return [step.reverse_transform() for step in reversed(forward) if not isinstance(step, PrefixChange)]
 
 
-def run_by_groups(experts: Any) -> None:
-    """Give Llama 4's experts the forward pass that all others have."""
-    traits = dict.fromkeys(["has_bias", "has_post_expert_norm", "_is_expert_parallel"], False)
-    vars(experts).update(traits, has_gate=True, is_transposed=True)
-    experts._apply_gate = partial(_default_apply_gate, experts)
-    experts.forward = partial(grouped_mm_experts_forward, experts)
+class GroupedExperts:
+    """A mixin that gives Llama 4's experts the forward pass that all others have."""
+
+    has_gate = is_transposed = True
+    has_bias = has_post_expert_norm = _is_expert_parallel = False
+    _apply_gate = _default_apply_gate
+    forward = grouped_mm_experts_forward
 
 
-def traceable_groups() -> AbstractContextManager[Any]:
+@contextmanager
+def traceable_groups() -> Iterator[None]:
     """PyTorch's grouped product takes fake tensors only in bf16. `transformers`' own loop takes any."""
-    return patch("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
+    usual, moe._can_use_grouped_mm = moe._can_use_grouped_mm, lambda input, weight, offs: False
+    try:
+        yield
+    finally:
+        moe._can_use_grouped_mm = usual
 
 
 def _split(steps: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -2,22 +2,27 @@
 
 import hashlib
 import json
+import logging
 import pickle
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import file_exists, hf_hub_download
+from huggingface_hub import file_exists, hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
-from megatrain.io.storage import is_busy, retried
-from megatrain.models.hf.internals import LazyTensors, to_module_layout
-from megatrain.models.hf.quantized_files import dequantized, require_plain
+from megatrain.io.storage import describe, is_busy, retried
+from megatrain.models.hf.file_layout import FileLayout
+from megatrain.models.hf.file_layout import owner_names as owner_names
+from megatrain.models.hf.internals import LazyTensors
+from megatrain.models.hf.quantized_files import dequantized
+
+logger = logging.getLogger(__name__)
 
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -50,6 +55,21 @@ def fetch_file(source: str, revision: str | None, name: str) -> Path | None:
     return _place(source, revision).fetch(name)
 
 
+def folder_of(source: str, revision: str | None, without: Collection[str]) -> Path:
+    """A local folder with the model's files, for which those that match `without` aren't downloaded."""
+    if Path(source).is_dir():
+        return Path(source)
+    patterns = [each for name in without for each in (name, f"*/{name}")]
+    download = partial(snapshot_download, source, revision=revision, ignore_patterns=patterns)
+    try:
+        return Path(retried(download, source, is_busy))
+    except (OSError, ValueError) as error:
+        if config := fetch_file(source, revision, "config.json"):
+            logger.warning("The result will have only the cached files of %s: %s", source, describe(error))
+            return config.parent
+        raise UserError(f"can't fetch the files of {source}: {describe(error)}") from None
+
+
 def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> LazyTensors:
     if path := fetch_file(source, revision, ADAPTER_FILE):
         return _tensors_of(path)
@@ -63,13 +83,9 @@ def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> 
     return _tensors_of(path)
 
 
-def read_pretrained(model: PreTrainedModel, files: list[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The files' tensors under the model's own names, tied ones once. The model is left as it is."""
-    parameters = dict(model.named_parameters())
-    for name, tensor in under_model_names(model, dequantized(_tensors_in(files))):
-        if name in parameters:
-            require_plain(name, tensor)
-        yield name, tensor
+def stored_tensors(files: list[Path]) -> LazyTensors:
+    """The files' tensors by their keys. Quantized ones are read as the values that they stand for."""
+    return dequantized(_tensors_in(files))
 
 
 def fingerprint_weights(files: list[Path]) -> str:
@@ -85,34 +101,8 @@ def fingerprint_weights(files: list[Path]) -> str:
 
 def under_model_names(model: PreTrainedModel, stored: LazyTensors) -> Iterator[tuple[str, torch.Tensor]]:
     """Rename and convert tensors that are keyed as in any version of the model's files."""
-    return tied_once(model, to_module_layout(model, stored))
-
-
-def tied_once(
-    model: PreTrainedModel, tensors: Iterable[tuple[str, torch.Tensor]]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    owners = owner_names(model)
-    tied = {owner for name, owner in owners.items() if name != owner}
-    seen: dict[str, torch.Tensor] = {}
-    for name, tensor in tensors:
-        owner = owners.get(name, name)
-        if owner in seen:
-            if not torch.equal(seen[owner], tensor):
-                raise UserError(
-                    f"the model's config ties {owner} to another weight, but its files give them different "
-                    "values; set model.overrides.tie_word_embeddings to false"
-                )
-            continue
-        if owner in tied:
-            seen[owner] = tensor
-        yield owner, tensor
-
-
-def owner_names(model: torch.nn.Module) -> dict[str, str]:
-    """For each parameter and persistent buffer, the first name under which the model holds it."""
-    first: dict[int, str] = {}
-    tensors = model.state_dict(keep_vars=True)
-    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+    layout = FileLayout(model, stored)
+    return ((name, layout.read(name)) for name in layout.names)
 
 
 def tensor_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,117 @@
+"""What a checkpoint carries of its source beside the weights, so that an export needs nothing else."""
+
+import json
+import logging
+from collections.abc import Collection
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.shards import Shard
+from megatrain.errors import listed
+from megatrain.io.owned import is_run_folder
+from megatrain.models.hf.file_layout import FileLayout, owner_names
+from megatrain.models.hf.internals import LazyTensors, Route
+from megatrain.models.unrounded import unrounded_names
+
+logger = logging.getLogger(__name__)
+
+SOURCE_TABLE = "source_keys.json"
+SOURCE_PREFIX = "source/"
+Table = dict[str, list[int] | None]
+"""The keys of a source's weight files. A key has its shape if loading may have transposed it."""
+
+WEIGHT_FILES = (
+    *(f"{stem}{rest}" for stem in ("model", "adapter_model") for rest in (".safetensors*", "-*-of-*")),
+    *("pytorch_model*", "consolidated*", "adapter_model.*", "*.index.json"),
+    *(f"*.{kind}" for kind in ("gguf", "h5", "msgpack", "onnx*", "ot", "tflite", "mlmodel", "nemo", "pth")),
+)
+"""Copies of the weights, in any format. They would be out of date in a result."""
+VOCABULARY_FILES = (
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+    "tekken.json",
+    "tokenizer.*",
+)
+TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_ABOUT_THE_WEIGHTS = (
+    *("adapter_config.json", "trained_config.json", "*quant*config.json", SOURCE_TABLE, "copied_from.txt"),
+    *("optimizer.*", "scheduler.pt", "scaler.pt", "training_args.bin", "trainer_state.json"),
+)
+_LARGEST_FILE_BYTES = 100 * 2**20
+
+
+def table_of(source: FileLayout) -> Table:
+    converted = {route.keys[0] for route in source.routes if route.converter and len(route.keys) == 1}
+    shapes = {key: list(source.stored[key]().shape) for key in converted}
+    return {key: shapes[key] if len(shapes.get(key, ())) > 1 else None for key in source.stored}
+
+
+def table_file(table: Table) -> dict[str, bytes]:
+    return {SOURCE_TABLE: json.dumps(table).encode()} if table else {}
+
+
+def carried_in(checkpoint: Checkpoint) -> LazyTensors:
+    keys = [key for key in checkpoint.shapes if key.startswith(SOURCE_PREFIX)]
+    return {key.removeprefix(SOURCE_PREFIX): partial(checkpoint.read, key) for key in keys}
+
+
+def tensors_to_carry(
+    source: FileLayout, model: PreTrainedModel, working: torch.dtype, ranks: Ranks
+) -> dict[str, Shard]:
+    """This rank's share of the tensors that the model ignores, or holds untrained in another type."""
+    owners, unrounded = owner_names(model), unrounded_names(model)
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    def is_held_exactly(route: Route, tensor: torch.Tensor) -> bool:
+        return bool(route.names) and unrounded.isdisjoint(route.names) and tensor.dtype == working
+
+    untrained = [route for route in source.routes if trained.isdisjoint(map(owners.get, route.names))]
+    shards = {}
+    for route in untrained[ranks.rank :: ranks.size]:
+        tensors = {key: source.stored[key]() for key in route.keys}
+        if not all(is_held_exactly(route, tensor) for tensor in tensors.values()):
+            # Copied, since the source's files may be gone or changed by the time of a save.
+            shards |= {SOURCE_PREFIX + key: Shard.whole(tensor.clone()) for key, tensor in tensors.items()}
+    return shards
+
+
+def other_files(folder: Path, weight_files: Collection[Path]) -> dict[str, bytes]:
+    """A model folder's files by relative path, without its weights and its hidden files."""
+    files, too_large = {}, []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or _is_any(path.name, (*WEIGHT_FILES, *_ABOUT_THE_WEIGHTS)):
+            continue
+        if path.is_dir() and not path.is_symlink() and not _is_another_model(path):
+            files |= {f"{path.name}/{name}": data for name, data in other_files(path, ()).items()}
+        elif path.is_file() and path.name not in {each.name for each in weight_files}:
+            if path.stat().st_size > _LARGEST_FILE_BYTES:
+                too_large.append(str(path))
+            else:
+                files[path.name] = path.read_bytes()
+    if too_large:
+        logger.warning("Too large to keep in every checkpoint; copy to the result: %s", listed(too_large))
+    return files
+
+
+def without(files: dict[str, bytes], patterns: Collection[str]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if not _is_any(name, patterns)}
+
+
+def _is_another_model(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()]
+    return (
+        folder.name == "__pycache__" or is_run_folder(names) or any(_is_any(n, WEIGHT_FILES) for n in names)
+    )
+
+
+def _is_any(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
