@@ -46,6 +46,7 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     trains = lr_scale is not None
     spec = steps.check_trainable(spec, setup) if trains else spec
     matrices = muon_matrices(setup.config.optim, spec) if trains else {}
+    spec = steps.check_recurrent_layers(spec, setup)
     spec = steps.split(spec, setup)
     spec = steps.choose_kernels(spec, setup)
     spec = steps.quantize(spec, setup)

@@ -20,9 +20,10 @@ from megatrain.engines.loading import create_engine
 from megatrain.errors import UserError
 from megatrain.models import lora
 from megatrain.models.blocks import tune_block
-from megatrain.models.float8 import use_float8
+from megatrain.models.float8 import choose_float8, use_float8
 from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.hf.path_check import confirm_path
+from megatrain.models.hf.recurrent_layers import choose_recurrence
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.quantization import quantized_spec
 from megatrain.models.spec import ModelSpec
@@ -100,6 +101,13 @@ def check_trainable(spec: ModelSpec, setup: Setup) -> ModelSpec:
     return spec
 
 
+def check_recurrent_layers(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    """A hybrid's layers take a packed micro-batch whole, where their kernels keep its documents apart."""
+    if spec.forward is not None and setup.has_values:
+        choose_recurrence(spec.forward, setup.kernels, setup.precision.working)
+    return spec
+
+
 def split(spec: ModelSpec, setup: Setup) -> ModelSpec:
     """This rank's part of a language model, as `parallel` has it. Any other module stays whole."""
     if spec.forward is None:
@@ -109,10 +117,13 @@ def split(spec: ModelSpec, setup: Setup) -> ModelSpec:
 
 def choose_kernels(spec: ModelSpec, setup: Setup) -> ModelSpec:
     """Faster ways to compute the same model, whose parameters keep their names."""
-    if setup.config.model.float8:
-        if setup.precision.working != torch.bfloat16:
-            raise UserError("model.float8 works on bf16 weights; set precision: amp_bf16")
-        use_float8(spec.blocks, setup.mesh.device)
+    if setting := setup.config.model.float8:
+        if setup.has_values:
+            options = setup.kernels, setup.precision.working, compiles(spec, setup)
+            recipe, with_experts = choose_float8(spec.blocks, setting, *options)
+        else:
+            recipe, with_experts = ("tensorwise", False) if setting is True else (setting, True)
+        use_float8(spec.blocks, recipe, with_experts, emulated=setup.mesh.device.type == "cpu")
     return spec
 
 

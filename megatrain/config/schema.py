@@ -74,8 +74,8 @@ class ModelConfig(Section):
     """Use per-document attention and the fused loss where they agree with the model's own forward pass."""
     quantize: Literal["nf4"] | None = None
     """Keep the frozen matrices in the blocks in 4 bits, under `lora.rank`."""
-    float8: bool = False
-    """Run the blocks' linear layers in float8, through `torchao`."""
+    float8: bool | Literal["tensorwise", "rowwise", "mxfp8"] = False
+    """Run the blocks' linear layers and experts in float8, by this recipe; `true` takes the fastest."""
     activation_checkpointing: Annotated[
         Literal["none", "full", "selective"], BeforeValidator(_checkpointing_mode)
     ] = "none"

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, OptimizerFactory
+from megatrain.engines.float8_gathers import gather_in_float8
 from megatrain.engines.gradients import squared_norm
 from megatrain.engines.pieces import counts_here, joined, sum_over_copies
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
@@ -92,6 +93,8 @@ class FsdpEngine(Updates):
         self._root.to_empty(device="cpu" if self._config.cpu_offload else device)
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(device))
+        if self._is_sharded and not self._config.cpu_offload:
+            gather_in_float8(self._root, self._grid["shard"])
 
     def _local_shard(self, name: str, shape: tuple[int, ...]) -> LocalShard:
         if (parameter := self._parameters.get(name)) is None:  # Another stage's.

@@ -79,7 +79,8 @@ class _Backstop(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for parameter in ctx.parameters:
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                # Not `zeros_like`, which a weight that was gathered in float8 lacks.
+                parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
         return grad, None
 
 

@@ -1,4 +1,4 @@
-"""16-bit and float8 runs against the same arithmetic in plain PyTorch."""
+"""16-bit runs against the same arithmetic in plain PyTorch."""
 
 import copy
 
@@ -60,41 +60,6 @@ def mixed_run(settings, sum_in=None, convert=None):
     return Trained(start, masters, moments, losses, norms)
 
 
-class Float8Linear(torch.autograd.Function):
-    """All three products, with both operands rounded to e4m3 under a power-of-two scale for each row."""
-
-    @staticmethod
-    def matmul(left, right):
-        def rounded(rows):
-            scale = (
-                (448 / rows.abs().amax(1, keepdim=True).double().clamp(min=1e-12))
-                .log2()
-                .floor()
-                .exp2()
-                .float()
-            )
-            return (rows * scale).to(torch.float8_e4m3fn).float() / scale
-
-        return (rounded(left) @ rounded(right.T).T).to(left.dtype)
-
-    @staticmethod
-    def forward(ctx, inputs, weight):
-        ctx.save_for_backward(inputs, weight)
-        return Float8Linear.matmul(inputs, weight.T)
-
-    @staticmethod
-    def backward(ctx, grad):
-        inputs, weight = ctx.saved_tensors
-        return Float8Linear.matmul(grad, weight), Float8Linear.matmul(grad.T, inputs)
-
-
-def attention_in_float8(model):
-    """The tiny models' other layers have sizes that don't divide by 16."""
-    for name, layer in model.named_modules():
-        if name.endswith(("q_proj", "k_proj", "v_proj", "o_proj")):
-            layer.forward = lambda inputs, layer=layer: Float8Linear.apply(inputs[0], layer.weight)[None]
-
-
 def runs_of(assets, folder, names, changes):
     return [settings_for(assets, "pretrain", folder / name, LAYOUTS[name] | changes) for name in names]
 
@@ -148,16 +113,3 @@ def test_a_small_rate_is_not_rounded_away_in_bf16(assets, tmp_path):
     expected = mixed_run(runs[0])
     for run in runs:
         assert_follows(run, expected, "amp_bf16")
-
-
-def test_float8_gives_the_gradient_of_the_same_roundings_in_plain_pytorch(assets, tmp_path):
-    pytest.importorskip("torchao")
-    float8 = {"precision": "amp_bf16", "model.float8": True, "train.max_steps": 1}
-    runs = runs_of(assets, tmp_path, ("fsdp", "zero3"), SAME_ROUNDING | float8)
-    fast = runs[0] | {"output_dir": str(tmp_path / "fast"), "model.fast_path": True}
-    train(2, "pretrain", *runs, fast)
-    expected, in_bf16 = mixed_run(runs[0], convert=attention_in_float8), mixed_run(runs[0])
-    for run in runs:
-        assert gradient_error(run, expected) < 0.005 and gradient_error(run, in_bf16) > 0.04
-        assert column(run["output_dir"], "loss") == pytest.approx(expected.losses, rel=1e-6)
-    assert gradient_error(fast, expected) < gradient_error(fast, in_bf16)

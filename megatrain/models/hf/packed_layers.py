@@ -1,9 +1,8 @@
 """Layers that would take a packed micro-batch for one document: recurrent ones, and Llama 4's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,12 @@ _LENGTH_STEP = 64
 class Documents:
     """A micro-batch's documents, in the two forms that a recurrent layer can take."""
 
-    kernel_arguments: dict[str, Tensor]
+    numbers_BT: Tensor
+    """Each token's document, for kernels that keep documents apart."""
+    bounds: Tensor
+    """Where each starts, and the end, for other such kernels."""
     shapes: list[tuple[int, int]]
-    """Of batches of documents that are about equally long."""
+    """The shapes of batches of documents that are about equally long."""
     to_batches: Tensor
     """The token at each place of those batches. A shorter document repeats its last."""
     from_batches_T: Tensor
@@ -39,12 +41,10 @@ class Documents:
             for some in (steps == step for step in np.unique(steps))
         ]
         tokens = np.concatenate([batch.ravel() for batch in batches])
-        arguments = {
-            "seq_idx": place(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None]),
-            "cu_seq_lens_q": place(np.r_[0, ends].astype(np.int32)),
-        }
+        numbers = place(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None])
+        bounds = place(np.r_[0, ends].astype(np.int32))
         firsts = np.unique(tokens, return_index=True)[1]
-        return cls(arguments, [batch.shape for batch in batches], place(tokens), place(firsts))
+        return cls(numbers, bounds, [batch.shape for batch in batches], place(tokens), place(firsts))
 
 
 def recurrent_layers(module: nn.Module) -> list[nn.Module]:
@@ -57,36 +57,78 @@ def recurrent_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def prepare_for_packing(backbone: nn.Module) -> None:
-    """They still run as they did where the model isn't called with `documents`, or with our attention."""
+    """The layers run as before where the model isn't called with `documents`, or with our attention."""
     for block in backbone.modules():
-        if isinstance(block, GradientCheckpointingLayer) and not hasattr(block, "takes_packing"):
-            block.takes_packing = True
-            if layers := recurrent_layers(block):
-                _keep_documents_apart(block, layers)
-            elif hasattr(getattr(block, "self_attn", None), "attn_temperature_tuning"):
-                _hand_on_positions(block)
-                if block.is_moe_layer:
-                    route_sparsely(block.feed_forward)
+        if not isinstance(block, GradientCheckpointingLayer) or isinstance(block, _Hybrid | _Llama4):
+            continue
+        if layers := recurrent_layers(block):
+            _extend(block, _Hybrid)
+            block.current = [None]
+            for layer in layers:
+                as_recurrent(layer).current = block.current
+        elif hasattr(getattr(block, "self_attn", None), "attn_temperature_tuning"):
+            _extend(block, _Llama4)
+            if block.is_moe_layer:
+                route_sparsely(block.feed_forward)
 
 
-def _keep_documents_apart(block: nn.Module, layers: list[nn.Module]) -> None:
-    """The block takes them, since not every block hands its arguments on, and backward may run it again."""
-    forward, current = block.forward, [None]
+def as_recurrent(layer: nn.Module) -> "Recurrent":
+    if not isinstance(layer, Recurrent):
+        _extend(layer, Recurrent)
+    assert isinstance(layer, Recurrent)
+    return layer
 
-    def block_forward(*args: Any, documents: Any = None, **kwargs: Any) -> Any:
-        current[0] = documents
-        return forward(*args, **kwargs)
 
-    def layer_forward(layer: nn.Module, own: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (documents := current[0]) is None:
+def _extend(module: nn.Module, mixin: type) -> None:
+    kind: type = type(module)
+    module.__class__ = _subclass(mixin, kind)
+
+
+@cache
+def _subclass(mixin: type, kind: type) -> type:
+    return type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
+
+
+class _Hybrid(nn.Module):
+    """A block takes the documents, since not all hand their arguments on, and backward may run it again."""
+
+    current: list[Documents | None]
+
+    def forward(self, *args: Any, documents: Documents | None = None, **kwargs: Any) -> Any:
+        self.current[0] = documents
+        return super().forward(*args, **kwargs)
+
+
+class Recurrent(nn.Module):
+    """A recurrent layer that keeps documents apart, and never skips a change to its linear layers."""
+
+    current: Sequence[Documents | None] = (None,)
+    bounds_argument: str | None = None
+    """The name under which its kernels take the documents' bounds. Without one, it runs on each by itself."""
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        """In training, Mamba hands its layers' bare weights to one kernel, and calls none of them."""
+        return vars(self)["training"] and all(map(_is_bare, self.children()))
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        vars(self)["training"] = mode
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        own, documents = super().forward, self.current[0]
+        if documents is None:
             return own(hidden_states, *args, **kwargs)
-        if has_kernels(layer, hidden_states.device):
-            return own(hidden_states, *args, **kwargs | documents.kernel_arguments)
+        if self.bounds_argument:
+            bounds = {"seq_idx": documents.numbers_BT, self.bounds_argument: documents.bounds}
+            return own(hidden_states, *args, **kwargs | bounds)
         return _by_document(lambda batch: own(batch, *args, **kwargs), hidden_states, documents)
 
-    block.forward = block_forward
-    for layer in layers:
-        layer.forward = partial(layer_forward, layer, layer.forward)
+
+def _is_bare(layer: nn.Module) -> bool:
+    """Whether a layer does only what its weight says: it has no adapter, other number format or hook."""
+    is_changed = hasattr(layer, "in_features") and (type(layer) is not nn.Linear or "forward" in vars(layer))
+    return not (is_changed or layer._forward_hooks or layer._forward_pre_hooks)
 
 
 @torch.compiler.disable  # It would be compiled anew for every arrangement of documents.
@@ -99,35 +141,20 @@ def _by_document(run: Callable[[Tensor], Tensor], hidden_BTE: Tensor, documents:
     return torch.cat(outputs).index_select(0, documents.from_batches_T)[None]
 
 
-def has_kernels(layer: nn.Module, device: torch.device) -> bool:
-    """Those that `transformers` calls where they are installed, and that know where documents start."""
-    if device.type != "cuda" or hasattr(layer, "dt_proj"):  # The first Mamba's scan doesn't.
-        return False
-    scan = "mamba_ssm" if hasattr(layer, "D") else "fla" if hasattr(layer, "A_log") else "causal_conv1d"
-    return _is_installed("causal_conv1d") and _is_installed(scan)
-
-
-@torch.compiler.assume_constant_result
-@cache
-def _is_installed(package: str) -> bool:
-    return find_spec(package) is not None
-
-
-def _hand_on_positions(block: Any) -> None:
+class _Llama4(nn.Module):
     """Llama 4 leaves its chunks to the mask, and scales queries by their place in the whole input."""
-    forward, attention = block.forward, block.self_attn
-    config = attention.config
-    is_chunked = config.layer_types[attention.layer_idx] == "chunked_attention"
 
-    def scale(positions: Tensor) -> Tensor:
-        return torch.log1p((positions + 1) // attention.floor_scale) * attention.attn_scale + 1
+    self_attn: Any
 
-    def block_forward(*args: Any, position_ids: Tensor, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, position_ids: Tensor, **kwargs: Any) -> Any:
+        attention = self.self_attn
+
+        def scale(positions: Tensor) -> Tensor:
+            return torch.log1p((positions + 1) // attention.floor_scale) * attention.attn_scale + 1
+
         if "attention_layout" in kwargs:
-            kwargs["is_chunked"] = is_chunked
+            kwargs["is_chunked"] = attention.config.layer_types[attention.layer_idx] == "chunked_attention"
             if attention.attn_temperature_tuning and not attention.use_rope:
                 places = torch.arange(position_ids.shape[1], device=position_ids.device)
                 kwargs["query_scales_T"] = scale(position_ids[0]) / scale(places)
-        return forward(*args, position_ids=position_ids, **kwargs)
-
-    block.forward = block_forward
+        return super().forward(*args, position_ids=position_ids, **kwargs)
