@@ -52,7 +52,7 @@ class Setup:
             torch.set_num_threads(max(1, core_count() // mesh.local_size))
         settings = EngineSettings(mesh, precision, config.optim.clip or 0.0, config.fsdp, ds_config)
         earlier = (resumed.state.get("kernels") or {}) if resumed else {}
-        kernels = Kernels(config.kernels, mesh.device, mesh.world, earlier=earlier)
+        kernels = Kernels(config.kernels, mesh.device, mesh.world, earlier, fields.get("has_values", True))
         return cls(config, mesh, precision, settings, kernels, folder, resumed, **fields)
 
     @property

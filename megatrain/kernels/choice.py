@@ -35,6 +35,8 @@ class Kernels:
     ranks: Ranks = field(default_factory=Ranks)
     earlier: Mapping[str, str] = field(default_factory=dict)
     """The `chosen` of the checkpoint that the run goes on from."""
+    has_values: bool = True
+    """A fake device has none, so there the first available candidate is taken unchecked."""
     chosen: dict[str, str] = field(default_factory=dict)
     """By operation, shapes and device."""
 
@@ -43,6 +45,11 @@ class Kernels:
         wanted = self.setting if isinstance(self.setting, str) else self.setting.get(operation.name, "auto")
         if wanted == "plain":
             return operation.plain
+        if not self.has_values:
+            usable = [
+                name for name, each in operation.candidates.items() if not isinstance(each, Unavailable)
+            ]
+            return wanted if wanted in usable else next(iter(usable), operation.plain)
         key = self.ranks.broadcast(f"{operation.name}, {operation.shapes}, on {device_name(self.device)}")
         if key not in self.chosen:
             findings = Findings(operation, self.device, self.ranks)
@@ -114,16 +121,16 @@ class Findings:
 
     def verdict(self, name: str) -> Verdict:
         """Collective. A problem on one rank is every rank's."""
-        with self._ranks.together():
+        with self._ranks.patiently():
             is_available = not isinstance(self._operation.candidates[name], Unavailable)
             own = (is_available and self._measured.verdicts.get(name)) or self._trial.check(name)
-            # One that raised may only have been short of memory, so it is tried again next time.
-            if own.error is not None and name not in self._measured.verdicts:
-                self._measured.verdicts[name] = own
-                self._store()
-        if not (failed := self._ranks.reduce_integers([own.problem is not None], "sum")[0]):
+        failed, size = self._ranks.reduce_integers([own.problem is not None], "sum")[0], self._ranks.size
+        # One that raised may only have been short of memory, so it is tried again next time.
+        if (not failed or (own.problem and own.error)) and name not in self._measured.verdicts:
+            self._measured.verdicts[name] = own
+            self._store()
+        if not failed:
             return own
-        size = self._ranks.size
         rank = size - self._ranks.reduce_integers([size - self._ranks.rank if own.problem else 0], "max")[0]
         problem = self._ranks.broadcast(own.problem, rank)
         return Verdict(problem if failed == size else f"{problem} on rank {rank}", own.error)
@@ -148,6 +155,8 @@ class Findings:
 
 
 def cache_folder() -> Path:
+    if folder := os.environ.get("MEGATRAIN_CACHE"):
+        return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatrain")
 
 
@@ -165,8 +174,9 @@ def _digest(operation: Operation, device: torch.device) -> str:
     on_gpu = device.type == "cuda"
     facts = [
         [operation.shapes, str(operation.dtype), operation.compiled, operation.tolerance],
-        [device_name(device), torch.backends.cudnn.version() if on_gpu else torch.get_num_threads()],
-        [torch.__version__, _own_code(), *map(_version, operation.libraries)],
+        [platform.node(), device_name(device)],
+        [torch.backends.cudnn.version() if on_gpu else torch.get_num_threads()],
+        [torch.__version__, _own_code(), *map(package_version, operation.libraries)],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
@@ -180,7 +190,7 @@ def _own_code() -> str:
 
 
 @cache
-def _version(package: str) -> str | None:
+def package_version(package: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None

@@ -78,7 +78,11 @@ class Trial:
         with _isolated(self._device):
             self._expected = self._expected or self._results(operation.reference, in_fp32=True)
             try:
-                pairs = zip(self._results(self._kernel(name)), self._expected, strict=True)
+                # A compiled run also calls it uncompiled, as when it samples.
+                forms = dict.fromkeys([candidate, self._kernel(name)])
+                pairs = [
+                    pair for form in forms for pair in zip(self._results(form), self._expected, strict=True)
+                ]
                 # A maximum of tensors, since Python's own would pass over a NaN.
                 error = float(torch.stack([relative_error(*pair) for pair in pairs]).max())
             except Exception as failure:  # A library may fail in any way on a device that it doesn't know.
@@ -95,7 +99,8 @@ class Trial:
         with _isolated(self._device):
             arguments = self._arguments()
             kernels = {name: self._kernel(name) for name in names}
-            gradients = _gradients_for(_outputs(kernels[names[0]], arguments))
+            for name in names:  # What a candidate sets up on its first call stays out of the compiled graph.
+                gradients = _gradients_for(_outputs(self._candidate(name), arguments))
 
             def seconds(name: str, calls: int) -> float:
                 began = self._now()
@@ -107,10 +112,14 @@ class Trial:
             rounds = [{name: seconds(name, calls[name]) for name in names} for _ in range(_ROUNDS)]
         return {name: min(each[name] for each in rounds) for name in names}
 
+    def _candidate(self, name: str) -> Kernel:
+        candidate = self._operation.candidates[name]
+        assert not isinstance(candidate, Unavailable)
+        return candidate
+
     def _kernel(self, name: str) -> Kernel:
         if name not in self._kernels:
-            kernel = self._operation.candidates[name]
-            assert not isinstance(kernel, Unavailable)
+            kernel = self._candidate(name)
             self._kernels[name] = _compiled(kernel) if self._operation.compiled else kernel
         return self._kernels[name]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +40,8 @@ class ForwardPath:
     fused_head: bool = True
     whole_images: bool = False
     """An image's tokens all see each other."""
+    attention: str = field(default="plain", compare=False)
+    """The kernel that computes our attention."""
 
     @property
     def uses_our_attention(self) -> bool:

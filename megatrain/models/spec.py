@@ -30,6 +30,9 @@ class ModelSpec:
     weights: Weights
     shapes_vary: bool = False
     """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
+    shares_prompts: bool = False
+    """Its micro-batches have several answers to one prompt."""
+    compiled: bool = False
     forward: Any = None
     """What the task's loss is given in place of the module. None for a plain module."""
     placements: Mapping[str, Placement] = field(default_factory=dict)

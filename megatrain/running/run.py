@@ -301,9 +301,8 @@ class _Run:
         intake.on_meeting = self._watchdog.met
         evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
         reporter = Reporter(runtime, state, self._folder, self._task)
-        saver = Saver(
-            config, self._store, state, learners, identity, {"layout": layout, "run": self._run_id}, best
-        )
+        constants = {"layout": layout, "run": self._run_id, "kernels": runtime.kernels.chosen}
+        saver = Saver(config, self._store, state, learners, identity, constants, best)
         return Loop(
             config,
             state,

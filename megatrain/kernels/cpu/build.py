@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import logging
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,10 @@ import torch
 from megatrain.kernels.choice import cache_folder
 
 logger = logging.getLogger(__name__)
+
+
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 def load_native(source: Path, flags: list[str]) -> ctypes.CDLL | None:

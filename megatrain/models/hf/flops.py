@@ -93,6 +93,7 @@ class AttentionShape(NamedTuple):
     key_heads: int
     key_and_value_size: int
     window: int | None
+    key_size: int
 
 
 def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
@@ -105,13 +106,12 @@ def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
             continue
         heads = layer.num_attention_heads
         size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        sizes = (getattr(layer, "qk_head_dim", None) or size) + (getattr(layer, "v_head_dim", None) or size)
+        key_size, value_size = (getattr(layer, name, None) or size for name in ("qk_head_dim", "v_head_dim"))
         window = (getattr(layer, "sliding_window", None) or None) if kind == "sliding_attention" else None
         if kind == "chunked_attention":
             window = layer.attention_chunk_size // 2
-        shapes.append(
-            AttentionShape(heads, getattr(layer, "num_key_value_heads", None) or heads, sizes, window)
-        )
+        key_heads = getattr(layer, "num_key_value_heads", None) or heads
+        shapes.append(AttentionShape(heads, key_heads, key_size + value_size, window, key_size))
     return shapes
 
 
