@@ -149,6 +149,8 @@ def _step_plainly(name: str, folder: Path) -> None:
 def _step_and_compare(folder: Path, flags: Sequence[str]) -> None:
     paths = ["--model.path", folder / "start", "--data.train", folder.parent / "chats.jsonl"]
     paths += ["--model.tokenizer", folder.parent / "tokenizer"]
+    if getattr(_load(folder / "start"), "router_aux_loss_coef", 0):
+        paths += ["--moe.balance", "row"]  # The loss that `transformers` adds.
     command(["sft", *map(str, paths), "--output_dir", str(folder / "run"), *_ONE_STEP.split(), *flags])
     if os.environ["RANK"] != "0":
         return

@@ -19,6 +19,7 @@ from megatrain.inference.shared_cache import SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, Image, pack_groups, to_device
 from megatrain.models.hf.images import image_inputs
+from megatrain.models.hf.rotary_scaling import positions_before_padding
 from megatrain.models.language_model import LanguageModel, own_attention
 
 # A graph has fixed shapes, so batched products attend over this many places more than are filled at capture.
@@ -60,7 +61,7 @@ def choose_decoder(
         return SharedPromptDecoder(model, device, is_sharded, cache)
     if _takes(model, "cache") and _takes(model, "attention_mask"):
         return OwnCacheDecoder(model, device)
-    return RecomputingDecoder(model, device)
+    return RecomputingDecoder(model, device, takes_positions=language_model.scaling.limit is not None)
 
 
 class SharedPromptDecoder:
@@ -209,8 +210,8 @@ class RecomputingDecoder:
 
     can_add = False
 
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: PreTrainedModel, device: torch.device, takes_positions: bool = False) -> None:
+        self._model, self._device, self._takes_positions = model, device, takes_positions
 
     def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
         self._width = max(len(prompt) for prompt in prompts)
@@ -230,8 +231,11 @@ class RecomputingDecoder:
         return rows
 
     def _forward(self) -> Tensor:
+        inputs = {"input_ids": self._ids_BL[:, : self._width]}
+        if self._takes_positions:
+            inputs["position_ids"] = positions_before_padding(self._last_B + 1, self._width)
         with _attending_by(self._model, own_attention(self._model)):
-            logits = self._model(input_ids=self._ids_BL[:, : self._width], use_cache=False).logits
+            logits = self._model(**inputs, use_cache=False).logits
         return logits.take_along_dim(self._last_B[:, None, None], dim=1)[:, 0]
 
 

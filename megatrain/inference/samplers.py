@@ -18,6 +18,7 @@ from megatrain.inference.decoding import TOKENS_PER_CHECK, Decoding, Infer
 from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.kv_cache import KvCache, Past
+from megatrain.inference.rescaling import RescalingDecoder
 from megatrain.inference.shared_cache import SharedCache
 from megatrain.inference.transcript import Transcript
 from megatrain.kernels.cpu.onednn import prepacked_linears
@@ -134,7 +135,10 @@ class _Turns:
         pasts: list[Past] | None = None,
     ) -> tuple[list[list[Completion]], dict[int, Past]]:
         """Decode one turn. With `pasts`, even an empty list, each sequence that stops leaves its own."""
-        decoder = choose_decoder(self.model, self.device, self.images, bool(self.lockstep), self.cache)
+        make = partial(choose_decoder, self.model, self.device, self.images, bool(self.lockstep), self.cache)
+        longest = max((len(each.prompt) for each in requests), default=0) + self.rules.max_new_tokens
+        rescales = self.model.scaling.affects(longest) and not self.images
+        decoder = RescalingDecoder(make, self.model.scaling.switches) if rescales else make()
         if isinstance(decoder, SharedPromptDecoder):
             decoder.pasts = pasts or ()
         infer: Infer = self.lockstep.infer if self.lockstep else operator.call

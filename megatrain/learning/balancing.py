@@ -52,7 +52,9 @@ class Balancer:
         self._has_bias = all(each.bias for each in mixtures)
         self._can_add_loss = "moe.z_loss" not in stage.refused
         own_weight, config = own_balancing_weight(model), self._config
-        self.rule: Rule = self._automatic(stage, own_weight) if config.balance == "auto" else config.balance
+        self.rule: Rule = (
+            self._automatic(model, stage, own_weight) if config.balance == "auto" else config.balance
+        )
         self._weight = config.loss_weight or own_weight or _USUAL_WEIGHT
         self.routing = Routing(mixtures, self.rule, self._weight, config.z_loss, setup.mesh.device)
         if self.rule == "bias":
@@ -72,14 +74,17 @@ class Balancer:
                     own_weight,
                 )
 
-    def _automatic(self, stage: Stage, own_weight: float) -> Rule:
+    def _automatic(self, model: Any, stage: Stage, own_weight: float) -> Rule:
         if rule := self._resumed.get("moe", {}).get("rule"):
             return rule
-        began_without_rule = "config" in self._resumed
-        can_move_bias = self._has_bias and not self._setup.config.lora.rank
-        if stage.name == "pretrain" and can_move_bias and not began_without_rule:
+        if "config" in self._resumed:  # The run began before checkpoints recorded the rule.
+            return "row" if own_weight and self._can_add_loss else "none"
+        if stage.name == "pretrain" and self._has_bias and not self._setup.config.lora.rank:
             return "bias"
-        return "row" if own_weight and self._can_add_loss else "none"
+        # Pretraining collapses without a rule, so only a weight of 0 in the config turns it off.
+        is_off = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) == 0
+        is_needed = stage.name == "pretrain" and not (self._has_bias or is_off)
+        return "batch" if self._can_add_loss and (own_weight or is_needed) else "none"
 
     def _check_rule(self, model: str, stage: Stage) -> None:
         config, adds_loss = self._config, self.rule in ("batch", "row")

@@ -108,6 +108,7 @@ def with_balancing_loss(model, rows):
 def test_other_architectures_give_the_plain_update_and_load_in_transformers(assets, tmp_path, architecture):
     # GPT-2's key bias has no effect, so its gradient is rounding noise, which the default eps amplifies.
     model = {"model.path": str(assets / architecture), "optim.eps": 1e-6}
+    model |= {"moe.balance": "row"} if architecture == "mixtral" else {}
     layouts = {
         "fsdp": FSDP | {"train.micro_batch_size": 2},
         "zero2": ZERO[2] | {"train.micro_batch_size": 1},

@@ -51,6 +51,7 @@ def test_other_architectures_give_the_plain_update(assets, tmp_path, architectur
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(tiny_config(architecture, **wide_heads)).save_pretrained(tmp_path / "in")
     model = {"model.path": str(tmp_path / "in"), "model.tokenizer": str(assets / "llama"), "optim.eps": 1e-6}
+    model |= {"moe.balance": "row"} if architecture == "mixtral" else {}
     exact = runs_of(assets, tmp_path / "fp32", ENGINES, model)
     # Rounding to bf16 sends some tokens to other experts, so there only the loss is compared.
     mixed = runs_of(assets, tmp_path / "bf16", ENGINES, model | BF16)

@@ -46,7 +46,7 @@ def log_of(run):
     [
         ("deepseek_v3", {"moe.bias_rate": 0.05}, "bias", {"rate": 0.05}),
         ("ernie4_5_moe", {"moe.bias_rate": 0.05}, "bias", {"rate": 0.05}),
-        ("qwen3_moe", {"moe.balance": "batch", "moe.z_loss": 0.1}, "batch", {"z_weight": 0.1}),
+        ("qwen3_moe", {"moe.z_loss": 0.1}, "batch", {"z_weight": 0.1}),
     ],
 )
 def test_a_rule_gives_the_plain_update_and_loads_across_fillers_recomputation_evaluation_and_a_resume(
@@ -174,6 +174,34 @@ def test_the_z_loss_is_of_the_logits_whatever_a_router_returns(name, changes, sc
     ids = torch.arange(9).numpy()
     parts = model.next_token_loss(pack_groups([Group(ids[:1], [ids[1:]])], cpu, share_prompts=False))
     assert torch.allclose(parts["router_z_loss"], 8 * torch.stack(logits).logsumexp(-1).square().mean())
+
+
+@pytest.mark.parametrize(
+    ("name", "coefficient", "expected"),
+    [
+        ("mixtral", 0.001, ["batch", "batch", "none"]),
+        ("mixtral", 0.0, ["none", "none", "none"]),
+        ("deepseek_v2", None, ["batch", "none", "none"]),
+        ("deepseek_v3", None, ["bias", "none", "none"]),
+    ],
+)
+def test_the_automatic_rule_leaves_no_pretraining_unbalanced(name, coefficient, expected):
+    config = shrunken_config(name)
+    config.update({} if coefficient is None else {"router_aux_loss_coef": coefficient})
+    setup = SimpleNamespace(folder=None, resumed=None, config=Config(), mesh=Mesh(torch.device("cpu")))
+    stages = (load_task(stage).describe_stage() for stage in ("pretrain", "sft", "dpo"))
+    assert [balancing.Balancer.of(build_model(config), stage, setup).rule for stage in stages] == expected
+
+
+def test_a_token_that_skips_the_experts_counts_for_none():
+    model = LanguageModel(AutoModelForCausalLM.from_config(shrunken_config("zaya")), ForwardPath("padded"))
+    mixtures, cpu, ids = find_mixtures(model.model), torch.device("cpu"), torch.arange(9).numpy()
+    mixtures[0].router.balancing_biases[-1] = 9
+    model.routing = Routing(mixtures, "none", 0, 0, cpu)
+    model.routing.is_counting = True
+    model.log_probs(pack_groups([Group(ids[:1], [ids[1:]])], cpu, share_prompts=False))
+    choices = mixtures[0].router.top_k
+    assert model.routing.loads_LX.sum(1).tolist()[:2] == [9 * (choices - 1), 9 * choices]
 
 
 def test_a_router_of_an_unknown_kind_is_warned_about(caplog):

@@ -62,12 +62,13 @@ def test_neighbours_and_other_answers_to_the_prompt_change_no_log_probability(ca
     torch.testing.assert_close(model.log_probs(model.pack_groups(groups, CPU)), torch.cat(expected))
 
 
-@pytest.mark.parametrize("case", ["dynamic"])
+@pytest.mark.parametrize("isolation", ["packed", "padded"])
+@pytest.mark.parametrize("case", ["longrope", "dynamic"])
 @torch.no_grad()
-def test_sampling_in_a_ragged_batch_is_that_of_each_prompt_alone(case):
+def test_sampling_in_a_ragged_batch_is_that_of_each_prompt_alone(case, isolation):
     requests = [Request(ids(length), [0, 1]) for length in (2, 20, 9, LIMIT)]
     groups = sample_plain(
-        LanguageModel(model_of(case), ForwardPath()), requests, SamplingRules(6, (), 0), CPU, 64
+        LanguageModel(model_of(case), ForwardPath(isolation)), requests, SamplingRules(6, (), 0), CPU, 64
     )
     for prompt, (completion, twin) in zip((each.prompt for each in requests), groups, strict=True):
         if case == "dynamic":  # A cache keeps each token's scaling, there as here.

@@ -39,7 +39,7 @@ def experts(degree, **others):
 
 # Each family's settings, its rule in plain PyTorch, and its layouts. Together they have every pairing.
 CASES = {
-    "mixtral": ({}, ("row", {}), [experts(4) | ONE_ROW, experts(2, context=2) | ZERO[3]]),
+    "mixtral": ({"moe.balance": "row"}, ("row", {}), [experts(4) | ONE_ROW, experts(2, context=2) | ZERO[3]]),
     "qwen3_moe": (
         {"moe.balance": "batch"},
         ("batch", {}),
@@ -52,7 +52,7 @@ CASES = {
     ),
     "gpt_oss": (
         {"moe.loss_weight": 0.5},
-        ("row", {}),
+        ("batch", {}),
         [experts(2, tensor=2) | RECOMPUTING, experts(2) | ZERO[1]],
     ),
 }

@@ -121,9 +121,14 @@ class EpisodeTask(LanguageTask):
         return self.learner.train(batch, lr, skip_reason)
 
     def _batch_of(self, episodes: list[Episode]) -> GlobalBatch:
-        shares_prompts = self.learner.model.path.isolation == "packed"
+        model = self.learner.model
+
+        def sharers(group: list[Episode]) -> int:
+            is_rescaled = model.scaling.affects(len(group[0].prompt) + max(len(each.ids) for each in group))
+            return len(group) if model.path.isolation == "packed" and not is_rescaled else 1
+
         rows = [
-            replace(episode, prompt_cost=-(-len(episode.prompt) // (len(group) if shares_prompts else 1)))
+            replace(episode, prompt_cost=-(-len(episode.prompt) // sharers(group)))
             for group in _by_prompt(episodes)
             for episode in group
         ]
