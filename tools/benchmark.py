@@ -31,6 +31,7 @@ OTHERS = (
     "balancing",
     "eval",
     "images",
+    "records",
     "overlap",
     "students",
     "sampler",
