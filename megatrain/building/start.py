@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.building.source import ModelSource
+from megatrain.building.vocabulary import grow_further_sizes
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import flatten
@@ -107,8 +108,17 @@ class StartingModel:
             self.chat and self.chat.new_token_ids
         )
         text.vocab_size = max(text.vocab_size, len(self.tokenizer))
+        if self.has_new_tokens or any(key.endswith("vocab_size") for key in flatten(settings.overrides)):
+            self._has_grown_further_tables = grow_further_sizes(self.architecture, len(self.tokenizer))
         if settings.tokenizer:
             adopt_special_tokens(self.architecture, self.tokenizer, settings.trust_remote_code)
+
+    @cached_property
+    def source_tokenizer(self) -> Any:
+        """The tokenizer that came with the model, if any, which `model.tokenizer` takes the place of."""
+        with suppress(UserError):
+            return self.source.tokenizer()
+        return None
 
     def load_image_processor(self) -> None:
         """A run on text alone needs none, so what stands in its way is kept for the first image."""
@@ -180,10 +190,7 @@ class StartingModel:
             ids = [each for each in ids if each in self.tokenizer.added_tokens_decoder]
         if not self.config.model.tokenizer:
             return [each for each in ids if each is not None]
-        try:
-            tokens = self.source.tokenizer().added_tokens_decoder
-        except UserError:
-            return []
+        tokens = self.source_tokenizer.added_tokens_decoder if self.source_tokenizer else {}
         added = self.tokenizer.get_added_vocab()
         return [added[str(tokens[each])] for each in ids if each in tokens and str(tokens[each]) in added]
 
@@ -210,9 +217,8 @@ class StartingModel:
 
     def _tokens_unlike(self, vocabulary: dict[str, int]) -> list[str]:
         unlike = self.tokenizer.get_vocab().items() ^ vocabulary.items()
-        if self.config.model.tokenizer:
-            with suppress(UserError):  # A folder without a tokenizer leaves nothing to compare.
-                unlike |= self.source.tokenizer().get_vocab().items() - vocabulary.items()
+        if self.config.model.tokenizer and self.source_tokenizer:
+            unlike |= self.source_tokenizer.get_vocab().items() - vocabulary.items()
         return list(dict.fromkeys(token for token, _ in sorted(unlike, key=lambda pair: pair[::-1])))
 
     def prepare_run(self, resumed: Checkpoint | None, length: int, scalar_head: bool) -> None:

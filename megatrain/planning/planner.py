@@ -61,13 +61,13 @@ class Planner:
         ]
         self._scorer = self._splits[len(models.learners) if models.policy.teacher else 0]
         counts = [count for each in self._splits for count in each.whole.experts]
-        self._most_expert_ranks = math.gcd(*counts) if models.policy.experts else 1
+        self._most_expert_ranks = math.gcd(*counts) or 1
         self._workloads = cache(self._make_workload)
         self._changes, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._per_token = cache(self._activations_per_token)
         self._holdings: dict[object, Holding] = {}
         _, self.rows, self.rollout = self.workload(config)
-        if config.parallel.expert > 1 and not models.policy.experts:
+        if config.parallel.expert > 1 and not counts:
             raise UserError(
                 f"parallel.expert: {type(models.policy.model).__name__} has no experts to share out"
             )
