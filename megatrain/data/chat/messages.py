@@ -4,6 +4,7 @@ import ast
 import json
 import mimetypes
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatrain.data.batch import BadRecord
@@ -44,7 +45,7 @@ _NAMES_SPEAKER = re.compile(rf"""["'](?:role|from)["']\s*:\s*["'](?:{"|".join(_R
 _OPENS_AS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 
 
-def read_messages(value: Any, field: str) -> list[Message]:
+def read_messages(value: Any, field: str, tools: Sequence[dict[str, Any]] = ()) -> list[Message]:
     if isinstance(value, str):
         value = spelled_messages(value, field) or parse_json(value, field)
     if isinstance(value, dict):
@@ -53,7 +54,9 @@ def read_messages(value: Any, field: str) -> list[Message]:
         raise BadRecord(f"`{field}` must be a list of messages, not {type(value).__name__}")
     if not value:
         raise BadRecord(f"`{field}` has no messages")
-    return [_read_message(item, f"{field}[{index}]") for index, item in enumerate(value)]
+    functions = [tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools]
+    schemas = {str(function.get("name")): function.get("parameters") for function in functions}
+    return [_read_message(item, f"{field}[{index}]", schemas) for index, item in enumerate(value)]
 
 
 def spelled_messages(text: str, field: str) -> list[dict[str, Any]] | None:
@@ -127,21 +130,30 @@ def without(spans: list[Span], holes: list[Span]) -> list[Span]:
     return [(start, end) for start, end in left if start < end]
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet and Arrow give every object the keys of all the others in its column, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+def without_nulls(value: Any, schemas: Mapping[str, Any] | None = None) -> Any:
+    """Parquet and Arrow give every object the keys of all the others in its column, as nulls.
+
+    A null is meant where it is an argument that its tool's schema requires. `schemas` has those by name.
+    """
     if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
+        return [without_nulls(item, schemas) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: without_nulls(item, schemas) for key, item in value.items() if item is not None}
+    if schemas and isinstance(arguments := value.get("arguments"), dict):
+        schema = schemas.get(str(value.get("name")))
+        if isinstance(schema, dict) and isinstance(required := schema.get("required"), list):
+            given = kept["arguments"]
+            kept["arguments"] = {key: given.get(key) for key in arguments if key in given or key in required}
+    return kept
 
 
-def _read_message(given: Any, field: str) -> Message:
+def _read_message(given: Any, field: str, schemas: Mapping[str, Any]) -> Message:
     if isinstance(given, str) and (spelled := spelled_messages(given, field)) and len(spelled) == 1:
         (given,) = spelled
     if not isinstance(given, dict):
         raise BadRecord(f"`{field}` must be a message with `role` and `content`, not {type(given).__name__}")
-    extras = {key: value for key, value in without_nulls(given).items() if key not in MARK_KEYS}
+    extras = {key: value for key, value in without_nulls(given, schemas).items() if key not in MARK_KEYS}
     speaker = extras.pop("role", None) or extras.pop("from", None)
     if not isinstance(speaker, str):
         raise BadRecord(f"`{field}` has no `role`; its fields are {list(given)}")

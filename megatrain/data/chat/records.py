@@ -174,12 +174,12 @@ def _read_opening(record: Record, source: str) -> list[Message]:
         ]
     if source == "prompt" and not isinstance(record[source], list | dict):
         return [{"role": "user", "content": read_text(record[source], source)}]
-    return read_messages(record[source], source)
+    return read_messages(record[source], source, _read_tools(record) or ())
 
 
 def _read_answer(record: Record, name: str) -> list[Message]:
     if isinstance(record[name], list | dict):
-        return read_messages(record[name], name)
+        return read_messages(record[name], name, _read_tools(record) or ())
     return [{"role": "assistant", "content": read_text(record[name], name)}]
 
 

@@ -142,3 +142,13 @@ def test_damaged_records_give_rows_or_bad_records(plain_text):
             except BadRecord:
                 outcomes.add("refused")
     assert outcomes >= {"TokenRow", "PairRow", "PromptRow", "refused"}
+
+
+def test_a_null_argument_stays_if_its_tool_requires_it():
+    parameters = {"type": "object", "properties": {"a": {}, "b": {}, "c": {}}, "required": ["a"]}
+    call = {"function": {"name": "f", "arguments": {"a": None, "b": None, "c": 1, "of_another_tool": None}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    (reply,) = Viewer(None).targets(
+        {"messages": [user("q"), assistant("", tool_calls=[call])], "tools": tools}
+    )
+    assert '"arguments": {"a": null, "c": 1}' in reply
