@@ -3,7 +3,9 @@
 Shapes: N targets, C of them in a chunk, E hidden size, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,6 +19,17 @@ from megatrain.kernels.linear import MATMULS
 _CHUNK_LOGITS = {"cpu": 3 * 2**23, "cuda": 2**28}
 # Each addition rounds once, so a few cost no more precision than any other layer's gradient loses.
 _CHUNKS_SUMMED_IN_16_BITS = 8
+_planned_device = ContextVar[str | None]("planned_device", default=None)
+
+
+@contextmanager
+def planning_for(device: str) -> Iterator[None]:
+    """Fake tensors are cut into that device's chunks, and the chunks that add no memory are left out."""
+    token = _planned_device.set(device)
+    try:
+        yield
+    finally:
+        _planned_device.reset(token)
 
 
 class Vocabulary(NamedTuple):
@@ -175,9 +188,13 @@ def _chunks(hidden_NE: Tensor, head: Head) -> list[slice]:
 
 
 def chunks_of(hidden_NE: Tensor, vocabulary: int) -> list[slice]:
-    count = max(1, -(-len(hidden_NE) * vocabulary // _CHUNK_LOGITS[hidden_NE.device.type]))
+    planned = _planned_device.get()
+    count = max(1, -(-len(hidden_NE) * vocabulary // _CHUNK_LOGITS[planned or hidden_NE.device.type]))
     size = max(1, -(-len(hidden_NE) // count))
-    return [slice(start, start + size) for start in range(0, max(1, len(hidden_NE)), size)]
+    starts = list(range(0, max(1, len(hidden_NE)), size))
+    if planned:  # A second chunk meets what the first left, and one more than the limit starts the fp32 sum.
+        del starts[_CHUNKS_SUMMED_IN_16_BITS + 1 if count > _CHUNKS_SUMMED_IN_16_BITS else 2 :]
+    return [slice(start, start + size) for start in starts]
 
 
 class Gradients:
@@ -217,7 +234,9 @@ class Gradients:
         ]
 
 
-def _joined(parts: list[Scores]) -> Scores:
+def _joined(parts: list[Scores], targets: int) -> Scores:
+    if _planned_device.get():
+        return Scores._make(each if each is None else each.new_empty(targets) for each in parts[0])
     log_probs, partitions, entropies = zip(*parts, strict=True)
     joined = None if entropies[0] is None else torch.cat(entropies)
     return Scores(torch.cat(log_probs), torch.cat(partitions), joined)
@@ -239,7 +258,7 @@ class _ScoreTargets(torch.autograd.Function):
             _per_chunk(_score_chunk, _product(hidden[chunk], weight, bias, head), rows[chunk], head, entropy)
             for chunk in _chunks(hidden, head)
         ]
-        log_probs, partitions, entropies = _over_all_ids(_joined(parts), is_own, head)
+        log_probs, partitions, entropies = _over_all_ids(_joined(parts, len(hidden)), is_own, head)
         ctx.save_for_backward(hidden, weight, bias, rows, partitions, is_own)
         ctx.head, ctx.chunks = head, _chunks(hidden, head)
         if entropies is not None:
@@ -279,7 +298,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
             rest = _within_own_ids(torch.full_like(partitions, -1), 2 * z_weight * partitions, is_own)
             gradients.add(chunk, _per_chunk(_differentiate_chunk, product, rows, head, partitions, *rest))
         ctx.gradients = gradients.result()
-        scores = _joined(parts)
+        scores = _joined(parts, len(hidden))
         ctx.mark_non_differentiable(*scores[:2])
         return summed_loss(scores, z_weight), scores.log_probs_N, scores.log_partitions_N
 

@@ -5,7 +5,7 @@ Only the first block and one of each kind after it run. The rest repeat what the
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 from unittest.mock import patch
@@ -19,7 +19,7 @@ from megatrain.kernels.divergence import Divergence, Prediction
 from megatrain.kernels.packing import Group, Packed, pack_groups
 from megatrain.models.blocks import tune_block
 from megatrain.models.hf.internals import traceable_groups
-from megatrain.models.hf.packed_layers import Documents, recurrent_layers
+from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import LanguageModel
 from megatrain.planning.live_memory import LiveMemory, fake_tensors
 from megatrain.planning.models import PlannedModel, silenced
@@ -100,7 +100,7 @@ class Tracer:
         recorder.memory.ignore(list(self._parameters))
         with ExitStack() as stack:
             for block in model.modules:
-                stack.enter_context(patch.object(block, "forward", block.forward))
+                stack.callback(setattr, block, "forward", block.forward)
                 tune_block(block, checkpointing or "none", False)
             root = Root(model.model, model.modules)
             for index, block in enumerate(model.modules):
@@ -110,14 +110,13 @@ class Tracer:
                 if parameter.requires_grad:
                     hook = partial(recorder.take_gradient, place)
                     stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
-            stack.enter_context(_as_on(self._device))
-            stack.enter_context(_few_chunks())
-            stack.enter_context(_short_scans(model.model))
+            stack.enter_context(fused_loss.planning_for(self._device))
+            stack.enter_context(patch.object(attention, "native_library", lambda _: None))
             stack.enter_context(traceable_groups())
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):
                 shares_prompts = model.path.isolation == "packed" and model.head != "next_token"
-                packed = pack_groups(groups, torch.device("cpu"), shares_prompts)
+                packed = _for_short_scans(pack_groups(groups, torch.device("cpu"), shares_prompts), model)
                 teacher = self._teachers_prediction(packed)  # Held until backward ends.
                 loss = root(partial(self._loss, packed, teacher))
                 if checkpointing is not None:
@@ -167,42 +166,11 @@ def phases_of(changes: Changes, places: range) -> Iterator[Phase]:
             level += change.net
 
 
-@contextmanager
-def _as_on(device: str) -> Iterator[None]:
-    """Fake tensors are on the CPU, where the head has smaller chunks and attention may build a kernel."""
-    chunks = fused_loss._CHUNK_LOGITS
-    with patch.dict(chunks, cpu=chunks[device]), patch.object(attention, "native_library", lambda _: None):
-        yield
-
-
-@contextmanager
-def _few_chunks() -> Iterator[None]:
-    """The head's later chunks take the memory that its first ones did, and are most of a long row's trace."""
-    chunks_of, targets = fused_loss._chunks, [0]
-    in_16_bits = fused_loss._CHUNKS_SUMMED_IN_16_BITS
-
-    def first_chunks(hidden_NE: Tensor, head: fused_loss.Head) -> list[slice]:
-        chunks, targets[0] = chunks_of(hidden_NE, head), len(hidden_NE)
-        fused_loss._CHUNKS_SUMMED_IN_16_BITS = 1 if len(chunks) > in_16_bits else in_16_bits
-        return chunks[:2]
-
-    def for_all_targets(parts: list[Any]) -> Any:
-        return parts[0]._make(each if each is None else each.new_empty(targets[0]) for each in parts[0])
-
-    with patch.multiple(
-        fused_loss, _chunks=first_chunks, _joined=for_all_targets, _CHUNKS_SUMMED_IN_16_BITS=in_16_bits
-    ):
-        yield
-
-
-def _short_scans(model: nn.Module) -> AbstractContextManager[Any]:
+def _for_short_scans(packed: Packed, model: PlannedModel) -> Packed:
     """Scans loop over chunks, or in the first Mamba over tokens. Short documents take as much memory."""
-    lengths = (
-        16 if hasattr(each, "dt_proj") else getattr(each, "chunk_size", 256)
-        for each in recurrent_layers(model)
-    )
-    of, length = Documents.of, max(lengths, default=1)
-    return patch.object(Documents, "of", lambda packed: of(attention.in_chunks(packed, length)))
+    layers = recurrent_layers(model.model) if model.path.isolation == "hybrid" else []
+    lengths = [16 if hasattr(each, "dt_proj") else getattr(each, "chunk_size", 256) for each in layers]
+    return attention.in_chunks(packed, max(lengths)) if lengths else packed
 
 
 class _Recorder:

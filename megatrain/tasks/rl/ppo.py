@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain.building.checks import require_weights
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
@@ -36,6 +37,8 @@ class ValueModel(EpisodeTask):
         self.config, self.start = config, start
 
     def build_model_spec(self, setup: Setup) -> ModelSpec:
+        if not setup.resumed:
+            require_weights(self.start)
         spec = super().build_model_spec(setup)
         if is_classifier(self.start.architecture):
             return spec
