@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from megatrain.building.linears import choose_linears, updates_in_one_pass
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.building.weights import StartingWeights
@@ -142,10 +143,11 @@ def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelS
             "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
             "of tokens for model.activation_checkpointing."
         )
+    linears = choose_linears(spec, setup, compiled, trains)
     if spec.forward is not None:
-        spec.forward.compiled = compiled
+        spec.forward.compiled, spec.forward.matmul = compiled, linears.matmul
     for block in spec.blocks:
-        tune_block(block, checkpointing, compiled, spec.shapes_vary)
+        tune_block(block, checkpointing, compiled, spec.shapes_vary, linears)
     for block in spec.tower_blocks:
         tune_block(block, checkpointing, compiled=False)
     return spec
@@ -180,7 +182,10 @@ def shard(spec: ModelSpec, setup: Setup, lr_scale: float | None, matrices: Any) 
     if lr_scale is None:
         spec.module.requires_grad_(False).eval()
         return create_engine(spec, setup.engine_settings, None)
-    optimizer = partial(build_optimizer, setup.config.optim, lr_scale, matrices=matrices)
+    in_one_pass = updates_in_one_pass(spec, setup, compiles(spec, setup))
+    optimizer = partial(
+        build_optimizer, setup.config.optim, lr_scale, matrices=matrices, in_one_pass=in_one_pass
+    )
     engine = create_engine(spec, setup.engine_settings, optimizer)
     optimizer_of(engine).attach(engine)
     return engine

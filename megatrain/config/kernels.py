@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-OPERATIONS = ("attention", "decoding", "recurrence")
+OPERATIONS = ("attention", "matmul", "projections", "weight_gradient", "update", "decoding", "recurrence")
 """Those that have several kernels. Each one's candidates are known only where PyTorch is loaded."""
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from megatrain.config.ds_config import offloads, zero_stage
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import LocalShard
@@ -43,8 +44,15 @@ class EngineSettings:
     @property
     def is_single_device(self) -> bool:
         """Whether there is nothing to gather, reduce or offload, so that no library's engine is needed."""
-        offloads = self.fsdp is not None and self.fsdp.cpu_offload
-        return self.ds_config is None and self.mesh.world.size == 1 and not offloads
+        is_offloaded = self.fsdp is not None and self.fsdp.cpu_offload
+        return self.ds_config is None and self.mesh.world.size == 1 and not is_offloaded
+
+    @property
+    def updates_working_weights(self) -> bool:
+        """Whether the engine leaves it to the optimizer to write the 16-bit copy of the weights."""
+        if self.ds_config is None:
+            return self.is_single_device
+        return zero_stage(self.ds_config) == 3 and not offloads(self.ds_config, "optimizer")
 
 
 class Update(NamedTuple):

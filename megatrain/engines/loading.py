@@ -32,11 +32,7 @@ def create_engine(
 def _plain_engine(
     spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
 ) -> Engine:
-    if (
-        settings.ds_config is None
-        and settings.mesh.world.size == 1
-        and not (settings.fsdp and settings.fsdp.cpu_offload)
-    ):
+    if settings.is_single_device:
         from megatrain.engines.lone import LoneEngine
 
         return LoneEngine(spec, settings, make_optimizer)

@@ -195,7 +195,9 @@ class Projections:
         fused = Unavailable(obstacle) if obstacle else partial(_together, matmul)
         return self._operation("projections", {"fused": fused, "plain": plain})
 
-    def weight_gradient(self, master: torch.dtype = torch.float32, obstacle: str | None = None) -> Operation:
+    def weight_gradient(
+        self, master: torch.dtype = torch.float32, matmul: str = "plain", obstacle: str | None = None
+    ) -> Operation:
         def example() -> list[Tensor]:
             total = torch.randn(self.outputs[0], self.width, dtype=master, device=self.device)
             return [total, self._random(self.tokens, self.outputs[0]), self._random(self.tokens, self.width)]
@@ -204,7 +206,7 @@ class Projections:
             return [_add_product(total, grad.T, inputs, master)]
 
         def plain(total: Tensor, grad: Tensor, inputs: Tensor) -> list[Tensor]:
-            return [total.add_(grad.T @ inputs)]
+            return [total.add_(MATMULS[matmul](grad.T, inputs))]
 
         if self.device.type == "cpu" and self.dtype != master:
             obstacle = obstacle or "needs a GPU for 16-bit weights"

@@ -82,7 +82,7 @@ class LanguageModel:
 
     def __init__(self, model: PreTrainedModel, path: ForwardPath) -> None:
         self.model, self.path = model, path
-        self.compiled = False
+        self.compiled, self.matmul = False, "plain"
         self.routing: Routing | None = None
         self._config = model.config.get_text_config()
         self._backbone = base_model(model)
@@ -228,4 +228,6 @@ class LanguageModel:
         scale *= getattr(config, "lm_head_multiplier", 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
         hidden_NE, weight_VE = as_one_product(layer, hidden_NE)
-        return hidden_NE, Head(weight_VE, layer.bias, scale, softcap, temperature, self.compiled)
+        return hidden_NE, Head(
+            weight_VE, layer.bias, scale, softcap, temperature, self.compiled, matmul=self.matmul
+        )
