@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from megatrain.kernels.packing import Packed, to_device
+from megatrain.models.extending import extend
 from megatrain.models.hf.experts import route_sparsely
 
 # The scans work in chunks of about this many tokens, so lengths within one cost them the same.
@@ -62,31 +63,13 @@ def prepare_for_packing(backbone: nn.Module) -> None:
         if not isinstance(block, GradientCheckpointingLayer) or isinstance(block, _Hybrid | _Llama4):
             continue
         if layers := recurrent_layers(block):
-            _extend(block, _Hybrid)
-            block.current = [None]
+            extend(block, _Hybrid, current=[None])
             for layer in layers:
-                as_recurrent(layer).current = block.current
+                extend(layer, Recurrent, current=block.current)
         elif hasattr(getattr(block, "self_attn", None), "attn_temperature_tuning"):
-            _extend(block, _Llama4)
+            extend(block, _Llama4)
             if block.is_moe_layer:
                 route_sparsely(block.feed_forward)
-
-
-def as_recurrent(layer: nn.Module) -> "Recurrent":
-    if not isinstance(layer, Recurrent):
-        _extend(layer, Recurrent)
-    assert isinstance(layer, Recurrent)
-    return layer
-
-
-def _extend(module: nn.Module, mixin: type) -> None:
-    kind: type = type(module)
-    module.__class__ = _subclass(mixin, kind)
-
-
-@cache
-def _subclass(mixin: type, kind: type) -> type:
-    return type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
 
 
 class _Hybrid(nn.Module):

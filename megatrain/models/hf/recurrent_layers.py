@@ -14,8 +14,9 @@ from torch.func import functional_call
 from megatrain.kernels.choice import Kernels
 from megatrain.kernels.packing import Group, pack_groups
 from megatrain.kernels.trials import Operation, Unavailable
+from megatrain.models.extending import extend
 from megatrain.models.hf.architecture import text_backbone
-from megatrain.models.hf.packed_layers import Documents, as_recurrent, recurrent_layers
+from megatrain.models.hf.packed_layers import Documents, Recurrent, recurrent_layers
 from megatrain.models.language_model import LanguageModel
 
 # Short, so that most tokens would feel a state that leaks; the last crosses the end of a scan's chunk.
@@ -26,8 +27,9 @@ _ARGUMENTS = ("cu_seq_lens_q", "cu_seqlens")
 
 def choose_recurrence(model: LanguageModel, kernels: Kernels, dtype: torch.dtype) -> None:
     """Collective, on a meta model that isn't split yet."""
-    kinds = defaultdict(list)
-    for layer in map(as_recurrent, recurrent_layers(text_backbone(model.model))):
+    kinds: dict[str, list[Any]] = defaultdict(list)
+    for layer in recurrent_layers(text_backbone(model.model)):
+        extend(layer, Recurrent)
         kinds[_description(layer)].append(layer)
     for layers in kinds.values():
         width = model.model.config.get_text_config().hidden_size
