@@ -92,6 +92,15 @@ def fake_cluster(rank: int, ranks: int, ranks_per_host: int) -> Iterator[tuple[M
         yield Mesh.data_parallel(world, CUDA, ranks_per_host), device
 
 
+def onto_fake_device(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Inside `fake_cluster`, for a model that runs without an engine."""
+    for module in model.modules():
+        for name, each in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(torch.empty(each.shape, dtype=dtype, device=CUDA)))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty_like(buffer, device=CUDA))
+
+
 def _stand_in_for_cuda(device: FakeDevice) -> None:
     installed = Path(torch.__file__).parent
     flags = ["-O0", f"-I{installed}/include", f"-L{installed}/lib", "-lc10", "-ltorch_cpu"]

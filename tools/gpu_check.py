@@ -27,13 +27,11 @@ def _tests(*selection: str) -> list[str]:
 
 def parts() -> dict[str, list[str]]:
     marked = sorted(path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text())
-    pretraining, stages, splits = (
-        f"tests/gpu/test_{name}.py" for name in ("pretraining", "stages", "splits")
-    )
-    others = [
-        name for path in marked if (name := str(path.relative_to(ROOT))) not in (pretraining, stages, splits)
-    ]
+    own = [f"tests/gpu/test_{name}.py" for name in ("pretraining", "stages", "splits", "families")]
+    pretraining, stages, splits, families = own
+    others = [name for path in marked if (name := str(path.relative_to(ROOT))) not in own]
     return {
+        "doctor": ["-m", "megatrain", "doctor", "--kernels"],
         "speed": _benchmark("Trainer, compiled|megatrain, FSDP"),
         "kernels": _tests(*(name for name in others if name.startswith("tests/kernels"))),
         "update": _tests(pretraining, "-k", "every_layout or moves"),
@@ -41,6 +39,7 @@ def parts() -> dict[str, list[str]]:
         "sampler": ["tools/benchmark.py", "sampler"],
         "options": _tests(pretraining, "-k", "not every_layout and not moves"),
         "splits": _tests(splits),
+        "families": _tests(families),
         "rest": _tests(*(name for name in others if not name.startswith("tests/kernels"))),
         "other-sides": _benchmark("Trainer, defaults|ZeRO"),
     }
@@ -76,6 +75,8 @@ def main() -> None:
         outcome = "passed" if passed.exists() and not options.parts else run_part(known[name], stem)
         passed.touch() if outcome == "passed" else passed.unlink(missing_ok=True)
         print(f"{name}: {outcome} in {time.monotonic() - began:.0f} s; see {stem}.log", flush=True)
+        if name == "doctor":
+            print(stem.with_suffix(".log").read_text(), flush=True)
         outcomes.append(outcome)
     raise SystemExit(set(outcomes) != {"passed"})
 

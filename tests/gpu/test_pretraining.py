@@ -11,7 +11,7 @@ from tests.engines.test_same_update import (
     plain_run,
     with_balancing_loss,
 )
-from tests.gpu.runs import BF16, TOLERANCES, installed, train_on_gpu
+from tests.gpu.runs import BF16, MOMENTS, assert_within_rounding, installed, train_on_gpu
 from tests.reference import next_token_loss
 from tests.runs import FSDP, ZERO, column, relative_error, settings_for, tensors, train
 
@@ -26,14 +26,20 @@ def runs_of(assets, folder, layouts, changes):
     return [settings_for(assets, "pretrain", folder / name, shared | each) for name, each in layouts.items()]
 
 
+def assert_follows(run, plain):
+    if run["precision"] == "fp32":
+        assert_matches(run, plain)
+    assert_within_rounding("pretrain", run, plain.first_moments, plain.losses)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("precision", ["fp32", *TOLERANCES])
+@pytest.mark.parametrize("precision", ["fp32", "amp_bf16", "amp_fp16", "pure_bf16"])
 def test_every_layout_gives_the_plain_update(assets, tmp_path, precision, ranks):
     runs = runs_of(assets, tmp_path, installed(layouts_for(precision)), {"precision": precision})
     train_on_gpu(ranks, "pretrain", *runs)
     plain = plain_run(runs[0])
     for run in runs:
-        assert_matches(run, plain, TOLERANCES.get(precision, 1e-4))
+        assert_follows(run, plain)
 
 
 @pytest.mark.parametrize("checkpointing", ["none", "selective", "full"])
@@ -42,7 +48,7 @@ def test_compiled_blocks_give_the_plain_update(assets, tmp_path, checkpointing):
     runs = runs_of(assets, tmp_path, ENGINES, changes)
     train_on_gpu(1, "pretrain", *runs)
     for run in runs:
-        assert_matches(run, plain_run(run), TOLERANCES["amp_bf16"])
+        assert_follows(run, plain_run(run))
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "mixtral"])
@@ -63,18 +69,21 @@ def test_other_architectures_give_the_plain_update(assets, tmp_path, architectur
         if architecture == "mixtral":
             assert column(run["output_dir"], "loss") == pytest.approx(plain.losses, rel=0.01)
         else:
-            assert_matches(run, plain, TOLERANCES["amp_bf16"])
+            assert_follows(run, plain)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_float8_follows_bf16_roughly_and_alike_on_both_engines(assets, tmp_path, compiled):
+@pytest.mark.parametrize(("ranks", "compiled"), [(1, False), (2, True)])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
+def test_float8_is_as_close_to_fp32_as_its_emulation(assets, tmp_path, recipe, ranks, compiled):
     pytest.importorskip("torchao")
-    layouts = {name: each | {"model.float8": True, "compile": compiled} for name, each in ENGINES.items()}
-    train_on_gpu(1, "pretrain", *runs_of(assets, tmp_path, layouts | {"bf16": {}}, BF16))
-    in_bf16 = tensors(tmp_path / "bf16", "optimizer/exp_avg/")
-    for name in ENGINES:
-        assert 0.02 < relative_error(tensors(tmp_path / name, "optimizer/exp_avg/"), in_bf16) < 0.3
-        assert column(tmp_path / name, "loss") == pytest.approx(column(tmp_path / "fsdp", "loss"), rel=1e-3)
+    if torch.cuda.get_device_capability() < ((10, 0) if recipe == "mxfp8" else (8, 9)):
+        pytest.skip("needs a later GPU")
+    runs = runs_of(assets, tmp_path, ENGINES, BF16 | {"model.float8": recipe, "compile": compiled})
+    train_on_gpu(ranks, "pretrain", *runs)
+    plain = plain_run(runs[0])
+    for run in runs:
+        assert_follows(run, plain)
+        assert relative_error(tensors(run["output_dir"], MOMENTS), plain.first_moments) > 0.04
 
 
 def test_a_run_moves_between_cpus_and_gpus_engines_and_rank_counts(assets, tmp_path):

@@ -3,15 +3,14 @@
 import pytest
 
 from tests.examples.test_examples import EXAMPLES
-from tests.gpu.runs import BF16, GPU, TOLERANCES, installed, run_on_gpu, train_on_gpu
-from tests.runs import FSDP, ZERO, column, relative_error, settings_for, tensors
+from tests.gpu.runs import BF16, GPU, assert_within_rounding, installed, run_on_gpu, train_on_gpu
+from tests.runs import FSDP, ZERO, column, settings_for
 from tests.tasks.test_tuning import LORA, STEADY, plain_run
 from tests.training import custom_runs
 
 pytestmark = pytest.mark.gpu
 
 ENGINES = installed({"fsdp": FSDP, "zero3": ZERO[3]})
-MOMENTS = "optimizer/exp_avg/"
 
 
 @pytest.mark.parametrize(
@@ -32,9 +31,7 @@ def test_each_stage_gives_the_plain_update_and_resumes(assets, tmp_path, stage, 
     train_on_gpu(1, stage, start | {"train.stop_after": 0}, *halves)
     plain = plain_run(stage, start, tmp_path / "start")
     for run in runs:
-        folder, tolerance = run["output_dir"], TOLERANCES.get(run["precision"], 1e-4)
-        assert relative_error(tensors(folder, MOMENTS), plain.first_moments) < tolerance, folder
-        assert column(folder, "loss") == pytest.approx(plain.losses, rel=tolerance / 3), folder
+        assert_within_rounding(stage, run, plain.first_moments, plain.losses)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

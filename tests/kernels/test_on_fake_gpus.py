@@ -1,4 +1,4 @@
-"""float8, the paged KV cache and hybrids on fake CUDA tensors, through their libraries' real operators."""
+"""float8 and the paged KV cache on fake CUDA tensors, through their libraries' real operators."""
 
 import numpy as np
 import pytest
@@ -9,11 +9,10 @@ from megatrain.inference.graphs import CAPTURES
 from megatrain.inference.paged_cache import PagedCache
 from megatrain.models.hf.architecture import build_model
 from megatrain.models.language_model import ForwardPath, LanguageModel
-from megatrain.models.spec import move_buffers, set_storage
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
 from tests.runs import config_for, settings_for
-from tools.fake_cuda import CUDA, fake_cluster
+from tools.fake_cuda import CUDA, fake_cluster, onto_fake_device
 from tools.trace_step import trace_step
 
 
@@ -39,14 +38,12 @@ def trace_decoding():
     CAPTURES.clear()
     model = build_model(tiny_config("gemma3_text", head_dim=64))
     with fake_cluster(0, 1, 1) as (_, device), torch.no_grad():
-        for each in model.parameters():
-            set_storage(each, torch.empty(each.shape, dtype=torch.bfloat16, device=CUDA))
-        move_buffers(model, CUDA)
+        onto_fake_device(model, torch.bfloat16)
         decoder = choose_decoder(LanguageModel(model, ForwardPath()), CUDA, cache=PagedCache)
         device.waits.clear()
-        logits = decoder.start([np.zeros(300, np.int64), np.zeros(5, np.int64)], [2, 1], 400)
+        decoder.start([np.zeros(300, np.int64), np.zeros(5, np.int64)], [2, 1], 400)
         decoder.keep(np.array([0, 2]))
-        logits = decoder.start([np.zeros(9, np.int64)], [2], 400)
+        decoder.start([np.zeros(9, np.int64)], [2], 400)
         device.operators.clear()
         logits = decoder.advance(torch.zeros(4, dtype=torch.int64, device=CUDA))
     return logits.shape[0], device.operators, device.waits

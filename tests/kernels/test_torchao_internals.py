@@ -1,4 +1,4 @@
-"""torchao's GPU code for each float8 product, on fake CUDA tensors. It defines its kernels only with Triton."""
+"""torchao's GPU code for each float8 product, on fake CUDA tensors. Its kernels exist only with Triton."""
 
 from importlib.util import find_spec
 
@@ -25,17 +25,16 @@ def trace_products():
     from transformers import AutoModelForCausalLM
 
     from megatrain.models.float8 import use_float8
-    from megatrain.models.spec import build_on_meta, set_storage
+    from megatrain.models.spec import build_on_meta
     from tests.architectures import tiny_config
-    from tools.fake_cuda import CUDA, fake_cluster
+    from tools.fake_cuda import CUDA, fake_cluster, onto_fake_device
 
     found = {}
     with fake_cluster(0, 1, 1) as (_, device):
         for family, recipe in [("mixtral", "rowwise"), ("gpt_oss", "tensorwise"), ("mixtral", "mxfp8")]:
             config = tiny_config(family, hidden_size=128, intermediate_size=256, head_dim=32)
             block = build_on_meta(lambda c=config: AutoModelForCausalLM.from_config(c)).model.layers[0]
-            for each in block.parameters():
-                set_storage(each, torch.empty(each.shape, dtype=torch.bfloat16, device=CUDA))
+            onto_fake_device(block, torch.bfloat16)
             use_float8([block], recipe, with_experts=True, emulated=False)
             hidden = torch.empty(37, 128, dtype=torch.bfloat16, device=CUDA, requires_grad=True)
             chosen = torch.zeros(37, 2, dtype=torch.int64, device=CUDA)
