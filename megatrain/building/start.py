@@ -41,7 +41,7 @@ from megatrain.models.hf.architecture import (
 )
 from megatrain.models.hf.images import frozen_towers
 from megatrain.models.hf.path_check import choose_path, path_with_images
-from megatrain.models.hf.rotary import raise_position_count
+from megatrain.models.hf.rotary import follow_trained_length, raise_position_count
 from megatrain.models.language_model import ForwardPath
 from megatrain.models.quantization import quantizable
 
@@ -254,6 +254,10 @@ class StartingModel:
             )
         if stated := saved.get("architecture", {}).get("quantization_config"):
             self.architecture.quantization_config = stated  # Older runs from scratch kept it.
+        before = saved.get("architecture", {})
+        follow_trained_length(
+            self.architecture.get_text_config(), before.get("text_config") or before, overrides
+        )
         was_tied = saved.get("architecture", {}).get("tie_word_embeddings")
         if was_tied and not is_tied(self.architecture) and "tie_word_embeddings" not in overrides:
             set_tied(self.architecture, True)  # Merging the run's adapters may have untied them.

@@ -5,9 +5,11 @@ import importlib
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 
 from megatrain.errors import UserError, shown
+from megatrain.monitor.console import warnings_outside_a_run
 
 # A launcher kills all ranks when one exits, perhaps before the first has said why.
 _TIME_TO_SPEAK_S = 2
@@ -42,8 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not words or words[0] in ("-h", "--help"):
         print(_usage())
         return
+    if arguments is None:
+        sys.excepthook = lambda *error: sys.stderr.write(shown("".join(traceback.format_exception(*error))))
     try:
-        _run(words[0], words[1:])
+        with warnings_outside_a_run():
+            _run(words[0], words[1:])
     except UserError as error:
         report_error(str(error))
         raise SystemExit(2) from None

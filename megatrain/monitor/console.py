@@ -36,6 +36,14 @@ class _AboveTheBar(logging.Handler):
                 pass
 
 
+class _LastResort(logging.Handler):
+    """It stands in for Python's own, which would print a warning as it is."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _PACKAGE_LOGGER.handlers == [self] and not logging.root.handlers:
+            print(shown(self.format(record)), file=sys.stderr, flush=True)
+
+
 class _LogFile(logging.FileHandler):
     """Silent about a full disk, which the run reports once, at its next record or save."""
 
@@ -66,6 +74,15 @@ def messages_on_terminal(speaks: bool) -> Iterator[None]:
     handler.setFormatter(_PlainText("%(message)s"))
     with _handling(handler):
         yield
+
+
+@contextmanager
+def warnings_outside_a_run() -> Iterator[None]:
+    _PACKAGE_LOGGER.addHandler(handler := _LastResort(logging.WARNING))
+    try:
+        yield
+    finally:
+        _PACKAGE_LOGGER.removeHandler(handler)
 
 
 @contextmanager

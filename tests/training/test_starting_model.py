@@ -103,7 +103,7 @@ def test_training_past_the_stated_positions_raises_them_and_says_so(assets, tmp_
 def test_context_extension_goes_on_with_the_optimizers_state(assets, tmp_path):
     short = settings_for(assets, "pretrain", tmp_path / "short", {"train.max_steps": 2, "optim.clip": None})
     short |= {"model.overrides": {"max_position_embeddings": 32}, "optim.weight_decay": 0, "optim.eps": 1e-6}
-    scaling = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+    scaling = {"type": "yarn", "factor": 2.0}  # The original length is the checkpoint's.
     long = short | {"output_dir": str(tmp_path / "long"), "resume": str(tmp_path / "short")}
     long |= {"model.overrides": {"rope_theta": 5e4, "rope_scaling": scaling, "max_position_embeddings": 64}}
     long |= ZERO[3] | {"data.seq_len": 64, "new_data": True, "train.max_steps": 4}

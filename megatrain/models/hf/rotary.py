@@ -15,6 +15,7 @@ _SCALING_KEYS = {
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
 }
 _MARK = 0.4375
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def is_rotary_key(key: str) -> bool:
@@ -86,7 +87,20 @@ def _rescale(parameters: dict[str, Any], given: dict[str, Any], replaces: bool) 
 def _keep_trained_length(parameters: dict[str, Any], config: PreTrainedConfig) -> None:
     """`transformers` would take `max_position_embeddings`, which an override may have raised."""
     if parameters["rope_type"] in ("yarn", "longrope", "llama3"):
-        parameters.setdefault("original_max_position_embeddings", config.max_position_embeddings)
+        parameters.setdefault(_ORIGINAL, config.max_position_embeddings)
+
+
+def follow_trained_length(text: PreTrainedConfig, saved: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """Take the original length from a checkpoint's config, unless the overrides state it."""
+    parameters, before = getattr(text, "rope_parameters", None), saved.get("rope_parameters")
+    if not (parameters and before) or any(key.endswith(_ORIGINAL) for key in flatten(overrides)):
+        return
+    kinds = text.nested_rope_parameter_keys(parameters)
+    for now, then in [(parameters[kind], before.get(kind)) for kind in kinds] or [(parameters, before)]:
+        if now and _ORIGINAL in now:
+            now[_ORIGINAL] = (then or {}).get(_ORIGINAL) or saved.get(
+                "max_position_embeddings", now[_ORIGINAL]
+            )
 
 
 def raise_position_count(text: PreTrainedConfig, positions: int) -> bool:
@@ -98,6 +112,6 @@ def raise_position_count(text: PreTrainedConfig, positions: int) -> bool:
         return False
     for each in scalings:
         if each.get("rope_type") in ("yarn", "longrope") and each.get("factor") is None:
-            each["factor"] = text.max_position_embeddings / each["original_max_position_embeddings"]
+            each["factor"] = text.max_position_embeddings / each[_ORIGINAL]
     text.max_position_embeddings = positions
     return True
