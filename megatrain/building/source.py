@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from megatrain.checkpoint.carried import (
     without,
 )
 from megatrain.checkpoint.export import export_together
+from megatrain.checkpoint.frozen import frozen_location
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.schema import Config, ModelConfig
@@ -33,7 +35,9 @@ from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
-from megatrain.io.storage import is_busy, retried
+from megatrain.io.owned import OwnedFolder, is_run_folder, written_aside
+from megatrain.io.shared_folder import ranks_sharing
+from megatrain.io.storage import Folder, is_busy, retried
 from megatrain.models.hf.architecture import (
     has_text_half,
     is_tied,
@@ -59,20 +63,26 @@ from megatrain.models.hf.weight_files import (
 )
 from megatrain.models.quantization import has_merged_adapters, keeping_small_changes
 
-_ORIGIN = "copied_from.txt"
+_LARGEST_COMPANION = 256 << 20
+"""A larger file beside the weights, such as a GGUF conversion, isn't copied with them."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 class ModelSource:
-    def __init__(self, path: str, settings: ModelConfig, with_adapter: bool = True) -> None:
+    def __init__(
+        self, path: str, settings: ModelConfig, with_adapter: bool = True, run: Config | None = None
+    ) -> None:
         """Without `with_adapter`, one that lies beside the weights is passed over."""
-        self._settings, self._path = settings, os.path.expanduser(path)
-        path = located(self._path)
+        self.path, self._settings, self._path = path, settings, os.path.expanduser(path)
+        self.options = [settings.revision, settings.from_scratch]
+        path = located(self._path, run)
         if os.path.isfile(path):
             raise UserError(
                 f"model.path: {path} is a file; give the folder that holds the model's config.json"
             )
-        self.checkpoint = Checkpoint.find(path)
+        self.checkpoint = Checkpoint.find(path, Path(self._path) if _holds_run(Path(self._path)) else None)
+        self.place = self.checkpoint.path if self.checkpoint else path
+        """The folder, checkpoint or hub id that it is read from."""
         if self.checkpoint and self.checkpoint.state.get("stage") == CUSTOM.name:
             raise UserError(
                 f"{path} holds the module of a task of your own, not a Hugging Face model; build it with the "
@@ -95,44 +105,44 @@ class ModelSource:
     @classmethod
     def for_run(cls, config: Config) -> "ModelSource":
         """A run outlives the checkpoint that it started from: it has its own copy of what it still needs."""
-        path, folder = config.model.path, Path(config.output_dir).expanduser()
-        if path is None:
+        if config.model.path is None:
             raise UserError("model.path is not set; give a hub id, a Hugging Face folder or a run folder")
-        if config.resume != "never":
-            origin = folder / "base" / _ORIGIN
-            if origin.is_file() and origin.read_text() == path:
-                return cls(str(origin.parent), config.model)
-            if _is_missing_folder(located(os.path.expanduser(path))) and any(
-                folder.glob("checkpoints/latest")
-            ):
-                return cls(str(folder), config.model)
-        return cls(path, config.model)
+        return cls(config.model.path, config.model, run=config)
 
     @classmethod
     def frozen_in(cls, checkpoint: Checkpoint, settings: ModelConfig) -> "ModelSource":
         """The weights that a run kept frozen, as LoRA's base or as its reference."""
         state = checkpoint.state
         config, record = state["config"], state.get("base") or state.get("reference") or {}
-        runs = (Path(checkpoint.path).parent.parent, Path(config["output_dir"]))
-        paths = [record.get("source"), *(str(run / "base") for run in runs), config["model"]["path"]]
+        path = frozen_location(checkpoint, settings.allow_pickle) if record else config["model"]["path"]
         own = {
             "revision": record.get("revision") or config["model"]["revision"],
             "from_scratch": config["model"]["from_scratch"],
         }
-        settings, wanted, problem = settings.model_copy(update=own), state["model"]["frozen weights"], ""
-        for path in filter(None, paths):
-            try:
-                source = cls(path, settings, with_adapter=False)
-                if wanted == (
-                    fingerprint_weights(source.files) if source.files else f"seed {config['seed']}"
-                ):
-                    return source
-                problem = "its weights have changed"
-            except UserError as error:
-                problem = str(error).removeprefix("model.path: ")
+        try:
+            source = cls(path, settings.model_copy(update=own), with_adapter=False)
+            found = fingerprint_weights(source.files) if source.files else f"seed {config['seed']}"
+            if found == state["model"]["frozen weights"]:
+                return source
+            problem = "its weights have changed"
+        except UserError as error:
+            problem = str(error).removeprefix("model.path: ")
         raise UserError(
-            f"{checkpoint.path} needs the model that its run started from, {paths[0] or paths[-1]}, "
-            f"but {problem}; put it back"
+            f"{checkpoint.path} needs the model that its run started from, {path}, but {problem}; put it back"
+        )
+
+    def other(self, path: str, options: list[Any] | None) -> "ModelSource":
+        """Another model, read with the same permissions."""
+        changes = dict(zip(("revision", "from_scratch"), options or (None, False), strict=True))
+        return ModelSource(path, self._settings.model_copy(update=changes))
+
+    @property
+    def is_of_a_run(self) -> bool:
+        """Whether a run wrote it, and so may prune, replace or move it."""
+        place = Path(self.place).resolve()
+        written = {"final", "base", *OwnedFolder(place.parent).names()}
+        return bool(self.checkpoint) or (
+            place.is_dir() and place.name in written and _holds_run(place.parent)
         )
 
     def _base_of(self, adapter: dict[str, Any]) -> tuple[str, str | None]:
@@ -307,16 +317,48 @@ class ModelSource:
 
         asking_hub_once(fetch, [self._own[0], self._base[0]], ranks)
 
-    def kept_in(self, folder: Path, ranks: Ranks) -> "ModelSource":
-        """Collective. The same model in plain weight files: pruning can remove a checkpoint's weights."""
+    def kept_in(
+        self, folder: Path, ranks: Ranks, may_be_there: bool = False, frozen: str | None = None
+    ) -> "ModelSource":
+        """Collective. The same model as plain weight files that no other run changes: itself, or a copy.
+
+        `frozen` is the fingerprint of the weights that a resumed run has had so far.
+        """
         with ranks.patiently():
-            needs_copy = self.needs_own_copy
+            is_merged = self.needs_own_copy and not (
+                frozen and not self._adapter and self.record()["fingerprint"] == frozen
+            )
+            is_kept = is_merged or (self.has_weights and self.is_of_a_run)
+            is_lacking = is_kept and not (may_be_there and (folder / "config.json").exists())
         # A host that a resume adds lacks the copy that the others have.
-        if not ranks.reduce_integers([needs_copy], "max")[0]:
-            return self
-        export_together(self._weights_to_keep, folder, ranks, needs_copy)
+        is_kept, exports, copies = ranks.reduce_integers(
+            [is_kept, is_lacking and is_merged, is_lacking], "max"
+        )
+        if exports:
+            export_together(self._weights_to_keep, folder, ranks, is_lacking)
+        elif copies:
+            writes = ranks_sharing(folder.parent, ranks)[0] == ranks.rank
+            with ranks.patiently():
+                if is_lacking and writes:
+                    self._copy_files(folder)
         with ranks.together():
-            return ModelSource(str(folder), self._settings)
+            return ModelSource(str(folder), self._settings) if is_kept else self
+
+    def _copy_files(self, folder: Path) -> None:
+        """Not as hard links, through which an edit of the original would reach the copy."""
+
+        def others(parent: str, names: list[str]) -> list[str]:
+            paths = [Path(parent, name) for name in names if Path(parent, name) not in self.files]
+            small = [path for path in paths if path.is_file() and path.stat().st_size < _LARGEST_COMPANION]
+            return [
+                path.name for path in paths if path not in small and (path.is_symlink() or path.is_file())
+            ]
+
+        def copy_file(source: str, target: str) -> None:
+            Folder.at(Path(source).parent).copy_file(Path(source).name, Folder.at(Path(target).parent))
+
+        with written_aside(folder, replace=True) as aside:
+            shutil.copytree(self.place, aside, ignore=others, dirs_exist_ok=True, copy_function=copy_file)
 
     def _weights_to_keep(self) -> ModelWeights:
         weights = self._whole_model()
@@ -324,7 +366,6 @@ class ModelSource:
             weights.files = self.other_files() | weights.files
         if self._settings.quantize and weights.model:
             weights.read_trained = keeping_small_changes(weights.model, weights.read_trained)
-        weights.files[_ORIGIN] = str(self._settings.path).encode()
         return weights
 
     def tokenizer(self) -> Any:
@@ -378,6 +419,10 @@ def _fit_to_adapter(config: PreTrainedConfig, adapter: Adapter) -> None:
             config.architectures = [f"{config.model_type}ForSequenceClassification"]
         elif name in ("embed_tokens", "wte", "embed_in", "word_embeddings", "embeddings", "lm_head"):
             text.vocab_size = max(text.vocab_size, len(read()))
+
+
+def _holds_run(folder: Path) -> bool:
+    return (folder / "status.json").exists() and is_run_folder(os.listdir(folder))
 
 
 def _is_missing_folder(path: str) -> bool:

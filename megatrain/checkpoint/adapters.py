@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from megatrain.checkpoint.frozen import frozen_location
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError, listed
 from megatrain.models.hf.architecture import read_architecture, sees_images
@@ -73,7 +74,7 @@ def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """The `adapter_config.json` with which peft builds the class of model that was trained."""
     trained, base = json.loads(checkpoint.model_files().get("config.json", b"{}")), checkpoint.state["base"]
     config = {**Adapter.of(checkpoint).settings, "inference_mode": True}
-    config.update(base_model_name_or_path=base["source"], revision=base.get("revision"))
+    config.update(base_model_name_or_path=frozen_location(checkpoint), revision=base.get("revision"))
     if not (kind := next(iter(trained.get("architectures") or ()), None)):
         return config
     if kind.endswith("ForSequenceClassification"):
@@ -92,7 +93,9 @@ def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:
     base = checkpoint.state["base"]
     try:
-        files = find_weight_files(base["source"], base.get("revision"), allow_pickle)
+        files = find_weight_files(
+            frozen_location(checkpoint, allow_pickle), base.get("revision"), allow_pickle
+        )
     except UserError as error:
         raise UserError(f"the adapters in {checkpoint.path} need their base model, but {error}") from None
     recorded = str(base.get("fingerprint"))

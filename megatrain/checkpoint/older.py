@@ -1,6 +1,9 @@
 """Run folders and checkpoints from before a run recorded what it wrote and had an id."""
 
+import glob
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,6 +17,32 @@ ORIGIN = "copied_from.txt"
 def run_id_of(state: Mapping[str, Any]) -> str | None:
     """The id of the run that wrote a checkpoint. An older run is known by its `output_dir`."""
     return state.get("run") or (_id_from(state["config"]) if "config" in state else None)
+
+
+def origins_in(state: Mapping[str, Any], run: Path) -> dict[str, dict[str, Any]]:
+    """A checkpoint's `origins`. An older one has only paths, and its run folder says which it has copied."""
+    if "origins" in state or "config" not in state:
+        return dict(state.get("origins", {}))
+    model, ppo = state["config"]["model"], state["config"].get("rl", {}).get("ppo", {})
+    named = {
+        "model.path": (model["path"], "base"),
+        "rl.ppo.value_model": (ppo.get("value_model"), "value_base"),
+    }
+    origins: dict[str, dict[str, Any]] = {}
+    for setting, (path, name) in named.items():
+        if path:
+            is_copied = (run / name / ORIGIN).is_file()
+            folder = os.path.abspath(os.path.expanduser(path)) if _is_local(path) else None
+            origins[setting] = {"path": path, "folder": folder, "copy": name if is_copied else None}
+    if model["path"]:
+        origins["model.path"]["options"] = [model["revision"], model["from_scratch"]]
+    return origins
+
+
+def places_of_older_base(recorded: Path, run: Path) -> list[Path]:
+    """An older run has no copy of another's `final/`, but that run sets it aside when it writes a new one."""
+    aside = (f"{kind}_*/{glob.escape(recorded.name)}" for kind in ("kept", "earlier"))
+    return [run / "base", *(place for pattern in aside for place in sorted(recorded.parent.glob(pattern)))]
 
 
 def adopt_older_run(folder: RunFolder) -> None:
@@ -38,6 +67,15 @@ def adopt_older_run(folder: RunFolder) -> None:
     if "output_dir" in config:
         folder.set_run_id(_id_from(config))
     folder.owned.adopt("status.json")  # Last, so that a kill leaves it all to do again.
+
+
+def _is_local(path: str) -> bool:
+    """As opposed to a URL, or a hub id such as `name` or `owner/name`."""
+    first, *rest = path.split("/")
+    looks_local = (
+        path.startswith((".", "/", "~")) or os.path.isdir(first) or len(rest) > 1 or rest == ["final"]
+    )
+    return looks_local and "://" not in path
 
 
 def _id_from(config: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from megatrain.checkpoint.manifest import (
     Manifest,
     entry_file,
 )
-from megatrain.checkpoint.series import STEP_NAME, Series
+from megatrain.checkpoint.series import ASIDE_NAME, STEP_NAME, Series, name_of
 from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.launcher import is_first_on_host
@@ -54,8 +54,9 @@ class _Entries(Mapping[str, Any]):
 class Checkpoint:
     """A complete checkpoint. Opening one checks its files' lengths; `verify` checks their contents."""
 
-    def __init__(self, folder: Folder, checks_lengths: bool = True) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, checks_lengths: bool = True, run: Path | None = None) -> None:
+        """`run` is the run folder that led to it."""
+        self.folder, self._run = folder, run
         self.path = folder.path
         with self._read_errors():
             data = folder.read(MANIFEST)
@@ -78,13 +79,13 @@ class Checkpoint:
         raise UserError(f"{os.fspath(path)} {problem}; give a run's output_dir or one of its step folders")
 
     @classmethod
-    def find(cls, path: str | os.PathLike[str]) -> "Checkpoint | None":
+    def find(cls, path: str | os.PathLike[str], run: Path | None = None) -> "Checkpoint | None":
         """As `open`, but None for what is neither, such as a hub id or a Hugging Face folder."""
         folder = Folder.at(path)
         with storage_errors(f"read {folder.path}"):
             names = folder.names()
             if {MANIFEST, STATE} <= set(names) or "rank_00000_0.safetensors" in names:
-                return cls(folder)
+                return cls(folder, run=run)
             root = None if "config.json" in names else _checkpoints_root(folder, names)
             if root is None:
                 return None
@@ -92,7 +93,27 @@ class Checkpoint:
             step = next(series.completed_steps(), None)
         if step is None:
             raise UserError(f"{root.path} has no complete checkpoint yet")
-        return cls(series.folder_of(step))
+        return cls(series.folder_of(step), run=run if root == folder else Path(folder.path))
+
+    @classmethod
+    def newest_in(cls, root: Folder, run: Path) -> "Checkpoint | None":
+        """The newest that opens, be it a save that a kill kept from getting its name."""
+        with storage_errors(f"read {root.path}"):
+            names = [
+                *filter(ASIDE_NAME.fullmatch, root.names()),
+                *map(name_of, Series(root).completed_steps()),
+            ]
+        for name in names:
+            with suppress(DamagedCheckpoint):
+                return cls(root / name, run=run)
+        return None
+
+    @property
+    def run_folder(self) -> Path:
+        """Where its run's copies of other models are, as far as can be told."""
+        if self._run or (self.folder.is_local and Path(self.folder.inner).parent.name == "checkpoints"):
+            return self._run or Path(self.folder.inner).parents[1]
+        return Path(self.state.get("folder") or self.state.get("config", {}).get("output_dir", ""))
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """The model's tensors, by their names in the model."""
@@ -223,5 +244,7 @@ def _checkpoints_root(folder: Folder, names: list[str]) -> Folder | None:
         config = yaml.safe_load(folder.read("config.yaml") or b"")
         section = config.get("checkpoint") if isinstance(config, dict) else None
         if isinstance(section, dict) and section.get("dir"):
-            return Folder.at(section["dir"])
+            stated = Folder.at(section["dir"])
+            name = Path(stated.inner).name  # One inside the run folder has moved with it.
+            return folder / name if stated.is_local and name in names and not stated.names() else stated
     return folder / "checkpoints" if "checkpoints" in names or "status.json" in names else None

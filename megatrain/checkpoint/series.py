@@ -132,10 +132,11 @@ class Series:
     def _move(self, source: Folder, step: int) -> None:
         # `source` is complete throughout, so `recover` can finish the move from any point.
         target, is_local = self.folder_of(step), self.root.is_local
-        if not _is_of_another(_state_in(target) or {}, _state_in(source) or {}):
-            remove_checkpoint(target)
-        if is_local and os.path.lexists(target.inner) and (target.is_link or not os.path.isdir(target.inner)):
-            set_aside(self.root, [name_of(step)])
+        is_no_folder = is_local and (target.is_link or os.path.isfile(target.inner))
+        if is_no_folder or _is_of_another(_state_in(target) or {}, _state_in(source) or {}):
+            files = (f"{name_of(step)}/{name}" for name in files_in(target))
+            set_aside(self.root, [name_of(step)] if is_local else list(files))
+        remove_checkpoint(target)
         if is_local and not target.names():
             os.rename(source.inner, target.inner)
             self.root.sync()

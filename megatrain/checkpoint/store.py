@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.lease import Lease, read_owner
@@ -45,6 +46,7 @@ class CheckpointStore:
     def __init__(self, config: CheckpointConfig, output_dir: str, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         self._root = Folder.at(config.dir) if config.dir else Folder.at(output_dir) / "checkpoints"
+        self._run_folder = Path(output_dir)
         self._series = Series(self._root)
         self._retention = Retention(self._series, config)
         self._lease = Lease(self._root)
@@ -54,6 +56,9 @@ class CheckpointStore:
 
     def path_of(self, step: int) -> str:
         return self._series.folder_of(step).path
+
+    def open(self, step: int) -> Checkpoint:
+        return Checkpoint(self._series.folder_of(step), self._ranks.is_first, self._run_folder)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.path == self.path_of(checkpoint.state["progress"]["step"])
@@ -162,7 +167,7 @@ class CheckpointStore:
         checkpoint, fault = None, None
         with self._ranks.patiently():
             try:
-                checkpoint = Checkpoint(self._series.folder_of(step), checks_lengths=self._ranks.is_first)
+                checkpoint = self.open(step)
             except DamagedCheckpoint as damage:
                 fault = damage.fault
         fault = next(filter(None, self._ranks.gather(fault)), None)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from megatrain.building.build import build, language_spec, meta_model
 from megatrain.building.carrying import Carried, carry
+from megatrain.building.locations import START
+from megatrain.building.origins import Origins
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
@@ -277,6 +279,8 @@ class LanguageTask(Task):
         start.source.fetch_together(world, bool(not setup.resumed or config.lora.rank or self.uses_reference))
         for each in self._frozen_starts.values():
             each.source.fetch_together(world)
+        origins = self._origins = Origins(setup.folder, setup.resumed, world)
+        origins.enter(START, start.source)
         with world.together():
             start.prepare_run(setup.resumed, self.longest_sequence, self.scalar_head)
             start.check_path_with_images(setup.mesh.device)
@@ -286,8 +290,7 @@ class LanguageTask(Task):
             model["tower"] = config.images.tower
         base = None
         if config.lora.rank or self.uses_reference:
-            if setup.folder:
-                start.source = start.source.kept_in(setup.folder.path / "base", world)
+            start.source = origins.keep(START, start.source, "base")
             with world.together():
                 base = start.source.record()
             model["frozen weights"] = (
@@ -303,8 +306,9 @@ class LanguageTask(Task):
             model["lora"] = {key: value for key, value in model["lora"].items() if value is not False}
         if config.model.quantize and base:
             model["quantize"] = base["quantize"] = config.model.quantize
-        with world.together():
-            model |= {name: each.source.fingerprint() for name, each in self._frozen_starts.items()}
+        for name, each in self._frozen_starts.items():
+            model[name] = origins.enter(name, each.source).fingerprint
+            each.source = origins.keep(name, each.source, "teacher")
         data = {
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             **(start.chat.fingerprint if start.chat else {}),
@@ -312,7 +316,8 @@ class LanguageTask(Task):
         }
         carried = carry(start, self.model, setup) if setup.folder else Carried({}, {})
         base, reference = (base, None) if config.lora.rank else (None, base)
-        return Identity(model, data, carried.files | files, base, reference, tensors=carried.tensors)
+        files = carried.files | files
+        return Identity(model, data, files, base, reference, origins.state(), tensors=carried.tensors)
 
     def build_model_spec(self, setup: Setup) -> ModelSpec:
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.

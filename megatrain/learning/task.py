@@ -59,6 +59,8 @@ class Identity:
     """Where the frozen weights are, if the checkpoint leaves some out."""
     reference: dict[str, Any] | None = None
     """Where the reference model's weights are, if it has its own."""
+    origins: dict[str, Any] = field(default_factory=dict)
+    """The models that the run started from or keeps frozen, by the setting that names each."""
     spec: ModelSpec | None = None
     """The task's model, if it had to be constructed to be described."""
     tensors: dict[str, Shard] = field(default_factory=dict)

@@ -147,6 +147,11 @@ class RunFolder:
     def is_half_moved(self) -> bool:
         return (self.path / _MOVING).is_dir()
 
+    def earlier_runs(self) -> list[Path]:
+        """The runs that were set aside, newest first."""
+        numbered = [path for path in self.path.glob("earlier_*") if path.name[8:].isdecimal()]
+        return [self.path / _MOVING, *sorted(numbered, key=lambda path: -int(path.name[8:]))]
+
     def set_earlier_run_aside(self) -> Path | None:
         """Move what the run wrote into a run folder of its own. Called again, it finishes after a kill."""
         if not (self.is_half_moved() or self.has_run() or (self.path / "checkpoints/latest").exists()):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from megatrain.building.locations import configured
+from megatrain.building.locations import configured, relocate
 from megatrain.building.setup import Setup
 from megatrain.checkpoint.export import export_together
 from megatrain.checkpoint.older import adopt_older_run
@@ -29,7 +30,6 @@ from megatrain.errors import UserError, in_lines
 from megatrain.health.failure import memory_advice, record_failure
 from megatrain.health.stopping import STOP_FILE, StopWatcher
 from megatrain.health.watchdog import Watchdog
-from megatrain.io.storage import Folder
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.learning.hooks import call_hooks
 from megatrain.learning.language_task import LanguageTask
@@ -196,6 +196,9 @@ class _Run:
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
         checkpoint = find_start(config, self._store, self._ranks)
+        if relocate(config, self._ranks):  # It starts from its own folder's result, which is now set aside.
+            with self._ranks.patiently():
+                self._task.configure_run(config)
         setup = Runtime.of(config, self._mesh, self._folder, checkpoint)
         is_own = checkpoint is not None and self._store.holds(checkpoint)
         self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, checkpoint if is_own else None))
@@ -301,7 +304,8 @@ class _Run:
         intake.on_meeting = self._watchdog.met
         evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
         reporter = Reporter(runtime, state, self._folder, self._task)
-        constants = {"layout": layout, "run": self._run_id, "kernels": runtime.kernels.chosen}
+        constants = {"layout": layout, "kernels": runtime.kernels.chosen}
+        constants |= {"run": self._run_id, "folder": os.path.abspath(self._folder.path)}
         saver = Saver(config, self._store, state, learners, identity, constants, best)
         return Loop(
             config,
@@ -344,7 +348,7 @@ class _Run:
         self._owns_status, model = True, self._config.model
 
         def open_weights() -> ModelWeights:
-            checkpoint = Checkpoint(Folder.at(self._store.path_of(step)), checks_lengths=ranks.is_first)
+            checkpoint = self._store.open(step)
             return ModelWeights.of(checkpoint, model.trust_remote_code, model.allow_pickle)
 
         def conclude() -> None:

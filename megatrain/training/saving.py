@@ -66,6 +66,7 @@ class Saver:
         state |= {
             "stage": self._identity.model["stage"],
             "model": self._identity.model,
+            "origins": self._identity.origins,
             "base": self._identity.base,
             "reference": self._identity.reference,
             **self._constants,

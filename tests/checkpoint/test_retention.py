@@ -1,4 +1,8 @@
+import pytest
+
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.io import owned
+from megatrain.io.storage import Folder
 from tests.checkpoint.saving import assert_holds, names_in, save_steps, start_save, steps_in, store_at
 
 
@@ -57,3 +61,38 @@ def test_pruning_leaves_what_the_user_put_there_or_linked(tmp_path):
     save_steps(run, [2], keep=1)
     assert names_in(run) == ["latest", "step_000001", "step_000001.mine", "step_000002"]
     assert_holds(Checkpoint.open(tmp_path / "elsewhere"), 1)
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"], ids=["on disk", "on object storage"])
+def test_a_users_files_in_and_among_checkpoints_are_kept(tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(owned, "_SMALL_BYTES", 0)
+    root = Folder.at(f"{scheme}{tmp_path}/run")
+    save_steps(root.path, [1, 2], keep=None)
+    edited = root.read("step_000002/rank_00000_0.safetensors")[::-1]
+    mine = {"step_000001/model/notes.txt": b"1", "step_000002/rank_00000_0.safetensors": edited}
+    in_the_way = {"step_000003/state.json": b"3", "latest": b"global_step100", ".owner": b"me"}
+    for name, content in (mine | in_the_way | {"step_000003/notes.txt": b"2"}).items():
+        root.write(name, [content])
+    save_steps(root.path, [3], keep=1)
+    assert_holds(Checkpoint.open(root.path), 3)
+    save_steps(root.path, [4], keep=1)
+    left = {name: root.read(name) for name in root.sizes() if not name.startswith(("step_000004", "latest"))}
+    assert left == mine | {
+        "step_000003/notes.txt": b"2",
+        "step_000003/kept_1/state.json": b"3",
+        "kept_1/.owner": b"me",
+        "kept_2/latest": b"global_step100",
+    }
+
+
+def test_a_checkpoint_that_another_run_or_command_wrote_is_neither_pruned_nor_replaced(tmp_path):
+    with store_at(tmp_path, keep=None) as store:
+        start_save(store, 1, run="other")
+        start_save(store, 2, averaged=[])
+        start_save(store, 3, run="other")
+    with store_at(tmp_path, keep=1) as store:
+        start_save(store, 3, seed=7, run="own")
+    for step in (1, 2):
+        assert_holds(Checkpoint.open(tmp_path / f"step_00000{step}"), step)
+    assert_holds(Checkpoint.open(tmp_path / "kept_1/step_000003"), 3)
+    assert_holds(Checkpoint.open(tmp_path), 7)

@@ -36,9 +36,9 @@ class RewardModel:
         self._path = path
         self._settings = ModelConfig(**config.model.model_dump(include={"trust_remote_code", "allow_pickle"}))
         with named_by("rl.reward"):
-            self._source = ModelSource(path, self._settings)
-            self._architecture = self._source.architecture()
-            self._tokenizer = self._source.tokenizer()
+            self.source = ModelSource(path, self._settings)
+            self._architecture = self.source.architecture()
+            self._tokenizer = self.source.tokenizer()
         if not is_classifier(self._architecture) or self._architecture.num_labels != 1:
             raise UserError(
                 f"rl.reward: {path} is not a sequence classifier with one output; "
@@ -57,10 +57,10 @@ class RewardModel:
         """Collective. The model is sharded like the policy."""
         self._model, self._mesh, self._limits = self._meta_model(), runtime.mesh, runtime.limits
         with runtime.mesh.world.together():
-            if not self._source.has_weights:
+            if not self.source.has_weights:
                 raise UserError(f"rl.reward: {self._path} has no weights; name a trained reward model")
         weights = StartingWeights.of(
-            self._model, self._source, self._meta_model, runtime.config, runtime.mesh.device, "rl.reward"
+            self._model, self.source, self._meta_model, runtime.config, runtime.mesh.device, "rl.reward"
         )
         self._engine = build(
             ModelSpec(self._model, find_blocks(self._model.base_model), weights), runtime

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from transformers.trainer_callback import TrainerState
 
+from megatrain.building.origins import Origins
 from megatrain.config.rl import RewardConfig
 from megatrain.config.schema import Config
 from megatrain.errors import UserError
@@ -62,6 +63,12 @@ class Rewards:
                 )
             self._weights[_ENVIRONMENT] = 1.0
         self._max_steps = config.train.max_steps or 0
+
+    def keep_models(self, origins: Origins) -> None:
+        """Collective. A resume may name another reward model, as it may name another function."""
+        for name, model in self._models.items():
+            origins.enter(setting := f"rl.reward {name}", model.source, may_change=True)
+            model.source = origins.keep(setting, model.source, "reward_model")
 
     def start(self, runtime: Runtime) -> None:
         self._mesh = runtime.mesh
