@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 
+from megatrain.checkpoint.older import kernels_in
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.ds_config import DEFAULT_DS_CONFIG, load_ds_config, offloads
 from megatrain.config.schema import Config
@@ -51,7 +52,7 @@ class Setup:
         if is_offloaded and torchrun_chose_one_thread():
             torch.set_num_threads(max(1, core_count() // mesh.local_size))
         settings = EngineSettings(mesh, precision, config.optim.clip or 0.0, config.fsdp, ds_config)
-        earlier = (resumed.state.get("kernels") or {}) if resumed else {}
+        earlier = kernels_in(resumed.state) if resumed else {}
         kernels = Kernels(config.kernels, mesh.device, mesh.world, earlier, fields.get("has_values", True))
         return cls(config, mesh, precision, settings, kernels, folder, resumed, **fields)
 

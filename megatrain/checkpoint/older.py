@@ -80,3 +80,10 @@ def _is_local(path: str) -> bool:
 
 def _id_from(config: Mapping[str, Any]) -> str:
     return f"in {config.get('output_dir')}"
+
+
+def kernels_in(state: Mapping[str, Any]) -> dict[str, str]:
+    """A checkpoint's choices of kernels. An older run made none, and its float8 had only one recipe."""
+    if "kernels" not in state and state.get("config", {}).get("model", {}).get("float8"):
+        return {"float8": "rowwise", "float8 experts": "bf16"}
+    return state.get("kernels", {})

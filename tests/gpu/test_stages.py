@@ -4,9 +4,9 @@ import pytest
 
 from tests.examples.test_examples import EXAMPLES
 from tests.gpu.runs import BF16, GPU, assert_within_rounding, installed, run_on_gpu, train_on_gpu
+from tests.learning import custom_runs
 from tests.runs import FSDP, ZERO, column, settings_for
 from tests.tasks.test_tuning import LORA, STEADY, plain_run
-from tests.training import custom_runs
 
 pytestmark = pytest.mark.gpu
 
