@@ -1,7 +1,6 @@
 """The tensors and files that a run takes along from its source, to give them back in its result."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from megatrain.building.setup import Setup
@@ -9,7 +8,6 @@ from megatrain.building.start import StartingModel
 from megatrain.checkpoint import carried
 from megatrain.data.images.processor import TEMPLATE_FILE, template_in
 from megatrain.distributed.shards import Shard
-from megatrain.errors import UserError
 from megatrain.models.hf.file_layout import FileLayout
 
 
@@ -43,12 +41,10 @@ def carry(start: StartingModel, meta_model: Callable[[], Any], setup: Setup) -> 
 
 
 def _still_true(files: dict[str, bytes], start: StartingModel) -> dict[str, bytes]:
-    """Without those that a loader would let overrule the run's own tokenizer or template."""
+    """The files, without those that a loader would let overrule the run's own tokenizer or template."""
     if start.config.model.from_scratch:  # A model card or a licence would be that of other weights.
         return {name: data for name, data in files.items() if name.endswith(".py")}
-    ours, theirs = start.tokenizer, None
-    with suppress(UserError):
-        theirs = start.source.tokenizer()
+    ours, theirs = start.tokenizer, start.source_tokenizer
     outdated = ["chat_template.jinja", "additional_chat_templates/*"]
     if theirs is None or not theirs.get_vocab().items() <= ours.get_vocab().items():
         outdated += carried.VOCABULARY_FILES

@@ -67,7 +67,7 @@ def require_fitting_settings(start: StartingModel, scalar_head: bool = False) ->
         )
     if settings.overrides:
         model = start.construct(scalar_head)
-        stored = start.source._stored_architecture()
+        stored = start.source.stored_architecture()
         for key, advice in _without_effect(settings.overrides, stored, start.architecture, model):
             raise UserError(f"model.overrides: {key} has no effect on a {type(model).__name__}; {advice}")
 

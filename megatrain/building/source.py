@@ -168,13 +168,14 @@ class ModelSource:
         return ModelSource(path, self._settings.model_copy(update={"revision": revision}), with_adapter=False)
 
     def architecture(self) -> PreTrainedConfig:
-        """Of the model that `read` gives, with `model.overrides`."""
-        config = self._stored_architecture()
+        """The config of the model that `read` gives, with `model.overrides`."""
+        config = self.stored_architecture()
         if self._adapter and is_tied(config) and self._merge.is_untied:
             set_tied(config, False)
         return with_overrides(config, self._settings.overrides)
 
-    def _stored_architecture(self) -> PreTrainedConfig:
+    def stored_architecture(self) -> PreTrainedConfig:
+        """The config before `model.overrides`."""
         trusted = self._settings.trust_remote_code
         trained = self._trained_config
         place = (str(trained), None) if trained else self._place_of("config.json")
@@ -205,7 +206,7 @@ class ModelSource:
     def _merge(self) -> Merge:
         assert self._adapter is not None
         return Merge(
-            self._adapter, meta_model_of(self._stored_architecture(), self._settings.trust_remote_code)
+            self._adapter, meta_model_of(self.stored_architecture(), self._settings.trust_remote_code)
         )
 
     @cached_property
@@ -236,7 +237,7 @@ class ModelSource:
         """The keys of the parts that `model.overrides` has taken out, such as the last layers."""
         if not self._settings.overrides:
             return set()
-        whole = meta_model_of(self._stored_architecture(), self._settings.trust_remote_code)
+        whole = meta_model_of(self.stored_architecture(), self._settings.trust_remote_code)
         before, after = (
             {key for route in find_routes(each, keys) if route.names for key in route.keys}
             for each in (whole, meta_model)
@@ -254,7 +255,7 @@ class ModelSource:
         return files | own
 
     def fill(self, meta_model: PreTrainedModel, shards: Mapping[str, Shard]) -> list[str]:
-        """Reads just the shards' bytes of those tensors that a checkpoint has as they are; names them."""
+        """It reads the shards' own bytes where a checkpoint has the tensor as it is, and names those."""
         if self.checkpoint is None or self._adapter or not self.has_weights:
             return []
         stored, weights = self.checkpoint, self._whole_model()
@@ -279,9 +280,9 @@ class ModelSource:
                 self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
             )
         if self._adapter:
-            files = {"config.json": self._stored_architecture().to_json_string().encode()}
+            files = {"config.json": self.stored_architecture().to_json_string().encode()}
             return ModelWeights.merged(self._merge, self.files, files)
-        model = meta_model_of(config := self._stored_architecture(), self._settings.trust_remote_code)
+        model = meta_model_of(config := self.stored_architecture(), self._settings.trust_remote_code)
         return ModelWeights.in_files(model, self.files, {"config.json": config.to_json_string().encode()})
 
     @property
@@ -345,7 +346,7 @@ class ModelSource:
             return ModelSource(str(folder), self._settings) if is_kept else self
 
     def _copy_files(self, folder: Path) -> None:
-        """Not as hard links, through which an edit of the original would reach the copy."""
+        """It makes no hard links, through which an edit of the original would reach the copy."""
 
         def others(parent: str, names: list[str]) -> list[str]:
             paths = [Path(parent, name) for name in names if Path(parent, name) not in self.files]
@@ -377,7 +378,7 @@ class ModelSource:
         return {name: path.read_bytes() for name, path in found.items() if path}
 
     def fingerprint(self) -> str:
-        """Of all its weights, wherever they lie."""
+        """A digest of its weights, which is the same wherever they lie."""
         if self.checkpoint:
             # Not of the manifest's bytes, which a newer format would write otherwise.
             files = sorted(self.checkpoint.manifest.files.items())
@@ -426,6 +427,6 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _is_missing_folder(path: str) -> bool:
-    """As opposed to a hub id, which is `name` or `owner/name`."""
+    """Whether it names a folder that isn't there, and not a hub id, which is `name` or `owner/name`."""
     looks_local = path.startswith((".", "/")) or path.count("/") > 1 or os.path.isdir(path.partition("/")[0])
     return looks_local and "://" not in path and not os.path.exists(path)

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from megatrain.building.build import build, language_spec, meta_model
 from megatrain.building.carrying import Carried, carry
+from megatrain.building.checks import require_fitting_settings, require_weights
 from megatrain.building.locations import START
 from megatrain.building.origins import Origins
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import Config
 from megatrain.config.stages import NO_Z_LOSS, STAGES, Stage
 from megatrain.data.batch import BadRecord, Encoded, Record, TokenRow
@@ -279,6 +281,8 @@ class LanguageTask(Task):
         start.source.fetch_together(world, bool(not setup.resumed or config.lora.rank or self.uses_reference))
         for each in self._frozen_starts.values():
             each.source.fetch_together(world)
+        with world.together():
+            self._check_start(setup.resumed)
         origins = self._origins = Origins(setup.folder, setup.resumed, world)
         origins.enter(START, start.source)
         with world.together():
@@ -319,6 +323,13 @@ class LanguageTask(Task):
         files = carried.files | files
         return Identity(model, data, files, base, reference, origins.state(), tensors=carried.tensors)
 
+    def _check_start(self, resumed: Checkpoint | None) -> None:
+        # An imported checkpoint brings the trained weights, but not a reference's.
+        if resumed is None or (self.uses_reference and "config" not in resumed.state):
+            require_weights(self.start, pretrains=self.describe_stage() is STAGES["pretrain"])
+        if resumed is None:
+            require_fitting_settings(self.start, self.scalar_head)
+
     def build_model_spec(self, setup: Setup) -> ModelSpec:
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.
         changed = type(self).model is not LanguageTask.model
@@ -342,8 +353,8 @@ class LanguageTask(Task):
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         with runtime.mesh.world.together():
-            for name in (name for name, each in self._frozen_starts.items() if not each.source.has_weights):
-                raise UserError(f"{name}: {self.frozen_models()[name]} has no weights; name a trained model")
+            for start in self._frozen_starts.values():
+                require_weights(start)
             if self.config.parallel.expert > 1:
                 _require_experts([self.start, *self._frozen_starts.values()])
         learner = runtime.learner(self, stage=self.describe_stage())
