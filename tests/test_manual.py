@@ -92,7 +92,7 @@ def test_the_configuration_page_is_what_the_schema_says():
 def test_every_link_leads_somewhere_and_every_page_and_command_is_listed():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            text = (page.parent / target if target else page).read_text()
+            text = (page.parent / target if target else page).read_text(errors="replace")  # Or a picture.
             headings = [
                 re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"(?m)^#+ .*", text)
             ]
