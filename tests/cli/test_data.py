@@ -101,10 +101,9 @@ def test_stats_gives_the_shares_truncated_and_supervised(command):
     assert "share truncated      25.0%" in printed and f"share supervised     {supervised:.1%}" in printed
 
 
-def test_losses_and_unused_fields_are_warned_of_once(command, caplog):
+def test_allowed_losses_are_counted_and_unused_fields_are_warned_of_once(command, caplog):
     record = {"instruction": "q", "output": "a", "category": "trivia", "tools": [{"name": "book_room"}]}
-    summary = json.loads(command("stats sft --json", jsonl([record] * 3)).out)
+    summary = json.loads(command("stats sft --json --chat.allow_dropped [tools]", jsonl([record] * 3)).out)
     assert (summary["events"], summary["unused_fields"]) == ({"tools_dropped": 3}, ["category"])
-    lost, unused = caplog.messages
-    assert "chat.template" in lost and "tools_dropped" in lost
+    (unused,) = caplog.messages
     assert "`category`" in unused and "data.fields" in unused
