@@ -33,10 +33,10 @@ def idle_shares(loads_LX: NDArray[np.int64]) -> NDArray[np.float64]:
 
 class Balancer:
     @classmethod
-    def of(cls, model: Any, stage: Stage, setup: Setup) -> "Balancer | None":
+    def of(cls, model: Any, stage: Stage, setup: Setup, is_random: bool = False) -> "Balancer | None":
         """The balancer of a meta model that no engine has taken yet, or None if it has no router."""
         if mixtures := [each for each in find_mixtures(model) if each.router is not None]:
-            return cls(model, mixtures, stage, setup)
+            return cls(model, mixtures, stage, setup, is_random)
         if setup.folder and setup.config.moe != MoeConfig():
             raise UserError(f"moe: {type(model).__name__} has no routed experts that these settings act on")
         if setup.folder and has_routers(model):
@@ -46,14 +46,18 @@ class Balancer:
             )
         return None
 
-    def __init__(self, model: Any, mixtures: list[Mixture], stage: Stage, setup: Setup) -> None:
+    def __init__(
+        self, model: Any, mixtures: list[Mixture], stage: Stage, setup: Setup, is_random: bool
+    ) -> None:
         self._mixtures, self._setup, self._config = mixtures, setup, setup.config.moe
         self._resumed = setup.resumed.state if setup.resumed else {}
         self._has_bias = all(each.bias for each in mixtures)
         self._can_add_loss = "moe.z_loss" not in stage.refused
         own_weight, config = own_balancing_weight(model), self._config
         self.rule: Rule = (
-            self._automatic(model, stage, own_weight) if config.balance == "auto" else config.balance
+            self._automatic(model, stage, own_weight, is_random)
+            if config.balance == "auto"
+            else config.balance
         )
         self._weight = config.loss_weight or own_weight or _USUAL_WEIGHT
         self.routing = Routing(mixtures, self.rule, self._weight, config.z_loss, setup.mesh.device)
@@ -74,16 +78,16 @@ class Balancer:
                     own_weight,
                 )
 
-    def _automatic(self, model: Any, stage: Stage, own_weight: float) -> Rule:
+    def _automatic(self, model: Any, stage: Stage, own_weight: float, is_random: bool) -> Rule:
         if rule := self._resumed.get("moe", {}).get("rule"):
             return rule
         if "config" in self._resumed:  # The run began before checkpoints recorded the rule.
             return "row" if own_weight and self._can_add_loss else "none"
         if stage.name == "pretrain" and self._has_bias and not self._setup.config.lora.rank:
             return "bias"
-        # Pretraining collapses without a rule, so only a weight of 0 in the config turns it off.
+        # A random router collapses without a rule, so only a weight of 0 in the config turns it off.
         is_off = getattr(model.config.get_text_config(), "router_aux_loss_coef", None) == 0
-        is_needed = stage.name == "pretrain" and not (self._has_bias or is_off)
+        is_needed = is_random and not is_off
         return "batch" if self._can_add_loss and (own_weight or is_needed) else "none"
 
     def _check_rule(self, model: str, stage: Stage) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from megatrain.building.build import build
 from megatrain.building.setup import Setup
+from megatrain.building.weights import StartingWeights
 from megatrain.config.stages import Stage
 from megatrain.learning.balancing import Balancer
 from megatrain.learning.learner import AUTO_TOKENS, Learner, MicroBatchLimits, Own
@@ -35,7 +36,8 @@ class Runtime(Setup):
         """
         with self.mesh.world.together():
             spec = self.specs.get(id(task)) or task.build_model_spec(self)
-        balancer = Balancer.of(spec.module, stage, self) if stage else None
+        is_random = isinstance(spec.weights, StartingWeights) and not spec.weights.source.has_weights
+        balancer = Balancer.of(spec.module, stage, self, is_random) if stage else None
         return Learner(task, build(spec, self, lr_scale), self, self.limits, balancer)
 
     def samples_are_due(self, before: Progress, after: Progress) -> bool:

@@ -179,18 +179,22 @@ def test_the_z_loss_is_of_the_logits_whatever_a_router_returns(name, changes, sc
 @pytest.mark.parametrize(
     ("name", "coefficient", "expected"),
     [
-        ("mixtral", 0.001, ["batch", "batch", "none"]),
-        ("mixtral", 0.0, ["none", "none", "none"]),
-        ("deepseek_v2", None, ["batch", "none", "none"]),
-        ("deepseek_v3", None, ["bias", "none", "none"]),
+        ("mixtral", 0.001, ["batch", "batch", "batch", "none"]),
+        ("mixtral", 0.0, ["none", "none", "none", "none"]),
+        ("deepseek_v2", None, ["batch", "none", "none", "none"]),
+        ("deepseek_v3", None, ["bias", "bias", "none", "none"]),
     ],
 )
-def test_the_automatic_rule_leaves_no_pretraining_unbalanced(name, coefficient, expected):
+def test_the_automatic_rule_follows_the_model_the_stage_and_a_random_start(name, coefficient, expected):
     config = shrunken_config(name)
     config.update({} if coefficient is None else {"router_aux_loss_coef": coefficient})
     setup = SimpleNamespace(folder=None, resumed=None, config=Config(), mesh=Mesh(torch.device("cpu")))
-    stages = (load_task(stage).describe_stage() for stage in ("pretrain", "sft", "dpo"))
-    assert [balancing.Balancer.of(build_model(config), stage, setup).rule for stage in stages] == expected
+    runs = [("pretrain", True), ("pretrain", False), ("sft", False), ("dpo", False)]
+    stages = [(load_task(stage).describe_stage(), is_random) for stage, is_random in runs]
+    found = [
+        balancing.Balancer.of(build_model(config), stage, setup, is_random) for stage, is_random in stages
+    ]
+    assert [each.rule for each in found] == expected
 
 
 def test_a_token_that_skips_the_experts_counts_for_none():
