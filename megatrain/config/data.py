@@ -63,7 +63,7 @@ class SourceConfig(Section):
     format: Format | None = None
     """The files' format, where their names don't tell it."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
-    """The text encoding, where it is not UTF-8, UTF-16 or UTF-32."""
+    """The text encoding, where it is not UTF-8 and no byte order mark tells it."""
     separator: Text | None = None
     """What ends a document in plain text, or a cell in CSV."""
     dtype: Literal["uint16", "int32", "uint32", "int64"] | None = None
@@ -128,6 +128,8 @@ class DataConfig(Section):
     """Sources to evaluate on, or named sets as `{name: sources}`."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of training records to evaluate on instead, chosen by a hash of their content."""
+    train_on_eval: bool = False
+    """Also train on the files and records that `eval` has, as when checking that a model can overfit."""
     fields: dict[str, str] = Field(default_factory=dict)
     """Your names for the fields that a stage reads, such as `{text: content}`."""
     template: Template = None
@@ -146,12 +148,19 @@ class DataConfig(Section):
     """Streams that pretraining packs rows from in turn; the first batch's size by default."""
     max_bad_rows: NonNegativeInt = 0
     """Bad rows to skip and report before the run stops."""
+    max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The share of the records that may be left out, as for being too long, before the run stops."""
     workers: PositiveInt = 2
     """Threads on each rank that parse, transform and tokenize."""
     processes: bool = False
     """Run the transform in `workers` processes, which helps when it is slow Python."""
     queue_size: PositiveInt = 4
     """Batches that each rank prepares ahead."""
+
+    @property
+    def eval_by_name(self) -> dict[str, Sources]:
+        """A lone set without a name is called ""."""
+        return self.eval if isinstance(self.eval, dict) else {} if self.eval is None else {"": self.eval}
 
     @model_validator(mode="after")
     def _some_source_always_has_weight(self) -> Self:

@@ -11,18 +11,23 @@ import numpy as np
 from megatrain.config.data import DataConfig, listed
 from megatrain.config.durations import EPOCH
 from megatrain.data.fingerprint import Sampled, sampled_parts, source_settings
-from megatrain.data.formats.part import Part
+from megatrain.data.formats.copied import copied_spans
+from megatrain.data.formats.part import Extent, Part, all_items
 from megatrain.data.formats.text_file import WholeText
 from megatrain.data.formats.token_file import TokenFile
 from megatrain.data.sources.source import Source, open_sources
 from megatrain.data.stream import layout
+from megatrain.data.stream.windows import ITEM_OVERHEAD_BYTES
+from megatrain.errors import UserError
 from megatrain.io.integer_table import Table, pack_table, unpack_table
 
 logger = logging.getLogger(__name__)
 
 Units = int | str
 """The size of a file that is one unit, or a packed table of each unit's start, stop and size."""
-_LEAST_UNITS_TO_MIX = 4
+_LEAST_UNITS_TO_MIX = 8
+MOST_COPIED_BYTES = 64 << 30
+"""The stored size of all files that are copied to be shuffled. The sources share it equally."""
 
 
 class Entry(NamedTuple):
@@ -32,6 +37,8 @@ class Entry(NamedTuple):
     units: Units
     record_units: Units | None = None
     """Where a stream of whole records cuts it otherwise than pretraining does."""
+    is_copied: bool = False
+    """Its units are those of a `CopiedPart`."""
 
     def table(self, packed: bool) -> Table:
         units = self.units if packed or self.record_units is None else self.record_units
@@ -43,7 +50,7 @@ class FileSet:
     """Files that are shuffled together: a source as it was at first, or those that joined it at one time."""
 
     source: int | None
-    """None once the source is gone. Its place is kept, in case it comes back."""
+    """None if it has no file to train on, or once it is gone. Its place is kept, in case it comes back."""
     settings: dict[str, Any]
     entries: list[Entry]
     source_count: int
@@ -71,10 +78,6 @@ class Catalog:
 
     def describes(self, data: DataConfig) -> bool:
         return self.paths == paths_of(data)
-
-    def serving(self, data: DataConfig) -> "Catalog":
-        """For the same files, wherever they are now."""
-        return replace(self, paths=paths_of(data))
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"file_sets": [vars(each) for each in self.file_sets]}
@@ -109,17 +112,42 @@ class Cataloguer:
         self._as_records = open_sources(data, packed=False) if cut_otherwise else sources
 
     def catalog(self) -> Catalog:
-        worths = worths_of(source.size * source.config.repeat for source in self.sources)
-        file_sets = [replace(self.file_set(index), worth=worth) for index, worth in enumerate(worths)]
+        file_sets = [self.file_set(index) for index in range(len(self.sources))]
+        if not any(each.entries for each in file_sets):
+            raise UserError(
+                "every file of data.train is in data.eval, and evaluation data isn't trained on. Give "
+                "data.eval other files, use data.held_out, or set data.train_on_eval: true"
+            )
+        worths = worths_of(sum(max(1, e.file.size) for e in each.entries) * each.repeat for each in file_sets)
+        file_sets = [replace(each, worth=worth) for each, worth in zip(file_sets, worths, strict=True)]
         return Catalog(self.order, file_sets, paths=paths_of(self.data))
+
+    def refreshed(self, catalog: Catalog) -> Catalog:
+        """A catalog of these same files, with their present paths, hashes and versions."""
+        files = [sampled_parts(source) for source in self.sources]
+
+        def fresh(file_set: FileSet) -> FileSet:
+            if (index := file_set.source) is None:
+                return file_set
+            entries = [
+                e if e.part is None else e._replace(file=files[index][e.part]) for e in file_set.entries
+            ]
+            return replace(file_set, entries=entries)
+
+        return replace(catalog, file_sets=list(map(fresh, catalog.file_sets)), paths=paths_of(self.data))
 
     def file_set(self, index: int, parts: list[int] | None = None) -> FileSet:
         source, count = self.sources[index], len(self.sources)
         files = sampled_parts(source, self._samples)
-        parts = list(range(len(files))) if parts is None else parts
+        if parts is None:
+            parts = [part for part in range(len(files)) if self.order < 3 or part not in source.evaluated]
         unit_bytes = self.unit_bytes([files[part].size for part in parts], count)
         entries = [self.entry(index, part, files[part], unit_bytes) for part in parts]
-        return FileSet(index, self.settings(index), entries, count, EPOCH, source.config.repeat)
+        if self.data.shuffle and self.order >= 3 and entries:
+            entries = self._without_large_units(index, entries)
+        return FileSet(
+            index if entries else None, self.settings(index), entries, count, EPOCH, source.config.repeat
+        )
 
     def settings(self, index: int) -> dict[str, Any]:
         return source_settings(self.sources[index], self.data)
@@ -133,27 +161,49 @@ class Cataloguer:
         other = _units(whole, unit_bytes) if isinstance(whole, WholeText | TokenFile) else units
         return Entry(file, part, units, None if other == units else other)
 
-    def warn_of_large_units(self, catalog: Catalog) -> None:
-        for file_set in catalog.file_sets if self.data.shuffle else ():
-            if file_set.source is None:
-                continue
-            units = file_set.units(packed=True)
-            part, *_, size = units[units[:, 3].argmax()].tolist()
-            if (
-                part >= 0
-                and size > 2 * layout.WINDOW_BYTES
-                and _LEAST_UNITS_TO_MIX * size > units[:, 3].sum()
-            ):
-                logger.warning(
-                    "%s (%d MB) can only be read in order, so its records are shuffled within %d MB at a "
-                    "time. If it is sorted, the run trains topic by topic: split it into 32 files or "
-                    "more, or store it as plain JSON lines.",
-                    *(self.sources[file_set.source].parts[part].name, size >> 20, layout.WINDOW_BYTES >> 20),
-                )
+    def _without_large_units(self, index: int, entries: list[Entry]) -> list[Entry]:
+        """A unit is read in order. One that outlasts a window is cut up, unless many such are mixed."""
+        budget, room = (
+            layout.window_budget(len(self.sources), self.order),
+            MOST_COPIED_BYTES // len(self.sources),
+        )
+        tables = [entry.table(packed=True) for entry in entries]
+        sizes = np.concatenate(tables)[:, 2]
+        least = sizes.sum() / layout.MOST_FILES_TO_CUT
+        if np.count_nonzero(sizes > least) >= _LEAST_UNITS_TO_MIX:
+            least = sizes.sum() / _LEAST_UNITS_TO_MIX
+        found = []
+        for entry, table in zip(entries, tables, strict=True):
+            part, size = self.sources[index].parts[entry.part or 0], int(table[:, 2].max())
+            if size > least and _outlasts(part, size, budget):
+                if part.seekable and len(table) == 1 and len(part.spans(layout.UNIT_BYTES)) > 1:
+                    unit_bytes = layout.unit_bytes([part.size], len(self.sources), self.order)
+                    entry = self.entry(index, entry.part or 0, entry.file, unit_bytes)
+                elif (room := room - part.size) >= 0:
+                    units = _packed(copied_spans(part.size, layout.copy_units(part.size)))
+                    entry = Entry(entry.file, entry.part, units, is_copied=True)
+                else:
+                    logger.warning(
+                        "%s can only be read in order and is too large to copy, so it is shuffled %d MB at "
+                        "a time. If it is sorted, split it into 32 files or store it as plain JSON lines.",
+                        *(part.name, budget >> 20),
+                    )
+            found.append(entry)
+        return found
+
+
+def _outlasts(part: Part, unit_size: int, budget: int) -> bool:
+    """Whether a unit of this stored size holds more than a window. An archive is read that far to see."""
+    if unit_size > budget or part.seekable:
+        return unit_size > budget
+    sizes = accumulate(item.size + ITEM_OVERHEAD_BYTES for item in all_items(part))
+    return any(size * unit_size > budget * part.size for size in sizes)
 
 
 def _units(part: Part, unit_bytes: int | None) -> Units:
     spans = [] if unit_bytes is None else part.spans(unit_bytes)
-    if not spans or spans == [(0, None, part.size)]:
-        return part.size
+    return part.size if not spans or spans == [(0, None, part.size)] else _packed(spans)
+
+
+def _packed(spans: list[Extent]) -> str:
     return pack_table([(start, -1 if stop is None else stop, size) for start, stop, size in spans])

@@ -64,7 +64,7 @@ def unused_fields(record: Record, read: Collection[str], texts: Collection[str])
     return {
         f"{_UNUSED}{name}": 1
         for name, value in record.items()
-        if name not in read and _is_left_out(name, value, texts)
+        if name not in read and str(name).lower() not in read and _is_left_out(name, value, texts)
     }
 
 

@@ -1,21 +1,30 @@
 """What decides the stream, in a form that can be stored and compared."""
 
+import functools
 import hashlib
+import os
+import re
 from typing import NamedTuple
 
+import xxhash
 from pydantic import JsonValue
 
-from megatrain.config.data import DataConfig, EvalData
-from megatrain.data.records.preparation import Preparer
+from megatrain.config.data import DataConfig, SourceConfig
+from megatrain.data.records.shaping import Shaper
 from megatrain.data.records.transform import transform_digest
 from megatrain.data.sources.source import Source, open_sources
-from megatrain.errors import UserError, one_line
+from megatrain.errors import one_line
 from megatrain.io.storage import File
 
 _STREAM_SETTINGS = ("seq_len", "shuffle", "isolate_documents", "lanes", "held_out")
 _SAMPLED_BYTES = 8 << 20
 _LEAST_SAMPLED_BYTES = 3 << 10
 _MOST_NAMED_FILES = 256
+_MOST_HASHED_FILE_BYTES = 2 << 30
+_MOST_HASHED_BYTES = 32 << 30
+"""Local files are hashed whole until the data has reached this size."""
+CONTENTS = "contents of the larger files"
+EVALUATED = "files that data.eval has"
 _MOST_SAMPLED_REMOTE_FILES = 8
 
 
@@ -26,11 +35,17 @@ class Sampled(NamedTuple):
     size: int
     sample: str | None = None
     sampled_bytes: int = 0
+    digest: str | None = None
+    """A hash of the whole, where the sample isn't one."""
+    version: str | None = None
+    """The time of the last write, or a remote file's ETag, where neither hash covers the whole."""
 
     def starts(self, file: File) -> bool:
         """Whether the file begins with this content."""
-        return file.size >= self.size and (
-            self.sample is None or self.sample == _sample(file, self.size, self.sampled_bytes)
+        return (
+            file.size >= self.size
+            and (self.sample is None or self.sample == _sample(file, self.size, self.sampled_bytes))
+            and (self.digest is None or file.remote is not None or self.digest == _hash(file, self.size))
         )
 
 
@@ -38,18 +53,26 @@ def fingerprint(data: DataConfig, sources: list[Source] | None = None) -> dict[s
     """All that decides the stream but the seed and tokenizer. Raises `UserError` for an unusable source."""
     found: dict[str, JsonValue] = {f"data.{key}": getattr(data, key) for key in _STREAM_SETTINGS}
     sources = sources or open_sources(data, packed=True)
-    _check(sources, data)
     for number, source in enumerate(sources, 1):
+        Shaper(source.config)  # It refuses a wrong template.
         prefix = f"source {number} " if len(sources) > 1 else ""
         described = source_settings(source, data) | describe_files(source)
         found |= {prefix + key: value for key, value in described.items()}
+    if digests := [file.digest for source in sources for file in sampled_files(source) if file.digest]:
+        found[CONTENTS] = _digest(repr(digests).encode())
+    if evaluated := [source.files[part].label for source in sources for part in sorted(source.evaluated)]:
+        found[EVALUATED] = evaluated  # type: ignore[assignment]
     return found
 
 
-def _check(sources: list[Source], data: DataConfig) -> None:
-    preparers = [Preparer(source, data, encoder=None) for source in sources]  # loads templates and transforms
-    if isinstance(data, EvalData) and data.held_out and not any(each.has_record() for each in preparers):
-        raise UserError(f"data.held_out ({data.held_out}) holds out no readable record; raise it")
+def is_source_key(key: str) -> bool:
+    """Whether a catalog covers this key of a fingerprint."""
+    name = re.sub(r"^source \d+ ", "", key)
+    return (
+        name.startswith("file ")
+        or name in ("files", "order of the files", "strict_transform", CONTENTS, EVALUATED)
+        or name.partition(".")[0] in SourceConfig.model_fields
+    )
 
 
 def source_settings(source: Source, data: DataConfig) -> dict[str, JsonValue]:
@@ -67,12 +90,18 @@ def sampled_bytes(file_count: int) -> int:
 def sampled_files(source: Source, samples: bool = True) -> list[Sampled]:
     files, budget = source.files, sampled_bytes(len(source.files))
     stride = -(-len(files) // _MOST_SAMPLED_REMOTE_FILES)
-    return [
-        Sampled(file.label, file.size, _sample(file, file.size, budget), budget)
-        if samples and (file.remote is None or index % stride == 0)
-        else Sampled(file.label, file.size)
-        for index, file in enumerate(files)
-    ]
+    found, reached = [], source.bytes_before
+    for index, file in enumerate(files):
+        known, reached = Sampled(file.label, file.size), reached + file.size
+        if samples and (file.remote is None or index % stride == 0):
+            known = known._replace(sample=_sample(file, file.size, budget), sampled_bytes=budget)
+        if samples and file.size > known.sampled_bytes:
+            if file.remote is None and file.size <= _MOST_HASHED_FILE_BYTES and reached <= _MOST_HASHED_BYTES:
+                known = known._replace(digest=_hash(file, file.size))
+            else:
+                known = known._replace(version=file.version)
+        found.append(known)
+    return found
 
 
 def sampled_parts(source: Source, samples: bool = True) -> list[Sampled]:
@@ -100,8 +129,22 @@ def describe_files(source: Source) -> dict[str, JsonValue]:
     return described
 
 
+def _hash(file: File, size: int) -> str:
+    """A hash of a local file's first `size` bytes."""
+    status = os.stat(file.path)
+    return _hash_once(file.path, size, status.st_ino, status.st_ctime_ns)
+
+
+@functools.lru_cache(1 << 20)
+def _hash_once(path: str, size: int, inode: int, changed_ns: int) -> str:
+    digest, file = xxhash.xxh3_64(), File(path, size, "")
+    for start in range(0, size, 1 << 20):
+        digest.update(file.read(start, 1 << 20))
+    return digest.hexdigest()
+
+
 def _sample(file: File, size: int, budget: int) -> str:
-    """Of its first `size` bytes."""
+    """A hash of the start, the middle and the end of a file's first `size` bytes."""
     if (size, budget) not in file.samples:
         length = size if size <= budget else budget // 3
         starts = (0,) if size <= budget else (0, (size - length) // 2, size - length)

@@ -2,7 +2,6 @@
 
 import itertools
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,12 +10,12 @@ from typing import Any
 
 from megatrain.config.data import SourceConfig
 from megatrain.config.durations import EPOCH
-from megatrain.data.catalog import Catalog, Cataloguer, Entry, FileSet, paths_of, worths_of
-from megatrain.data.fingerprint import Sampled, describe_files, sampled_bytes, sampled_parts
-from megatrain.data.formats.choice import is_compressed
+from megatrain.data.catalog import Catalog, Cataloguer, Entry, FileSet, paths_of
+from megatrain.data.fingerprint import Sampled, sampled_parts
 from megatrain.data.formats.json_file import JsonFile
 from megatrain.data.formats.part import Extent
 from megatrain.data.formats.text_file import SeparatedText
+from megatrain.data.older import parts_not_listed_then
 from megatrain.data.sources.source import Source
 from megatrain.data.stream.cursor import CursorState
 from megatrain.data.stream.layout import UNIT_BYTES
@@ -27,7 +26,6 @@ from megatrain.io.integer_table import pack_table
 
 _MIXING = ("weight", "repeat")
 _ARCHIVE_STARTS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
-_SOURCE_KEY = re.compile(r"(?:source (\d+) )?(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -100,14 +98,16 @@ class _Reading:
 class _Files:
     """A source's files as they are now, and which of them an earlier file has become."""
 
-    def __init__(self, source: Source, earlier: list[Sampled]) -> None:
+    def __init__(self, source: Source, earlier: Mapping[str, list[Sampled]]) -> None:
+        """`earlier` has the files of the old catalog, by their base names."""
         self._source, self.sampled = source, sampled_parts(source)
         self._by_label: dict[str, list[int]] = defaultdict(list)
         self._by_name_and_size: dict[tuple[str, int], list[int]] = defaultdict(list)
         for part, file in enumerate(self.sampled):
             self._by_label[file.label].append(part)
             self._by_name_and_size[posixpath.basename(file.label), file.size].append(part)
-        self.unchanged = {part for file in earlier for part in itertools.islice(self._copies_of(file), 1)}
+        namesakes = [f for name in {n for n, _ in self._by_name_and_size} for f in earlier.get(name, ())]
+        self.unchanged = {part for file in namesakes for part in itertools.islice(self._copies_of(file), 1)}
         self._changed: dict[str, list[int]] = defaultdict(list)
         for part, file in enumerate(self.sampled):
             if part not in self.unchanged:
@@ -138,9 +138,12 @@ class _Reviser:
     def __init__(self, catalog: Catalog, past: Past, now: Cataloguer) -> None:
         self._old, self._past, self._now = catalog, past, now
         self._revision = Revision(catalog)
-        earlier = [entry.file for file_set in catalog.file_sets for entry in file_set.entries]
+        earlier: dict[str, list[Sampled]] = defaultdict(list)
+        for entry in (entry for file_set in catalog.file_sets for entry in file_set.entries):
+            earlier[posixpath.basename(entry.file.label)].append(entry.file)
         self._files = [_Files(source, earlier) for source in now.sources]
         self._unclaimed = [set(range(len(files.sampled))) for files in self._files]
+        self._settings = [_without_mixing(now.settings(index)) for index in range(len(self._files))]
         self._tails: dict[int, dict[int, Entry]] = defaultdict(dict)
         self._passes: dict[int, float] = {}
         self._is_exact = not catalog.is_revised
@@ -201,11 +204,11 @@ class _Reviser:
             same = sum(files.is_same(part, entry.file) for entry, part in found if part is not None)
             return same, sum(part is not None for _, part in found), index == file_set.source
 
-        alike = [
-            index
-            for index in range(len(self._files))
-            if _without_mixing(self._now.settings(index)) == _without_mixing(file_set.settings)
-        ]
+        settings, place = _without_mixing(file_set.settings), file_set.source
+        alike = [index for index, each in enumerate(self._settings) if each == settings]
+        present = sum(entry.part is not None for entry in file_set.entries)
+        if place in alike and present and score(place)[0] == present:  # Spares a search among thousands.
+            return place
         scores = {index: score(index) for index in alike}
         return max((index for index in alike if scores[index][1]), key=scores.__getitem__, default=None)
 
@@ -221,9 +224,11 @@ class _Reviser:
             return entry, False
         part, revision, source = self._find(index, entry), self._revision, self._now.sources[index]
         files = self._files[index]
+        if part in source.evaluated and self._now.order >= 3:
+            part = None
         if part is not None and files.is_same(part, entry.file):
             self._unclaimed[index].discard(part)
-            return entry._replace(part=part, file=entry.file._replace(label=files.sampled[part].label)), False
+            return entry._replace(part=part, file=files.sampled[part]), False
         self._is_exact = False
         is_opened = not is_unread and not reading.opened.isdisjoint(units)
         changes = revision.others if is_opened else revision.harmless
@@ -231,7 +236,8 @@ class _Reviser:
             changes.append(f"{entry.file.label} is gone from {source.name}")
             return entry._replace(part=None), True
         file, name = files.sampled[part], source.parts[part].name
-        change = f"{name} has changed: {entry.file.size} -> {file.size} bytes"
+        sizes = f"{entry.file.size} -> {file.size} bytes" if file.size != entry.file.size else "same size"
+        change = f"{name} has changed: {sizes}"
         has_grown = file.size > entry.file.size and files.starts(part, entry.file)
         if has_grown and (grown := self._with_tail(index, part, entry, reading.packed)):
             is_end_opened = is_opened and units[-1] in reading.opened
@@ -273,7 +279,10 @@ class _Reviser:
 
     def _newcomers(self, index: int) -> FileSet | None:
         source, revision = self._now.sources[index], self._revision
-        file_set = self._now.file_set(index, sorted(self._unclaimed[index]))
+        passed_over = source.evaluated | parts_not_listed_then(source, self._old.order)
+        if not (self._unclaimed[index] - passed_over or self._tails[index]):
+            return None
+        file_set = self._now.file_set(index, sorted(self._unclaimed[index] - passed_over))
         entries = [
             entry
             for entry in [*file_set.entries, *self._tails[index].values()]
@@ -300,13 +309,14 @@ class _Reviser:
             ]
             # A source may have ended this epoch before the others. What it gains still belongs to it.
             passes, end = self._passes[index], (self._past.consumed // EPOCH + 1) * source.config.repeat
-            return replace(file_set, entries=entries, joined=passes - 0.001 if passes == end else passes)
+            joined = passes - 0.001 if passes == end else passes
+            return replace(file_set, source=index, entries=entries, joined=joined)
         changes.append(f"the source {source.name} is new")
         is_weighted = len(self._files) > 1 and any(
             each.config.weight is not None for each in self._now.sources
         )
         joined = 0 if is_weighted else self._past.consumed * source.config.repeat / EPOCH
-        return replace(file_set, entries=entries, joined=joined)
+        return replace(file_set, source=index, entries=entries, joined=joined)
 
     def _has_items(self, index: int, entry: Entry) -> bool:
         part, start = self._now.sources[index].parts[entry.part or 0], int(entry.table(packed=True)[0, 0])
@@ -364,61 +374,3 @@ def _mixing(settings: Mapping[str, Any]) -> SourceConfig:
 
 def _without_mixing(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in _MIXING}
-
-
-def is_source_key(key: str) -> bool:
-    """Of a fingerprint: whether a catalog covers it."""
-    name = re.sub(r"^source \d+ ", "", key)
-    return (
-        name.startswith("file ")
-        or name in ("files", "order of the files", "strict_transform")
-        or name.partition(".")[0] in SourceConfig.model_fields
-    )
-
-
-def catalog_of_order_1(fingerprint: Mapping[str, Any], now: Cataloguer) -> Catalog | None:
-    """For a checkpoint from before catalogs. None where its order rests on files that can't be seen now."""
-    described: dict[int, dict[str, Any]] = defaultdict(dict)
-    for key, value in fingerprint.items():
-        if is_source_key(key) and (found := _SOURCE_KEY.fullmatch(key)):
-            described[int(found[1] or 1) - 1][found[2]] = value
-    file_sets = []
-    for index, fields in sorted(described.items()):
-        files = {key: value for key, value in fields.items() if re.match("file |files$|order of the", key)}
-        entries = _earlier_entries(files, index, len(described), now)
-        if entries is None:
-            return None
-        settings = {key: value for key, value in fields.items() if key not in files}
-        file_sets.append(FileSet(index, settings, entries, len(described), 0, settings.get("repeat", 1)))
-    worths = worths_of(
-        sum(max(1, entry.file.size) for entry in each.entries) * each.repeat for each in file_sets
-    )
-    return Catalog(1, [replace(each, worth=worth) for each, worth in zip(file_sets, worths, strict=True)])
-
-
-def _earlier_entries(
-    described: dict[str, Any], index: int, count: int, now: Cataloguer
-) -> list[Entry] | None:
-    for each in sorted(range(len(now.sources)), key=lambda each: each != index):
-        if describe_files(now.sources[each]) == described:
-            files = sampled_parts(now.sources[each])
-            unit_bytes = now.unit_bytes([file.size for file in files], count)
-            return [now.entry(each, part, file, unit_bytes) for part, file in enumerate(files)]
-    if "files" in described or index >= len(now.sources) or not now.sources[index].has_own_readers:
-        return None
-    named = {key.removeprefix("file "): text for key, text in described.items() if key.startswith("file ")}
-    files = [
-        Sampled(label, int(text.split()[0]), text.partition("sample ")[2] or None, sampled_bytes(len(named)))
-        for label, text in named.items()
-    ]
-    unit_bytes, source = now.unit_bytes([file.size for file in files], count), now.sources[index]
-    present = {(file.label, file.size): part for part, file in enumerate(source.files)}
-    entries: list[Entry] = []
-    for file in files:
-        if unit_bytes is None or is_compressed(file.label):
-            entries.append(Entry(file, len(entries), file.size))
-        elif (part := present.get(file[:2])) is not None and file.starts(source.files[part]):
-            entries.append(now.entry(index, part, file, unit_bytes))
-        else:
-            return None
-    return entries

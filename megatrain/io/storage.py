@@ -174,6 +174,8 @@ class File:
     """The whole file, where its server can't send a part."""
     samples: dict[tuple[int, int], str] = field(default_factory=dict, repr=False)
     """The digests taken of it so far."""
+    version: str | None = None
+    """The time of its last write, or its ETag."""
 
     @property
     def name(self) -> str:

@@ -9,14 +9,15 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
 from megatrain.data.catalog import Catalog, Cataloguer
-from megatrain.data.fingerprint import fingerprint, sampled_parts
+from megatrain.data.fingerprint import CONTENTS, EVALUATED, fingerprint, is_source_key, sampled_parts
 from megatrain.data.loaders import eval_sets
-from megatrain.data.revision import Past, Revision, catalog_of_order_1, is_source_key, revise
-from megatrain.data.sources.source import open_sources
+from megatrain.data.older import catalog_of_order_1, parts_not_listed_then
+from megatrain.data.revision import Past, Revision, revise
+from megatrain.data.sources.source import name_unread_files, open_sources, require_records
 from megatrain.data.stream.layout import ORDER_VERSION
 from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.mesh import Mesh
-from megatrain.errors import UserError, in_lines
+from megatrain.errors import UserError, in_lines, listed
 from megatrain.training.run_state import DataStart
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Survey:
         sets = {f"data.eval.{name}".rstrip("."): data for name, data in eval_sets(config.data).items()}
         sets["data.train"] = config.data
         self._sources = {key: open_sources(data, packed=True) for key, data in sets.items()}
+        require_records(source for sources in self._sources.values() for source in sources)
         prints = {key: fingerprint(data, self._sources[key]) for key, data in sets.items()}
         self.fingerprint = prints["data.train"] | {"seed": config.seed}
         self._transforms = {
@@ -44,7 +46,7 @@ class Survey:
     def contents(self) -> dict[str, Any]:
         """What another host's copy must match."""
         return self._transforms | {
-            f"{file.label} of {source.name} in {key}": f"{file.size} bytes, sample {file.sample}"
+            f"{file.label} of {source.name} in {key}": f"{file.size} bytes, hash {file.digest or file.sample}"
             for key, sources in self._sources.items()
             for source in sources
             for file in sampled_parts(source)
@@ -52,6 +54,7 @@ class Survey:
 
     def start(self, checkpoint: Checkpoint | None, identity: dict[str, Any]) -> DataStart:
         """`identity` is all that decides the rows. Refuses a change that the configuration doesn't allow."""
+        name_unread_files(source for sources in self._sources.values() for source in sources)
         saved = checkpoint.state if checkpoint else {}
         if checkpoint is None or "fingerprint" not in saved.get("data", {}):
             return self._afresh()
@@ -60,10 +63,15 @@ class Survey:
         now = self._cataloguer(stored["order"] if stored else 1)
         if now.order > ORDER_VERSION:
             raise UserError(f"{checkpoint.path} has data order {now.order}; upgrade megatrain")
-        changed = differences({key: before[key] for key in before if key != _ORDER}, identity)
+        before = {key: before[key] for key in before if key != _ORDER}
+        if now.order < 3:  # Its checkpoint may be from before these keys.
+            before = {key: identity[key] for key in (CONTENTS, EVALUATED) if key in identity} | before
+        changed = differences(before, identity)
         catalog = Catalog.from_json(stored) if stored else catalog_of_order_1(before, now)
         if catalog and not changed:
-            return DataStart(catalog.serving(self._config.data), is_afresh=False)
+            fresh = now.refreshed(catalog)
+            _describe(fresh, now, catalog)
+            return DataStart(fresh, is_afresh=False)
         tasks_own = flatten(identity).keys() - flatten(self.fingerprint).keys()
         obstacles = [line for key, line in changed.items() if key in tasks_own or not is_source_key(key)]
         if not (obstacles or saved["progress"]["step"]):
@@ -72,6 +80,7 @@ class Survey:
         lines = revision.others + revision.harmless if revision else obstacles or list(changed.values())
         if revision and (mode == "continue" or not revision.others):
             _announce(revision, changed.values())
+            _describe(revision.catalog, now, catalog)
             return DataStart(revision.catalog, False, bool(revision.others), revision.skips)
         if mode is True:
             logger.warning("The data has changed, and is read from its start:%s", in_lines(lines))
@@ -93,11 +102,46 @@ class Survey:
     def _afresh(self) -> DataStart:
         now = self._cataloguer(ORDER_VERSION)
         catalog = now.catalog()
-        now.warn_of_large_units(catalog)
+        _describe(catalog, now)
         return DataStart(catalog)
 
     def _cataloguer(self, order: int) -> Cataloguer:
         return Cataloguer(self._config.data, self._sources["data.train"], order)
+
+
+def _describe(catalog: Catalog, now: Cataloguer, earlier: Catalog | None = None) -> None:
+    """Names the files that the run passes over or can't vouch for."""
+    evaluated = [source.parts[part].name for source in now.sources for part in sorted(source.evaluated)]
+    if evaluated and catalog.order >= 3:
+        logger.info("Not trained on (in data.eval): %s", listed(evaluated, 100))
+    if catalog.order < 3:
+        read = {(each.source, entry.part) for each in catalog.file_sets for entry in each.entries}
+        unread = [
+            source.parts[part].name
+            for index, source in enumerate(now.sources)
+            for part in sorted(parts_not_listed_then(source, catalog.order))
+            if (index, part) not in read
+        ]
+        for what, names in (("trains on files of data.eval", evaluated), ("passes over", unread)):
+            if names:
+                logger.warning(
+                    "This run keeps the data order of the earlier version that began it, which %s: %s. "
+                    "A new run doesn't.",
+                    *(what, listed(names)),
+                )
+    rewritten = [
+        new.file.label
+        for sets in zip(earlier.file_sets if earlier else (), catalog.file_sets, strict=False)
+        for old, new in zip(sets[0].entries, sets[1].entries, strict=True)
+        if old.file.version and new.file.version and old.file.size == new.file.size
+        if old.file.version != new.file.version
+    ]
+    if rewritten:
+        logger.warning(
+            "These files were written or copied since the checkpoint. They are remote or too large to hash, "
+            "and their sizes and samples are the same, so the run takes it that no data has changed: %s",
+            listed(rewritten),
+        )
 
 
 def _announce(revision: Revision, differing: Iterable[str]) -> None:

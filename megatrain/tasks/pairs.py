@@ -7,6 +7,7 @@ import numpy as np
 
 from megatrain.data.batch import Encoded, Record, TokenRow
 from megatrain.data.chat.encoder import PairRow
+from megatrain.data.records.identity import pair_content
 from megatrain.kernels.packing import Group
 from megatrain.learning.language_task import LanguageTask, StepPlan
 from megatrain.learning.task import RowSize
@@ -19,6 +20,9 @@ class PairTask(LanguageTask):
 
     def encode(self, record: Record) -> Encoded[PairRow]:
         return self.encoder.pair(record)
+
+    def identify_record(self, record: Record) -> Any:
+        return pair_content(record)
 
     def token_rows(self, row: PairRow) -> list[TokenRow]:
         return row.token_rows()

@@ -5,13 +5,14 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from megatrain.data.batch import Batch
 from megatrain.data.events import EventWarnings, without_notes
+from megatrain.data.records.accounting import is_too_much, loss_error, usable_and_lost
 from megatrain.data.stream.background import BackgroundLoader
 from megatrain.distributed.agreement import MEETING_S
 from megatrain.distributed.mesh import Mesh
@@ -44,6 +45,8 @@ class _Report(NamedTuple):
     consumed: int = 0
     last: int = 1
     bad_rows: int = 0
+    usable_records: int = 0
+    lost_records: int = 0
     warnings: int = 0
     waited_us: int = 0
     elapsed_ms: int = 0
@@ -81,7 +84,14 @@ class StepData:
         if self.totals.last:
             return None
         (batch, agreed, new), old = self._take(), self.totals
-        self.batch = replace(batch, counts=Counter(self.batch.counts) + Counter(batch.counts))
+        offset, self._count = self._count * self._batch_size, self._count + 1
+        indices = [offset + index for index in agreed.indices]
+        self.batch = replace(
+            batch,
+            indices=self.batch.indices + indices,
+            origins=self.batch.origins + batch.origins,
+            counts=Counter(self.batch.counts) + Counter(batch.counts),
+        )
         self.totals = replace(
             new,
             rows=old.rows + new.rows,
@@ -90,8 +100,7 @@ class StepData:
             batch_hash=old.batch_hash,
             waited_s=old.waited_s + new.waited_s,
         )
-        offset, self._count = self._count * self._batch_size, self._count + 1
-        return replace(agreed, indices=[offset + index for index in agreed.indices])
+        return replace(agreed, indices=indices)
 
 
 class BadRowBook:
@@ -130,14 +139,19 @@ class Intake:
         step: int,
         stop_request: Callable[[], str | None] = lambda: None,
         error: Exception | None = None,
+        counts: Mapping[str, int] | None = None,
+        most_left_out: float = 1.0,
     ) -> Taken:
-        """Collective. Every rank raises if any asks to stop, or has an error of its own or its loader's."""
+        """Collective. Every rank raises if any asks to stop, or has an error of its own or its loader's.
+
+        `counts` is this rank's part of the run's so far, with which the batch is held to `most_left_out`.
+        """
         began, notice_s, batch = time.monotonic(), storage.STALL_S, None
         while True:  # The ranks keep meeting while one waits, so that all of them hear a stop request.
             try:
                 if error is None and batch is None and _is_ready(loader):
                     batch = next(loader)
-                    report = self._report(batch, time.monotonic() - began)
+                    report = self._report(batch, counts or {}, time.monotonic() - began)
                 elif batch is None:
                     report = _Report(waiting=1, waited_us=round((time.monotonic() - began) * 1e6))
             except Exception as caught:
@@ -158,6 +172,9 @@ class Intake:
             parts = self._mesh.data.gather([(row.origin, row.cause) for row in batch.bad_rows])
             with self._mesh.world.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
+        if is_too_much(total.usable_records, total.lost_records, most_left_out):
+            so_far = self._mesh.data.reduce_counts(Counter(counts) + Counter(batch.counts), "sum")
+            raise loss_error(so_far, most_left_out)
         if total.warnings:
             self._warnings.warn(chain(*self._mesh.data.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
@@ -188,7 +205,8 @@ class Intake:
             cause,
         )
 
-    def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
+    def _report(self, batch: Batch[Any], counts: Mapping[str, int], waited_s: float) -> _Report:
+        usable, lost = map(sum, zip(usable_and_lost(counts), usable_and_lost(batch.counts), strict=True))
         sizes = [self._task.measure_row(row) for row in batch.rows]
         # A sum of digests that include each row's place is the same for any split of the batch.
         digests = (
@@ -206,6 +224,8 @@ class Intake:
             consumed=batch.consumed,
             last=int(batch.last),
             bad_rows=len(batch.bad_rows),
+            usable_records=usable,
+            lost_records=lost,
             warnings=len(self._warnings.due(batch.counts)),
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),

@@ -10,6 +10,7 @@ from typing import Any
 
 from megatrain.config.schema import Config
 from megatrain.data.batch import Batch
+from megatrain.data.records.accounting import as_skipped
 from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
 from megatrain.health.stopping import StopAgreed, StopWatcher
@@ -45,6 +46,11 @@ class Loop:
 
     def run(self, loader: Iterator[Batch[Any]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
+        reason = self._steps(loader)
+        self.reporter.records()
+        return reason
+
+    def _steps(self, loader: Iterator[Batch[Any]]) -> str | None:
         state, stop_after = self.state, self.config.train.stop_after
         earlier_s = state.progress.seconds
         while not state.is_finished:
@@ -65,7 +71,7 @@ class Loop:
                 state.guard.record(result.loss, applied=not result.skipped)
             state.progress = _advanced(before, totals, result, earlier_s)
             state.position = batch.position
-            state.counts.update(batch.counts)
+            state.counts.update(as_skipped(batch.counts) if result.skipped else batch.counts)
 
             self.watchdog.after_update(totals.elapsed_s)
             logged = self.reporter.step(before, batch, totals, result, lr)
@@ -79,8 +85,12 @@ class Loop:
         return None
 
     def _take(self, loader: Iterator[Batch[Any]], step: int) -> StepData:
+        # A run that an earlier version began goes on as it did.
+        limit = self.config.data.max_left_out if self.state.catalog.order >= 3 else 1
         try:
-            first = self.intake.take(loader, step, self.watcher.stop_request, self.saver.failure())
+            first = self.intake.take(
+                loader, step, self.watcher.stop_request, self.saver.failure(), self.state.counts, limit
+            )
             return StepData(
                 partial(self.intake.take, loader, step), first, self.config.train.batch_size_at(step)
             )

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from megatrain.data.batch import Batch
+from megatrain.data.records import accounting
 from megatrain.distributed.mesh import Mesh
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import GlobalBatch, StepResult, Task
@@ -85,7 +86,7 @@ class Reporter:
             key.removeprefix(_SOURCE): count for key, count in counts.items() if key.startswith(_SOURCE)
         }
         metrics: dict[str, float] = {
-            f"data/{key}": n for key, n in counts.items() if not key.startswith(_SOURCE)
+            f"data/{key}": n for key, n in counts.items() if not key.startswith((_SOURCE, accounting.PREFIX))
         }
         if by_source:
             metrics |= {f"share/{name}": count / sum(by_source.values()) for name, count in by_source.items()}
@@ -101,6 +102,14 @@ class Reporter:
         logger.warning("Step %d made no update: %s. Its rows are in %s.", step, reason, SKIPPED)
         if self._ranks.is_first:
             self._folder.append(SKIPPED, [{"step": step, "reason": reason, "rows": rows}])
+
+    def records(self) -> None:
+        """Collective. Logs what has become of the records so far, in all launches of the run."""
+        if accounting.fates(counts := self._state.gather_counts()):
+            since = ", without those that an earlier version read" * (self._state.catalog.order < 3)
+            logger.info(
+                "Records up to step %d%s:%s", self._state.progress.step, since, accounting.table(counts)
+            )
 
     def crash(self, batch: GlobalBatch, reason: str) -> None:
         """Each rank records its own rows, since it can no longer count on the others."""

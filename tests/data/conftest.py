@@ -1,5 +1,6 @@
 import pytest
 
+from megatrain.data import older
 from megatrain.data.stream import layout
 
 
@@ -9,4 +10,4 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(layout, "WINDOW_BYTES", 4096)
     monkeypatch.setattr(layout, "UNSHUFFLED_WINDOW_BYTES", 700)
     monkeypatch.setattr(layout, "UNIT_BYTES", 200)
-    monkeypatch.setattr(layout, "UNITS_PER_TEAM", 2)
+    monkeypatch.setattr(older, "UNITS_PER_TEAM", 2)

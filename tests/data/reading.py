@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import Encoded, LoaderPlan
 from megatrain.data.loaders import open_packed_loader, open_record_loader
+from megatrain.data.records.accounting import PREFIX, fates
 
 START, END = 256, 257
 
@@ -42,6 +43,7 @@ class Step:
     epoch: int
     last: bool
     counts: Counter
+    fates: Counter
     bad_rows: list
     shares: list
 
@@ -54,7 +56,7 @@ def run(data, *, batch=4, ranks=1, steps=None, epochs=1, seed=0, position=None, 
         for rank in range(ranks):
             plan = LoaderPlan(seed, size_at, rank, ranks, epochs, first_step, position, **laid_out)
             if "encode" in how:
-                loaders.append(open_record_loader(data, how["encode"], plan))
+                loaders.append(open_record_loader(data, how["encode"], plan, **how.get("options", {})))
             else:
                 loaders.append(open_packed_loader(data, how.get("tokenizer") or byte_tokenizer(), plan))
         taken = []
@@ -68,6 +70,7 @@ def run(data, *, batch=4, ranks=1, steps=None, epochs=1, seed=0, position=None, 
 
 def _merge(shares):
     placed = sorted((i, row) for share in shares for i, row in zip(share.indices, share.rows, strict=True))
+    counts = sum((Counter(share.counts) for share in shares), Counter())
     return Step(
         rows=[row for _, row in placed],
         indices=[index for index, _ in placed],
@@ -75,7 +78,8 @@ def _merge(shares):
         consumed=sum(share.consumed for share in shares),
         epoch=min(share.epoch for share in shares),
         last=all(share.last for share in shares),
-        counts=sum((Counter(share.counts) for share in shares), Counter()),
+        counts=Counter({key: n for key, n in counts.items() if not key.startswith(PREFIX)}),
+        fates=fates(counts),
         bad_rows=[bad for share in shares for bad in share.bad_rows],
         shares=shares,
     )

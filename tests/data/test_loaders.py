@@ -58,12 +58,12 @@ def test_the_held_out_share_is_apart_from_training_even_for_copies(tmp_path):
 
 def test_a_held_out_share_without_records_is_found_early(corpus):
     with pytest.raises(UserError, match="holds out no readable record"):
-        fingerprint(eval_sets(DataConfig(train=str(corpus), held_out=1e-9))[""])
+        run(DataConfig(train=str(corpus), held_out=1e-9), steps=1)
 
 
 def test_the_fingerprint_survives_a_move_and_settings_that_leave_the_stream_alone(corpus):
     moved = shutil.copytree(corpus, corpus.with_name("moved"), copy_function=shutil.copy)
-    other = DataConfig(train=str(moved), workers=7, queue_size=1, max_bad_rows=5, eval="x")
+    other = DataConfig(train=str(moved), workers=7, queue_size=1, max_bad_rows=5, eval=str(corpus))
     assert fingerprint(other) == fingerprint(DataConfig(train=str(corpus)))
 
 

@@ -1,17 +1,19 @@
 """CSV and TSV with a header line. Every value is text."""
 
 import csv
-from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.decoding import Decoded, Stream, TextFile, utf8
 from megatrain.data.formats.part import MAX_RECORD_BYTES, Extent, Item, Reading, too_large
+from megatrain.data.records.shaping import KNOWN_FIELDS
 from megatrain.errors import UserError
 
 _DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 8
 
 
 class _Header(NamedTuple):
@@ -41,8 +43,8 @@ class CsvFile(TextFile):
     def read(self, span: Extent, at: int, line: int) -> Reading:
         if at == 0:
             at, line = self._header.at, self._header.line
-        stream = self._text.open(at)
-        return Reading(self._rows(_Lines(stream, self.name, at, line)), self._text.progress(stream, span))
+        stream = self.text.open(at)
+        return Reading(self._rows(stream, at, line), self.text.progress(stream, span))
 
     def parse(self, item: Item) -> Record:
         names, cells = self._header.names, item.payload
@@ -57,82 +59,72 @@ class CsvFile(TextFile):
 
     @cached_property
     def _header(self) -> _Header:
-        lines, delimiter = _Lines(self._text.open(0), self.name, 0, 1), self._delimiter
-        for text in lines:
-            if text.lower().startswith("sep=") and len(text.rstrip("\n")) == 5 and text[4] not in '"\r':
-                delimiter = text[4]  # Excel's hint
-            elif text.strip(_DELIMITERS + ' \n"'):
+        """The first line with content, unless it is a title above a line that names a known field."""
+        first, *later = [*islice(self._lines_as_headers(), _MOST_TITLE_LINES)] or [
+            _Header([], ",", False, 0, 1)
+        ]
+        header = first
+        for above, below in zip([first, *later], later, strict=False):
+            if not KNOWN_FIELDS.isdisjoint(map(str.lower, above.names)):
+                break
+            is_apart = len(above.names) < len(below.names) or below.line > above.line + 1
+            if is_apart and len(below.names) > 1 and KNOWN_FIELDS.intersection(map(str.lower, below.names)):
+                header = below
+                break
+        names = list(filter(None, header.names))
+        try:
+            if len(set(names)) < len(names):
+                raise BadRecord(f"the header names a column twice: {repr(names)[:200]}")
+            return header._replace(names=[utf8(name.encode("latin-1")).strip() for name in header.names])
+        except BadRecord as error:
+            raise UserError(f"{self.name}:{header.line - 1}: {error}") from None
+
+    def _lines_as_headers(self) -> Iterator[_Header]:
+        stream, at, line, given = self.text.open(0), 0, 1, self._delimiter
+        while raw := stream.readline(MAX_RECORD_BYTES):
+            text, at, line = raw.decode("latin-1").rstrip("\r\n"), at + len(raw), line + 1
+            if text[:4].lower() == "sep=" and len(text) == 5 and text[4] != '"':
+                given = text[4]  # Excel's hint
+            elif text.strip(_DELIMITERS + ' "'):
                 # The commonest outside quotes: csv.Sniffer would take the comma in `id;price, net;text`.
                 unquoted = "_".join(text.split('"')[::2])
-                delimiter = delimiter or max(self._usual + _DELIMITERS, key=unquoted.count)
+                delimiter = given or max(self._usual + _DELIMITERS, key=unquoted.count)
                 spaced = 0 < unquoted.count(delimiter) == unquoted.count(delimiter + " ")
-                names = self._names(text, delimiter, lines.line - 1)
-                return _Header(names, delimiter, spaced, lines.at, lines.line)
-        return _Header([], self._usual, False, lines.at, lines.line)
+                text = text.replace("\r", " ").rstrip(delimiter + " ")
+                cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+                while cells and not cells[-1]:
+                    cells.pop()
+                yield _Header([cell.strip(" \t") for cell in cells], delimiter, spaced, at, line)
 
-    def _names(self, text: str, delimiter: str, line: int) -> list[str]:
-        try:
-            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-            names = [utf8(cell.encode("latin-1")).strip() for cell in cells]
-        except (csv.Error, BadRecord) as error:
-            cause = str(error).partition(" - ")[0]
-            raise UserError(f"{self.name}:{line}: can't read the header: {cause}") from None
-        while names and not names[-1]:
-            names.pop()
-        if len(set(names) - {""}) < len(names) - names.count(""):
-            raise UserError(f"{self.name}:{line}: the header names a column twice: {repr(names)[:200]}")
-        return names
+    def _rows(self, stream: Stream, at: int, line: int) -> Iterator[Item]:
+        """Cells are Latin-1 until `parse`, which leaves a decoding error to the row that has it."""
+        row: list[bytes] = []
+        again: list[bytes] = []
 
-    def _rows(self, lines: "_Lines") -> Iterator[Item]:
-        delimiter = self._header.delimiter
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self._header.spaced, strict=True)
+        def lines() -> Iterator[str]:
+            size = 0
+            while raw := again.pop() if again else stream.readline(MAX_RECORD_BYTES + 1):
+                if (size := len(raw) + size * bool(row)) > MAX_RECORD_BYTES:
+                    raise too_large(f"{self.name}:{line}", "look for a quote that is never closed")
+                row.append(raw)
+                yield raw.replace(b"\r\n", b"\n").decode("latin-1")
+
+        delimiter, spaced = self._header.delimiter, self._header.spaced
         while True:
-            at, line = lines.begin_row()
             cells: list[str] | str | None
             try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                first = lines.keep_first()
-                # Most TSV isn't quoted at all, so there a stray quote is just text.
-                cells = (
-                    first.rstrip("\n").split("\t") if delimiter == "\t" else str(error).partition(" - ")[0]
+                cells = next(
+                    csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True), None
                 )
+            except csv.Error as error:
+                # The row is its first line alone. Most TSV isn't quoted at all, so there a quote is text.
+                again += reversed(row[1:])
+                del row[1:]
+                plain = row[0].decode("latin-1").rstrip("\r\n").split("\t")
+                cells = plain if delimiter == "\t" else str(error).partition(" - ")[0]
             if cells is None:
                 return
             if any(cell.strip(" \t\n") for cell in cells):
                 yield Item(self, at, line, cells, sum(map(len, cells)))
-
-
-class _Lines:
-    """Lines as Latin-1, which leaves decoding errors to the row that has them."""
-
-    def __init__(self, stream: Stream, name: str, at: int, line: int) -> None:
-        self._stream, self._name = stream, name
-        self.at, self.line = at, line
-        self._row_start = (at, line)
-        self._row: list[bytes] = []
-        self._returned: deque[bytes] = deque()
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        raw = self._returned.popleft() if self._returned else self._stream.readline(MAX_RECORD_BYTES + 1)
-        if not raw:
-            raise StopIteration
-        self._row.append(raw)
-        self.at, self.line = self.at + len(raw), self.line + 1
-        if self.at - self._row_start[0] > MAX_RECORD_BYTES:
-            raise too_large(f"{self._name}:{self._row_start[1]}", "look for a quote that is never closed")
-        return raw.replace(b"\r\n", b"\n").decode("latin-1")
-
-    def begin_row(self) -> tuple[int, int]:
-        self._row, self._row_start = [], (self.at, self.line)
-        return self._row_start
-
-    def keep_first(self) -> str:
-        """Gives back the lines that an open quote swallowed, and returns the one with the quote."""
-        first, *rest = self._row
-        self._returned.extendleft(reversed(rest))
-        self.at, self.line = self._row_start[0] + len(first), self._row_start[1] + 1
-        return first.replace(b"\r\n", b"\n").decode("latin-1")
+            at, line = at + sum(map(len, row)), line + len(row)
+            row.clear()

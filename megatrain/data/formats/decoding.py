@@ -1,15 +1,11 @@
-"""A text file as UTF-8, whatever its compression and encoding. Both are told from its first bytes.
-
-How far each decompressor reads ahead sets a file's progress, and so its turns in a mix: changing one changes
-the order of the data.
-"""
+"""A text file as a stream of UTF-8, whatever its compression and encoding."""
 
 import bz2
 import codecs
-import gzip
 import io
 import json
 import lzma
+import re
 import threading
 import zlib
 from collections import deque
@@ -26,6 +22,8 @@ _CHUNK = 64 << 10
 _FIRST_REQUEST = 160 << 10  # a unit, and the end of its last line
 _LARGEST_REQUEST = 1 << 20
 _HEAD = 4 << 10
+_FEED = 2 << 10
+"""What a decompressor gets at a time. It sets a file's progress, and so its turns in a mix."""
 _LAST_LINE = 8 << 10
 _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER = 16 << 20
 _NOT_TEXT = {
@@ -38,13 +36,44 @@ Chunks = Iterator[tuple[bytes, int]]
 """Bytes, each with how far the stored file had been read when they came out."""
 
 
+def _zstd() -> Any:
+    import zstandard
+
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+
+
+_DECOMPRESSORS: dict[str, tuple[bytes, Callable[[], Any]]] = {
+    "gzip": (rb"\x1f\x8b", lambda: zlib.decompressobj(zlib.MAX_WBITS | 16)),
+    "bz2": (rb"BZh.(1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor),
+    "xz": (rb"\xfd7zXZ", lzma.LZMADecompressor),
+    "zstd": (rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18", _zstd),
+}
+
+
+def decompressed(compression: str, stored: IO[bytes]) -> Iterator[bytes]:
+    """An archive's content. Unlike `gzip.open`, this reads equally far ahead in every version of Python."""
+    frame, pending = None, b""
+    while data := pending or stored.read(_FEED):
+        pending = b""
+        if frame is None and not (data := data.lstrip(b"\0")):  # Zeros may pad a frame.
+            continue
+        frame = frame or _DECOMPRESSORS[compression][1]()
+        if hasattr(frame, "needs_input"):  # A few bytes of bzip2 can hold gigabytes.
+            yield frame.decompress(data, _LARGEST_REQUEST)
+            while not (frame.needs_input or frame.eof):
+                yield frame.decompress(b"", _LARGEST_REQUEST)
+        else:
+            yield frame.decompress(data)
+        if frame.eof:
+            frame, pending = None, frame.unused_data
+    if frame is not None:
+        raise EOFError("the file ends inside a frame")
+
+
 def utf8(data: bytes) -> str:
     try:
-        return data.decode()
-    except UnicodeDecodeError:
-        pass
-    try:
-        return without_surrogates(data.decode(errors="surrogatepass"))
+        text = data.decode(errors="surrogatepass")
+        return without_surrogates(text) if b"\xed" in data else text
     except UnicodeDecodeError as error:
         raise BadRecord(
             f"the byte 0x{data[error.start]:02x} is not UTF-8; if the file has another encoding, "
@@ -63,6 +92,7 @@ class Decoded:
     def __init__(self, file: File, encoding: str | None, is_table: bool = False) -> None:
         """In a table, the header's line end is the file's, whichever the cells hold."""
         self.file, self._is_table = file, is_table
+        self.name, self.decompress = file.name, decompressed
         self._given_encoding = encoding
         self._line_counts = [0]
         self._counting = threading.Lock()
@@ -73,7 +103,7 @@ class Decoded:
 
     @cached_property
     def seekable(self) -> bool:
-        return self._decompress is None and self._encoding == "utf-8" and not self._ends_lines_with_cr
+        return self._compression is None and self._encoding == "utf-8" and not self._ends_lines_with_cr
 
     def open(self, offset: int, line_feeds: bool = False, stop: int | None = None) -> "Stream":
         """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking.
@@ -96,8 +126,8 @@ class Decoded:
     def locate(self, item: Item, exact: bool, lines_after: int = 0) -> str:
         too_far = self.file.remote is not None and item.at > _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER
         if item.line or (exact and not too_far):
-            return f"{self.file.name}:{(item.line or self._line_at(item.at)) + lines_after}"
-        return f"{self.file.name} at byte {item.at}"
+            return f"{self.name}:{(item.line or self._line_at(item.at)) + lines_after}"
+        return f"{self.name} at byte {item.at}"
 
     def _line_at(self, offset: int) -> int:
         block, rest = divmod(offset, _CHUNK)
@@ -112,18 +142,13 @@ class Decoded:
         return self.file.read(0, 16)
 
     @cached_property
-    def _decompress(self) -> Callable[[IO[bytes]], Iterator[bytes]] | None:
+    def _compression(self) -> str | None:
         head = self._stored_head
-        if head.startswith(b"\x1f\x8b"):
-            return lambda stored: _blocks(gzip.open(stored))
-        if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-            return lambda stored: _blocks(bz2.open(stored))
-        if head.startswith(b"\xfd7zXZ"):
-            return lambda stored: _blocks(lzma.open(stored))
-        if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-            return _zstd_blocks
+        for name, (magic, _) in _DECOMPRESSORS.items():
+            if re.match(magic, head, re.DOTALL):
+                return name
         if len(head) < 4 and self.file.label.lower().endswith((".gz", ".zst", ".zstd", ".bz2", ".xz")):
-            raise UserError(f"{self.file.name} is truncated to {len(head)} bytes; fetch it again")
+            raise UserError(f"{self.name} is truncated to {len(head)} bytes; fetch it again")
         return None
 
     @cached_property
@@ -141,18 +166,19 @@ class Decoded:
         head = self._sniffed[0]
         for magic, kind in _NOT_TEXT.items():
             if head.startswith(magic):
-                raise UserError(f"{self.file.name} is {kind}")
-        if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
-            return marked.removesuffix("-sig")
-        if self._given_encoding not in (None, "utf-16", "utf-32", "utf-8-sig"):
-            return str(self._given_encoding)
-        # Without a mark, json's guess needs the first character to be ASCII, which prose may not give.
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even + odd > len(head) / 16:
-            raise UserError(f"{self.file.name} doesn't look like text; set the source's format or encoding")
-        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(self._given_encoding or "", "utf-8")
+                raise UserError(f"{self.name} is {kind}")
+        # A byte order mark outranks the setting.
+        found = json.detect_encoding(head)
+        if found in ("utf-8-sig", "utf-16", "utf-32") or self._given_encoding is None:
+            encoding = found.removesuffix("-sig")
+        else:
+            unmarked = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+            encoding = unmarked.get(self._given_encoding, self._given_encoding)
+        if encoding == "utf-8" and head.count(0) > len(head) / 16:
+            raise UserError(
+                f"{self.name} isn't UTF-8 text; set the source's format, or its encoding, such as utf-16-le"
+            )
+        return encoding
 
     @property
     def _ends_lines_with_cr(self) -> bool:
@@ -167,16 +193,18 @@ class Decoded:
             yield chunk, offset
 
     def _unpacked(self) -> Chunks:
-        if self._decompress is None:
+        if self._compression is None:
             yield from self._stored(0)
             return
         stored = io.BufferedReader(FileReader(self.file), _LARGEST_REQUEST if self.file.remote else _CHUNK)
         try:
-            for chunk in self._decompress(stored):
+            for chunk in self.decompress(self._compression, stored):
                 yield chunk, stored.tell()
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # Each decompressor has an error class of its own.
             raise UserError(
-                f"{self.file.name} is truncated or damaged ({describe(error)}); fetch it again"
+                f"{self.name} is truncated or damaged ({describe(error)}); fetch it again"
             ) from error
 
     def _as_utf8(self, chunks: Chunks) -> Chunks:
@@ -196,7 +224,7 @@ class Decoded:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].count(b"\n")
             raise UserError(
-                f"{self.file.name}:{line}: this is not valid {self._encoding}; check the source's encoding"
+                f"{self.name}:{line}: this is not valid {self._encoding}; check the source's encoding"
             ) from error
 
 
@@ -204,37 +232,15 @@ class TextFile:
     """What the readers of text formats share."""
 
     def __init__(self, text: Decoded) -> None:
-        self._text = text
-        self.name, self.size = text.file.name, text.file.size
+        self.text = text
+        self.name, self.size = text.name, text.file.size
 
     @property
     def seekable(self) -> bool:
-        return self._text.seekable
+        return self.text.seekable
 
     def locate(self, item: Item, exact: bool) -> str:
-        return self._text.locate(item, exact)
-
-
-def _blocks(stream: Any) -> Iterator[bytes]:
-    while block := stream.read(_CHUNK):
-        yield block
-
-
-def _zstd_blocks(stored: IO[bytes]) -> Iterator[bytes]:
-    """zstandard's own reader takes a truncated frame for the end of the file."""
-    import zstandard
-
-    context, frame, pending = zstandard.ZstdDecompressor(max_window_size=1 << 31), None, b""
-    try:
-        while data := pending or stored.read(2048):  # little at a time: it can grow 30,000-fold
-            frame = frame or context.decompressobj()
-            if block := frame.decompress(data):
-                yield block
-            frame, pending = (None, frame.unused_data) if frame.eof else (frame, b"")
-    except zstandard.ZstdError as error:
-        raise OSError(str(error)) from error
-    if frame is not None:
-        raise EOFError("the file ends inside a frame")
+        return self.text.locate(item, exact)
 
 
 def _with_line_feeds(chunks: Chunks, lone_returns_too: bool) -> Chunks:

@@ -22,7 +22,7 @@ from megatrain.errors import UserError
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw form feed or tab in a string is harmless
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_BETWEEN_VALUES = re.compile(r"[ \t\r\n,]*")
 _TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
 # Every rank makes an item of every line, and this is twice as fast as `Item(...)`.
 _new_item = partial(tuple.__new__, Item)
@@ -36,23 +36,18 @@ class JsonFile(TextFile):
 
     def read(self, span: Extent, at: int, line: int) -> Reading:
         if self._layout == "lines":
-            stream = self._text.open(max(0, at - 1), stop=span.stop)
+            stream = self.text.open(max(0, at - 1), stop=span.stop)
             items = self._lines(stream, at, span.stop, line)
         else:
-            stream = self._text.open(at)
-            items = self._values(_Scanner(stream, self.name, at, line), at)
-        return Reading(items, self._text.progress(stream, span))
+            stream = self.text.open(at)
+            items = self._values(stream, at, line)
+        return Reading(items, self.text.progress(stream, span))
 
     def parse(self, item: Item) -> Record:
         try:
             record = _DECODER.decode(utf8(item.payload))
-        except json.JSONDecodeError as error:
-            cause = error.msg.removesuffix(" at")
-            raise BadRecord(f"not valid JSON ({cause} at column {error.colno})") from None
-        except RecursionError:
-            raise BadRecord(_TOO_DEEP) from None
-        except ValueError:
-            raise BadRecord("a number has thousands of digits") from None
+        except (ValueError, RecursionError) as error:
+            raise BadRecord(f"not valid JSON ({_cause(error)})") from None
         if not isinstance(record, dict):
             raise BadRecord(f'a record is an object such as {{"text": ...}}, not a {type(record).__name__}')
         if _is_too_deep(record):
@@ -61,7 +56,7 @@ class JsonFile(TextFile):
 
     @cached_property
     def _layout(self) -> str:
-        head = self._text.head.lstrip()
+        head = self.text.head.lstrip()
         if head.startswith(b"["):
             return "array"
         return "objects" if re.match(rb"\{\s*?\n\s*\"|\{[^\n]*[,\[{]\s*?\n[ \t]", head) else "lines"
@@ -80,80 +75,40 @@ class JsonFile(TextFile):
             at += len(raw)
             line += line > 0
 
-    def _values(self, scanner: "_Scanner", at: int) -> Iterator[Item]:
-        in_array = self._layout == "array"
-        if in_array and at == 0:
-            scanner.expect("[")
-        while scanner.peek() != ("]" if in_array else ""):
-            start, line = scanner.offset, scanner.line
-            payload = scanner.value()
-            yield Item(self, start, line, payload, len(payload))
-            if in_array and scanner.peek() != "]":
-                scanner.expect(",")
-        if in_array:
-            scanner.expect("]")
-            if scanner.peek():
-                raise scanner.error("more follows the array; a record is an object, not a list")
-
-
-class _Scanner:
-    """Finds where values end. It reads bytes as Latin-1, so that its offsets are the stream's.
-
-    Streaming parsers such as ijson tell no offsets, which resuming needs.
-    """
-
-    def __init__(self, stream: Stream, name: str, offset: int, line: int) -> None:
-        self._stream, self._name = stream, name
-        self._text, self._index = "", 0
-        self.offset, self.line = offset, line
-
-    def peek(self) -> str:
-        while (found := _NOT_SPACE.search(self._text, self._index)) is None:
-            self._advance(len(self._text))
-            if not self._read_more():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def expect(self, mark: str) -> None:
-        if (found := self.peek()) != mark:
-            raise self.error(f"expected '{mark}'" if found else "the file ends early")
-        self._advance(self._index + 1)
-
-    def value(self) -> bytes:
+    def _values(self, stream: Stream, at: int, line: int) -> Iterator[Item]:
+        """An array's elements, or indented objects. As Latin-1, the decoder's offsets are the bytes'."""
+        text, index, is_whole = "", 0, False
+        closing = "]" if self._layout == "array" else ""
+        if closing and not at:
+            opening = stream.read(self.text.head.index(b"[") + 1)
+            at, line = len(opening), line + opening.count(b"\n")
         while True:
+            start = _BETWEEN_VALUES.match(text, index).end()  # type: ignore[union-attr]
             try:
-                end = _DECODER.raw_decode(self._text, self._index)[1]
-            except json.JSONDecodeError as error:
-                maybe_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if maybe_cut and self._read_more():
+                end = _DECODER.raw_decode(text, start)[1]
+            except (ValueError, RecursionError) as error:
+                held, place = len(text) - index, getattr(error, "pos", start)
+                cause = _cause(error)
+                if not is_whole and (cause.startswith("Unterminated") or not text[place + 16 :].strip()):
+                    if held > MAX_RECORD_BYTES:
+                        raise too_large(f"{self.name}:{line}", "write one record on each line") from None
+                    more = stream.read(max(1 << 16, min(held, MAX_RECORD_BYTES - held)))
+                    text, index, is_whole = text[index:] + more.decode("latin-1"), 0, not more
                     continue
-                self._advance(error.pos)
-                raise self.error(error.msg.removesuffix(" at")) from None
-            except RecursionError:
-                raise self.error(_TOO_DEEP) from None
-            except ValueError:
-                raise self.error("a number has thousands of digits") from None
-            if end < len(self._text) - 2 or not self._read_more():  # a number may go on in the next chunk
-                payload = self._text[self._index : end].encode("latin-1")
-                self._advance(end)
-                return payload
+                if text[start:].strip() == closing:
+                    return
+                line += text.count("\n", index, place)
+                cause = cause if start < len(text) else "the file ends early"
+                raise UserError(f"{self.name}:{line}: not valid JSON ({cause}); repair the file") from None
+            line += text.count("\n", index, start)
+            yield Item(self, at + start - index, line, text[start:end].encode("latin-1"), end - start)
+            at, line, index = at + end - index, line + text.count("\n", start, end), end
 
-    def error(self, cause: str) -> UserError:
-        return UserError(f"{self._name}:{self.line}: not valid JSON ({cause}); repair the file")
 
-    def _advance(self, index: int) -> None:
-        self.line += self._text.count("\n", self._index, index)
-        self.offset += index - self._index
-        self._index = index
-
-    def _read_more(self) -> bool:
-        held = len(self._text) - self._index
-        if held > MAX_RECORD_BYTES:
-            raise too_large(f"{self._name}:{self.line}", "put the records in an array, or one on each line")
-        if more := self._stream.read(max(1 << 16, min(held, MAX_RECORD_BYTES - held))):
-            self._text, self._index = self._text[self._index :] + more.decode("latin-1"), 0
-        return bool(more)
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    return _TOO_DEEP if isinstance(error, RecursionError) else "a number has thousands of digits"
 
 
 def _is_too_deep(record: Record) -> bool:

@@ -69,6 +69,10 @@ class Part(Protocol):
         """`file:line`, or without `exact` whatever is quick to tell."""
 
 
+def all_items(part: Part) -> Iterator[Item]:
+    return part.read(Extent(0, None, part.size), 0, 1).items
+
+
 def even_spans(length: int, step: int, size: int) -> list[Extent]:
     """Cuts `length` cursor positions, which take `size` bytes, at multiples of `step`."""
     bounds = [*range(0, length, step), length]

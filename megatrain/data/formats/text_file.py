@@ -31,12 +31,12 @@ class WholeText(TextFile):
     def read(self, span: Extent, at: int, line: int) -> Reading:
         # Where it costs little, CRLF goes first, so that the cuts fall as in a file without it.
         from_start = span.stop is None and (self.size <= _MOST_BYTES_TO_READ_AGAIN or not self.seekable)
-        stream = self._text.open(at, line_feeds=from_start)
+        stream = self.text.open(at, line_feeds=from_start)
         if self._piece_bytes is None:
             items = self._whole(stream)
         else:
             items = self._pieces(stream, at, span.stop, line, self._piece_bytes)
-        return Reading(items, self._text.progress(stream, span))
+        return Reading(items, self.text.progress(stream, span))
 
     def parse(self, item: Item) -> Record:
         return {"text": utf8(item.payload[1]).replace("\r\n", "\n")}
@@ -45,13 +45,13 @@ class WholeText(TextFile):
         """The line where the piece starts, or that of its first byte that isn't UTF-8."""
         lines_before_cut, piece = item.payload
         if not exact:
-            return self._text.locate(item, exact, lines_before_cut)
+            return self.text.locate(item, exact, lines_before_cut)
         try:
             piece.decode()
             valid = 0
         except UnicodeDecodeError as error:
             valid = error.start
-        return self._text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, valid))
+        return self.text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, valid))
 
     def _whole(self, stream: Stream) -> Iterator[Item]:
         content = b""
@@ -106,8 +106,8 @@ class SeparatedText(TextFile):
     def read(self, span: Extent, at: int, line: int) -> Reading:
         searching = at == span.start and at > 0 and span.stop is not None
         begin = max(0, at - self._longest) if searching else at
-        stream = self._text.open(begin)
-        return Reading(self._documents(stream, begin, at, span.stop, line), self._text.progress(stream, span))
+        stream = self.text.open(begin)
+        return Reading(self._documents(stream, begin, at, span.stop, line), self.text.progress(stream, span))
 
     def parse(self, item: Item) -> Record:
         return {"text": utf8(item.payload).replace("\r\n", "\n").strip("\n")}

@@ -1,17 +1,19 @@
-"""An item's way to a value that a loader can use: parse, shape, hold out, transform, encode."""
+"""An item's way to a value that a loader can use: parse, shape, transform, hold out, encode."""
 
-import hashlib
 import itertools
-import json
+import posixpath
 import threading
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.part import Extent, Item
+from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, HELD_OUT, fate_of
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.records.shaping import Shaper
+from megatrain.data.records.identity import KEY_RANGE, Identify, content_key, document_content
+from megatrain.data.records.shaping import Shaper, with_known_names
 from megatrain.data.records.transform import TransformProcesses, apply_transform, load_transform
 from megatrain.data.sources.source import Source
 from megatrain.errors import UserError
@@ -28,6 +30,19 @@ class Prepared:
     fault: str | None = None
     events: tuple[str, ...] = ()
     """What to count."""
+    fate: str | None = None
+    """What becomes of the record; None for a later piece of one."""
+
+
+@dataclass(frozen=True)
+class Separation:
+    """How evaluation data is kept apart from training data."""
+
+    identify: Identify = document_content
+    evaluated: Container[int] = frozenset()
+    """The `content_key` of each record of `data.eval`."""
+    older_place: Callable[[Record], float] | None = None
+    """What chose the held-out records under an earlier data order."""
 
 
 UNREAD = Prepared("unread")
@@ -42,8 +57,9 @@ class Preparer:
         data: DataConfig,
         encoder: DocumentEncoder | None,
         processes: TransformProcesses | None = None,
+        separation: Separation | None = None,
     ) -> None:
-        self.source = source
+        self.source, self._separation = source, separation or Separation()
         self.leaves_unread = not (encoder or source.config.transform or data.held_out or data.max_bad_rows)
         """Every record gives a row or stops the run, so only the rank that gets it need parse it."""
         self._long_record: tuple[Item | None, Prepared] = (None, Prepared())
@@ -51,7 +67,7 @@ class Preparer:
         self._data, self._encoder, self._processes = data, encoder, processes
         self._shape = Shaper(source.config)
         self._transform = load_transform(source.config.transform) if source.config.transform else None
-        # A held-out share may well miss a small source; `fingerprint` checks it as a whole.
+        # A held-out share may well miss a small source; `require_held_out` checks it as a whole.
         self._has_rows = isinstance(data, EvalData) and data.held_out > 0
 
     def __call__(self, items: list[Item]) -> list[Prepared]:
@@ -76,26 +92,57 @@ class Preparer:
         outcomes = [self._read(item) for item in items]
         if self._transform is not None:
             self._apply_transform([outcome for outcome in outcomes if outcome.value is not None])
-        if self._encoder is not None:
-            for outcome in outcomes:
+        for item, outcome in zip(items, outcomes, strict=True):
+            if outcome.value is not None:
+                self._separate(item, outcome)
+            if self._encoder is not None:
                 _keep_content(self._encoder, outcome)
+            if outcome.fate is None:
+                outcome.fate = (
+                    BAD_ROW if outcome.fault else fate_of(outcome.value is not None, outcome.events)
+                )
         return outcomes
+
+    def _separate(self, item: Item, outcome: Prepared) -> None:
+        separation = self._separation
+        outcome.value = self._named(outcome.value)
+        is_held_out = self._data.held_out and not separation.older_place
+        if is_held_out and self._is_on_other_side(
+            content_key(outcome.value, separation.identify) / KEY_RANGE
+        ):
+            outcome.value, outcome.fate = None, HELD_OUT
+        elif self._encoder is not None and self.is_evaluated(item, outcome.value):
+            outcome.value, outcome.fate = None, EVAL_COPY
+
+    def _named(self, record: Record) -> Record:
+        return record if self._separation.older_place else with_known_names(record)
+
+    def _is_on_other_side(self, place: float) -> bool:
+        return (place < self._data.held_out) != isinstance(self._data, EvalData)
+
+    def key_of(self, item: Item, record: Record) -> int:
+        return content_key(record, self._separation.identify, posixpath.dirname(item.part.name))
+
+    def is_evaluated(self, item: Item, record: Record) -> bool:
+        return bool(self._separation.evaluated) and self.key_of(item, record) in self._separation.evaluated
+
+    def records(self) -> Iterator[tuple[Item, Prepared]]:
+        """The whole source in its own order, not yet tokenized."""
+        items = self.source.items()
+        while some := list(itertools.islice(items, 32)):
+            yield from zip(some, self._contents(some), strict=True)
 
     def require_rows(self) -> None:
         """Looks through the source until a record gives a row. An empty lane alone proves nothing."""
-        items, cause = self.source.items(), "each record is empty or dropped by the transform"
-        while not self._has_rows and (some := list(itertools.islice(items, 32))):
-            for item, outcome in zip(some, self._contents(some), strict=True):
-                self._has_rows |= outcome.value is not None
-                if outcome.fault is not None:
-                    cause = f"{item.part.locate(item, exact=True)}: {outcome.fault}"
+        cause = "each record is empty, dropped by the transform, held out or in data.eval"
+        for item, outcome in () if self._has_rows else self.records():
+            if outcome.value is not None:
+                self._has_rows = True
+                break
+            if outcome.fault is not None:
+                cause = f"{item.part.locate(item, exact=True)}: {outcome.fault}"
         if not self._has_rows:
-            cause += ", or held out" if self._data.held_out else ""
             raise UserError(f"the source {shown_path(self.source.config.path)} gives no row: {cause}")
-
-    def has_record(self) -> bool:
-        """Whether any record is on this side of the held-out share."""
-        return any(self._read(item).value is not None for item in self.source.items())
 
     def starts_bad_run(self, item: Item, length: int) -> bool:
         """Whether that many records from this one on are bad in the file's order, which shuffling hides."""
@@ -114,16 +161,17 @@ class Preparer:
         return outcome.fault is not None
 
     def record_of(self, item: Item) -> Record:
-        return self._shape(item.part.parse(item))
+        """The record of an item that was left unread."""
+        return self._named(self._shape(item.part.parse(item)))
 
     def _read(self, item: Item) -> Prepared:
         try:
-            record = self.record_of(item)
+            record = self._shape(item.part.parse(item))
         except BadRecord as error:
             return Prepared(fault=str(error))
-        share = self._data.held_out
-        if share and (_content_hash(record) < share) != isinstance(self._data, EvalData):
-            return Prepared()
+        place = self._separation.older_place
+        if place and self._data.held_out and self._is_on_other_side(place(record)):
+            return Prepared(fate=HELD_OUT)
         return Prepared(record)
 
     def _apply_transform(self, outcomes: list[Prepared]) -> None:
@@ -150,17 +198,3 @@ def _keep_content(encoder: DocumentEncoder, outcome: Prepared) -> None:
         outcome.events += events
     except BadRecord as error:
         outcome.value, outcome.fault = None, str(error)
-
-
-def _content_hash(record: Record) -> float:
-    """From 0 to 1. Copies of a text fall on one side, whatever ids and dates they come with."""
-    text = record.get("text")
-    if not isinstance(text, str) or not text:
-        text = json.dumps(record, sort_keys=True, default=_as_json)
-    return (
-        int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=6).digest()) / 2**48
-    )
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -9,6 +9,42 @@ from megatrain.errors import UserError
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 _MOST_LISTED_FIELDS = 30
+KNOWN_FIELDS = frozenset(
+    [
+        "text",
+        "input_ids",
+        "labels",
+        "prompt",
+        "completion",
+        "messages",
+        "conversations",
+        "conversation",
+        "instruction",
+        "input",
+        "output",
+        "chosen",
+        "rejected",
+        "system",
+        "system_prompt",
+        "system_message",
+        "history",
+        "context",
+        "tools",
+        "label",
+        "image",
+        "images",
+        "answer",
+        "solution",
+    ]
+)
+"""The names that the built-in stages read."""
+
+
+def with_known_names(record: Record) -> Record:
+    """The record with `prompt` beside its `Prompt`, and so on. A task or reward may ask for either."""
+    names = {key.lower() for key in record if isinstance(key, str) and not key.islower()} & KNOWN_FIELDS
+    aliases = {name: record[key] for name in sorted(names) if (key := find_key(record, name))}
+    return record | aliases if aliases else record
 
 
 def find_key(record: Record, name: str) -> str | None:

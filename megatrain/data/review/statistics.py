@@ -8,6 +8,7 @@ from typing import Any
 from megatrain.config.durations import EPOCH
 from megatrain.data.batch import BadRow, Batch, TokenRow
 from megatrain.data.events import named_fields, without_notes
+from megatrain.data.records import accounting
 from megatrain.errors import printable
 
 _MOST_LISTED_BAD_ROWS = 20
@@ -50,7 +51,12 @@ class Statistics:
             "share_truncated": self._counts["truncated"] / max(1, self.rows + self._counts["no_target"]),
             "lengths": self._length_quantiles(),
             "source_shares": {name: count / sum(sources.values()) for name, count in sources.items()},
-            "events": {k: n for k, n in without_notes(self._counts).items() if not k.startswith("source/")},
+            "records": dict(accounting.fates(self._counts)),
+            "events": {
+                key: count
+                for key, count in without_notes(self._counts).items()
+                if not key.startswith(("source/", accounting.PREFIX))
+            },
             "unused_fields": named_fields(self._counts),
             "bad_rows": self._bad_count,
             "first_bad_rows": [f"{bad.origin}: {bad.cause}" for bad in self._bad_rows],

@@ -17,6 +17,8 @@ class Listing(NamedTuple):
     """Streams of `datasets`, which are read instead of the files."""
     by_line: bool = False
     """The files are text with a record on each line."""
+    unread: Sequence[tuple[str, str]] = ()
+    """The name of each file or folder that is passed over, and the reason."""
 
 
 _listings: dict[str, Listing] | None = None
@@ -55,7 +57,7 @@ def listings_as_json() -> dict[str, Any]:
     # A stream goes to the other ranks as `datasets` sends it to its own workers. It is never stored.
     return {
         key: [list(map(described, files)), base64.b64encode(pickle.dumps(shards)).decode(), by_line]
-        for key, (files, shards, by_line) in (_listings or {}).items()
+        for key, (files, shards, by_line, _) in (_listings or {}).items()
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from megatrain.data.batch import BadRow
 from megatrain.data.formats.part import Item
+from megatrain.data.records.accounting import PREFIX
 from megatrain.data.records.preparation import UNREAD, Prepared, Preparer
 from megatrain.data.stream.teams import TeamShare
 from megatrain.data.stream.windows import Address
@@ -30,6 +31,11 @@ class Events:
     exact_lines: bool = False
     counts: Counter[str] = field(default_factory=Counter)
     bad_rows: list[BadRow] = field(default_factory=list)
+
+    def settle(self, fate: str | None) -> None:
+        """Counts what has become of a record."""
+        if fate is not None:
+            self.counts[PREFIX + fate] += 1
 
     def skip(self, item: Item, cause: str, passes: int) -> None:
         """A bad row counts against the limit once, however many epochs pass over it."""
@@ -125,6 +131,10 @@ class Cursor:
         return self._outcomes[0].value
 
     @property
+    def fate(self) -> str | None:
+        return self._outcomes[0].fate
+
+    @property
     def item(self) -> Item:
         assert self._share is not None
         return self._share.items[self._index]
@@ -183,6 +193,7 @@ class Cursor:
                     return
                 if outcome.fault is not None:
                     self._skip(outcome.fault, events)
+                events.settle(outcome.fate)
                 self._step(events)
         except UserError as error:
             self._failure = error

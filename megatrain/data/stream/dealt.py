@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
 from megatrain.data.formats.part import Item
+from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, fate_of
+from megatrain.data.records.identity import Identify
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error, cheap_origin
 from megatrain.data.stream.mix import Mix
@@ -38,12 +40,12 @@ class _Drawn(NamedTuple):
 def deal(lengths: NDArray[np.int64], ranks: int, rank: int) -> list[int]:
     """A rank's indices: the longest first, each to the rank that has least so far."""
     order = np.argsort(-lengths, kind="stable")
-    hand, steps = order[rank : rank + 1].tolist(), lengths[order] * ranks
+    own, steps = order[rank : rank + 1].tolist(), lengths[order] * ranks
     loads = np.sort(steps[:ranks] + np.arange(len(steps[:ranks]))).tolist()  # A load and its rank in one.
     for index, step in zip(order[ranks:].tolist(), steps[ranks:].tolist(), strict=True):
         if heapq.heapreplace(loads, loads[0] + step) % ranks == rank:
-            hand.append(index)
-    return sorted(hand)
+            own.append(index)
+    return sorted(own)
 
 
 class DealtBatches(Generic[Row]):
@@ -52,12 +54,13 @@ class DealtBatches(Generic[Row]):
         data: DataConfig,
         encode: Callable[[Record], Encoded[Row]],
         plan: LoaderPlan,
-        prepare: Prepare | None = None,
+        prepare: Prepare | None,
+        identify: Identify,
     ) -> None:
         self._prepare, self._pool = prepare, ThreadPoolExecutor(data.workers, "megatrain-images")
         self._data, self._encode, self._plan = data, encode, plan
         self._row: int = (plan.position or {}).get("row", 0)
-        self._mix = Mix(data, plan, open_sources(data, packed=False), lanes=1, own=[0], encoder=None)
+        self._mix = Mix(data, plan, open_sources(data, packed=False), 1, [0], None, identify)
         self._bad_in_a_row = 0
 
     def __iter__(self) -> Iterator[Batch[Row]]:
@@ -106,38 +109,47 @@ class DealtBatches(Generic[Row]):
                 indices.append(index)
                 origins.append(item.part.locate(item, exact=True) if plan.exact_lines else cheap_origin(item))
                 mix.count(events, runs[index].file_set, 1)
+        epoch, source_epochs = mix.epochs()
         return Batch(
             rows,
             indices,
             origins,
             position={"row": self._row} | mix.position(0),
-            epoch=mix.epoch(),
+            epoch=epoch,
             consumed=mix.consumed() if plan.rank == 0 else 0,
             last=mix.ended(),
             counts=dict(events.counts),
-            source_epochs=mix.source_epochs(),
+            source_epochs=source_epochs,
             bad_rows=events.bad_rows,
         )
 
-    def _reader(self, item: Item, drawn: _Drawn) -> Callable[[], Record]:
-        def read() -> Record:
-            return (
-                self._mix.preparers[drawn.file_set].record_of(item) if drawn.record is None else drawn.record
-            )
+    def _reader(self, item: Item, drawn: _Drawn) -> Callable[[], Record | None]:
+        """It gives None for a copy of an evaluation record."""
+        preparer, prepare = self._mix.preparers[drawn.file_set], self._prepare
 
-        if (prepare := self._prepare) is None:
-            return read
-        return self._pool.submit(lambda: prepare(read(), posixpath.dirname(item.part.name))).result
+        def read() -> Record | None:
+            record = preparer.record_of(item) if drawn.record is None else drawn.record
+            if preparer.is_evaluated(item, record):
+                return None
+            return prepare(record, posixpath.dirname(item.part.name)) if prepare else record
 
-    def _encoded(self, item: Item, drawn: _Drawn, read: Callable[[], Record], events: Events) -> Row | None:
+        return self._pool.submit(read).result if prepare else read
+
+    def _encoded(
+        self, item: Item, drawn: _Drawn, read: Callable[[], Record | None], events: Events
+    ) -> Row | None:
         try:
-            encoded = self._encode(read())
+            if (record := read()) is None:
+                events.settle(EVAL_COPY)
+                return None
+            encoded = self._encode(record)
         except BadRecord as error:
             self._bad_in_a_row += 1
             in_a_row = self._bad_in_a_row >= MOST_BAD_ROWS_IN_A_ROW
             if in_a_row or self._data.max_bad_rows == 0:
                 raise bad_row_error(item, str(error), in_a_row) from None
             events.skip(item, str(error), drawn.passes)
+            events.settle(BAD_ROW)
             return None
         except UserError:
             raise
@@ -146,4 +158,5 @@ class DealtBatches(Generic[Row]):
             raise UserError(f"{origin}: encoding this record failed with {describe(error)}") from error
         self._bad_in_a_row = 0
         events.counts.update(encoded.counts)
+        events.settle(fate_of(encoded.row is not None, encoded.counts))
         return encoded.row

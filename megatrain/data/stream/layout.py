@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatrain.io.integer_table import Table
 
-ORDER_VERSION = 2
+ORDER_VERSION = 3
 """Of new runs. Raise it with any change to the order of the data, the numbers below included."""
 
 WINDOW_BYTES = 32 << 20
@@ -21,14 +21,11 @@ UNSHUFFLED_WINDOW_BYTES = 256 << 10
 UNIT_BYTES = 128 << 10
 MOST_FILES_TO_CUT = 256
 """Cutting a file means opening it, and with more files than this there are units enough."""
-UNITS_PER_TEAM = 32
-"""In order 1, the least, counted in largest units, so that teams end an epoch at about the same time."""
 BYTES_PER_TOKEN = 4
 _MOST_UNITS = 1 << 15
-_MOST_TEAMS = 32
 _LANES_PER_TEAM = 32
-_LARGE_UNITS_OPEN = 32
-_SMALL_UNITS_OPEN = 1024
+LARGE_UNITS_OPEN = 32
+SMALL_UNITS_OPEN = 1024
 _NEAR_ENOUGH = 0.01
 """A team's run ends at a unit's edge if that changes its length by no more than this share."""
 
@@ -40,14 +37,14 @@ class Run(NamedTuple):
     offsets: list[int]
     """The bytes of this pass, over all teams, before each group and after the last."""
     shared: dict[int, tuple[float, float]]
-    """For a unit that other teams read too, the range of each long record and of the lots of short ones."""
+    """For a unit that other teams read too, the range of each long record and of the short ones' hashes."""
 
 
 def keyed_number(*key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
 
 
-def lots(numbers: ArrayLike, *key: object) -> NDArray[np.uint64]:
+def keyed_hashes(numbers: ArrayLike, *key: object) -> NDArray[np.uint64]:
     """SplitMix64, since NumPy's generators may change their streams between versions."""
     mixed = np.asarray(numbers, np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(keyed_number(*key))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -56,18 +53,26 @@ def lots(numbers: ArrayLike, *key: object) -> NDArray[np.uint64]:
 
 
 def permutation(count: int, *key: object) -> NDArray[np.intp]:
-    return np.argsort(lots(np.arange(count), *key))
+    return np.argsort(keyed_hashes(np.arange(count), *key))
 
 
 def unit_bytes(file_sizes: list[int], source_count: int, order: int) -> int | None:
     """What shuffled files are cut to, if they are cut."""
     size = sum(max(1, each) for each in file_sizes)
-    is_cut = size > _budget(source_count, order) // 2 and len(file_sizes) <= MOST_FILES_TO_CUT
+    is_cut = size > window_budget(source_count, order) // 2 and len(file_sizes) <= MOST_FILES_TO_CUT
     return max(UNIT_BYTES, size // _MOST_UNITS) if is_cut else None
 
 
-def _budget(source_count: int, order: int) -> int:
+def window_budget(source_count: int, order: int) -> int:
+    """The bytes of one source's windows. Beyond 128 sources they shrink again, to bound the memory."""
+    if order >= 3 and source_count > 128:
+        return WINDOW_BYTES // min(source_count // 8, 128)
     return WINDOW_BYTES // min(source_count, 8 if order == 1 else 16)
+
+
+def copy_units(size: int) -> int:
+    """How many units the copy of a file has. An archive may hold a thousand times its size."""
+    return max(1, min(_MOST_UNITS, size, max(size, 4 * WINDOW_BYTES) // UNIT_BYTES))
 
 
 class Layout:
@@ -81,24 +86,20 @@ class Layout:
         seq_len: int | None,
     ) -> None:
         """`key` seeds the shuffle; None keeps the files' order. Without `seq_len`, records stay whole."""
-        self.units, self.lanes, self.key, self.order = units, lanes, key, order
+        self.units, self.lanes, self.key = units, lanes, key
         self.row_bytes = seq_len and BYTES_PER_TOKEN * seq_len
         self.sizes = np.maximum(1, units[:, 3])
         self.size = int(self.sizes.sum())
-        budget = _budget(source_count, order)
+        budget = window_budget(source_count, order)
         shareable = key is not None and self.size > budget // 2
-        self.teams = 1 if not shareable else self._equal_teams() if order == 1 else self._nested_teams()
+        self.teams = self._team_count() if shareable else 1
         self.window_bytes = budget // self.teams if key else UNSHUFFLED_WINDOW_BYTES * -(-lanes // 16)
         # Half is left for what records take beyond their stored bytes.
-        fitting = min(budget // 2 * len(units) // self.size, _SMALL_UNITS_OPEN)
-        if order == 1:
-            self._group_units = max(1, max(_LARGE_UNITS_OPEN, fitting) // self.teams) if key else 1
-        else:  # Three, so that a sliver of a shared unit is never scanned alone.
-            large = _LARGE_UNITS_OPEN // min(source_count, 8)
-            self._group_units = max(3, max(large, fitting) // self.teams) if key else 1
+        fitting = min(budget // 2 * len(units) // self.size, SMALL_UNITS_OPEN)
+        self._group_units = self._units_in_a_group(fitting, source_count) if key else 1
         self._newest_order = (-1, np.arange(len(units)))
 
-    def members(self, team: int) -> int:
+    def lanes_of(self, team: int) -> int:
         return len(range(team, self.lanes, self.teams))
 
     def run(self, team: int, passes: int) -> Run:
@@ -119,20 +120,21 @@ class Layout:
         offsets = before[bounds].clip(low, high).tolist()
         return Run(np.split(order[first:end], bounds[1:-1] - first), offsets, shared)
 
-    def _start_of(self, team: int, before: NDArray[np.int64]) -> int:
+    def _units_in_a_group(self, fitting: int, source_count: int) -> int:
+        """At least three, so that a sliver of a shared unit is never scanned alone."""
+        return max(3, max(LARGE_UNITS_OPEN // min(source_count, 8), fitting) // self.teams)
+
+    def _exact_start(self, team: int) -> int:
         even, larger = divmod(self.lanes, self.teams)
-        exact = self.size * (team * even + min(team, larger)) // self.lanes
+        return self.size * (team * even + min(team, larger)) // self.lanes
+
+    def _start_of(self, team: int, before: NDArray[np.int64]) -> int:
+        exact = self._exact_start(team)
         after = int(np.searchsorted(before, exact))
-        if self.order == 1:
-            return int(before[after])
         edge = min(before[max(0, after - 1) : after + 1].tolist(), key=lambda edge: abs(edge - exact))
         return edge if abs(edge - exact) <= _NEAR_ENOUGH * self.size / self.teams else exact
 
-    def _equal_teams(self) -> int:
-        most = min(_MOST_TEAMS, self.size // (UNITS_PER_TEAM * int(self.sizes.max())))
-        return max(count for count in range(1, max(1, most) + 1) if self.lanes % count == 0)
-
-    def _nested_teams(self) -> int:
+    def _team_count(self) -> int:
         """A power of two, so that lanes which share a team in one source share one in the others."""
         units = round(self.size / int(self.sizes.max()))
         most = max(min(8, self.lanes, units // 8), min(self.lanes // _LANES_PER_TEAM, 2 * units - 1))

@@ -4,19 +4,25 @@ import bisect
 import functools
 import math
 import socket
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatrain.config.data import DataConfig
+from megatrain.config.data import DataConfig, EvalData
+from megatrain.data import older
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog, Cataloguer, FileSet, worths_of
+from megatrain.data.evaluation_sets import evaluated_keys, require_held_out
+from megatrain.data.formats.copied import CopiedPart
 from megatrain.data.formats.part import Part
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.records.preparation import Preparer
+from megatrain.data.records.identity import Identify
+from megatrain.data.records.preparation import Preparer, Separation
 from megatrain.data.records.transform import TransformProcesses
-from megatrain.data.sources.source import Source, open_sources
+from megatrain.data.sources.source import Source, name_unread_files, open_sources, require_records
+from megatrain.data.stream import layout as layouts
 from megatrain.data.stream.cursor import BY_KEY, Cursor, CursorState, Events, Workers
 from megatrain.data.stream.layout import ORDER_VERSION, Layout
 from megatrain.data.stream.teams import Team
@@ -34,6 +40,16 @@ def order_of(plan: LoaderPlan) -> int:
     return plan.order or (plan.position.get("order", 1) if plan.position else ORDER_VERSION)
 
 
+class _Choices(NamedTuple):
+    """What a lane draws from. It holds until a weight changes or one of the lane's cursors ends."""
+
+    period: int
+    file_sets: list[list[int]]
+    """Those of each source that have more to give."""
+    bounds: list[float]
+    """The running sum of those sources' weights."""
+
+
 class Mix:
     """Cursors go by the number of their file set, and `source_of` gives its source."""
 
@@ -45,14 +61,20 @@ class Mix:
         lanes: int,
         own: list[int],
         encoder: DocumentEncoder | None,
+        identify: Identify,
     ) -> None:
-        self.sources = sources
+        self.sources, self._identify = sources, identify
         self.cursors: dict[int, dict[int, Cursor]] = {lane: {} for lane in own}
         self.source_of: dict[int, int] = {}
         self.preparers: dict[int, Preparer] = {}
         self._data, self._plan, self._lanes, self._encoder = data, plan, lanes, encoder
         self._weighted = any(source.config.weight is not None for source in sources)
-        self._weights: tuple[int, list[float]] = (-1, [])
+        self._changes = sorted(
+            {step for each in sources if isinstance(each.config.weight, dict) for step in each.config.weight}
+        )
+        """The steps at which a weight changes."""
+        self._choices: dict[int, _Choices] = {}
+        self._chosen: dict[int, int | None] = {}
         if data.processes and not any(source.config.transform for source in sources):
             raise UserError("data.processes is for running data.transform, and none is set")
         self._processes = TransformProcesses(data.workers) if data.processes else None
@@ -63,11 +85,24 @@ class Mix:
         """Reads the first windows, so it belongs in the background."""
         self._catalog = self._find_catalog()
         self._starts = {lane: self._stored_states(lane) for lane in self.cursors}
+        if self._catalog.order < 3:
+            separation = Separation(older_place=older.held_out_place)
+            for source in self.sources:
+                older.read_archives_as_then(source)
+        else:
+            keys = evaluated_keys(self._data, self._identify, packed=self._encoder is not None)
+            separation = Separation(self._identify, keys)
+            if self._data.held_out and not (self._plan.position or isinstance(self._data, EvalData)):
+                require_held_out(self._data, self.sources, self._identify)
         for number, file_set in enumerate(self._catalog.file_sets):
             if file_set.source is not None:
-                source = replace(self.sources[file_set.source], parts=self._parts_of(file_set))
+                source = replace(
+                    self.sources[file_set.source], parts=self._parts_of(file_set), evaluated=frozenset()
+                )
                 self.source_of[number] = file_set.source
-                self.preparers[number] = Preparer(source, self._data, self._encoder, self._processes)
+                self.preparers[number] = Preparer(
+                    source, self._data, self._encoder, self._processes, separation
+                )
         sizes = [self._open_cursors(number) * self._repeat(number) for number in self.source_of]
         self._worths = dict(zip(self.source_of, worths_of(sizes), strict=True))
 
@@ -79,27 +114,37 @@ class Mix:
     def choose(self, lane: int, row: int, step: int) -> int | None:
         """The file set to take from next for a global row; None when the lane has ended."""
         cursors = self.cursors[lane]
-        live = [number for number, cursor in cursors.items() if not cursor.ended]
-        if self._weighted and len(live) > 1:
-            live = self._drawn_by_weight(live, lane, row, step)
-        if len(live) <= 1:
-            return live[0] if live else None
-        return min(live, key=lambda number: self._urgency(number, cursors[number]))
+        live = self._drawn_by_weight(lane, row, step) if self._weighted else []
+        live = live or [number for number, cursor in cursors.items() if not cursor.ended]
+        number = min(live, key=lambda n: self._urgency(n, cursors[n])) if live[1:] else next(iter(live), None)
+        self._chosen[lane] = number
+        return number
 
-    def _drawn_by_weight(self, live: list[int], lane: int, row: int, step: int) -> list[int]:
-        if self._weights[0] != step:
-            self._weights = (step, [source.config.weight_at(step) for source in self.sources])
-        sources = sorted({self.source_of[number] for number in live})
-        weights = [self._weights[1][source] for source in sources]
-        if not any(weights):
-            return live
+    def _drawn_by_weight(self, lane: int, row: int, step: int) -> list[int]:
+        """The file sets of one source; none if no source that is left has any weight."""
+        cursors, period, last = (
+            self.cursors[lane],
+            bisect.bisect_right(self._changes, step),
+            self._chosen.get(lane),
+        )
+        choices = self._choices.get(lane)
+        if choices is None or choices.period != period or (last is not None and cursors[last].ended):
+            live: dict[int, list[int]] = defaultdict(list)
+            for number in (number for number, cursor in cursors.items() if not cursor.ended):
+                live[self.source_of[number]].append(number)
+            bounds = list(accumulate(self.sources[source].config.weight_at(step) for source in sorted(live)))
+            choices = self._choices[lane] = _Choices(
+                period, [live[source] for source in sorted(live)], bounds
+            )
+        if not (choices.bounds and choices.bounds[-1]):
+            return []
         # Evenly spaced over the lanes, and by the golden ratio over time: close to the weights in every
         # batch and in every lane, with nothing to store.
         draw = ((row // self._lanes * _GOLDEN_STEP % 2**64) / 2**64 + lane / self._lanes) % 1
-        bounds = list(accumulate(weights))
-        drawn = bisect.bisect_right(bounds, draw * bounds[-1])
-        source = sources[drawn if drawn < len(sources) else weights.index(max(weights))]
-        return [number for number in live if self.source_of[number] == source]
+        total = choices.bounds[-1]
+        return choices.file_sets[
+            bisect.bisect_right(choices.bounds, min(draw * total, math.nextafter(total, 0)))
+        ]
 
     def position(self, lane: int) -> dict[str, Any]:
         cursors = self.cursors[lane]
@@ -124,12 +169,17 @@ class Mix:
     def ended(self) -> bool:
         return all(cursor.ended for cursors in self.cursors.values() for cursor in cursors.values())
 
-    def epoch(self) -> int:
-        passes = self._passes()
-        return min(passes[source.name] // source.config.repeat for source in self.sources)
-
-    def source_epochs(self) -> dict[str, int]:
-        return self._passes() if len(self.sources) > 1 else {}
+    def epochs(self) -> tuple[int, dict[str, int]]:
+        """The whole epochs behind this rank's slowest lane, and in a mix each source's passes."""
+        passes: dict[str, int] = {}
+        for number, source in self.source_of.items():
+            least, name = (
+                min(each[number].passes for each in self.cursors.values()),
+                self.sources[source].name,
+            )
+            passes[name] = min(least, passes.get(name, least))
+        epoch = min(passes[each.name] // each.config.repeat for each in self.sources if each.name in passes)
+        return epoch, passes if len(self.sources) > 1 else {}
 
     def count(self, events: Events, file_set: int, amount: int) -> None:
         if len(self.sources) > 1:
@@ -139,16 +189,6 @@ class Mix:
         self._pool.shutdown(wait=False, cancel_futures=True)
         if self._processes is not None:
             self._processes.close()
-
-    def _passes(self) -> dict[str, int]:
-        passes: dict[str, int] = {}
-        for number, source in self.source_of.items():
-            least, name = (
-                min(each[number].passes for each in self.cursors.values()),
-                self.sources[source].name,
-            )
-            passes[name] = min(least, passes.get(name, least))
-        return passes
 
     def _repeat(self, number: int) -> int:
         return self.sources[self.source_of[number]].config.repeat
@@ -168,6 +208,9 @@ class Mix:
         if catalog is not None and catalog.describes(data):
             return catalog
         sources = self.sources if self._encoder else open_sources(data, packed=True)
+        require_records(sources)
+        if not isinstance(data, EvalData):  # A run has named them already.
+            name_unread_files(sources)
         return Cataloguer(data, sources, order_of(self._plan), samples=False).catalog()
 
     def _parts_of(self, file_set: FileSet) -> list[Part]:
@@ -199,6 +242,14 @@ class Mix:
         )
         end_pass = None if plan.epochs is None else plan.epochs * source.config.repeat
         workers = self._workers(has_transform=bool(source.config.transform))
+        team_class, parts = older.FirstTeam if self._catalog.order == 1 else Team, list(source.parts)
+        for entry in file_set.entries:
+            if entry.is_copied and entry.part is not None:
+                part, config = parts[entry.part], source.config
+                key = repr(
+                    [part.name, entry.file[:2], seq_len, config.format, config.encoding, config.separator]
+                )
+                parts[entry.part] = CopiedPart(part, len(entry.table(True)), layouts.UNIT_BYTES // 4, key)
         for index in sorted({lane % layout.teams for lane in self.cursors}):
             own = [lane for lane in self.cursors if lane % layout.teams == index]
             starts = {lane: self._starts[lane][number] for lane in own}
@@ -206,7 +257,7 @@ class Mix:
                 onward = CursorState.from_json(skip)._replace(items=BY_KEY)
                 starts = {lane: onward._replace(consumed=start.consumed) for lane, start in starts.items()}
             addresses = {lane // layout.teams: start.address for lane, start in starts.items()}
-            team = Team(layout, source.parts, index, addresses, end_pass, (file_set.worth, file_set.repeat))
+            team = team_class(layout, parts, index, addresses, end_pass, (file_set.worth, file_set.repeat))
             for lane, start in starts.items():
                 shares = functools.partial(team.next_share, lane // layout.teams)
                 self.cursors[lane][number] = Cursor(shares, self.preparers[number], workers, start, end_pass)
@@ -229,6 +280,7 @@ class Mix:
 
 def layout_of(catalog: Catalog, number: int, lanes: int, seed: int | None, seq_len: int | None) -> Layout:
     file_set, key = catalog.file_sets[number], None if seed is None else (seed, number)
-    return Layout(
-        file_set.units(seq_len is not None), lanes, key, file_set.source_count, catalog.order, seq_len
-    )
+    units = file_set.units(seq_len is not None)
+    if catalog.order == 1:
+        return older.FirstLayout(units, lanes, key, file_set.source_count, 1, seq_len=None)
+    return Layout(units, lanes, key, file_set.source_count, catalog.order, seq_len)

@@ -8,6 +8,7 @@ import numpy as np
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import Batch, LoaderPlan, Position, TokenRow
 from megatrain.data.records.documents import DocumentEncoder
+from megatrain.data.records.identity import document_content
 from megatrain.data.sources.source import Source, open_sources
 from megatrain.data.stream.cursor import Cursor, Events
 from megatrain.data.stream.layout import BYTES_PER_TOKEN
@@ -54,7 +55,9 @@ class PackedBatches:
         self._row: int = stored.get("row", 0)
         self._turn, first_lane = divmod(plan.rank, self._lanes)
         self._turns = len(range(first_lane, plan.ranks, self._lanes))
-        self._mix = Mix(data, plan, sources, self._lanes, _own_lanes(self._lanes, plan), encoder)
+        self._mix = Mix(
+            data, plan, sources, self._lanes, _own_lanes(self._lanes, plan), encoder, document_content
+        )
 
     def __iter__(self) -> Iterator[Batch[TokenRow]]:
         self._mix.start()
@@ -83,16 +86,17 @@ class PackedBatches:
         reports = self._turn == 0
         for lane in mix.cursors if reports else ():
             position |= mix.position(lane)
+        epoch, source_epochs = mix.epochs()
         return Batch(
             rows,
             indices,
             origins,
             position,
-            epoch=mix.epoch(),
+            epoch=epoch,
             consumed=mix.consumed() if reports else 0,
             last=mix.ended(),
             counts=dict(events.counts) if reports else {},
-            source_epochs=mix.source_epochs(),
+            source_epochs=source_epochs,
             bad_rows=events.bad_rows if reports else [],
         )
 
@@ -100,11 +104,14 @@ class PackedBatches:
         length = self._data.seq_len
         ids, starts = np.empty(length, np.int64), np.zeros(length + 1, np.bool_)
         targets = np.ones(length, np.bool_)
-        filled, previous, origin = 0, None, ""
+        filled, previous = 0, None
+        origins: dict[str, None] = {}
         while filled < length and (source := self._mix.choose(lane, row, step)) is not None:
             cursor = self._mix.cursors[lane][source]
             document = cursor.value
-            origin = origin or cursor.item.part.locate(cursor.item, exact=False)
+            origins[cursor.item.part.locate(cursor.item, exact=False)] = None
+            if not cursor.tokens:
+                events.settle(cursor.fate)
             taken = document.ids[cursor.tokens : cursor.tokens + length - filled]
             ids[filled : filled + len(taken)] = taken
             if document.targets is not None:
@@ -117,7 +124,9 @@ class PackedBatches:
             cursor.tokens += len(taken)
             if cursor.tokens >= len(document.ids):
                 cursor.advance(events)
-        return (self._row_of(ids[:filled], starts[:filled], targets[:filled]), origin) if filled else None
+        if not filled:
+            return None
+        return self._row_of(ids[:filled], starts[:filled], targets[:filled]), ", ".join(origins)
 
     def _goes_on(self, cursor: Cursor) -> bool:
         """Whether this is a later piece of a record or file, and the lane has just had the one before."""

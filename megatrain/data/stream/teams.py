@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.data.formats.part import Item, Part
-from megatrain.data.stream.layout import Layout, keyed_number, lots, permutation
+from megatrain.data.stream.layout import Layout, keyed_hashes, keyed_number
 from megatrain.data.stream.windows import (
     SLICES_PER_ROW,
     Address,
@@ -21,7 +21,7 @@ from megatrain.data.stream.windows import (
 from megatrain.errors import UserError
 
 _TURN = 1 << 24
-"""One member's turn, in `Address.turn`."""
+"""One lane's turn, in `Address.turn`."""
 _MOST_PIECE_BYTES = 256 << 10
 """Tokenizing takes a hundred times a text's size."""
 _MOST_PIECE_ROWS = 16
@@ -42,8 +42,8 @@ class TeamShare(NamedTuple):
     """What the items are sorted by, which no other record affects. Order 1 has none."""
 
 
-_Hand = tuple[int, list[Item], list[int], Sequence[int]]
-"""A member, and its items, marks and keys."""
+Dealt = tuple[int, list[Item], list[int], Sequence[int]]
+"""A lane's number within its team, and its items, marks and keys."""
 
 
 class Team:
@@ -56,17 +56,20 @@ class Team:
         end_pass: int | None,
         worth: tuple[int, int],
     ) -> None:
-        """`starts` has the members on this rank. `worth` is (progress, the passes that make it)."""
+        """`starts` has this rank's lanes, numbered within the team.
+
+        `worth` is an amount of progress, and the passes that make it.
+        """
         self._layout, self._team, self._starts, self._worth = layout, team, starts, worth
-        self._members, start = layout.members(team), min(starts.values())
+        self._lanes, start = layout.lanes_of(team), min(starts.values())
         self._windows = read_windows(layout, parts, team, start, end_pass)
         self._pass, self._turn = start.passes, start.turn
-        self._shares: dict[int, deque[TeamShare]] = {member: deque() for member in starts}
+        self._shares: dict[int, deque[TeamShare]] = {lane: deque() for lane in starts}
         self._failure: UserError | None = None
 
-    def next_share(self, member: int) -> TeamShare | None:
-        """None at the end. A failure to read is raised for each member when it gets that far."""
-        while not self._shares[member]:
+    def next_share(self, lane: int) -> TeamShare | None:
+        """None at the end. A failure to read is raised for each lane when it gets that far."""
+        while not self._shares[lane]:
             if self._failure is not None:
                 raise self._failure
             try:
@@ -78,61 +81,45 @@ class Team:
                 return None
             self._deal(window)
             window.items.clear()  # The reader holds on to the list, and most of it is for other ranks.
-        return self._shares[member].popleft()
+        return self._shares[lane].popleft()
 
     def _deal(self, window: Window) -> None:
         if window.address.passes != self._pass:
             self._pass, self._turn = window.address.passes, 0
         address = window.address._replace(turn=self._turn)
         low, high = (self._mark(address.passes, offset) for offset in (window.start, window.stop))
-        deal = self._deal_whole if self._layout.order == 1 else self._deal_in_turn
-        for member, items, marks, keys in deal(window, low, high):
-            if member not in self._starts or address < self._starts[member]:
+        for lane, items, marks, keys in self._divide(window, low, high):
+            if lane not in self._starts or address < self._starts[lane]:
                 continue
             step = (window.place[1] - window.place[0]) / max(1, len(items))
-            lot = keyed_number(self._layout.key, self._team, *address[:3], member)
-            place = address.passes + window.place[0] + step * lot / 2**64
-            self._shares[member].append(TeamShare(address, items, marks, place, step, keys))
+            draw = keyed_number(self._layout.key, self._team, *address[:3], lane)
+            place = address.passes + window.place[0] + step * draw / 2**64
+            self._shares[lane].append(TeamShare(address, items, marks, place, step, keys))
 
-    def _deal_whole(self, window: Window, low: int, high: int) -> Iterator[_Hand]:
-        """Order 1: every member gets an equal range of the window, and which one turns."""
-        address, items, key = window.address, window.items, self._layout.key
-        if key:
-            items = [
-                items[i] for i in permutation(len(items), key, "items", self._team, *address[:3]).tolist()
-            ]
-        ends = np.cumsum([0] + [item.size + 1 for item in items]) / max(1, sum(i.size + 1 for i in items))
-        marks = (low + (ends * (high - low)).astype(np.int64)).tolist() if items else [low, high]
-        middles = (ends[:-1] + ends[1:]) / 2
-        slots, firsts = np.unique((middles * self._members).astype(np.int64), return_index=True)
-        bounds = [*firsts.tolist(), len(items)]
-        turn = keyed_number(key, self._team, *address[:3]) if key else sum(address[:3])
-        for index, slot in enumerate(slots.tolist() or [0]):
-            first, end = bounds[index : index + 2] if items else (0, 1)
-            yield (slot + turn) % self._members, items[first:end], marks[first : end + 1], ()
-
-    def _deal_in_turn(self, window: Window, low: int, high: int) -> Iterator[_Hand]:
-        """The records lie end to end, and each member in turn gets the same length of them."""
-        layout, members = self._layout, self._members
+    def _divide(self, window: Window, low: int, high: int) -> Iterator[Dealt]:
+        """The records lie end to end, and each lane in turn gets the same length of them."""
+        layout, lanes = self._layout, self._lanes
         items, names = self._in_pieces(window)
         sizes = np.array([item.size + 1 for item in items], np.int64)
         order = (
-            np.argsort(lots(names, layout.key, "deal", self._pass)) if layout.key else np.arange(len(items))
+            np.argsort(keyed_hashes(names, layout.key, "deal", self._pass))
+            if layout.key
+            else np.arange(len(items))
         )
-        keys = lots(names, layout.key, "read", self._pass) >> 12 if layout.key else names % (1 << 44)
+        keys = keyed_hashes(names, layout.key, "read", self._pass) >> 12 if layout.key else names % (1 << 44)
         shuffled = sizes[order]
         ends, total = np.cumsum(shuffled), int(sizes.sum())
-        # A window that is small for its team goes to a few members, so that their documents aren't shredded.
+        # A window that is small for its team goes to a few lanes, so that their documents aren't shredded.
         least = min(_MOST_TURN_ROWS * (layout.row_bytes or 0), layout.size / layout.lanes / 32)
-        length = max(1, total / members, least)
+        length = max(1, total / lanes, least)
         opening = keyed_number(layout.key, self._team, self._pass) if layout.key else self._pass
-        start = opening % members + self._turn / _TURN
-        self._turn = (self._turn + round(total / length * _TURN)) % (members * _TURN)
+        start = opening % lanes + self._turn / _TURN
+        self._turn = (self._turn + round(total / length * _TURN)) % (lanes * _TURN)
         if not items:
-            yield int(start) % members, [], [low, high], ()
+            yield int(start) % lanes, [], [low, high], ()
             return
 
-        # A long record is dealt slice by slice, and a member's slices of it are then one piece.
+        # A long record is dealt slice by slice, and a lane's slices of it are then one piece.
         counts = np.ones(len(items), np.int64)
         for at in np.flatnonzero(shuffled > (layout.row_bytes or total) // SLICES_PER_ROW).tolist():
             first, end, _ = slices_of(items[order[at]], layout)
@@ -141,22 +128,22 @@ class Team:
         within = np.arange(len(place)) - (np.cumsum(counts) - counts)[place]
         slice_bytes = (shuffled / counts)[place]
         slice_starts = (ends - shuffled)[place] + within * slice_bytes
-        owners = (start + (slice_starts + slice_bytes / 2) / length).astype(np.int64) % members
+        owners = (start + (slice_starts + slice_bytes / 2) / length).astype(np.int64) % lanes
         firsts = np.flatnonzero((within == 0) | (np.diff(owners, prepend=-1) != 0))
         taken = np.diff(firsts, append=len(place))
         gains = np.diff((slice_starts[firsts] / total * (high - low)).astype(np.int64), append=high - low)
         owners, indices, within = owners[firsts], order[place[firsts]], within[firsts]
         are_cut = taken < counts[place[firsts]]
 
-        for member in self._starts.keys() & set(np.unique(owners).tolist()):
-            own = np.flatnonzero(owners == member)
+        for lane in self._starts.keys() & set(np.unique(owners).tolist()):
+            own = np.flatnonzero(owners == lane)
             own = own[np.argsort(keys[indices[own]], kind="stable")] if layout.key else own
-            hand = [items[index] for index in indices[own].tolist()]
+            dealt = [items[index] for index in indices[own].tolist()]
             for at in np.flatnonzero(are_cut[own]).tolist():
-                slices = slices_of(hand[at], layout)
+                slices = slices_of(dealt[at], layout)
                 first = slices[0] + int(within[own[at]])
-                hand[at] = piece(hand[at], slices, first, first + int(taken[own[at]]))
-            yield member, hand, [0, *np.cumsum(gains[own]).tolist()], keys[indices[own]].tolist()
+                dealt[at] = piece(dealt[at], slices, first, first + int(taken[own[at]]))
+            yield lane, dealt, [0, *np.cumsum(gains[own]).tolist()], keys[indices[own]].tolist()
 
     def _in_pieces(self, window: Window) -> tuple[list[Item], NDArray[np.uint64]]:
         """The items with the long ones cut, so that a book is spread out; and a number that names each."""
@@ -186,7 +173,7 @@ class Team:
         names = np.repeat(names, counts)
         if numbers and layout.key:
             at, bounds = map(list, zip(*numbers, strict=True))
-            names[at] ^= lots(bounds, "piece")
+            names[at] ^= keyed_hashes(bounds, "piece")
         return pieces, names
 
     def _mark(self, passes: int, offset: int) -> int:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from megatrain.data.formats.part import Extent, Item, Part, Reading
-from megatrain.data.stream.layout import Layout, Run, keyed_number, lots
+from megatrain.data.stream.layout import Layout, Run, keyed_hashes, keyed_number
 
-_ITEM_OVERHEAD_BYTES = 64
+ITEM_OVERHEAD_BYTES = 64
 SLICES_PER_ROW = 4
 _LEAST_LONG_BYTES = 1 << 10
 
@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 def long_bytes(layout: Layout) -> float:
     """The size from which a record may be cut."""
-    if layout.order == 1 or layout.row_bytes is None:
+    if layout.row_bytes is None:
         return math.inf
     return max(2 * layout.row_bytes, _LEAST_LONG_BYTES)
 
@@ -78,15 +78,17 @@ class _OpenUnit:
         item, taken = self.head, []
         while item is not None and quota > 0:
             taken.append(item)
-            quota -= item.size + _ITEM_OVERHEAD_BYTES
+            quota -= item.size + ITEM_OVERHEAD_BYTES
             item = next(self._items, None)
         self.head = item
         return list(self._own(taken, *self._range)) if self._range else taken
 
     def _own(self, items: list[Item], low: float, high: float) -> Iterator[Item]:
-        for item, lot in zip(items, lots([item.at for item in items], self._phase) >> 40, strict=True):
+        for item, draw in zip(
+            items, keyed_hashes([item.at for item in items], self._phase) >> 40, strict=True
+        ):
             slices = slices_of(item, self._layout)
-            first, end = (math.ceil(bound * slices[2] - int(lot) / 2**24) for bound in (low, high))
+            first, end = (math.ceil(bound * slices[2] - int(draw) / 2**24) for bound in (low, high))
             if first < end:
                 yield piece(item, slices, first, end)
 

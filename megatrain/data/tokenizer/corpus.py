@@ -9,7 +9,7 @@ from megatrain.data.batch import BadRecord, Record
 from megatrain.data.chat.records import read_conversation
 from megatrain.data.records.preparation import Prepared, Preparer
 from megatrain.data.records.shaping import find_key, missing_field
-from megatrain.data.sources.source import open_sources
+from megatrain.data.sources.source import name_unread_files, open_sources, require_records
 from megatrain.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,10 @@ def read_texts(data: DataConfig) -> Iterator[str]:
 
     This reads the sources directly, since a record loader would hold a text file whole.
     """
-    bad_rows = 0
-    for source in open_sources(data, packed=True):
+    bad_rows, sources = 0, open_sources(data, packed=True)
+    require_records(sources)
+    name_unread_files(sources)
+    for source in sources:
         prepare = Preparer(source, data, encoder=None)
         for item in source.items():
             try:

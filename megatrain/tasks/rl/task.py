@@ -17,6 +17,7 @@ from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Encoded, Loader, LoaderPlan, Record, TokenRow
 from megatrain.data.chat.rows import PromptRow, single_document
+from megatrain.data.records.identity import document_content, prompt_content
 from megatrain.distributed.seeds import derive_seed
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
@@ -67,6 +68,10 @@ class Rl(Policy):
 
     def encode(self, record: Record) -> Encoded[PromptRow]:
         return self._dialogues.encode(record) if self._dialogues else self.encoder.prompt(record)
+
+    def identify_record(self, record: Record) -> Any:
+        """An environment makes its question from the columns, so there they all count."""
+        return document_content(record) if self.config.rl.environment else prompt_content(record)
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
         loader = super().open_data_loader(data, plan)

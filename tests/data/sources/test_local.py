@@ -72,8 +72,22 @@ def test_an_option_that_the_format_has_no_use_for_is_refused(tmp_path, option):
         texts({"path": write(tmp_path / "a.parquet", parquet(["a"]))} | option)
 
 
-def test_files_that_are_passed_over_are_mentioned(tmp_path, caplog):
+def test_every_file_of_a_folder_is_read_or_named(tmp_path, caplog):
+    caplog.set_level("INFO")
+    data = ["_2024/c.jsonl", "_b.jsonl", "a.jsonl", "us/state.json"]
+    others = ["README.md", ".hidden.jsonl", "_SUCCESS", "more/a.jsonl.1", "photo.png"]
+    for name in data + others:
+        write(tmp_path / name, jsonl([name]))
+    (tmp_path / "us/circle").symlink_to(tmp_path)
+    assert texts(str(tmp_path)) == data
+    assert all(name in caplog.text for name in others)
+    assert texts(str(tmp_path / "[am]*")) == ["a.jsonl"] and "glob doesn't enter" in caplog.text
+
+
+@pytest.mark.parametrize("run_folder", ["runs/first", "."])
+@pytest.mark.parametrize("pattern", ["", "**/*.json*"])
+def test_what_a_run_writes_into_the_datas_folder_is_not_data(tmp_path, run_folder, pattern):
+    for name in (".megatrain/written.json", "metrics.jsonl", "status.json", "final/config.json"):
+        write(tmp_path / run_folder / name, jsonl(["of the run"]))
     write(tmp_path / "a.jsonl", jsonl(["a"]))
-    write(tmp_path / "more" / "a.jsonl.1", jsonl(["b"]))
-    assert texts(str(tmp_path)) == texts(str(tmp_path / "*")) == ["a"]
-    assert "a.jsonl.1" in caplog.text and "also matches folders" in caplog.text
+    assert texts(str(tmp_path / pattern)) == ["a"]

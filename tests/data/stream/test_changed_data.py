@@ -12,7 +12,8 @@ from megatrain.config.data import DataConfig
 from megatrain.data.batch import Encoded
 from megatrain.data.catalog import Catalog, Cataloguer
 from megatrain.data.fingerprint import fingerprint
-from megatrain.data.revision import Past, catalog_of_order_1, revise
+from megatrain.data.older import catalog_of_order_1
+from megatrain.data.revision import Past, revise
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream import layout
 from megatrain.errors import UserError
@@ -26,14 +27,14 @@ def documents(tag, count):
     return [f"{tag}{generator.randbytes(8).hex()[: 15 - len(tag)]}" for _ in range(count)]
 
 
-def cataloguer(data, order=2):
+def cataloguer(data, order=3):
     return Cataloguer(data, open_sources(data, packed=True), order)
 
 
 class Stream:
     """Each document fills a row, so both loaders tell which were read."""
 
-    def __init__(self, sources, how, order=2):
+    def __init__(self, sources, how, order=3):
         self.how, self.order, self.steps, self.position = how, order, [], None
         self.data = DataConfig(train=sources, seq_len=16)
         self.catalog = cataloguer(self.data, order).catalog()
@@ -71,7 +72,7 @@ def windows(request):
 
 
 @pytest.mark.parametrize("how", [{}, RECORDS])
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, 3])
 def test_added_files_lines_and_sources_are_read_once_beside_the_rest(tmp_path, windows, how, order):
     texts = corpus(tmp_path / "web/2023", a=200, b=200)
     stream = Stream(f"{tmp_path}/web/2023/*.jsonl", how, order).read(40)
@@ -92,7 +93,7 @@ def test_added_files_lines_and_sources_are_read_once_beside_the_rest(tmp_path, w
 
 
 @pytest.mark.parametrize("how", [{}, RECORDS])
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, 3])
 def test_after_a_file_is_removed_nothing_is_read_twice(tmp_path, windows, how, order):
     texts = corpus(tmp_path, a=600, b=600, c=600)
     stream = Stream(str(tmp_path), how, order).read(150)
@@ -138,6 +139,24 @@ def test_a_change_is_harmless_only_in_files_not_yet_opened_and_is_named_among_ma
     write(tmp_path / f"{early}.jsonl", jsonl(["other"]))
     revision = stream.change(str(tmp_path))
     assert f"{early}.jsonl has changed" in revision.others[0] and "from its start" in revision.costs[0]
+
+
+def test_an_edit_that_keeps_the_size_is_noticed_between_the_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatrain.data.fingerprint._SAMPLED_BYTES", 3000)
+    texts = corpus(tmp_path, a=2000)["a"]
+    stream = Stream(str(tmp_path), RECORDS).read(5)
+    before = fingerprint(stream.data)
+    write(tmp_path / "a.jsonl", jsonl([*texts[:500], texts[0], *texts[501:]]))
+    assert fingerprint(stream.data) != before
+    assert "a.jsonl has changed: same size" in stream.change(str(tmp_path)).others[0]
+
+
+def test_an_earlier_order_goes_on_without_the_files_that_it_passed_over(tmp_path):
+    texts = corpus(tmp_path, a=100)
+    stream = Stream(str(tmp_path), RECORDS, order=2).read(5)
+    corpus(tmp_path, _b=50)
+    assert not stream.change(str(tmp_path)).others
+    assert stream.read().seen() == Counter(texts["a"])
 
 
 def test_weights_and_sources_for_later_steps_give_the_batches_of_a_run_that_had_them_all_along(tmp_path):

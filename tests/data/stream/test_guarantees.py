@@ -34,7 +34,9 @@ def run_in_pieces(settings, generator, **plan):
 
 
 def summary(steps):
-    return [(step.indices, step.position, step.consumed, step.epoch, step.counts) for step in steps]
+    return [
+        (step.indices, step.position, step.consumed, step.epoch, step.counts, step.fates) for step in steps
+    ]
 
 
 @pytest.mark.parametrize("case", range(2 * len(WRITERS)))
@@ -48,6 +50,7 @@ def test_every_token_appears_once_an_epoch_at_any_ranks_and_resume_points(tmp_pa
     broken = run_in_pieces(settings, generator, **plan)
 
     assert Counter(lane_documents(unbroken, plan["batch"])) == Counter(documents * plan["epochs"])
+    assert sum((step.fates for step in unbroken), Counter()) == {"trained": len(documents) * plan["epochs"]}
     assert plain_rows(broken) == plain_rows(unbroken)
     assert summary(broken) == summary(unbroken)
     consumed = [step.consumed for step in unbroken]
@@ -68,6 +71,7 @@ def test_every_record_is_dealt_once_an_epoch_at_any_ranks_and_resume_points(tmp_
 
     assert Counter(rows_of(unbroken)) == Counter(4 * some + 2 * others)
     assert rows_of(broken) == rows_of(unbroken) and summary(broken) == summary(unbroken)
+    assert sum((step.fates for step in unbroken), Counter()) == {"trained": len(rows_of(unbroken))}
     assert {len(step.rows) for step in unbroken[:-1]} <= {7}
     assert unbroken[-1].rows and unbroken[-1].consumed == 2 * EPOCH
 

@@ -2,20 +2,23 @@
 
 import gzip
 import hashlib
+import io
 import random
 from collections import Counter
 
+import pyarrow.parquet
 import pytest
 
 from megatrain.config.data import DataConfig
+from megatrain.data import catalog
 from megatrain.data.batch import Encoded, LoaderPlan
-from megatrain.data.catalog import Cataloguer
+from megatrain.data.formats import text_file
 from megatrain.data.formats.json_file import JsonFile
 from megatrain.data.loaders import eval_sets, open_packed_loader, open_record_loader
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.sources.source import open_sources
 from megatrain.data.stream import layout
 from tests.data.reading import END, byte_tokenizer, jsonl, make_texts, plain_rows, rows_of, run, write
+from tests.data.writers import source_of
 
 
 def digest_of_batches(folder, **how):
@@ -38,7 +41,9 @@ def digest_of_batches(folder, **how):
     return digest.hexdigest()[:16]
 
 
-@pytest.mark.parametrize(("order", "digest"), [(1, "300793b76fef91ef"), (2, "16cb6af84c2cdb9c")])
+@pytest.mark.parametrize(
+    ("order", "digest"), [(1, "300793b76fef91ef"), (2, "16cb6af84c2cdb9c"), (3, "c3f851a15cfe21b6")]
+)
 def test_an_order_never_changes(tmp_path, small_windows, order, digest):
     assert digest_of_batches(tmp_path, order=order) == digest
 
@@ -150,12 +155,46 @@ def test_a_skipped_row_deep_in_a_file_is_named_by_its_byte_rather_than_by_readin
     assert [bad.origin for step in steps for bad in step.bad_rows] == [f"{data.train} at byte {len(good)}"]
 
 
-def test_one_large_archive_is_warned_of(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 10)
-    monkeypatch.setattr(layout, "UNIT_BYTES", 1 << 8)
-    content = jsonl(make_texts(400))
-    for name, stored in (("a.jsonl", content), ("a.jsonl.gz", gzip.compress(content))):
-        data = DataConfig(train=write(tmp_path / name, stored))
-        now = Cataloguer(data, open_sources(data, packed=True), 2)
-        now.warn_of_large_units(now.catalog())
-        assert ("topic by topic" in caplog.text) == name.endswith("gz")
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.json.gz", "a.jsonl.zst", "a.csv", "array.json", "one.parquet"]
+)
+@pytest.mark.parametrize("how", [{}, {"encode": lambda record: Encoded(record["text"])}])
+def test_one_large_sorted_file_is_shuffled_from_the_first_batch_on(tmp_path, monkeypatch, name, how):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 15)
+    monkeypatch.setattr(layout, "UNIT_BYTES", 1 << 7)
+    documents = [topic * 63 for topic in "abcd" for _ in range(1000)]
+    if name == "one.parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"text": documents}), source := str(tmp_path / name))
+    else:
+        source = source_of(tmp_path, name, documents)
+    rows = rows_of(run(DataConfig(train=source, seq_len=64), batch=4, steps=50, **how))
+    topics = Counter(row[0] if how else row.input_ids[0] for row in rows)
+    assert len(topics) == 4 and min(topics.values()) > 25
+
+
+def test_an_archive_too_large_to_copy_is_warned_of(tmp_path, small_windows, monkeypatch, caplog):
+    monkeypatch.setattr(catalog, "MOST_COPIED_BYTES", 99)
+    run(DataConfig(train=source_of(tmp_path, "a.json.gz", make_texts(400))), steps=1)
+    assert "too large to copy" in caplog.text
+
+
+def test_a_mix_of_archives_does_not_follow_how_far_python_reads_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 17)
+    monkeypatch.setattr(catalog, "MOST_COPIED_BYTES", 0)
+    generator = random.Random(0)
+    texts = [[words(generator, 900) for _ in range(count)] for count in (300, 500)]
+    data = DataConfig(train=[source_of(tmp_path / str(i), "a.json.gz", t) for i, t in enumerate(texts)])
+
+    def orders():
+        return [rows_of(run(data, batch=400, encode=Encoded, order=order)) for order in (2, 3)]
+
+    before = orders()
+    monkeypatch.setattr(io, "DEFAULT_BUFFER_SIZE", 1 << 16)  # What gzip reads at once, up to Python 3.11.
+    monkeypatch.setattr(gzip, "READ_BUFFER_SIZE", 1 << 16, raising=False)
+    assert [old == new for old, new in zip(before, orders(), strict=True)] == [False, True]
+
+
+def test_a_text_file_over_the_limit_for_a_record_is_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_RECORD_BYTES", 1000)
+    data = DataConfig(train=write(tmp_path / "corpus.txt", "\n".join(make_texts(99))), seq_len=16)
+    assert len(rows_of(run(data, steps=2))) == 8
