@@ -39,6 +39,8 @@ from megatrain.tasks.rl.tools.dialogue import Dialogues
 
 logger = logging.getLogger(__name__)
 
+_VALUE_MODEL = "rl.ppo.value_model"
+
 
 _PROBE_TEXT = "Here is a short question to answer: what is 12 + 30?"
 
@@ -122,15 +124,19 @@ class Rl(Policy):
     def identify_run(self, setup: Setup) -> Identity:
         identity = super().identify_run(setup)
         self._model_files = identity.files
-        if self._value is None:
-            return identity
-        value, described = self._value.start, "from the policy"
-        if value is not self.start:
-            described = f"a {value.architecture.model_type} model"
-            if self.config.lora.rank and setup.folder:
-                value.source = value.source.kept_in(setup.folder.path / "value_base", setup.mesh.world)
-                described += f" with frozen weights {value.source.record()['fingerprint']}"
-        return replace(identity, model=identity.model | {"value model": described})
+        self._rewards.keep_models(self._origins)
+        model = {} if self._value is None else {"value model": self._describe_value_model(self._value.start)}
+        return replace(identity, model=identity.model | model, origins=self._origins.state())
+
+    def _describe_value_model(self, value: StartingModel) -> str:
+        if value is self.start:
+            return "from the policy"
+        self._origins.enter(_VALUE_MODEL, value.source)
+        value.source = self._origins.keep(_VALUE_MODEL, value.source, "value_base")
+        frozen = (
+            f" with frozen weights {value.source.record()['fingerprint']}" if self.config.lora.rank else ""
+        )
+        return f"a {value.architecture.model_type} model{frozen}"
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         config, chat, learners = self.config, self.start.chat, super().build_learners(runtime)
@@ -220,7 +226,7 @@ class Rl(Policy):
             return None
         path = self.config.rl.ppo.value_model
         return ValueModel(
-            self.config, StartingModel.beside(self.start, path, "rl.ppo.value_model") if path else self.start
+            self.config, StartingModel.beside(self.start, path, _VALUE_MODEL) if path else self.start
         )
 
     def _longest_prompt(self) -> int:
