@@ -85,7 +85,7 @@ def is_message(value: Any) -> bool:
 
 
 def speaker_of(given: dict[str, Any]) -> str | None:
-    return _ROLES.get(str(given.get("role") or given.get("from")).lower())
+    return _ROLES.get(str(given.get("role") or given.get("from")).strip().lower())
 
 
 def read_flag(value: Any) -> bool | None:
@@ -157,20 +157,20 @@ def _read_message(given: Any, field: str, schemas: Mapping[str, Any]) -> Message
     speaker = extras.pop("role", None) or extras.pop("from", None)
     if not isinstance(speaker, str):
         raise BadRecord(f"`{field}` has no `role`; its fields are {list(given)}")
-    if speaker.lower() not in _ROLES:
+    if (spelling := speaker.strip().lower()) not in _ROLES:
         raise BadRecord(f"`{field}` has the role {speaker[:40]!r}; use system, user, assistant or tool")
     content = extras.pop("content") if "content" in extras else extras.pop("value", None)
     if extras:
         refuse_media(extras, f"{field}.")
-    message = {"role": _ROLES[speaker.lower()], "content": "", **extras}
-    if speaker.lower() == "function_call":
+    message = {"role": _ROLES[spelling], "content": "", **extras}
+    if spelling == "function_call":
         message["tool_calls"], content = content, None
     _read_tool_calls(message, field)
     _read_reasoning(message, field)
     if content is not None:
         _read_content(message, content, f"{field}.content")
     elif not message.keys() & {"tool_calls", "reasoning_content"}:
-        raise BadRecord(f"`{field}` has no `content`; its fields are {list(given)}")
+        raise BadRecord(f"`{field}` has no `content`, or a null one; its fields are {list(given)}")
     if extras:
         _read_flags(message, field)
         _read_train_detail(message, field)

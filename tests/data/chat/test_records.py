@@ -152,3 +152,8 @@ def test_a_null_argument_stays_if_its_tool_requires_it():
         {"messages": [user("q"), assistant("", tool_calls=[call])], "tools": tools}
     )
     assert '"arguments": {"a": null, "c": 1}' in reply
+
+
+def test_a_role_may_have_capitals_and_spaces_around_it(viewer):
+    spaced = [message | {"role": f" {message['role'].title()} "} for message in CHAT]
+    assert viewer.conversation(spaced) == viewer.conversation(CHAT)
