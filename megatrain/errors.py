@@ -37,14 +37,20 @@ class UserError(Exception):
 def without_secrets(value: Any) -> Any:
     """A text or a JSON value with the logins and query values of its URLs replaced by `REDACTED`."""
     if isinstance(value, dict):
-        # A template makes the rows, so a stored run must keep it to the letter.
-        return {k: v if "template" in str(k) else without_secrets(v) for k, v in value.items()}
+        return {
+            key: each if _is_template(key, each) else without_secrets(each) for key, each in value.items()
+        }
     if isinstance(value, list | tuple):
         return [without_secrets(each) for each in value]
     if not (isinstance(value, str) and (start := _URL_START.search(value))):
         return value
     text = _LOGIN.sub(_masked_login, value)
     return text[: start.start()] + _QUERY.sub(_masked_query, text[start.start() :])
+
+
+def _is_template(key: object, value: Any) -> bool:
+    """A template makes the rows, so a stored run must keep it to the letter."""
+    return key == "template_kwargs" or (key == "template" and isinstance(value, str) and "{" in value)
 
 
 def _masked_login(found: re.Match[str]) -> str:

@@ -60,6 +60,12 @@ def test_what_holds_no_secret_stays(text):
     assert without_secrets(text) == text
 
 
+def test_only_a_real_template_is_kept_to_the_letter():
+    template = {"template": "See https://host/a?page=1 {text}"}
+    assert without_secrets(template) == template
+    assert "SECRET" not in str(without_secrets({"eval": {"template": "https://host/a?sig=SECRET"}}))
+
+
 class Quiet(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass

@@ -1,19 +1,18 @@
 """The `checkpoint` section."""
 
 import os
-import re
 from typing import Annotated
 
 from pydantic import Field, JsonValue, PositiveInt, field_validator
 
 from megatrain.config.durations import Interval, Span
 from megatrain.config.section import Section
-from megatrain.errors import UserError
+from megatrain.errors import UserError, without_secrets
 
 
 def refuse_credentials(url: str) -> None:
     """A URL is written to the run's config, state and log, so it mustn't hold a secret."""
-    if re.search(r"://[^/]*:.*@|\?", url):
+    if "?" in url or without_secrets(url) != url:
         # Not a ValueError, which would be reported together with the value.
         raise UserError(
             "a checkpoint URL (checkpoint.dir) can't hold a password or a query; "

@@ -129,7 +129,7 @@ class Task(ABC):
         """It runs every `log.sample_every` on every rank alike, seeded, in eval mode, without gradients."""
         return
 
-    # What follows has long names, and `Task` no attributes, so as not to meet a subclass's own.
+    # The built-in stages use what follows, and most tasks need none of it.
 
     def describe_stage(self) -> Stage:
         """The settings' defaults, and the keys that are refused."""

@@ -38,15 +38,14 @@ def run_pipeline(
         )
     with ExitStack() as cleanup:
         cleanup.enter_context(messages_on_terminal(speaks=True))
-        if not only_check:
-            folder = RunFolder(str(pipeline.folder))
-            folder.lock()
-            cleanup.callback(folder.unlock)
         if pipeline.demo_assets:
             make_assets(Path(DEMO_ASSETS))
         check_pipeline(pipeline, _pending(pipeline, redo))
         if only_check:
             return
+        folder = RunFolder(str(pipeline.folder))
+        folder.lock()
+        cleanup.callback(folder.unlock)
         try:
             ending = _run_stages(pipeline, launcher, redo)
         finally:
