@@ -26,6 +26,7 @@ from megatrain.data.collate import digest
 from megatrain.data.events import without_unused_fields
 from megatrain.data.images.marks import with_marks
 from megatrain.data.loaders import first_record
+from megatrain.data.records.identity import conversation_content
 from megatrain.data.stream.dealt import Prepare
 from megatrain.data.tokenizer.loading import tokenizer_fingerprint
 from megatrain.data.tokenizer.token_bytes import TokenBytes
@@ -215,6 +216,9 @@ class LanguageTask(Task):
             with suppress(BadRecord):
                 if self.config.images != Config().images or with_marks(first_record(self.config.data))[1]:
                     raise UserError(f"this run has images, but {start.image_refusal}")
+
+    def identify_record(self, record: Record) -> Any:
+        return conversation_content(record)
 
     def record_preparer(self) -> Prepare | None:
         return self._with_images if self.takes_images and self.start.sees_images else None

@@ -19,6 +19,7 @@ from megatrain.config.stages import CUSTOM, Stage
 from megatrain.data.batch import BadRecord, Encoded, Loader, LoaderPlan, Record
 from megatrain.data.collate import collate, digest
 from megatrain.data.loaders import open_record_loader
+from megatrain.data.records.identity import document_content
 from megatrain.data.stream.dealt import Prepare
 from megatrain.distributed.agreement import describe
 from megatrain.distributed.shards import Shard
@@ -140,7 +141,13 @@ class Task(ABC):
         return
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
-        return open_record_loader(data, partial(_encoded, self), plan, self.record_preparer())
+        return open_record_loader(
+            data, partial(_encoded, self), plan, self.record_preparer(), self.identify_record
+        )
+
+    def identify_record(self, record: Record) -> Any:
+        """What of a record reaches its row, as JSON values. Records that agree in it are copies."""
+        return document_content(record)
 
     def record_preparer(self) -> Prepare | None:
         """What the data's workers do to each record before `encode`."""

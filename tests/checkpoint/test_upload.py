@@ -79,6 +79,7 @@ def uploads(assets, tmp_path_factory):
     secrets = {
         "checkpoint.metadata": {"key": "hidden"},
         "log.run_name": "hidden",
+        "data.train_on_eval": True,
         "data.eval": {"hidden": str(data)},
     }
     first = {"data.train": [str(data), {"path": str(data), "name": "chats|<b>"}], "train.max_steps": 1}

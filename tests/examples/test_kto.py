@@ -51,7 +51,11 @@ def kto_loss(model, records, reference, tokenizer):
 
 @pytest.mark.parametrize("adapters", [{}, {"lora.rank": 2}], ids=["full", "lora"])
 def test_it_gives_the_plain_update_and_resumes_on_the_other_engine(assets, tmp_path, records, adapters):
-    data = {"data.train": str(tmp_path / "rated.jsonl"), "data.eval": str(tmp_path / "rated.jsonl")}
+    data = {
+        "data.train": str(tmp_path / "rated.jsonl"),
+        "data.train_on_eval": True,
+        "data.eval": str(tmp_path / "rated.jsonl"),
+    }
     shared = adapters | data | {"data.shuffle": False, "dpo.beta": BETA, "optim.eps": 1e-6}
 
     def run(name, changes):

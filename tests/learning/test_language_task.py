@@ -61,7 +61,9 @@ def score(*words):
 
 def test_a_loss_alone_gives_the_plain_update_and_can_score_its_run(assets, tmp_path):
     task, run = from_the_manual("focal", tmp_path), tmp_path / "run"
-    settings = settings_for(assets, "sft", run, {"data.eval": str(assets / "chats.jsonl")})
+    settings = settings_for(
+        assets, "sft", run, {"data.train_on_eval": True, "data.eval": str(assets / "chats.jsonl")}
+    )
     train(1, task, settings)
     plain = plain_run(assets, settings, focal_loss)
     assert relative_error(tensors(run), plain.weights, plain.start) < 1e-4

@@ -50,7 +50,12 @@ def test_two_resumes_with_dropout_across_an_epochs_end_change_no_bit(
 
 def test_a_stop_before_the_first_step_or_exactly_at_an_epochs_end_changes_nothing(assets, tmp_path):
     changes = ZERO[0] | COSINE | {"train.max_steps": None, "train.epochs": 2, "train.batch_size": 12}
-    changes |= {"data.eval": str(assets / "chats.jsonl"), "eval.every": 2, "eval.max_batches": 1}
+    changes |= {
+        "data.train_on_eval": True,
+        "data.eval": str(assets / "chats.jsonl"),
+        "eval.every": 2,
+        "eval.max_batches": 1,
+    }
     changes |= {"model.overrides.attention_dropout": 0.2}
     whole, parts = (settings_for(assets, "sft", tmp_path / name, changes) for name in ("whole", "parts"))
     dry = whole | {"output_dir": str(tmp_path / "dry"), "model.overrides.attention_dropout": 0}

@@ -74,7 +74,10 @@ def test_scoring_without_data_or_a_reference_is_refused(assets):
 def test_a_run_folder_scores_as_its_run_logged(assets, tmp_path, stage, changes):
     run = settings_for(assets, stage, tmp_path, changes | {"eval.max_batches": 2, "train.max_steps": 2})
     scored = run_on_ranks(
-        1, _train_and_score, stage, run | {"data.eval": run["data.train"], "optim.lr": 0.02}
+        1,
+        _train_and_score,
+        stage,
+        run | {"data.train_on_eval": True, "data.eval": run["data.train"], "optim.lr": 0.02},
     )
     logged = metrics(tmp_path, "eval_loss")[-1]
     assert scored[0] == {key: logged[key] for key in logged if key.startswith("eval_")}

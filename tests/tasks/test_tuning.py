@@ -205,6 +205,7 @@ def test_a_base_model_gets_the_template_its_tokens_and_a_stop_token(assets, tmp_
 def test_a_merged_lora_model_has_the_loss_that_the_run_evaluated(assets, tmp_path, architecture):
     changes = LORA | {
         "model.path": str(assets / architecture),
+        "data.train_on_eval": True,
         "data.eval": str(assets / "chats.jsonl"),
         "optim.lr": 0.01,
     }

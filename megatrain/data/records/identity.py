@@ -20,35 +20,39 @@ from megatrain.data.images.marks import with_marks
 
 Identify = Callable[[Record], Any]
 """Gives a record's content as JSON values, or raises `BadRecord`."""
-KEY_RANGE = 1 << 64
 
 
-def content_key(record: Record, identify: Identify, folder: str = "") -> int:
-    """A hash of the record's content. With `folder`, images' paths are taken from there."""
+def content_key(record: Record, identify: Identify, folder: str) -> int:
+    """A hash of the record's content, whose images' paths start from `folder`."""
+    return int.from_bytes(hashlib.blake2b(_content(record, identify, folder), digest_size=8).digest())
+
+
+def held_out_place(record: Record, identify: Identify) -> float:
+    """A number from 0 to 1. The record is held out if that is under the share."""
+    return int.from_bytes(hashlib.blake2b(_content(record, identify, ""), digest_size=6).digest()) / 2**48
+
+
+def _content(record: Record, identify: Identify, folder: str) -> bytes:
     content: Any = record
     with suppress(BadRecord, RecursionError):  # The encoder will say what is wrong with it.
         marked, images = (record, []) if identify is document_content else with_marks(record)
         content = identify(marked)
         if images:
             content = [content, [posixpath.join(folder, i) if isinstance(i, str) else i for i in images]]
-    text = content if isinstance(content, str) else json.dumps(content, default=_as_json)
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
+    text = content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=_as_json)
+    return text.encode(errors="surrogatepass")
 
 
 def document_content(record: Record) -> Any:
     """The text or the token ids. A record with neither is for a task of the user's, and counts whole."""
     if isinstance(text := record.get("text"), str):
-        return text.strip()
-    return (
-        record["input_ids"]
-        if "input_ids" in record
-        else dict(sorted(record.items(), key=lambda i: str(i[0])))
-    )
+        return text
+    return record.get("input_ids", record)
 
 
 def conversation_content(record: Record) -> Any:
     if not has_conversation(record):
-        return record["input_ids"] if "input_ids" in record else document_content(record)
+        return record.get("input_ids", document_content(record))
     parsed = with_messages_parsed(record)
     try:
         return _said(read_conversation(parsed))

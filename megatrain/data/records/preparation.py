@@ -12,7 +12,7 @@ from megatrain.data.batch import BadRecord, Record
 from megatrain.data.formats.part import Extent, Item
 from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, HELD_OUT, fate_of
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.records.identity import KEY_RANGE, Identify, content_key, document_content
+from megatrain.data.records.identity import Identify, content_key, document_content, held_out_place
 from megatrain.data.records.shaping import Shaper, with_known_names
 from megatrain.data.records.transform import TransformProcesses, apply_transform, load_transform
 from megatrain.data.sources.source import Source
@@ -107,9 +107,7 @@ class Preparer:
         separation = self._separation
         outcome.value = self._named(outcome.value)
         is_held_out = self._data.held_out and not separation.older_place
-        if is_held_out and self._is_on_other_side(
-            content_key(outcome.value, separation.identify) / KEY_RANGE
-        ):
+        if is_held_out and self._is_on_other_side(held_out_place(outcome.value, separation.identify)):
             outcome.value, outcome.fate = None, HELD_OUT
         elif self._encoder is not None and self.is_evaluated(item, outcome.value):
             outcome.value, outcome.fate = None, EVAL_COPY

@@ -37,7 +37,12 @@ def runs(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
 
     def settings(method, name, changes=None):
-        shared = {"train.max_steps": STEPS, "data.eval": str(toy / "prompts.jsonl"), "rl.eval_temperature": 1}
+        shared = {
+            "train.max_steps": STEPS,
+            "data.train_on_eval": True,
+            "data.eval": str(toy / "prompts.jsonl"),
+            "rl.eval_temperature": 1,
+        }
         given = shared | METHODS[method] | (changes or {})
         given["model.path"] = str(toy / given.get("model.path", "llama"))
         return toy_settings(toy, folder / method / name, given | {"eval.max_batches": 2})

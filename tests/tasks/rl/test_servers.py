@@ -50,7 +50,12 @@ def server(toy):
 @pytest.fixture(scope="module")
 def runs(toy, server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("servers")
-    evaluated = {"data.eval": str(toy / "prompts.jsonl"), "eval.every": 2, "eval.max_batches": 1}
+    evaluated = {
+        "data.train_on_eval": True,
+        "data.eval": str(toy / "prompts.jsonl"),
+        "eval.every": 2,
+        "eval.max_batches": 1,
+    }
     three = LAGGED | {"rl.max_lag": 3, "train.max_steps": 7, "train.skip_batches": [[3, 3]]}
     weighed = {"train.max_steps": 2, "checkpoint.every": 1, "optim.lr": 0.3, "rl.importance_cap": 1.2}
     alone = [

@@ -20,11 +20,14 @@ SCORING = "tests.tasks.rl.scoring"
 def runs(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("task")
     summed = toy_settings(
-        toy, folder / "summed", {"data.eval": str(toy / "prompts.jsonl"), "log.tensorboard": True}
+        toy,
+        folder / "summed",
+        {"data.train_on_eval": True, "data.eval": str(toy / "prompts.jsonl"), "log.tensorboard": True},
     )
     summed["rl.reward"] = [summed["rl.reward"], {"function": f"{SCORING}:length", "weight": -0.5}]
     changes = {
         "evaluated": {
+            "data.train_on_eval": True,
             "data.eval": str(toy / "prompts.jsonl"),
             "train.max_steps": 1,
             "rl.eval_temperature": 2,
