@@ -125,7 +125,7 @@ class Merge:
         self.is_untied = any(self._owners[name] in tied for name in {*self._layers, *copies})
         tensors = model.state_dict()
         names = [name for name, owner in self._owners.items() if name == owner or self.is_untied]
-        self.shapes = {name: tuple(tensors[name].shape) for name in names} | added
+        self.shapes = {name: tuple(tensors[name].shape) for name in names if name not in added} | added
         self._shared = {self._owners[n]: read for n, read in self._whole.items() if n not in copies}
         self._quantized = quantizable(model) if adapter.on_nf4 else {}
 

@@ -97,6 +97,14 @@ def test_each_divergence_gives_the_plain_update_across_engines_and_splits(assets
     )
 
 
+def test_a_dense_student_learns_from_a_teacher_whose_experts_are_shared_out(assets, settings):
+    changes = {"distill.teacher": str(assets / "mixtral"), "parallel.expert": 2, "train.max_steps": 2}
+    runs = [settings("fsdp", changes), settings("zero", changes, ZERO[3])]
+    train(2, "distill", *runs)
+    for run in runs:
+        assert_plain_update(run)
+
+
 def test_a_greedy_students_own_replies_are_what_it_trains_on(assets, tmp_path, settings):
     tokenizer = AutoTokenizer.from_pretrained(assets / "llama")
     teacher = saved_model(assets, tmp_path / "unpadded", "llama", vocab_size=len(tokenizer))["model.path"]
