@@ -157,8 +157,8 @@ def _own_places(
         return []
     if "frozen weights" in resumed.state["model"]:
         # The start's own files are needed. An older run has no copy of them, but they may lie nearby.
-        place = frozen_location(resumed, config.model.allow_pickle)
-        return [place] if start.fingerprint is None and place != start.folder and os.path.isdir(place) else []
+        place = start.folder if start.fingerprint else frozen_location(resumed, config.model.allow_pickle)
+        return [place] if os.path.abspath(place) != start.folder and os.path.isdir(place) else []
     # It needs only a config and a tokenizer, which each of its checkpoints has too.
     is_lost = named is None or (start.is_of_a_run and stamp_of(named) != start.stamp)
     return [resumed.path] if is_lost else []

@@ -114,7 +114,7 @@ class ModelSource:
         """The weights that a run kept frozen, as LoRA's base or as its reference."""
         state = checkpoint.state
         config, record = state["config"], state.get("base") or state.get("reference") or {}
-        path = frozen_location(checkpoint, settings.allow_pickle) if record else config["model"]["path"]
+        path = frozen_location(checkpoint, settings.allow_pickle)
         own = {
             "revision": record.get("revision") or config["model"]["revision"],
             "from_scratch": config["model"]["from_scratch"],

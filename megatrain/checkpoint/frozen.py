@@ -13,11 +13,15 @@ from megatrain.models.hf.weight_files import find_weight_files, fingerprint_weig
 def frozen_location(checkpoint: Checkpoint, allow_pickle: bool = False) -> str:
     """A folder that has those weights now, or else the folder or hub id that the checkpoint recorded."""
     state = checkpoint.state
-    record = state.get("base") or state["reference"]
-    recorded, run = Path(record["source"]), checkpoint.run_folder
-    if not recorded.is_absolute():
-        return str(record["source"])
-    places = [recorded, Path(state.get("config", {}).get("model", {}).get("path") or recorded).expanduser()]
+    named = state.get("config", {}).get("model", {}).get("path")
+    # The first release recorded only a reference's fingerprint.
+    record = state.get("base") or state.get("reference") or {}
+    source = str(record.get("source") or named)
+    wanted = record.get("fingerprint") or state.get("model", {}).get("frozen weights")
+    if record and not os.path.isabs(source):
+        return source
+    recorded, run = Path(source).expanduser(), checkpoint.run_folder
+    places = [recorded, Path(named or source).expanduser()]
     if "folder" in state:  # It may have moved with the run folder, inside it or beside it.
         places.insert(0, run / os.path.relpath(recorded, state["folder"]))
     else:
@@ -25,6 +29,6 @@ def frozen_location(checkpoint: Checkpoint, allow_pickle: bool = False) -> str:
     folders = list(dict.fromkeys(os.path.abspath(place) for place in places if place.is_dir()))
     for folder in folders if folders != [str(recorded)] else ():
         with suppress(UserError):
-            if fingerprint_weights(find_weight_files(folder, None, allow_pickle)) == record["fingerprint"]:
+            if fingerprint_weights(find_weight_files(folder, None, allow_pickle)) == wanted:
                 return folder
-    return str(recorded)
+    return source
