@@ -42,7 +42,7 @@ _BYTES_PER_TOKEN = 4
 def add_adapters(model: Any, start: StartingModel) -> Any:
     """LoRA freezes the rest, except what it can't teach: a new scalar head, and new tokens' rows."""
     whole = [*_scalar_head(model), *(start.token_tables(model) if start.has_new_tokens else [])]
-    lora.add_adapters(model, start.config.lora, start.frozen_towers(model))
+    start.add_adapters(model)
     for module in whole:
         module.requires_grad_(True)
     return model

@@ -83,11 +83,9 @@ def peft_config(checkpoint: Checkpoint) -> dict[str, Any]:
         read_architecture(str(checkpoint.model_folder()), None, False)
     ):
         return config | {"task_type": "CAUSAL_LM"}
-    # peft has no task for such a model. With whole paths, a class that lays it out otherwise is an error.
-    paths = {name.partition(".lora_")[0] for name in checkpoint.weight_shapes() if is_adapter(name)}
+    # peft has no task for such a model, and as a causal LM some are built without their towers.
     mapping = {"base_model_class": kind, "parent_library": "transformers"}
-    modules = sorted(path for path in paths if not re.search(r"\.(experts|gate)(\.base_layer)*$", path))
-    return config | {"target_modules": modules, "task_type": None, "auto_mapping": mapping}
+    return config | {"task_type": None, "auto_mapping": mapping}
 
 
 def base_files(checkpoint: Checkpoint, allow_pickle: bool) -> list[Path]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from megatrain.engines.engine import Engine, Update
 from megatrain.models.extending import extend
@@ -75,9 +76,11 @@ def _compute_with(model: nn.Module, name: str, values: Tensor) -> None:
 def _reading_unrounded(attribute: str) -> type:
     key = f"_unrounded_{attribute}"
 
-    def read(module: nn.Module) -> Tensor:
+    def read(module: Any) -> Tensor:
         values, parameter = getattr(module, key), module._parameters[attribute]
-        if parameter is None or not (parameter.requires_grad and torch.is_grad_enabled()):
+        if isinstance(parameter, DTensor) or parameter.numel() != values.numel():
+            return parameter  # It is sharded, so it is the engine that asks.
+        if not (parameter.requires_grad and torch.is_grad_enabled()):
             return values
         return values + (parameter - parameter.detach()).view_as(values)
 
