@@ -1,9 +1,12 @@
-"""Train a tiny copy of each causal LM of `transformers` for a step, and compare it with plain PyTorch.
+"""Check a tiny copy of each language model of `transformers`, with its towers.
 
-    python -m tools.architectures [NAME ...] [--ranks N] [--results FILE] [--section.key VALUE ...]
+    python -m tools.architectures [NAME ...] [--only CHECK] [--ranks N] [--section.key VALUE ...]
+
+`step` trains for a step, and compares with plain PyTorch. `round-trip` trains at rate 0, in full and with
+LoRA, in fp32 and bf16, and compares the result with the source. Verdicts are added to the file --results.
+Without names, only those that it lacks for these settings are run, so a sweep can be stopped and go on.
 
 With --splits, it prints the main families' path and memory, and the splits that their start-up check accepts.
-Otherwise results are added to a file. Without names, only those that it lacks for these settings are run.
 """
 
 import argparse
@@ -22,18 +25,21 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 from transformers.models.auto import modeling_auto
 
 from megatrain.cli.main import main as command
 from tests.ranks import started_ranks
 from tools.families import MAIN_FAMILIES, print_splits
+from tools.round_trip import built_whole, run_and_compare, save_sources
 from tools.shrinking import POSITIONS, VOCABULARY, shrunken_config
 
 FAST, SLOWER, REFUSED, NOT_PLAINLY, FAILED = "fast", "slower", "refused", "plain PyTorch fails", "FAILED"
+EQUAL = "equal"
 _FALLBACKS = {"with a mask": "masked", "padded batch": "padded", "full logits": "full logits"}
 _WORDS_IN_REPLIES = (3, 40, 11, 27, 18)
 _TOLERANCE = 1e-3
@@ -59,6 +65,12 @@ class Launch(NamedTuple):
     @property
     def last_line(self) -> str:
         return self.output.strip().rpartition("\n")[2][:400] or f"exit status {self.status}"
+
+    @property
+    def failure(self) -> Verdict | None:
+        if refusals := re.findall(r"(?m)^(?:error|megatrain.errors.UserError): (.*)", self.output):
+            return Verdict(REFUSED, refusals[0])
+        return None if self.status == 0 else Verdict(FAILED, self.last_line)
 
 
 def prepare(folder: Path) -> None:
@@ -90,12 +102,17 @@ def check(name: str, shared: Path, ranks: int = 1, flags: Sequence[str] = ()) ->
     if plain.status != 0:
         return Verdict(NOT_PLAINLY, plain.last_line)
     ours = _launch(ranks, folder, _step_and_compare, folder, flags)
-    if ours.status == 2:
-        return Verdict(REFUSED, re.findall(r"(?m)^error: (.*)", ours.output)[0])
-    if ours.status != 0:
-        return Verdict(FAILED, ours.last_line)
     slower = [way for words, way in _FALLBACKS.items() if words in ours.output]
-    return Verdict(SLOWER if slower else FAST, ", ".join(slower))
+    return ours.failure or Verdict(SLOWER if slower else FAST, ", ".join(slower))
+
+
+def check_round_trip(name: str, shared: Path, ranks: int = 1, flags: Sequence[str] = ()) -> Verdict:
+    shutil.rmtree(folder := shared / name, ignore_errors=True)
+    folder.mkdir()
+    if (plain := _launch(1, folder, save_sources, name, shared)).status != 0:
+        return Verdict(NOT_PLAINLY, plain.last_line)
+    changes = {key[2:]: yaml.safe_load(value) for key, value in zip(flags[::2], flags[1::2], strict=True)}
+    return _launch(ranks, folder, run_and_compare, name, shared, changes).failure or Verdict(EQUAL)
 
 
 def _launch(ranks: int, folder: Path, function: Callable[..., None], *arguments: Any) -> Launch:
@@ -117,14 +134,7 @@ def _limited(function: Callable[..., None], *arguments: Any) -> None:
 
 def _step_plainly(name: str, folder: Path) -> None:
     """Save the starting model as its makers would, and its gradient on one document at a time."""
-    has_images = name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    torch.manual_seed(0)
-    built = (AutoModelForImageTextToText if has_images else AutoModelForCausalLM).from_config(
-        shrunken_config(name), dtype=torch.float32
-    )
-    for parameter in built.parameters():
-        if parameter.is_floating_point():  # Some start at zero, which would hide what lies behind them.
-            parameter.data += 0.1 * torch.randn_like(parameter)
+    built = built_whole(name)
     built.save_pretrained(folder / "start")
 
     model, documents = _load(folder / "start").train(), _documents(folder)
@@ -199,40 +209,55 @@ def _read_results(path: Path, settings: str) -> dict[str, Verdict]:
     return {each["name"]: Verdict(*each["verdict"]) for each in lines if each["settings"] == settings}
 
 
+def _sweep(kind: str, names: list[str], options: argparse.Namespace, flags: list[str], shared: Path) -> bool:
+    """Whether no architecture fails this check."""
+    settings = " ".join([f"{kind} transformers {transformers.__version__} --ranks {options.ranks}", *flags])
+    results = _read_results(options.results, settings)
+    for name in options.names or [name for name in names if name not in results]:
+        verdict = results[name] = _CHECKS[kind](name, shared, options.ranks, flags)
+        with options.results.open("a") as file:
+            print(json.dumps({"name": name, "settings": settings, "verdict": verdict}), file=file)
+        print(f"{kind:<12}{name:<28}{verdict.outcome:<21}{verdict.detail}", flush=True)
+        if verdict.outcome not in (FAST, SLOWER, EQUAL):
+            shutil.copy(shared / name / "output.txt", options.results.with_name(f"{name}.{kind}.txt"))
+        shutil.rmtree(shared / name)
+    groups: dict[str, list[str]] = {}
+    for name, verdict in sorted(results.items()):
+        outcome = f"{SLOWER} ({verdict.detail})" if verdict.outcome == SLOWER else verdict.outcome
+        groups.setdefault(outcome, []).append(name)
+    for outcome, group in sorted(groups.items()):
+        print(f"\n{kind}: {outcome}, {len(group)}: {', '.join(group)}")
+    return FAILED not in groups
+
+
+_CHECKS = {"step": check, "round-trip": check_round_trip}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a `model_type`; give these first")
+    parser.add_argument("--only", choices=_CHECKS)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--splits", action="store_true")
     parser.add_argument("--results", type=Path, default=Path("runs/architectures/results.jsonl"))
     options, flags = parser.parse_known_args()
-    every = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    causal = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    every = list(dict.fromkeys([*causal, *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]))
     if unknown := [name for name in options.names if name not in every]:
-        parser.error(f"transformers has no causal LM called {unknown[0]}")
+        parser.error(f"transformers has no language model called {unknown[0]}")
     os.nice(10)
     if options.splits:
         return print_splits(options.names or MAIN_FAMILIES)
-    settings = " ".join([f"transformers {transformers.__version__} --ranks {options.ranks}", *flags])
-    results = _read_results(options.results, settings)
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
         prepare(shared := Path(temporary))
-        for name in options.names or [name for name in every if name not in results]:
-            verdict = results[name] = check(name, shared, options.ranks, flags)
-            with options.results.open("a") as file:
-                print(json.dumps({"name": name, "settings": settings, "verdict": verdict}), file=file)
-            print(f"{name:<28}{verdict.outcome:<21}{verdict.detail}", flush=True)
-            if verdict.outcome not in (FAST, SLOWER):
-                shutil.copy(shared / name / "output.txt", options.results.with_name(f"{name}.txt"))
-            shutil.rmtree(shared / name)
-    groups: dict[str, list[str]] = {}
-    for name, verdict in sorted(results.items()):
-        groups.setdefault(
-            f"{SLOWER} ({verdict.detail})" if verdict.outcome == SLOWER else verdict.outcome, []
-        ).append(name)
-    for outcome, names in sorted(groups.items()):
-        print(f"\n{outcome}, {len(names)}: {', '.join(names)}")
-    raise SystemExit(FAILED in groups)
+        names = {"step": causal, "round-trip": every}
+        passed = [
+            _sweep(kind, names[kind], options, flags, shared)
+            for kind in _CHECKS
+            if options.only in (None, kind)
+        ]
+    raise SystemExit(not all(passed))
 
 
 if __name__ == "__main__":

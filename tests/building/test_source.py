@@ -182,14 +182,3 @@ def test_stop_ids_come_from_either_config_and_follow_their_tokens_to_another_tok
     assert exported(tokenizer=str(tmp_path / "other")) == [pause + 1, 1]
     (tmp_path / "model/generation_config.json").unlink()
     assert exported() == [pause, 1]
-
-
-@pytest.mark.parametrize(("kind", "is_lost"), [("mllama", True), ("gemma3", False)])
-def test_a_model_that_loses_its_vision_tower_says_so(tmp_path, caplog, kind, is_lost):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = sizes | {"vocab_size": 64, "num_key_value_heads": 2, "pad_token_id": 0}
-    tf.AutoConfig.for_model(kind, text_config=text, vision_config=sizes).save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
-    start_of(tmp_path).prepare_run(None, 16, scalar_head=False)
-    assert ("Only the text decoder" in caplog.text) == is_lost
-    assert ("will be a MllamaForCausalLM, without" in caplog.text) == is_lost

@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers as tf
 
+from megatrain.building.source import ModelSource
 from megatrain.checkpoint.average import average_checkpoints
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.schema import ModelConfig
 from megatrain.errors import UserError
 from megatrain.models.hf.weight_files import fingerprint_weights
 from tests.checkpoint.tiny_models import (
@@ -87,6 +89,17 @@ def test_adapters_are_merged_before_they_are_averaged(tmp_path):
     products = [3 * layer.lora_B.default.weight @ layer.lora_A.default.weight for layer in layers]
     mean = Checkpoint.open(tmp_path / "mean").read("model/model.layers.1.mlp.up_proj.weight")
     torch.testing.assert_close(mean, layers[0].base_layer.weight + sum(products) / 2)
+
+
+def test_an_adapter_that_fits_its_base_in_part_is_refused(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    deeper = tiny_model("llama", num_hidden_layers=4)
+    deeper.name_or_path = str(tmp_path / "base")
+    peft.get_peft_model(deeper, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(
+        tmp_path / "adapter"
+    )
+    with pytest.raises(UserError, match=r"only in part.*layers\.2\.self_attn"):
+        ModelSource(str(tmp_path / "adapter"), ModelConfig()).tensors()
 
 
 def test_merging_names_a_base_that_is_gone(tmp_path):

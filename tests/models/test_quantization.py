@@ -161,7 +161,7 @@ def test_the_other_stages_equal_lora_on_the_rounded_weights(assets, tmp_path):
     assert metrics(tmp_path / "dpo/base")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
-def test_a_further_4_bit_stage_keeps_what_the_first_learnt_or_warns(assets, tmp_path):
+def test_a_further_4_bit_stage_keeps_what_the_first_learnt_from_any_of_its_paths(assets, tmp_path):
     shared = saved_model(assets, tmp_path / "base", "llama", **WIDE) | QLORA | {"train.max_steps": 2}
     later = {"next": tmp_path / "first", "merged": tmp_path / "first/final"}
     runs = [settings_for(assets, "sft", tmp_path / "first", shared | {"optim.lr": 3e-3})]
@@ -179,9 +179,7 @@ def test_a_further_4_bit_stage_keeps_what_the_first_learnt_or_warns(assets, tmp_
     kept = {
         name: (matrices(tmp_path / name / "final") - start) @ learnt / (learnt @ learnt) for name in later
     }
-    assert kept["next"] == pytest.approx(1, abs=0.1) and kept["merged"] < 0.1
-    warned = [name for name in ("first", *later) if "may undo" in (tmp_path / name / "train.log").read_text()]
-    assert warned == ["merged"]
+    assert kept["next"] == kept["merged"] == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.sweep
