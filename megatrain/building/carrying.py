@@ -13,7 +13,7 @@ from megatrain.models.hf.file_layout import FileLayout
 
 class Carried(NamedTuple):
     files: dict[str, bytes]
-    """Only the first rank has them."""
+    """The source's other files, which only the first rank has."""
     tensors: dict[str, Shard]
     """This rank's share, by their keys in a checkpoint."""
 

@@ -65,10 +65,14 @@ def require_fitting_settings(start: StartingModel, scalar_head: bool = False) ->
             f"{listed([repr(token) for token in tokens], 6)}; use a tokenizer that only adds tokens to "
             "the model's, or set model.from_scratch: true"
         )
-    if settings.overrides:
+    require_effective_overrides(start, scalar_head)
+
+
+def require_effective_overrides(start: StartingModel, scalar_head: bool = False) -> None:
+    if overrides := start.config.model.overrides:
         model = start.construct(scalar_head)
         stored = start.source.stored_architecture()
-        for key, advice in _without_effect(settings.overrides, stored, start.architecture, model):
+        for key, advice in _without_effect(overrides, stored, start.architecture, model):
             raise UserError(f"model.overrides: {key} has no effect on a {type(model).__name__}; {advice}")
 
 

@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from megatrain.building.source import ModelSource
 from megatrain.building.vocabulary import grow_further_sizes
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
+from megatrain.checkpoint.older import architecture_as_begun, began_without_adapter
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
@@ -30,7 +31,6 @@ from megatrain.models import lora
 from megatrain.models.hf.architecture import (
     adopt_special_tokens,
     build_model,
-    has_text_half,
     is_classifier,
     is_dropout_key,
     is_tied,
@@ -70,7 +70,7 @@ class StartingModel:
         template: Any = None,
         key: str = "model.path",
     ) -> None:
-        """Without `tokenizes` it has the architecture alone, which is enough for a plan.
+        """A model that doesn't tokenize has only its architecture, which is enough for a plan.
 
         `template` is for a tokenizer that has no chat template. `key` is the setting that names the model.
         """
@@ -245,25 +245,19 @@ class StartingModel:
     def follow(self, checkpoint: Checkpoint) -> None:
         """Take over what that checkpoint's run settled at its start."""
         saved, overrides = checkpoint.state["model"], self.config.model.overrides
-        kind = saved.get("architecture", {}).get("model_type", self.architecture.model_type)
-        if has_text_half(self.architecture) and kind != self.architecture.model_type:
-            self.architecture, self._processor_files = self.architecture.get_text_config(), {}
-            self.images, self.image_refusal = (
-                None,
-                "this run began on the model's text half; a new one takes them",
-            )
-        if stated := saved.get("architecture", {}).get("quantization_config"):
-            self.architecture.quantization_config = stated  # Older runs from scratch kept it.
+        if (begun := architecture_as_begun(self.architecture, checkpoint.state)) is not self.architecture:
+            self.architecture, self._processor_files, self.images = begun, {}, None
+            self.image_refusal = "this run began on the model's text half; a new one takes them"
         before = saved.get("architecture", {})
         follow_trained_length(
             self.architecture.get_text_config(), before.get("text_config") or before, overrides
         )
-        was_tied = saved.get("architecture", {}).get("tie_word_embeddings")
-        if was_tied and not is_tied(self.architecture) and "tie_word_embeddings" not in overrides:
+        if before.get("tie_word_embeddings") and not (
+            is_tied(self.architecture) or "tie_word_embeddings" in overrides
+        ):
             set_tied(self.architecture, True)  # Merging the run's adapters may have untied them.
-        if (
-            self.source.has_adapter_files
-            and saved.get("frozen weights") == self.source.record()["fingerprint"]
+        if self.source.has_adapter_files and began_without_adapter(
+            checkpoint.state, self.source.record()["fingerprint"]
         ):
             logger.warning(
                 "This run began without the adapter in %s, and goes on so.", self.config.model.path

@@ -1,13 +1,16 @@
-"""Run folders and checkpoints from before a run recorded what it wrote and had an id."""
+"""Reading the run folders and checkpoints of earlier versions, so that their runs go on as they began."""
 
 import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
+from transformers import PreTrainedConfig
 
+from megatrain.config.chat import Dropped
+from megatrain.models.hf.architecture import has_text_half
 from megatrain.monitor.run_folder import CONFIG_HEADER, LOGS, RunFolder, is_record_up_to
 
 ORIGIN = "copied_from.txt"
@@ -87,3 +90,35 @@ def kernels_in(state: Mapping[str, Any]) -> dict[str, str]:
     if "kernels" not in state and state.get("config", {}).get("model", {}).get("float8"):
         return {"float8": "rowwise", "float8 experts": "bf16"}
     return state.get("kernels", {})
+
+
+def architecture_as_begun(architecture: PreTrainedConfig, state: Mapping[str, Any]) -> PreTrainedConfig:
+    """Older runs took only a vision model's text half, and from scratch they kept a `quantization_config`."""
+    saved = state["model"].get("architecture", {})
+    if has_text_half(architecture) and saved.get("model_type") not in (None, architecture.model_type):
+        architecture = architecture.get_text_config()
+    if stated := saved.get("quantization_config"):
+        architecture.quantization_config = stated
+    return architecture
+
+
+def began_without_adapter(state: Mapping[str, Any], base_fingerprint: str) -> bool:
+    """An older run passed over an adapter that lay beside its starting weights."""
+    return bool(state["model"].get("frozen weights") == base_fingerprint)
+
+
+def began_without_balancing(state: Mapping[str, Any]) -> bool:
+    """An older run recorded no rule for its experts: it added the model's own loss, or nothing."""
+    return "config" in state and "moe" not in state
+
+
+def generators_in(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 lists each rank's random generators in the state that all ranks share."""
+    return {str(rank): each for rank, each in enumerate(state.get("random", []))}
+
+
+def chat_rules_in(chat: Mapping[str, Any]) -> dict[str, Any]:
+    """Before these keys, a template could drop any text, and a spelled-out marker was a token."""
+    rules = {"markers": "tokens", "allow_dropped": list(get_args(Dropped))}
+    is_older = "train_on" in chat and chat.get("markers", "tokens") == "tokens"
+    return {key: chat.get(key, value) for key, value in rules.items() if is_older}

@@ -28,10 +28,13 @@ def plan(arguments: list[str]) -> None:
 
     import torch
 
+    from megatrain.building.checks import require_effective_overrides
+    from megatrain.building.start import StartingModel
     from megatrain.engines.precision import has_bf16, resolve_precision
     from megatrain.planning.planner import Planner
     from megatrain.planning.report import plan_as_json, plan_report
 
+    require_effective_overrides(StartingModel(config, chat=False, tokenizes=False))
     cpu = torch.device("cpu")
     precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
     planner = Planner(task, config, hardware, precision)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatrain.building.setup import Setup
+from megatrain.checkpoint.older import began_without_balancing
 from megatrain.config.schema import MoeConfig
 from megatrain.config.stages import Stage
 from megatrain.errors import UserError
@@ -81,7 +82,7 @@ class Balancer:
     def _automatic(self, model: Any, stage: Stage, own_weight: float, is_random: bool) -> Rule:
         if rule := self._resumed.get("moe", {}).get("rule"):
             return rule
-        if "config" in self._resumed:  # The run began before checkpoints recorded the rule.
+        if began_without_balancing(self._resumed):
             return "row" if own_weight and self._can_add_loss else "none"
         if stage.name == "pretrain" and self._has_bias and not self._setup.config.lora.rank:
             return "bias"

@@ -133,12 +133,12 @@ class Learner(Generic[Own]):
         return GlobalBatch(step, rows, indices, sum(weights), max(counts))
 
     def gather(self, batch: GlobalBatch, values: Sequence[Any]) -> dict[int, Any]:
-        """From a JSON value for each of this rank's rows, all ranks' values by their places, in order."""
+        """It takes a JSON value for each of this rank's rows, and gives all ranks' by their places."""
         parts = self._mesh.data.gather(list(zip(batch.indices, values, strict=True)))
         return dict(sorted((pair for part in parts for pair in part), key=lambda pair: pair[0]))
 
     def add_up(self, counts: Mapping[str, int]) -> dict[str, int]:
-        """From counts over this rank's rows, those over the global batch."""
+        """It turns counts over this rank's rows into counts over the global batch."""
         return self._mesh.data.add_up(counts)
 
     def restore_weights(self, checkpoint: Checkpoint, prefix: str) -> None:

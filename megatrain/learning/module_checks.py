@@ -20,7 +20,7 @@ _CHECKED_STEPS = 20
 
 class ModuleChecks:
     def __init__(self, spec: ModelSpec, ranks: Ranks, first_step: int) -> None:
-        """Made after the engine, so that its hooks run before the engine's."""
+        """It is made after the engine, so that its hooks run before the engine's."""
         names = {inner: name for name, inner in spec.module.named_modules()}
         self._module, self._names, self._ranks = spec.module, [names[block] for block in spec.blocks], ranks
         self._last_step, self._is_checking, self._has_seen_buffers = (
@@ -33,7 +33,7 @@ class ModuleChecks:
 
     @contextmanager
     def same_block_calls(self, step: int) -> Iterator[None]:
-        """Collective, around a forward pass. Unequal calls would hang, or gather the wrong weights."""
+        """Collective. It wraps a forward pass. Unequal calls would hang, or gather the wrong weights."""
         self._is_checking = bool(self._names) and step <= self._last_step
         try:
             yield
@@ -43,7 +43,7 @@ class ModuleChecks:
 
     @contextmanager
     def same_buffers(self) -> Iterator[None]:
-        """Collective, around a step."""
+        """Collective. It wraps a step, and warns of the buffers that the step changes."""
         before = (
             {} if self._has_seen_buffers else {n: each.clone() for n, each in self._module.named_buffers()}
         )

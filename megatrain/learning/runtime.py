@@ -19,7 +19,7 @@ class Runtime(Setup):
     auto_tokens: int | None = None
     """The planner's size for an automatic micro-batch."""
     stop_request: Callable[[], str | None] = field(default=lambda: None)
-    """Gives this rank's reason to give up a long wait, such as a signal."""
+    """It gives this rank's reason to give up a long wait, such as a signal."""
     metrics: MetricsLog | None = None
     """The run's log, on the first rank."""
     specs: Mapping[int, ModelSpec] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from torch import Tensor
 from megatrain.distributed.seeds import derive_seed
 
 SkipCheck = Callable[[float], str | None]
-"""Takes a step's loss, and gives the reason to skip its update, if any."""
+"""A function that takes a step's loss, and gives the reason to skip its update, if any."""
 
 
 class RowSize(NamedTuple):
@@ -33,7 +33,7 @@ class GlobalBatch:
     micro_batches: int
     """The most that any rank needs."""
     origins: Sequence[str] = ()
-    """Where each row came from, for people to read."""
+    """Each row's file and line, for people to read."""
     take_more: Callable[[], "GlobalBatch | None"] = lambda: None
     """Collective. The data's next batch as a further part of this step; None where the data has ended."""
 
@@ -53,7 +53,7 @@ class StepResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """When a loss is computed, and random numbers for its rows that are the same on every layout."""
+    """The step that a loss is computed in, with random numbers by row that are the same on every layout."""
 
     number: int
     """The step, counted from 1. In an evaluation, it is the step after which that runs."""

@@ -37,7 +37,7 @@ _ENCODING = threading.Lock()
 
 
 def count_of(name: str) -> str:
-    """Among sums, the key for how many terms a figure has, where that isn't the rows' weight."""
+    """The key under which sums say how many terms a figure has, if that isn't the rows' weight."""
     return _COUNT + name
 
 
@@ -53,13 +53,13 @@ class Identity:
     model: dict[str, Any]
     """A resume is refused if these differ."""
     data: dict[str, Any]
-    """Beside the sources, what decides the rows. If these differ, a resume needs `new_data`."""
+    """The settings that decide the rows, beside the sources. A resume with others needs `new_data`."""
     files: dict[str, bytes] = field(default_factory=dict)
     """The config and tokenizer of a Hugging Face folder."""
     base: dict[str, Any] | None = None
-    """Where the frozen weights are, if the checkpoint leaves some out."""
+    """The place of the frozen weights, if the checkpoint leaves some out."""
     reference: dict[str, Any] | None = None
-    """Where the reference model's weights are, if it has its own."""
+    """The place of the reference model's weights, if it has its own."""
     origins: dict[str, Any] = field(default_factory=dict)
     """The models that the run started from or keeps frozen, by the setting that names each."""
     spec: ModelSpec | None = None

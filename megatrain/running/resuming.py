@@ -6,12 +6,11 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from megatrain.checkpoint.older import run_id_of
+from megatrain.checkpoint.older import chat_rules_in, run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
-from megatrain.config.chat import Dropped
 from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
@@ -119,7 +118,7 @@ def rotary_changes(checkpoint: Checkpoint, model: dict[str, Any]) -> dict[str, s
 
 
 def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
-    """As opposed to a resume that has only lost the run's overrides."""
+    """Whether the change is meant, and isn't just a resume that has lost the run's overrides."""
     before, now = (
         any(map(is_rotary_key, flatten(overrides)))
         for overrides in (saved["model"]["overrides"], config.model.overrides)
@@ -141,12 +140,9 @@ def with_fixed_date(config: Config, ranks: Ranks) -> Config:
 
 
 def _kept_chat_settings(config: Config) -> dict[str, Any]:
-    earlier, kept = _earlier_settings(config), {}
-    # Settings from before these keys, when every loss was allowed and a spelled marker was a token.
-    older = {"markers": "tokens", "allow_dropped": list(get_args(Dropped))}
-    chat = older | earlier.get("chat", {})
-    if "train_on" in chat and chat["markers"] == "tokens":
-        kept = {key: chat[key] for key in older if key not in config.chat.model_fields_set}
+    earlier = _earlier_settings(config)
+    rules = chat_rules_in(earlier.get("chat", {}))
+    kept = {key: value for key, value in rules.items() if key not in config.chat.model_fields_set}
     return kept | {"date": _day_in(earlier) or datetime.date.today().isoformat()}
 
 

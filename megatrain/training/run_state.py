@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from megatrain.checkpoint.older import generators_in
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.durations import EPOCH
 from megatrain.config.loading import flatten
@@ -153,8 +154,7 @@ class RunState:
         ranks = self._mesh.activations
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
         if checkpoint:
-            listed = checkpoint.state.get("random", [])  # As format 1 has them.
-            saved = checkpoint.entries("random/") or {str(rank): each for rank, each in enumerate(listed)}
+            saved = checkpoint.entries("random/") or generators_in(checkpoint.state)
             if len(saved) == ranks.size:
                 restore_generators(saved[str(ranks.rank)], self._mesh.device)
 

@@ -44,7 +44,7 @@ def generalized_advantages(rewards_N: Floats, values_N: Floats, gamma: float, ga
 
 
 def whiten(values_N: Floats, count: float, total: float, total_of_squares: float) -> Floats:
-    """To mean 0 and variance 1 over a population that is given by its sums."""
+    """The values scaled to mean 0 and variance 1, over a population that is given by its sums."""
     mean = total / count
     variance = max(0, total_of_squares - total * mean) / max(1, count - 1)
     return (values_N - mean) / np.sqrt(variance + 1e-8)

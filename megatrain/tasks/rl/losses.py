@@ -17,7 +17,7 @@ def clipped_policy_loss(
 
 
 def importance_weights(log_ratios: Tensor, cap: float | None) -> Tensor:
-    """From the trainer's log-probabilities less the sampler's. Without a cap there is no correction."""
+    """The gaps are the trainer's log-probabilities less the sampler's. Without a cap, all weights are 1."""
     return _exp(log_ratios).clamp(max=cap) if cap else torch.ones_like(log_ratios)
 
 

@@ -51,7 +51,7 @@ class Rollout:
         return [index for index, rewards in groups if has_signal(rewards)]
 
     def of_prompts(self, indices: list[int]) -> "Rollout":
-        """Those prompts' groups, with their total rewards alone."""
+        """The groups of those prompts, with their total rewards alone."""
         kept = np.repeat(np.isin(self.prompt_indices, indices), self.group_size)
         scores = replace(self.scores, total=self.scores.total[kept], by_name={})
         return Rollout(list(compress(self.samples, kept)), scores, indices, self.group_size)
@@ -92,7 +92,7 @@ class Prompts(Protocol):
 
 
 class Rollouts:
-    """From prompts to an order, and from the sampler's answer to a rollout. Its methods are collective.
+    """It turns prompts into requests, and the sampler's answers into a rollout. Its methods are collective.
 
     Ranks that split a model share out their prompts, and each gets the whole rollout. So a tool or a reward
     runs once for a completion, and needn't be deterministic.

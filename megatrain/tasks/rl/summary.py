@@ -11,7 +11,7 @@ from megatrain.tasks.rl.rollout import Rollout
 
 
 def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
-    """Collective. Over all ranks: each figure's sum, and under `count_of` its name how many terms it has."""
+    """Collective. Each figure's sum over all ranks, and under `count_of` its name, its number of terms."""
     scores, completions = rollout.scores, [sample.completion for sample in rollout.samples]
     figures: dict[str, Any] = {
         "reward": scores.total,

@@ -33,6 +33,7 @@ def test_llama_cpp_gives_an_exported_model_the_same_ids(assets, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     LlamaConfig(vocab_size=512, **sizes).save_pretrained(tmp_path / "model")
     first = {"model.path": str(tmp_path / "model"), "model.tokenizer": str(trained), "train.max_steps": 1}
+    first["model.from_scratch"] = True
     second = {"model.path": str(tmp_path / "first"), "chat.special_tokens": ["<think>"], "train.max_steps": 1}
     runs = {"first": first, "second": second}
     train(1, "sft", *(settings_for(assets, "sft", tmp_path / name, each) for name, each in runs.items()))

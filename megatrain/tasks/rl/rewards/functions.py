@@ -25,7 +25,7 @@ class Context:
     """What a function is told besides its samples, and what it logs."""
 
     columns: Sequence[str]
-    """Those of any record in the global batch. A record without one gives None."""
+    """The fields of any record in the global batch. A record without one gives None."""
     trainer_state: TrainerState
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)

@@ -13,7 +13,7 @@ _REPEAT_S = 0.1
 
 
 class TimeIsUp(BaseException):
-    """Not an `Exception`, which users' code often catches wholesale."""
+    """It is no `Exception`, which users' code often catches wholesale."""
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from megatrain.tasks.rl.tools.toolbox import Environment, Toolbox, failure
 T = TypeVar("T")
 
 _LONGEST_TOKEN = 256
-"""In characters."""
+"""The length is in characters."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Dialogue:
     context: Ids
     """What the template wrote last."""
     room: int
-    """For more tokens of results."""
+    """The number of tokens that further results may take."""
     messages: list[Message] = field(default_factory=list)
     turns: int = 0
     errors: int = 0
@@ -54,7 +54,7 @@ class Dialogues:
         self.toolbox = Toolbox(config.rl)
 
     def encode(self, record: Record) -> Encoded[PromptRow]:
-        """With the schemas of our tools, in place of any that the record has."""
+        """The record's prompt, with the schemas of our tools in place of any that it has."""
         if self._has_environment and not has_conversation(record):  # `reset` gives the whole question.
             record = record | {"prompt": [{"role": "user", "content": ""}]}
         return self._prompt(record | {"tools": self.toolbox.schemas(record)})
@@ -101,7 +101,7 @@ class Dialogues:
         return [self._sample(*each) for each in zip(dialogues, completions, rewards, strict=True)]
 
     def release(self, dialogues: list[Dialogue]) -> None:
-        """Once rewards have seen their environments."""
+        """It frees the dialogues' environments, once the rewards have seen them."""
         for dialogue in dialogues:
             if dialogue.environment:
                 self.toolbox.release(dialogue.environment)

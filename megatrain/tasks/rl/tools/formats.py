@@ -101,7 +101,7 @@ class ToolFormat:
         return {"role": "assistant", "content": ""} | message
 
     def results(self, settings: Conversation, results: list[Message]) -> Ids:
-        """From the end of a turn to the start of the next. `settings` has the tools and variables."""
+        """The ids between one turn and the next. `settings` has the tools and variables."""
         calls = [_call(index, result["name"], {"key": ARGUMENT}) for index, result in enumerate(results)]
         try:
             text = self._render(settings, calls, results)
