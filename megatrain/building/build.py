@@ -3,11 +3,13 @@
 A task changes its model between `meta_model` and `language_spec`. A plain PyTorch module joins at `build`.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from megatrain.building import steps
+from megatrain.building.attention import choose_attention
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.building.weights import fill, is_frozen_part_stored
@@ -48,6 +50,8 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     matrices = muon_matrices(setup.config.optim, spec) if trains else {}
     spec = steps.check_recurrent_layers(spec, setup)
     spec = steps.split(spec, setup)
+    spec = replace(spec, compiled=steps.compiles(spec, setup))
+    spec = choose_attention(spec, setup)
     spec = steps.choose_kernels(spec, setup)
     spec = steps.quantize(spec, setup)
     spec = steps.recompute_and_compile(spec, setup, trains)

@@ -38,6 +38,7 @@ def doctor(arguments: list[str]) -> None:
     )
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--timeout", type=float, default=120, help="seconds to wait for the other ranks")
+    parser.add_argument("--kernels", action="store_true", help="also check and time each candidate kernel")
     options = parser.parse_args(arguments)
     if not 0 < options.timeout < 1e6:
         raise UserError("--timeout is a number of seconds above 0")
@@ -52,6 +53,12 @@ def doctor(arguments: list[str]) -> None:
         failures += verdict == "FAIL"
         if mesh.world.is_first:
             print(f"{verdict:<5} {printable(text)}", flush=True)
+    if options.kernels:
+        from megatrain.cli.kernel_table import kernel_table
+
+        for line in kernel_table(mesh):
+            if mesh.world.is_first:
+                print(printable(line), flush=True)
     if failures:
         raise UserError(f"{failures} of the checks failed")
     dist.destroy_process_group()

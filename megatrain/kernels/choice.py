@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveFloat
 
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
@@ -45,19 +45,29 @@ class Kernels:
         wanted = self.setting if isinstance(self.setting, str) else self.setting.get(operation.name, "auto")
         if wanted == "plain":
             return operation.plain
+        installed = [name for name, each in operation.candidates.items() if not isinstance(each, Unavailable)]
         if not self.has_values:
-            usable = [
-                name for name, each in operation.candidates.items() if not isinstance(each, Unavailable)
-            ]
-            return wanted if wanted in usable else next(iter(usable), operation.plain)
-        key = self.ranks.broadcast(f"{operation.name}, {operation.shapes}, on {device_name(self.device)}")
+            return wanted if wanted in installed else next(iter(installed), operation.plain)
+        key = f"{operation.name}, {operation.shapes}, on {device_name(self.device)}"
+        key, installed, is_small = self.ranks.broadcast([key, installed, operation.is_small])
         if key not in self.chosen:
             findings = Findings(operation, self.device, self.ranks)
-            if wanted == "auto":
-                self.chosen[key] = _best(operation, findings, self.earlier.get(key))
+            if wanted != "auto":
+                name, why = _named(operation, findings, wanted), ", as asked"
+            elif (name := self.earlier.get(key, "")) in installed and not findings.verdict(name).problem:
+                why = ", as before the resume"
             else:
-                self.chosen[key] = _named(operation, findings, wanted)
+                name, why = _best(operation, findings, installed, is_small)
+            logger.info("Kernel for %s: %s%s.%s", operation.name, name, why, _what_to_install(operation))
+            self.chosen[key] = name
         return self.chosen[key]
+
+    def warn_of_unused(self) -> None:
+        """To be called once the run's models are built."""
+        met = {key.partition(",")[0] for key in self.chosen}
+        for operation, name in {} if isinstance(self.setting, str) else self.setting.items():
+            if operation not in met and name not in ("auto", "plain"):
+                logger.warning("kernels.%s has no effect, since this run has no such operation.", operation)
 
 
 def _named(operation: Operation, findings: "Findings", name: str) -> str:
@@ -68,33 +78,31 @@ def _named(operation: Operation, findings: "Findings", name: str) -> str:
         command = getattr(operation.candidates[name], "install", None)
         advice = f"run `{command}`, or give auto" if command else "give auto"
         raise UserError(f"kernels.{operation.name}: {name} {problem}; {advice}")
-    logger.info("Kernel for %s: %s, as asked.", operation.name, name)
     return name
 
 
-def _best(operation: Operation, findings: "Findings", earlier: str | None) -> str:
-    def agrees(name: str) -> bool:
-        verdict = findings.verdict(name)
-        if verdict.problem and not isinstance(operation.candidates[name], Unavailable):
-            logger.warning("The %s kernel %s isn't used: it %s.", operation.name, name, verdict.problem)
-        return verdict.problem is None
+def _best(operation: Operation, findings: "Findings", names: list[str], is_small: bool) -> tuple[str, str]:
+    """The candidate, and the times that speak for it."""
+    agreeing = []
+    for name in [] if names == [operation.plain] else names:
+        if problem := findings.verdict(name).problem:
+            logger.warning("The %s kernel %s isn't used: it %s.", operation.name, name, problem)
+        elif is_small:
+            return name, ""
+        else:
+            agreeing.append(name)
+    if len(agreeing) < 2:
+        return next(iter(agreeing), operation.plain), ""
+    times = findings.times(agreeing)
+    return fastest(times), f" ({', '.join(f'{name} {1e3 * each:.3g} ms' for name, each in times.items())})"
 
-    agreeing = filter(agrees, operation.candidates)
-    if earlier in operation.candidates and earlier and not findings.verdict(earlier).problem:
-        name, why = earlier, ", as before the resume"
-    elif operation.is_small or len(names := list(agreeing)) < 2:
-        name, why = next(agreeing if operation.is_small else iter(names), operation.plain), ""
-    else:
-        times = findings.times(names)
-        name = fastest(times)
-        why = f" ({', '.join(f'{each} {1e3 * seconds:.3g} ms' for each, seconds in times.items())})"
-    more = "".join(
-        f" For {each}, which may be faster, run `{candidate.install}`."
-        for each, candidate in operation.candidates.items()
+
+def _what_to_install(operation: Operation) -> str:
+    return "".join(
+        f" For {name}, which may be faster, run `{candidate.install}`."
+        for name, candidate in operation.candidates.items()
         if isinstance(candidate, Unavailable) and candidate.install
     )
-    logger.info("Kernel for %s: %s%s.%s", operation.name, name, why, more)
-    return name
 
 
 def fastest(times: Mapping[str, float]) -> str:
@@ -105,7 +113,7 @@ class _Measured(BaseModel):
     """A cache file's content."""
 
     verdicts: dict[str, Verdict] = {}
-    times: dict[str, float] = {}
+    times: dict[str, PositiveFloat] = {}
 
 
 class Findings:
@@ -176,7 +184,7 @@ def _digest(operation: Operation, device: torch.device) -> str:
         [operation.shapes, str(operation.dtype), operation.compiled, operation.tolerance],
         [platform.node(), device_name(device)],
         [torch.backends.cudnn.version() if on_gpu else torch.get_num_threads()],
-        [torch.__version__, _own_code(), *map(package_version, operation.libraries)],
+        [torch.__version__, _own_code(), *map(package_version, ("megatrain", *operation.libraries))],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 

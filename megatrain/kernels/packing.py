@@ -76,6 +76,12 @@ def to_device(array: NDArray[np.generic] | Sequence[float], device: torch.device
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def varying(tensor: torch.Tensor) -> torch.Tensor:
+    """Tells the compiler that its length differs from one micro-batch to the next."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
 def pack_rows(rows: Sequence[Documents], device: torch.device) -> Packed:
     packer = _Packer()
     for row in rows:

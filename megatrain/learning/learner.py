@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.building.build import Built
 from megatrain.building.setup import Setup
@@ -120,7 +120,7 @@ class Learner(Generic[Own]):
             self.model.routing = balancer.routing
         self._setup, self._mesh, self._part_names = setup, setup.mesh, ["loss"]
         self._stages = spec.stages
-        self._unchecked_blocks = spec.blocks if spec.compiled and setup.has_values else []
+        self._unchecked_blocks = spec.blocks if spec.compiled and setup.has_values else None
         self._checks = ModuleChecks(spec, self._mesh.shard, setup.first_step) if self.is_plain else None
         with self._mesh.world.together():
             self._filler = filler if (filler := task.filler_row()) is not None else self._first_row()
@@ -175,8 +175,8 @@ class Learner(Generic[Own]):
 
     def train(self, batch: GlobalBatch, lr: float, skip_reason: SkipCheck) -> StepResult:
         assert self.engine.optimizer is not None
-        if self._unchecked_blocks:
-            self._check_compiled_blocks(batch)
+        if self._unchecked_blocks is not None:  # A pipeline stage with no block takes part too.
+            self._check_compiled_blocks(batch, self._unchecked_blocks)
         sums: dict[str, Tensor] = {}
         with self._checks.same_buffers() if self._checks else nullcontext():
             for index, (collated, step, is_real) in enumerate(self._micro_batches(batch, training=True)):
@@ -212,14 +212,14 @@ class Learner(Generic[Own]):
         results = [(compute(each), is_real) for each, _, is_real in self._micro_batches(batch, training=True)]
         return [result for result, is_real in results if is_real]
 
-    def _check_compiled_blocks(self, batch: GlobalBatch) -> None:
+    def _check_compiled_blocks(self, batch: GlobalBatch, blocks: Sequence[nn.Module]) -> None:
         def first_loss() -> Callable[[], Tensor]:
             collated, step, _ = next(self._micro_batches(batch, training=True))
             # At weight 0, so that it counts for nothing. The check supplies the blocks' gradients.
             return partial(self._loss, collated, step, 0.0, {})
 
-        check_compiled_blocks(self.engine, self._unchecked_blocks, first_loss, self._setup)
-        self._unchecked_blocks = []
+        check_compiled_blocks(self.engine, blocks, first_loss, self._setup)
+        self._unchecked_blocks = None
 
     def _micro_batches(self, batch: GlobalBatch, training: bool) -> Iterator[tuple[Any, Step, bool]]:
         """The agreed number on every rank, each with whether it is real or a filler."""

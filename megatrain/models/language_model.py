@@ -208,7 +208,7 @@ class LanguageModel:
             "position_ids": packed.position_ids_T[None],
         }
         if self.path.uses_our_attention:
-            inputs["attention_layout"] = layout_for_model(self.model, packed)
+            inputs["attention_layout"] = layout_for_model(self.model, packed, self.path.attention)
         if packed.images:
             inputs |= image_inputs(self.model, packed.images, inputs["input_ids"])
             inputs["position_ids"] = packed_positions(self._backbone, packed, inputs)

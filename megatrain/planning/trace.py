@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +110,6 @@ class Tracer:
                     hook = partial(recorder.take_gradient, place)
                     stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
             stack.enter_context(fused_loss.planning_for(self._device))
-            stack.enter_context(patch.object(attention, "native_library", lambda _: None))
             stack.enter_context(traceable_groups())
             stack.enter_context(silenced(logging.ERROR))
             with self._mode, recorder.memory, torch.set_grad_enabled(checkpointing is not None):

@@ -1,140 +1,69 @@
-"""The CUDA path, without a GPU. Fake tensors hold no values, so any wait on the device would raise."""
-
-from collections import Counter
-from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
+"""Attention's CUDA path without a GPU. Fake tensors hold no values, so a wait for the device is seen."""
 
 import numpy as np
-import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatrain.kernels import attention
-from megatrain.kernels.cpu.build import load_native
-from megatrain.kernels.packing import Group, pack_groups, pack_rows
-from megatrain.models.hf.architecture import build_model
-from megatrain.models.language_model import ForwardPath, LanguageModel
-from tests.architectures import tiny_config
-from tests.kernels import test_attention
-from tests.models.test_language_model import CPU, row_of
+from megatrain.kernels import attention_choice, varlen_attention
+from megatrain.kernels.attention_choice import Layer, Workload, attention_operation
+from megatrain.kernels.packing import Group, pack_groups
+from megatrain.kernels.trials import Unavailable
+from tests.kernels.libraries import gpu_libraries
 from tests.ranks import run_on_ranks
-
-CUDA = torch.device("cuda", 0)
-GUARD = """
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>);
-"""
+from tools.fake_cuda import CUDA, fake_cluster
 
 
-class CountOperators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.counts[operator.name()] += 1
-        if operator is torch.ops.aten._pin_memory.default:  # Fake tensors don't implement it.
-            return args[0].clone()
-        return operator(*args, **kwargs or {})
-
-
-def allow_fake_cuda_tensors(folder):
-    """Indexing selects the tensor's device, for which a CPU build of PyTorch has no guard."""
-    if torch.version.cuda:
-        return
-    source, installed = folder / "guard.cpp", Path(torch.__file__).parent
-    source.write_text(GUARD)
-    assert load_native(source, [f"-I{installed}/include", f"-L{installed}/lib", "-lc10"])
-
-
-def trace_a_step(name, folder):
-    allow_fake_cuda_tensors(folder)
-    attention.has_flash_attention = lambda _: True
-    model = build_model(tiny_config(name, head_dim=64))
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for module in model.modules():
-            for key, tensor in module.named_parameters(recurse=False):
-                setattr(
-                    module,
-                    key,
-                    torch.nn.Parameter(torch.empty(tensor.shape, dtype=torch.bfloat16, device=CUDA)),
-                )
-            for key, tensor in module.named_buffers(recurse=False):
-                setattr(module, key, torch.empty(tensor.shape, device=CUDA))
-        with CountOperators() as operators:
-            parts = LanguageModel(model, ForwardPath()).next_token_loss(pack_rows([row_of(9, 1, 14)], CUDA))
-    return operators.counts, parts["loss"].device
+def trace_each_library():
+    """A trace sees only the outside of a custom operator, so this calls the functions inside."""
+    groups, operators = [Group(np.zeros(9), [np.zeros(14), np.zeros(1)])], {}
+    with fake_cluster(0, 1, 1) as (_, device), gpu_libraries() as calls:
+        for library, shares in [
+            (name, shares) for name in ("flash2", "flash3", "flash4", "cudnn") for shares in (0, 1)
+        ]:
+            packed = pack_groups(groups, CUDA, shares)
+            shapes = [(len(packed.input_ids_T), heads, 64) for heads in (4, 2, 2)]
+            inputs = [torch.empty(shape, dtype=torch.bfloat16, device=CUDA) for shape in shapes]
+            options = (*varlen_attention.Sequences.of(packed), library, 0.1, 0, 0.0)
+            device.operators.clear()
+            calls.clear()
+            results = varlen_attention.varlen_attention._init_fn(*inputs, inputs[0][0, :, 0], *options)
+            gradients = varlen_attention._backward._init_fn([results[0], *inputs, *results], *options)
+            assert [each.shape for each in gradients] == shapes and results[1].shape == shapes[0][1::-1]
+            assert {each.device for each in (*results, *gradients)} == {CUDA}
+            names = [
+                *(name.removeprefix("aten::") for name in device.operators),
+                *(name for name, _ in calls),
+            ]
+            operators[library, shares] = {name for name in names if "_att" in name}
+        return operators, device.waits
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3"])
-def test_forward_and_loss_use_flash_attention_and_never_wait_for_the_device(name, tmp_path):
-    ((counts, device),) = run_on_ranks(1, trace_a_step, name, tmp_path)
-    assert device == CUDA
-    assert counts["torch_attn::_varlen_attn"] == 2
-    assert not [
-        name for name in counts if "_local_scalar_dense" in name or "nonzero" in name or "megatrain" in name
-    ]
+def test_each_library_is_called_on_the_device_and_nothing_waits_for_it():
+    ((operators, waits),) = run_on_ranks(1, trace_each_library)
+    assert waits == []
+    flash2 = {"_flash_attention_forward", "_flash_attention_backward"}
+    assert operators["flash2", 0] == operators["flash2", 1] == operators["cudnn", 1] == flash2
+    assert operators["flash3", 0] == operators["flash3", 1] == {"_flash_attn_forward", "_flash_attn_backward"}
+    assert operators["flash4", 0] == operators["flash4", 1] == {"_flash_attn_fwd", "_flash_attn_bwd"}
+    assert operators["cudnn", 0] == {"_cudnn_attention_forward", "_cudnn_attention_backward"}
 
 
-class FlashByItsFormula(TorchDispatchMode):
-    """Stands in for the two CUDA kernels alone, and reads their arguments as PyTorch documents them."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace != "torch_attn":
-            return operator(*args, **kwargs or {})
-        self.calls.append(operator.name())
-        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
-        query, key, value = (given[name].transpose(0, 1) for name in ("query", "key", "value"))
-        repeats, places = len(query) // len(key), torch.arange(query.shape[1])
-        key, value = key.repeat_interleave(repeats, 0), value.repeat_interleave(repeats, 0)
-        starts, (left, right) = given["cu_seq_q"], given["window_size"]
-        assert starts.dtype == torch.int32 and torch.equal(starts, given["cu_seq_k"])
-        assert min(given["max_q"], given["max_k"]) >= starts.diff().max()
-        documents, back = torch.bucketize(places, starts, right=True), places[:, None] - places
-        in_window = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
-        seen = (documents[:, None] == documents) & in_window
-        scores = (query @ key.mT * given["scale"]).masked_fill(~seen, -torch.inf)
-        weights = scores.softmax(-1)
-        if "grad_out" not in given:
-            return (weights @ value).transpose(0, 1), scores.logsumexp(-1), torch.zeros(2, dtype=torch.uint64)
-        grad, output = given["grad_out"].transpose(0, 1), given["out"].transpose(0, 1)
-        by_score = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * given["scale"]
-        shared = (
-            each.unflatten(0, (-1, repeats)).sum(1) for each in (by_score.mT @ query, weights.mT @ grad)
+def test_each_gpu_is_offered_the_kernels_that_it_and_the_model_can_use(monkeypatch):
+    def offered(generation, dtype=torch.bfloat16, window=0, **traits):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+        work = Workload([Layer(32, 8, 128, window)], 4096, **traits)
+        candidates = attention_operation(work, CUDA, dtype, compiled=False).candidates.items()
+        usable = [name for name, each in candidates if not isinstance(each, Unavailable)]
+        return " ".join(
+            [*usable, *(f"+{name}" for name, each in candidates if getattr(each, "install", None))]
         )
-        return tuple(each.transpose(0, 1) for each in (by_score @ key, *shared))
 
-
-@pytest.mark.parametrize("window", [0, 1, 5])
-def test_our_call_to_flash_attention_gives_the_formulas_output_and_gradients(window, monkeypatch):
-    def layout_as_on_a_gpu(packed, *options):
-        on_gpu = replace(packed, input_ids_T=SimpleNamespace(device=CUDA))
-        return attention.attention_layout(on_gpu, *options)
-
-    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
-    monkeypatch.setattr(attention, "to_device", lambda array, _: torch.from_numpy(array))
-    monkeypatch.setattr(test_attention, "attention_layout", layout_as_on_a_gpu)
-    with FlashByItsFormula() as kernels:
-        test_attention.assert_follows_formula(1, torch.float64, 1e-12, window)
-    assert kernels.calls == ["torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"]
-
-
-def test_flex_attention_with_a_shared_prompt_a_window_a_cap_and_sinks_equals_blocked_attention(monkeypatch):
-    """The CPU runs FlexAttention's forward pass only, and gives the softmax's sums only uncompiled."""
-    monkeypatch.setattr(attention, "_compiled", lambda function: function)
-    packed = pack_groups([Group(np.zeros(9), [np.zeros(140), np.zeros(3)])], CPU, share_prompts=True)
-    inputs = [torch.randn(1, heads, 152, 16) for heads in (4, 2, 2)]
-    blocked = attention.attention_layout(packed, torch.float32, 20, needs_flex=True)
-    flex = attention.AttentionLayout(blocked.segments, block_masks={20: attention._block_mask(packed, 20)})
-    options = {"sliding_window": 20, "softcap": 2.0, "s_aux": torch.randn(4)}
-    expected, actual = (
-        attention.packed_attention(None, *inputs, None, attention_layout=layout, **options)[0]
-        for layout in (blocked, flex)
-    )
-    assert torch.allclose(actual, expected, atol=1e-5)
+    monkeypatch.setattr(attention_choice, "package_version", lambda _: None)
+    assert offered(7, torch.float16) == offered(9, torch.float32) == "plain"
+    assert offered(8) == "flash2 plain" and offered(8, softcap=50.0) == "flex plain"
+    assert offered(10, whole_rows=True) == "flash2 cudnn_dense cudnn plain +flash4"
+    assert offered(10, shares_prompts=True) == "flash2 flex plain +flash4"
+    monkeypatch.setattr(attention_choice, "package_version", lambda _: "4.0.0")
+    with gpu_libraries():
+        assert offered(9) == "flash3 flash4 flash2 cudnn plain"
+        assert offered(9, window=1024, sinks=True) == "flash3 flash4 flash2 plain"
+        assert offered(9, softcap=50.0) == "flash3 flash4 flex plain"

@@ -16,7 +16,9 @@ def test_a_step_waits_for_the_device_once_however_it_is_split(assets, splits, ra
     config = config_for("pretrain", settings_for(assets, "pretrain", "unused", changes | splits))
     (traced,) = run_on_ranks(1, trace_step, config, rank, 16)
     assert traced.waits == ["FsdpEngine.reduce"]
-    assert traced.operators["torch_attn::_varlen_attn_backward"] and traced.operators["aten::_fused_adamw_"]
+    assert (
+        traced.operators["megatrain::varlen_attention_backward"] and traced.operators["aten::_fused_adamw_"]
+    )
     for name in (
         "_c10d_functional::all_to_all_single",
         "_c10d_functional::reduce_scatter_tensor",

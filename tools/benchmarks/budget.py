@@ -9,7 +9,6 @@ import argparse
 import multiprocessing
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -30,7 +29,6 @@ from megatrain.data.batch import TokenRow
 from megatrain.data.chat.encoder import PairRow
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
-from megatrain.kernels import attention
 from megatrain.learning.language_task import FrozenModel
 from megatrain.learning.runtime import Runtime
 from megatrain.planning.models import starting_model
@@ -112,10 +110,7 @@ def _stepper(stage: str, config: Config, mesh: Mesh) -> tuple[Callable[[int], An
 
 
 def _on_fake_cuda(stage: str, config: Config, ranks: int) -> Budget:
-    # FlexAttention, which shared prompts take, can't be built without a GPU.
-    shares_prompts = stage in ("dpo", "reward", "rl")
-    with fake_cluster(0, ranks, ranks) as (mesh, device), ExitStack() as stack:
-        stack.enter_context(patch.object(attention, "has_flash_attention", lambda _: not shares_prompts))
+    with fake_cluster(0, ranks, ranks) as (mesh, device):
         with patch(
             "weakref.getweakrefs", lambda _: []
         ):  # A fake tensor has one, which would bar `set_storage`.

@@ -39,19 +39,25 @@ class _Problem(ctypes.Structure):
     )
 
 
-@cache
-def native_library(dtype: torch.dtype) -> ctypes.CDLL | None:
+def native_source(dtype: torch.dtype) -> tuple[Path, list[str]] | None:
+    """The file for this processor and type, and the compiler's flags."""
     if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
-        return load_native(Path(__file__).with_name("attention_bf16.cpp"), _FLAGS + _BF16_FLAGS)
+        return Path(__file__).with_name("attention_bf16.cpp"), _FLAGS + _BF16_FLAGS
     if dtype == torch.float32 and (flags := _FP32_FLAGS.get(torch.backends.cpu.get_cpu_capability())):
-        return load_native(Path(__file__).with_name("attention_fp32.cpp"), _FLAGS + flags)
+        return Path(__file__).with_name("attention_fp32.cpp"), _FLAGS + flags
     return None
+
+
+@cache
+def native_library(dtype: torch.dtype) -> ctypes.CDLL:
+    if not (source := native_source(dtype)) or not (library := load_native(*source)):
+        raise RuntimeError(f"it can't be built for {dtype}")
+    return library
 
 
 def _run(scale: float, window: int, *tensors: Tensor) -> None:
     """The tensors come in the order of `_TENSORS`; those for backward make it run backward."""
     library, dense = native_library(tensors[1].dtype), [tensor.contiguous() for tensor in tensors]
-    assert library is not None
     segments, query, key, *_ = dense
     tokens, heads, head_size = query.shape
     sizes = (tokens, heads, key.shape[1], head_size, window, len(segments), torch.get_num_threads())
