@@ -242,6 +242,7 @@ class _Run:
             )
         self._cleanup.callback(self._task.release_run_resources)
         learners = self._task.build_learners(runtime)
+        runtime.kernels.warn_of_unused()
         if benchmarks:
             benchmarks.attach(learners[""])
         state.start_training(learners, checkpoint)
