@@ -1,4 +1,5 @@
 import json
+import os
 import random
 
 import pytest
@@ -31,8 +32,10 @@ _WORDS = [
 ]
 
 
-def pytest_configure():
+def pytest_configure(config):
     torch.set_num_threads(1)
+    # Built C++ and kernel choices stay in the repository, out of the user's own cache.
+    os.environ.setdefault("MEGATRAIN_CACHE", str(config.rootpath / ".pytest_cache" / "megatrain"))
 
 
 def pytest_runtest_setup(item):
