@@ -46,6 +46,7 @@ def grouped_product(recipe: str, emulated: bool) -> Product:
     return lambda inputs_TI, weight_XOI, ends_X: product(inputs_TI, weight_XOI.contiguous().mT, ends_X)
 
 
+@torch.compiler.disable  # Its shapes depend on the routing.
 def group_by_group(product: Product, inputs_TI: Tensor, weight_XOI: Tensor, ends_X: Tensor) -> Tensor:
     groups = inputs_TI.tensor_split(ends_X[:-1].tolist())
     return torch.cat([product(*pair) for pair in zip(groups, weight_XOI, strict=True)])

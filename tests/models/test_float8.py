@@ -8,11 +8,14 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from megatrain.checkpoint.older import kernels_in
 from megatrain.errors import UserError
 from megatrain.kernels.choice import Kernels
 from megatrain.models import float8
 from tests.architectures import tiny_config
 from tests.engines.test_precision import SAME_ROUNDING, gradient_error, mixed_run, runs_of
+from tests.parallel.splits import saved_model
+from tests.parallel.test_compiled import compile_and_count
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, column, relative_error, settings_for, tensors, train, train_here
 
@@ -185,3 +188,35 @@ def test_each_gpu_is_offered_the_recipes_that_it_has(capability, runnable, monke
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     candidates = float8.linear_operation(torch.device("cuda"), torch.bfloat16).candidates
     assert [name for name, each in candidates.items() if callable(each)] == runnable
+
+
+def test_a_resume_under_true_keeps_the_runs_recipe(assets, tmp_path):
+    whole, stopped = (
+        settings_for(
+            assets, "pretrain", tmp_path / name, FLOAT8 | {"model.float8": "tensorwise", "train.max_steps": 2}
+        )
+        for name in ("whole", "stopped")
+    )
+    train(1, "pretrain", whole, stopped | {"train.stop_after": 1}, stopped | {"model.float8": True})
+    assert_identical(tensors(stopped["output_dir"]), tensors(whole["output_dir"]))
+    assert kernels_in({"config": {"model": {"float8": True}}})["float8"] == "rowwise"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "layout", [{"compile": True}, {"parallel.pipeline": 2}, {"parallel.expert": 2}], ids=str
+)
+def test_tensorwise_with_experts_follows_one_rank_when_compiled_or_split(assets, tmp_path, layout):
+    sizes = {"intermediate_size": 48, "head_dim": 16, "num_experts_per_tok": 4}
+    shared = saved_model(assets, tmp_path / "model", "mixtral", **sizes) | FLOAT8
+    shared |= {"model.float8": "tensorwise", "train.micro_batch_size": 1}
+    one, split, bf16 = (
+        settings_for(assets, "sft", tmp_path / name, shared) for name in ("one", "split", "bf16")
+    )
+    train(1, "sft", one, bf16 | {"model.float8": False})
+    run_on_ranks(4 if "parallel.pipeline" in layout else 2, compile_and_count, split | layout)
+    expected, actual, unrounded = (
+        tensors(each["output_dir"], "optimizer/exp_avg/") for each in (one, split, bf16)
+    )
+    assert relative_error(actual, expected) < relative_error(unrounded, expected) / 2
+    assert "and 2 layers of experts" in (tmp_path / "one" / "train.log").read_text()
