@@ -33,6 +33,7 @@ from megatrain.data.tokenizer.token_bytes import TokenBytes
 from megatrain.distributed.seeds import seed_generators
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError, listed
+from megatrain.inference.cache_choice import Load, choose_cache
 from megatrain.inference.interface import Completion, Request, Sampler, SamplingRules
 from megatrain.inference.samplers import GatheredSampler, LockstepSampler
 from megatrain.kernels.divergence import Prediction
@@ -384,11 +385,15 @@ class LanguageTask(Task):
         return self.sampler_of(learner, rl.max_sequences, gathered=rl.sampler != "sharded")
 
     def sampler_of(self, learner: Learner, max_sequences: int, gathered: bool) -> Sampler:
+        runtime, rl = self.runtime, self.config.rl
+        samples = min(rl.group_size, max_sequences)
+        load = Load(max_sequences // samples, samples, self.config.data.seq_len // 2, rl.max_new_tokens // 2)
+        cache = choose_cache(learner.model, runtime.kernels, runtime.precision.working, load)
         if not gathered:
-            return LockstepSampler(learner.model, learner.engine, self.runtime.mesh, max_sequences)
+            return LockstepSampler(learner.model, learner.engine, runtime.mesh, max_sequences, cache)
         twin = LanguageModel(self.model(), learner.model.path)
-        pack_weights(twin.model, self.start.quantized_names(twin.model), self.runtime.precision.working)
-        return GatheredSampler(twin, learner.engine, self.runtime.mesh, max_sequences)
+        pack_weights(twin.model, self.start.quantized_names(twin.model), runtime.precision.working)
+        return GatheredSampler(twin, learner.engine, runtime.mesh, max_sequences, cache)
 
     def sample_replies(
         self, sampler: Sampler, requests: Sequence[Request], rules: SamplingRules
