@@ -40,10 +40,9 @@ def choose_cache(model: LanguageModel, kernels: Kernels, dtype: torch.dtype, loa
     if model.path.isolation != "packed" or not (shapes := attention_shapes(config)):
         return SharedCache
     has_sinks = any("sink" in name for name, _ in model.model.named_parameters())
-    is_unusual = has_sinks or any(
-        getattr(config, key, None) for key in ("attn_logit_softcapping", "v_head_dim")
-    )
-    shape = max(shapes, key=lambda each: (each.key_and_value_size, bool(each.window)))
+    is_latent = any(each.key_and_value_size != 2 * each.key_size for each in shapes)
+    is_unusual = has_sinks or is_latent or bool(getattr(config, "attn_logit_softcapping", None))
+    shape = max(shapes, key=lambda each: (each.key_size, bool(each.window)))
     return _CACHES[kernels.choose(decoding_operation(kernels.device, dtype, shape, load, is_unusual))]
 
 
@@ -54,8 +53,8 @@ def decoding_operation(
     load: Load | None = None,
     is_unusual: bool = False,
 ) -> Operation:
-    heads, key_heads, sizes, window = shape or AttentionShape(32, 8, 256, None)
-    scoring, missing = Scoring((sizes // 2) ** -0.5, window), _paged_is_missing(device, dtype, is_unusual)
+    heads, key_heads, _, window, size = shape or AttentionShape(32, 8, 256, None, 128)
+    scoring, missing = Scoring(size**-0.5, window), _paged_is_missing(device, dtype, is_unusual)
     limits = Load(2, 2, 8, 4) if missing or device.type == "cpu" else Load(64, 16, 2048, 1024)
     load = Load(*(max(1, min(pair)) for pair in zip(load or Load(), limits, strict=True)))
     rows, tokens = load.prompts * load.samples, load.prompts * load.prompt_length
@@ -68,7 +67,7 @@ def decoding_operation(
             (rows, key_heads),
             (rows, key_heads),
         ]
-        return [torch.randn(*each, sizes // 2, device=device, dtype=dtype) for each in shapes]
+        return [torch.randn(*each, size, device=device, dtype=dtype) for each in shapes]
 
     def reference(keys_KTD: Tensor, values_KTD: Tensor, query_BHD: Tensor, *new_BKD: Tensor) -> Tensor:
         outputs = []
@@ -89,7 +88,7 @@ def decoding_operation(
         },
         reference,
         example,
-        f"{heads}/{key_heads}x{sizes // 2} heads, window {window}, {load}, {current_flash_attention_impl()}",
+        f"{heads}/{key_heads}x{size} heads, window {window}, {load}, {current_flash_attention_impl()}",
         dtype,
         plain="matmuls",
     )

@@ -97,21 +97,17 @@ class SharedPromptDecoder:
             [self._positions_B, to_device(np.repeat(lengths, counts), self._device)]
         )
         packed = pack_groups([Group(prompt, [prompt[:0]]) for prompt in prompts], self._device, False)
-        layout = layout_for_model(self._model, packed)
         known = [past[0].shape[1] for past in self.pasts] or [0] * len(prompts)
-        is_fresh = np.concatenate(
-            [np.arange(length) >= each for length, each in zip(lengths, known, strict=True)]
-        )
+        is_fresh = np.concatenate(list(map(np.arange, lengths))) >= np.repeat(known, lengths)
         fresh = to_device(np.flatnonzero(is_fresh), self._device)
         prefill = Prefill(cache, self.pasts, fresh, np.subtract(lengths, known).tolist())
         ends = to_device(np.cumsum(prefill.fresh_counts) - 1, self._device)
         inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
+        options = {"attention_layout": layout_for_model(self._model, packed), "prefill": prefill}
         if _takes(self._model, "logits_to_keep"):
-            logits_PV = self._forward(*inputs, attention_layout=layout, prefill=prefill, logits_to_keep=ends)[
-                0
-            ]
+            logits_PV = self._forward(*inputs, **options, logits_to_keep=ends)[0]
         else:
-            logits_PV = self._forward(*inputs, attention_layout=layout, prefill=prefill)[0, ends]
+            logits_PV = self._forward(*inputs, **options)[0, ends]
         return logits_PV[_prompt_of_each(counts, self._device)]
 
     def advance(self, tokens_B: Tensor) -> Tensor:

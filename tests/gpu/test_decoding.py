@@ -10,7 +10,9 @@ from megatrain.models.hf.flops import AttentionShape
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("shape", [AttentionShape(8, 2, 128, None), AttentionShape(4, 4, 256, 300)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [AttentionShape(8, 2, 128, None, 64), AttentionShape(4, 4, 256, 300, 128)], ids=str
+)
 @pytest.mark.parametrize("name", ["paged", "matmuls"])
 def test_each_cache_agrees_with_plain_attention_across_pages(name, shape):
     device = torch.device("cuda", 0)

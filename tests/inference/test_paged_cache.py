@@ -79,7 +79,7 @@ def test_the_check_passes_both_caches_and_fails_a_kernel_that_leaves_a_row_unwri
 
     def problem(name):
         return (
-            Trial(decoding_operation(CPU, torch.float32, AttentionShape(4, 2, 16, window)), CPU)
+            Trial(decoding_operation(CPU, torch.float32, AttentionShape(4, 2, 16, window, 8)), CPU)
             .check(name)
             .problem
         )
