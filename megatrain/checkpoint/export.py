@@ -43,7 +43,6 @@ def export_checkpoint(
     dtype: str | None = None,
     *,
     adapter: bool = False,
-    replace: bool = False,
     shard_bytes: int = SHARD_BYTES,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
@@ -54,7 +53,7 @@ def export_checkpoint(
     if adapter and not checkpoint.state.get("base"):
         raise UserError(f"{checkpoint.path} was not trained with LoRA, so it has no adapter; drop --adapter")
     target = EXPORT_DTYPES[dtype] if dtype else None
-    with written_aside(Path(out), replace) as aside:
+    with written_aside(Path(out)) as aside:
         folder = Folder.at(aside)
         if adapter:
             for name, data in _write_adapter(checkpoint, folder, target).items():

@@ -15,7 +15,7 @@ import torch
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, ManifestBuilder, Part, entry_file
 from megatrain.checkpoint.tensor_files import boxes_to_save, write_checksummed, write_shards
 from megatrain.distributed.shards import Box, Shard
-from megatrain.io.owned import aside_of, written_aside  # noqa: F401
+from megatrain.io.owned import written_aside
 from megatrain.io.storage import Folder
 
 PART_BYTES = 1 << 30

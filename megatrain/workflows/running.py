@@ -14,6 +14,7 @@ from megatrain.config.stages import DEMO_ASSETS
 from megatrain.data.tokenizer.corpus import read_texts
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.errors import UserError, without_secrets
+from megatrain.io.owned import written_aside
 from megatrain.monitor.console import messages_on_terminal
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.workflows import ledger
@@ -130,8 +131,7 @@ def _secret_flags(settings: Settings) -> Iterator[str]:
 
 
 def _train_tokenizer(settings: TokenizerSettings, folder: RunFolder) -> None:
-    if not folder.final.exists():
-        options = settings.model_dump(exclude={"data"})
-        train_tokenizer(read_texts(settings.data), folder.final, **options)
+    with written_aside(folder.final, replace=True) as aside:
+        train_tokenizer(read_texts(settings.data), aside, **settings.model_dump(exclude={"data"}))
     folder.write_status("finished", 0)
     logger.info("Wrote a tokenizer of %d pieces to %s", settings.vocab_size, folder.final)

@@ -27,7 +27,8 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash")
 _RUN = "written by a run"
 _RUN_ENTRY = re.compile(
     r"(metrics|samples|skipped|bad_rows|layers)\.jsonl|status\.json|config\.yaml|train\.log|report\.html"
-    r"|checkpoints|final|base|tensorboard|wandb|profile|(earlier|kept)_\d+"
+    r"|checkpoints|final|tensorboard|wandb|profile|(earlier|kept)_\d+|expert_loads\.json|(wandb|aim)_id\.txt"
+    r"|(base|value_base|teacher|reward_model)(_\d+)?"
 )
 
 Unread = list[tuple[str, str]]
