@@ -58,10 +58,9 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     engine = steps.shard(spec, setup, lr_scale, matrices)
 
     # A resumed run restores what its checkpoint holds, so the source gives only the rest.
-    resumed = setup.resumed if trains else None
-    restores_frozen = resumed is not None and is_frozen_part_stored(spec, engine, resumed)
+    if trains and setup.resumed and is_frozen_part_stored(spec, engine, setup.resumed):
+        fill(engine, spec.weights, names=())  # A plain module lets go of its first values here.
+        return Built(spec, engine, restores_frozen=True)
     if setup.has_values:
-        fill(
-            engine, spec.weights, None if resumed is None else () if restores_frozen else engine.frozen_shards
-        )
-    return Built(spec, engine, restores_frozen)
+        fill(engine, spec.weights, engine.frozen_shards if trains and setup.resumed else None)
+    return Built(spec, engine)
