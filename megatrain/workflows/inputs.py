@@ -85,7 +85,7 @@ def _file_of(reference: str) -> str | None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # As importing it does.
     with suppress(ImportError, ValueError):
-        return (spec := importlib.util.find_spec(source)) and spec.origin
+        return spec.origin if (spec := importlib.util.find_spec(source)) else None
     return None
 
 
