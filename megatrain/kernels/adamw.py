@@ -43,7 +43,8 @@ def in_one_pass(
     for tensors in zip(weights, gradients, means, squares, copies, strict=True):
         flat = [tensor.view(-1).detach() for tensor in tensors]
         # The compiler would build another kernel for a size of 0 or 1.
-        (_compiled() if len(flat[0]) > 1 else _update)(*flat, factors)
+        update: Callable[..., None] = _compiled() if len(flat[0]) > 1 else _update
+        update(*flat, factors)
 
 
 def _update(

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _CLASSES: dict[str, Any] = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
 _FUSED = ("adam", "adamw")
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 class ElementwiseRule:
@@ -93,11 +94,11 @@ class GroupedOptimizer(Optimizer):
         holders, config = group["params"], self._config
         for holder in holders:
             self.state[holder] = self.state[holder] or self._elementwise.blank_state(holder)
-        states = [
-            [self.state[holder][key] for holder in holders] for key in ("exp_avg", "exp_avg_sq", "step")
-        ]
+        means, squares, steps = ([self.state[holder][key] for holder in holders] for key in _ADAM_STATE)
         settings = adamw.Settings(group["lr"], *config.betas, config.eps, group["weight_decay"], divisor)
-        adamw.in_one_pass(holders, [holder.grad for holder in holders], *states, copies, settings)
+        adamw.in_one_pass(
+            holders, [holder.grad for holder in holders], means, squares, steps, copies, settings
+        )
 
 
 def build_optimizer(
