@@ -1,22 +1,30 @@
 """`megatrain doctor --kernels`: each candidate's error and time on this device, at typical shapes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.precision import has_bf16
+from megatrain.inference.cache_choice import decoding_operation
+from megatrain.kernels.adamw import update_operation
 from megatrain.kernels.attention_choice import Layer, Workload, attention_operation
 from megatrain.kernels.choice import Findings, device_name, fastest
+from megatrain.kernels.linear import Projections
 from megatrain.kernels.trials import Operation
+from megatrain.models import float8
 
 
-def _attention(device: torch.device, dtype: torch.dtype) -> Operation:
-    work = Workload([Layer(32, 8, 128)], 4096) if device.type == "cuda" else Workload([Layer(9, 3, 64)], 1024)
-    return attention_operation(work, device, dtype, compiled=False)
-
-
-TYPICAL_OPERATIONS: list[Callable[[torch.device, torch.dtype], Operation]] = [_attention]
+def _typical_operations(device: torch.device, dtype: torch.dtype) -> Iterator[Operation]:
+    """Those of a model of 8B parameters on a GPU, and of 135M on a CPU."""
+    layer, tokens = (Layer(32, 8, 128), 4096) if device.type == "cuda" else (Layer(9, 3, 64), 1024)
+    width, key_width = layer.heads * layer.head_size, layer.key_heads * layer.head_size
+    yield attention_operation(Workload([layer], tokens), device, dtype, compiled=False)
+    projections = Projections(tokens, width, (width, key_width, key_width), dtype, device)
+    yield from (projections.matmul(), projections.fusion(), projections.weight_gradient())
+    yield update_operation(device, dtype, 2**30, "is for mixed precision" if dtype == torch.float32 else None)
+    yield decoding_operation(device, dtype)
+    yield float8.linear_operation(device, torch.bfloat16, (4 * width, width))
 
 
 def kernel_table(mesh: Mesh) -> Iterator[str]:
@@ -24,16 +32,16 @@ def kernel_table(mesh: Mesh) -> Iterator[str]:
     device = mesh.device
     dtype = torch.bfloat16 if all(mesh.world.gather(has_bf16(device))) else torch.float32
     yield f"Kernels on {device_name(device)}. The error is against plain fp32, and * marks the choice."
-    for operation in (make(device, dtype) for make in TYPICAL_OPERATIONS):
+    for operation in _typical_operations(device, dtype):
         findings = Findings(operation, device, mesh.world, cached=False)
         verdicts = {name: findings.verdict(name) for name in operation.candidates}
         agreeing = [name for name, verdict in verdicts.items() if not verdict.problem]
         times = findings.times(agreeing) if agreeing else {}
+        choice = agreeing and (agreeing[0] if operation.is_small else fastest(times))
         yield f"\n{operation.name}: {operation.shapes}\n  {'kernel':<14}{'error':>9}{'ms':>10}"
         for name, verdict in verdicts.items():
             error = "-" if verdict.error is None else f"{verdict.error:.1e}"
             took = f"{1e3 * times[name]:.2f}" if name in times else "-"
             command = getattr(operation.candidates[name], "install", None)
             note = (verdict.problem or "") + (f"; run {command}" if command else "")
-            mark = "*" if times and name == fastest(times) else " "
-            yield f"{mark} {name:<14}{error:>9}{took:>10}  {note}".rstrip()
+            yield f"{'*' if name == choice else ' '} {name:<14}{error:>9}{took:>10}  {note}".rstrip()
