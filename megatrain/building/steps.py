@@ -120,7 +120,7 @@ def choose_kernels(spec: ModelSpec, setup: Setup) -> ModelSpec:
     """Faster ways to compute the same model, whose parameters keep their names."""
     if setting := setup.config.model.float8:
         if setup.has_values:
-            options = setup.kernels, setup.precision.working, compiles(spec, setup)
+            options = setup.kernels, setup.precision.working, spec.compiled
             recipe, with_experts = choose_float8(spec.blocks, setting, *options)
         else:
             recipe, with_experts = ("tensorwise", False) if setting is True else (setting, True)
@@ -137,7 +137,7 @@ def quantize(spec: ModelSpec, setup: Setup) -> ModelSpec:
 
 def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelSpec:
     checkpointing = setup.config.model.activation_checkpointing if trains else "none"
-    compiled = compiles(spec, setup)
+    compiled = spec.compiled
     if compiled and checkpointing != "none" and setup.mesh.expert.size > 1:
         logger.warning(
             "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
@@ -182,7 +182,7 @@ def shard(spec: ModelSpec, setup: Setup, lr_scale: float | None, matrices: Any) 
     if lr_scale is None:
         spec.module.requires_grad_(False).eval()
         return create_engine(spec, setup.engine_settings, None)
-    in_one_pass = updates_in_one_pass(spec, setup, compiles(spec, setup))
+    in_one_pass = updates_in_one_pass(spec, setup, spec.compiled)
     optimizer = partial(
         build_optimizer, setup.config.optim, lr_scale, matrices=matrices, in_one_pass=in_one_pass
     )

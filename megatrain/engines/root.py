@@ -89,6 +89,7 @@ def _backed(carrier: Tensor, slots: list[Slot]) -> Tensor:
 
 
 def _anchor_parameters(block: Module, anchored: Callable[[Tensor, list[Slot]], Tensor]) -> None:
+    """A hook won't do, since DeepSpeed's own gathers the parameters after any that was there before."""
     forward, trained = block.forward, _trained(_slots(list(block.modules())))
 
     def anchored_forward(*args: Any, **kwargs: Any) -> Any:

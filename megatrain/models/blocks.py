@@ -30,7 +30,7 @@ def tune_block(
     shapes_vary: bool = False,
     linears: Linears | None = None,
 ) -> None:
-    """Replace `forward` in place, so that names stay as they are and an engine's hooks stay outside."""
+    """It replaces `forward`: a wrapper would rename the weights, and `compile()` would trace the engine."""
     forward: Callable[..., Any] = block.forward
     if checkpointing != "none":
         forward = _recomputed(forward, keep_matmuls=checkpointing == "selective")

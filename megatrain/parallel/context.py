@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from megatrain.kernels.attention import packed_attention
 from megatrain.kernels.packing import Packed, Segment
 from megatrain.parallel.collectives import Peers, all_to_all
-from megatrain.parallel.heads import Hand, deal_heads
+from megatrain.parallel.heads import Heads, deal_heads
 
 CONTEXT_ATTENTION = "megatrain_context"
 
@@ -49,15 +49,16 @@ def context_attention(
         query_BHTD = (query_BHTD * query_scales_T[:, None]).to(query_BHTD.dtype)
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
     tokens, value_size = query.shape[0], value.shape[-1]
-    hands = deal_heads(query.shape[1], key.shape[1], context.size)
-    own, is_even = hands[context.rank], len({(len(hand.queries), len(hand.keys)) for hand in hands}) == 1
+    by_rank = deal_heads(query.shape[1], key.shape[1], context.size)
+    own = by_rank[context.rank]
+    is_even = len({(len(share.queries), len(share.keys)) for share in by_rank}) == 1
     widths_by_rank = [
-        [len(hand.queries) * query.shape[-1], len(hand.keys) * key.shape[-1], len(hand.keys) * value_size]
-        for hand in hands
+        [len(share.queries) * query.shape[-1], len(share.keys) * key.shape[-1], len(share.keys) * value_size]
+        for share in by_rank
     ]
     widths = widths_by_rank[context.rank]
     received = all_to_all(
-        _even_messages(query, key, value, context.size) if is_even else _messages(query, key, value, hands),
+        _even_messages(query, key, value, context.size) if is_even else _messages(query, key, value, by_rank),
         [tokens * sum(each) for each in widths_by_rank],
         [tokens * sum(widths)] * context.size,
         context,
@@ -73,7 +74,7 @@ def context_attention(
     output, _ = packed_attention(
         module, query_BHSD, key_BKSD, value_BKSD, attention_mask, s_aux=sinks, **options
     )
-    sizes = [tokens * len(hand.queries) * value_size for hand in hands]
+    sizes = [tokens * len(share.queries) * value_size for share in by_rank]
     returned = all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context)
     if is_even:
         return returned.view(context.size, tokens, -1).transpose(0, 1).reshape(
@@ -93,9 +94,9 @@ def _even_messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, ranks:
     return torch.cat([part.movedim(0, 2) for part in parts], -1).flatten()
 
 
-def _messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, hands: list[Hand]) -> Tensor:
+def _messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, by_rank: list[Heads]) -> Tensor:
     """For one rank after another: each token's queries, keys and values of that rank's heads."""
-    queries, keys = [hand.queries for hand in hands], [hand.keys for hand in hands]
+    queries, keys = [share.queries for share in by_rank], [share.keys for share in by_rank]
     shares = _by_rank(query_THD, queries), _by_rank(key_TKD, keys), _by_rank(value_TKD, keys)
     return torch.cat([torch.cat(parts, 1).flatten() for parts in zip(*shares, strict=True)])
 

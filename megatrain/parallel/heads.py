@@ -3,26 +3,28 @@
 from typing import NamedTuple
 
 
-class Hand(NamedTuple):
+class Heads(NamedTuple):
+    """One rank's attention heads."""
+
     queries: range
     keys: range
     """The key-value heads that those query heads attend with."""
 
 
-def deal(count: int, hands: int) -> list[range]:
+def deal(count: int, ranks: int) -> list[range]:
     """Consecutive shares that differ by one at most, the larger first."""
-    size, larger = divmod(count, hands)
-    starts = [index * size + min(index, larger) for index in range(hands + 1)]
+    size, larger = divmod(count, ranks)
+    starts = [index * size + min(index, larger) for index in range(ranks + 1)]
     return list(map(range, starts, starts[1:]))
 
 
-def deal_heads(heads: int, key_heads: int, ranks: int) -> list[Hand]:
+def deal_heads(heads: int, key_heads: int, ranks: int) -> list[Heads]:
     """A key-value head goes to several ranks only where there are more ranks than such heads."""
     group = heads // key_heads
     if ranks <= key_heads:
-        return [Hand(range(keys.start * group, keys.stop * group), keys) for keys in deal(key_heads, ranks)]
+        return [Heads(range(keys.start * group, keys.stop * group), keys) for keys in deal(key_heads, ranks)]
     return [
-        Hand(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
+        Heads(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
         for key, sharers in enumerate(deal(ranks, key_heads))
         for own in deal(group, len(sharers))
     ]
@@ -30,4 +32,4 @@ def deal_heads(heads: int, key_heads: int, ranks: int) -> list[Hand]:
 
 def most_context_ranks(heads: int, key_heads: int, tensor: int) -> int:
     """Each needs a query head of its tensor rank's."""
-    return min(len(hand.queries) for hand in deal_heads(heads, key_heads, tensor))
+    return min(len(share.queries) for share in deal_heads(heads, key_heads, tensor))

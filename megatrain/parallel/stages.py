@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
+from megatrain.models.extending import extend, lending
 
 StageForward = Callable[[bool], list[Tensor]]
 """Runs the model, given whether the stage is the last. After its output come sums that stages add to."""
@@ -59,10 +59,8 @@ class Stages:
         """Elsewhere the model's results may be zeros, and the task's loss means nothing."""
         return (self.own[-1] if Stages.turn is None else Stages.turn.stage) == self.count - 1
 
-    @contextmanager
-    def taking(self, turn: Turn) -> Iterator[None]:
-        with patch.object(Stages, "turn", turn):
-            yield
+    def taking(self, turn: Turn) -> AbstractContextManager[None]:
+        return _setting(Stages, "turn", turn)
 
     def run(
         self, tokens: tuple[int, ...], sums: list[Tensor], forward: StageForward, device: torch.device
@@ -112,9 +110,6 @@ class Stages:
         def note_cut(_: nn.Module, __: Any, output: Any) -> None:
             cut.append(output if torch.is_tensor(output) else output[0])
 
-        def no_embedding(_: Tensor) -> Tensor:
-            return received[0].new_zeros(*received[0].shape[:-1], self._embedding.weight.shape[1])
-
         stand_ins = {
             str(index): _StandIn(
                 block, Tensor.detach if index >= own.stop else lambda _: received[0], self._output
@@ -123,9 +118,10 @@ class Stages:
             if index not in own
         }
         with ExitStack() as stack:
-            stack.enter_context(patch.dict(self._layers._modules, stand_ins))
+            stack.enter_context(lending(self._layers._modules, stand_ins))
             if stage:
-                stack.enter_context(patch.object(self._embedding, "forward", no_embedding))
+                extend(self._embedding, _Skippable)
+                stack.enter_context(_setting(self._embedding, "received", received[0]))
             if not is_last:
                 stack.enter_context(self._layers[own[-1]].register_forward_hook(note_cut))
             output, *sums = forward(is_last)
@@ -139,7 +135,29 @@ class Stages:
 
 def results_on_last_stage(stages: Stages | None) -> AbstractContextManager[Any]:
     """For results that only the loss reads. The earlier stages get zeros, and go on without waiting."""
-    return nullcontext() if stages is None else patch.object(stages, "shares_results", False)
+    return nullcontext() if stages is None else _setting(stages, "shares_results", False)
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+class _Skippable:
+    """An embedding that gives zeros in a later stage, whose hidden states come from the stage before."""
+
+    weight: Tensor
+    received: Tensor | None = None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.received is None:
+            return super().forward(ids)  # type: ignore[misc]
+        return self.received.new_zeros(*self.received.shape[:-1], self.weight.shape[1])
 
 
 class _StandIn(nn.Module):

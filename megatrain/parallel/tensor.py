@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
+from megatrain.models.extending import extend
 from megatrain.parallel.collectives import Peers, all_gather, reduce_scatter
 from megatrain.parallel.heads import deal, deal_heads
 
@@ -97,11 +98,11 @@ def _share_heads(attention: Any, width: int, config: Any, peers: Peers) -> tuple
     size = getattr(attention, "v_head_dim", None) or getattr(attention, "head_dim", None)
     heads = width // size if size else config.num_attention_heads
     key_heads = heads // getattr(attention, "num_key_value_groups", 1)
-    hands = deal_heads(heads, key_heads, peers.size)
-    queries, keys = map(len, hands[peers.rank])
+    by_rank = deal_heads(heads, key_heads, peers.size)
+    queries, keys = map(len, by_rank[peers.rank])
     counts = {"num_heads": queries, "num_attention_heads": queries, "num_key_value_heads": keys}
     vars(attention).update({key: count for key, count in counts.items() if key in vars(attention)})
-    return [hand.queries for hand in hands], [hand.keys for hand in hands]
+    return [share.queries for share in by_rank], [share.keys for share in by_rank]
 
 
 def _scaled(shares: list[range], total: int) -> list[range]:
@@ -126,17 +127,25 @@ def _cut_linear(layer: Any, dim: int, shares: list[range], peers: Peers) -> Cuts
 def _split_embedding(layer: Any, peers: Peers) -> Cuts:
     table = getattr(layer, "base_layer", layer)
     shares = tuple(deal(len(table.weight), peers.size))
-    own, forward = shares[peers.rank], layer.forward
+    own = shares[peers.rank]
     table.num_embeddings = len(own)
     table.padding_idx = table.padding_idx - own.start if table.padding_idx in own else None
-
-    def embed(ids: Tensor) -> Tensor:
-        is_own = (ids >= own.start) & (ids < own.stop)
-        return reduce_scatter(forward(torch.where(is_own, ids - own.start, 0)) * is_own[..., None], -2, peers)
-
-    layer.forward = embed
+    extend(layer, _OwnRows, _own_ids=(own.start, own.stop), _peers=peers)
     factors = getattr(layer, "lora_embedding_A", {})
     return {table.weight: Cut(0, shares)} | {factor: Cut(1, shares) for factor in factors.values()}
+
+
+class _OwnRows:
+    """An embedding table of which this rank holds some rows. The ranks' sum has every token's."""
+
+    _own_ids: tuple[int, int]
+    _peers: Peers
+
+    def forward(self, ids: Tensor) -> Tensor:
+        start, stop = self._own_ids
+        is_own = (ids >= start) & (ids < stop)
+        rows = super().forward(torch.where(is_own, ids - start, 0))  # type: ignore[misc]
+        return reduce_scatter(rows * is_own[..., None], -2, self._peers)
 
 
 def _gather_tokens(peers: Peers, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,11 +12,11 @@ from megatrain.parallel.schedule import Pass, passes_of_rank, share_blocks, time
 @pytest.mark.parametrize(("heads", "key_heads"), [(9, 3), (4, 1), (32, 8), (5, 5), (14, 2)])
 def test_each_query_head_goes_to_one_rank_with_its_own_key_head(heads, key_heads):
     for ranks in range(1, heads + 1):
-        hands = deal_heads(heads, key_heads, ranks)
-        assert [head for hand in hands for head in hand.queries] == list(range(heads))
-        for hand in hands:
-            assert set(hand.keys) == {head // (heads // key_heads) for head in hand.queries} != set()
-        assert sum(len(hand.keys) for hand in hands) == max(key_heads, ranks)
+        by_rank = deal_heads(heads, key_heads, ranks)
+        assert [head for share in by_rank for head in share.queries] == list(range(heads))
+        for share in by_rank:
+            assert set(share.keys) == {head // (heads // key_heads) for head in share.queries} != set()
+        assert sum(len(share.keys) for share in by_rank) == max(key_heads, ranks)
 
 
 def test_a_heavy_head_leaves_the_last_stage_fewer_blocks():

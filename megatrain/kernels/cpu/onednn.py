@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -30,11 +29,19 @@ def prepacked_linears(model: nn.Module) -> Iterator[None]:
     try:
         for layer in layers:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _TYPICAL_ROWS)
-            layer.__dict__["forward"] = partial(_linear, packed, layer.bias)
+            layer.__class__, vars(layer)["packed"] = _Prepacked, packed
         yield
     finally:
         for layer in layers:
-            layer.__dict__.pop("forward", None)
+            layer.__class__ = nn.Linear
+            vars(layer).pop("packed", None)
+
+
+class _Prepacked(nn.Linear):
+    packed: Tensor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _linear(self.packed, self.bias, inputs)
 
 
 def _gains(weight: Tensor) -> bool:
