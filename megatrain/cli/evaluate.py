@@ -2,6 +2,8 @@
 
 import json
 import math
+import sys
+from contextlib import redirect_stdout
 
 from megatrain.cli.train import leaving_the_world
 from megatrain.config.loading import read_settings
@@ -30,5 +32,7 @@ def evaluate(arguments: list[str]) -> None:
         stage = words.pop(0) if words and (words[0] in STAGES or ".py:" in words[0]) else None
         if len(words) > 1:
             raise UserError(f"unexpected argument {words[1]!r}; give the data as --data.eval")
-        if (metrics := score_model(stage, words[0] if words else None, settings)) is not None:
+        with redirect_stdout(sys.stderr):  # Messages go there, so that the output is JSON alone.
+            metrics = score_model(stage, words[0] if words else None, settings)
+        if metrics is not None:
             print(json.dumps({key: each if math.isfinite(each) else None for key, each in metrics.items()}))
