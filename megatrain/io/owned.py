@@ -200,7 +200,7 @@ class OwnedFolder:
         """It costs the same however long the file is. An edit is found by the next `write`."""
         path = self.path / name
         with self._record(name) as record:
-            if not (record and _is_file(path)):
+            if not ((record and _is_file(path)) or path.is_char_device()):  # Such as a link to /dev/null.
                 self._make_room(name)
             size = path.stat().st_size if path.exists() else 0
             known = [*record.get(name, ()), _Version(0, 0)]
@@ -219,7 +219,8 @@ class OwnedFolder:
                 with path.open("rb") as file:
                     if any(zlib.crc32(file.read(each.size)) == each.crc for each in record[name][-1:]):
                         return path
-        self.write(name, heading)
+        if not path.is_char_device():
+            self.write(name, heading)
         return path
 
     def install(self, name: str, finished: Path) -> None:

@@ -138,7 +138,7 @@ class RunFolder:
     def refuse_if_taken(self) -> None:
         """A new run doesn't move a model or data out of its way: they may be what it starts from."""
         paths = [] if self.has_run() else [self.path / name for name in ("final", *LOGS)]
-        if taken := [path.name for path in paths if path.is_symlink() or _has_content(path)]:
+        if taken := [path.name for path in paths if _has_content(path)]:
             raise UserError(
                 f"output_dir: {self.path} already has {listed(taken)}, which a run would replace and no run "
                 "wrote; pick another folder, or move that away"
@@ -198,4 +198,4 @@ def _start_of(path: Path) -> bytes:
 
 
 def _has_content(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+    return any(path.iterdir()) if path.is_dir() else path.is_file() and path.stat().st_size > 0

@@ -144,7 +144,7 @@ def test_a_changed_frozen_model_is_refused_on_resume(assets, tmp_path):
     other = load_plainly(assets / "llama")
     other.model.norm.weight.data += 1
     other.save_pretrained(tmp_path / "base")
-    with pytest.raises(AssertionError, match="frozen weights"):
+    with pytest.raises(AssertionError, match="its weights have changed since"):
         train(1, "dpo", run)
 
 
