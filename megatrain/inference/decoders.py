@@ -58,7 +58,7 @@ def choose_decoder(
     # The start-up check has shown that such a model's tokens meet only in the attention function.
     has_chunks = getattr(model.config.get_text_config(), "attention_chunk_size", None)
     if language_model.path.isolation == "packed" and not has_chunks:
-        return SharedPromptDecoder(model, device, is_sharded, cache)
+        return SharedPromptDecoder(language_model, device, is_sharded, cache)
     if _takes(model, "cache") and _takes(model, "attention_mask"):
         return OwnCacheDecoder(model, device)
     return RecomputingDecoder(model, device, takes_positions=language_model.scaling.limit is not None)
@@ -68,9 +68,10 @@ class SharedPromptDecoder:
     """Sequences that start together share a KV cache. One forward pass serves all the caches."""
 
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, is_sharded: bool, cache: type[KvCache]
+        self, model: LanguageModel, device: torch.device, is_sharded: bool, cache: type[KvCache]
     ) -> None:
-        self._model, self._device, self._is_sharded, self._new_cache = model, device, is_sharded, cache
+        self._model, self._attention = model.model, model.path.attention
+        self._device, self._is_sharded, self._new_cache = device, is_sharded, cache
         self._caches: list[KvCache] = []
         self._positions_B = torch.zeros(0, dtype=torch.int64, device=device)
         self._replay: Forward | None = None
@@ -103,7 +104,10 @@ class SharedPromptDecoder:
         prefill = Prefill(cache, self.pasts, fresh, np.subtract(lengths, known).tolist())
         ends = to_device(np.cumsum(prefill.fresh_counts) - 1, self._device)
         inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
-        options = {"attention_layout": layout_for_model(self._model, packed), "prefill": prefill}
+        options = {
+            "attention_layout": layout_for_model(self._model, packed, self._attention),
+            "prefill": prefill,
+        }
         if _takes(self._model, "logits_to_keep"):
             logits_PV = self._forward(*inputs, **options, logits_to_keep=ends)[0]
         else:

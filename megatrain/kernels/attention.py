@@ -130,7 +130,7 @@ def attention_layout(packed: Packed, kernel: str, window: int = 0) -> AttentionL
     return AttentionLayout(kernel, segments, KERNELS[kernel].arrange(packed, window))
 
 
-def layout_for_model(model: PreTrainedModel, packed: Packed, kernel: str = "plain") -> AttentionLayout:
+def layout_for_model(model: PreTrainedModel, packed: Packed, kernel: str) -> AttentionLayout:
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
     layout = attention_layout(packed, kernel, window)

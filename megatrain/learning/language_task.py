@@ -133,6 +133,8 @@ class LanguageTask(Task):
     """Records may have images, if the model takes them. They reach `loss` in its batch."""
     uses_reference = False
     """`self.reference` is then the frozen starting model."""
+    shares_prompts = False
+    """`collate` packs several answers to one prompt, so attention's kernels are timed on such batches."""
     reports_bits_per_byte = False
     default_settings: Mapping[str, Any] = {}
     """The task's defaults by dotted key, on top of SFT's."""
@@ -339,6 +341,7 @@ class LanguageTask(Task):
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.
         changed = type(self).model is not LanguageTask.model
         spec = language_spec(self.model(), self.start, setup.mesh.device, changed, setup.has_values)
+        spec = replace(spec, shares_prompts=self.shares_prompts)
         # A loss of the user's own may read what the forward pass doesn't.
         if setup.folder and self.describe_stage() in STAGES.values():
             self._warn_of_unreached(spec, setup)
@@ -371,8 +374,8 @@ class LanguageTask(Task):
         if self.policy_is_reference:
             self.reference = FrozenModel(learner.model, learner.engine, is_policy=True)
         elif self.uses_reference:
-            self.reference = _frozen(self.start, runtime)
-        self.frozen = {name: _frozen(start, runtime) for name, start in self._frozen_starts.items()}
+            self.reference = self._frozen(self.start, runtime)
+        self.frozen = {name: self._frozen(start, runtime) for name, start in self._frozen_starts.items()}
         return {"": learner}
 
     def follow_logged_step(self, before: Progress, after: Progress) -> None:
@@ -403,11 +406,11 @@ class LanguageTask(Task):
         own = sampler.sample(requests[replica.share_of(len(requests))], rules)
         return [replies for part in replica.gather_objects(own) for replies in part]
 
-
-def _frozen(start: StartingModel, setup: Setup) -> FrozenModel:
-    model = meta_model(start, dropout=False, adapters=False)
-    built = build(language_spec(model, start, setup.mesh.device, has_values=setup.has_values), setup)
-    return FrozenModel(built.spec.forward, built.engine)
+    def _frozen(self, start: StartingModel, setup: Setup) -> FrozenModel:
+        model = meta_model(start, dropout=False, adapters=False)
+        spec = language_spec(model, start, setup.mesh.device, has_values=setup.has_values)
+        built = build(replace(spec, shares_prompts=self.shares_prompts), setup)
+        return FrozenModel(built.spec.forward, built.engine)
 
 
 def _require_experts(starts: Sequence[StartingModel]) -> None:

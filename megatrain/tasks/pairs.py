@@ -17,6 +17,7 @@ class PairTask(LanguageTask):
     """A pair's prompt is computed and counted once."""
 
     dropout = False
+    shares_prompts = True
 
     def encode(self, record: Record) -> Encoded[PairRow]:
         return self.encoder.pair(record)

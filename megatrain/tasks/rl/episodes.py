@@ -81,6 +81,7 @@ class EpisodeTask(LanguageTask):
     """What the policy and the value model share."""
 
     dropout = False
+    shares_prompts = True
     learner: Learner
 
     def measure_row(self, row: Episode) -> RowSize:
