@@ -140,7 +140,11 @@ def test_no_name_or_record_acts_on_the_terminal_or_forges_a_line_of_the_log(asse
     records = [chat | {ESCAPES: "unused"}] * 5 + [{"messages": [{"role": ESCAPES, "content": "a"}]}]
     (data := tmp_path / f"{ESCAPES}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     changes = {"data.train": [{"path": str(data), "name": ESCAPES}], "data.max_bad_rows": 9}
-    changes |= {"data.eval": {ESCAPES: str(assets / "chats.jsonl")}, "eval.max_batches": 1}
+    changes |= {
+        "data.train_on_eval": True,
+        "data.eval": {ESCAPES: str(assets / "chats.jsonl")},
+        "eval.max_batches": 1,
+    }
     flags = as_flags(
         settings_for(assets, "sft", ESCAPES, changes | {"train.max_steps": 1, "data.seq_len": 256})
     )

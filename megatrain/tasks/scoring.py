@@ -74,8 +74,14 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             benchmarks.attach(learner)
         seed_generators(config.seed, 0, mesh.activations.rank)
         intake = Intake(learner, mesh, BadRowBook(config.data.max_bad_rows, None))
-        metrics = Evaluator(learner, intake, config, mesh, benchmarks).run(step=0)
+        metrics = Evaluator(learner, intake, config, mesh, benchmarks, _data_order(checkpoint)).run(step=0)
     return metrics if mesh.world.is_first else None
+
+
+def _data_order(checkpoint: Checkpoint | None) -> int | None:
+    """The run's own, since that chose the records that it held out. Orders 1 and 2 chose the same."""
+    position = checkpoint.data_position() if checkpoint else None
+    return max(2, position.get("order", 1)) if position else None
 
 
 def _configured(
