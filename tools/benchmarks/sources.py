@@ -8,6 +8,7 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ def _measure(folder: str, count: int, is_packed: bool, options: argparse.Namespa
     without_first = DataConfig(train=sources[1:], seq_len=256)
     revise(catalog, Past(batch.position, options.steps + 1, batch.consumed, 0), survey(without_first))
     times.append(time.process_time())
-    spans = [end - start for start, end in zip(times, times[1:], strict=False)]
+    spans = [end - start for start, end in pairwise(times)]
     return [spans[0], spans[1], 1e3 * spans[2] / options.steps, spans[3], _peak_megabytes() - memory]
 
 
