@@ -49,7 +49,7 @@ from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.hf.tower_flops import TowerFlops
 from megatrain.models.language_model import LanguageModel
-from megatrain.models.lora import adapters_off
+from megatrain.models.lora import adapters_off, is_adapter
 from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.monitor.progress import Progress
@@ -250,8 +250,11 @@ class LanguageTask(Task):
 
     @property
     def policy_is_reference(self) -> bool:
-        """Where only adapters train, the model without them is its own reference."""
-        return self.uses_reference and bool(self.config.lora.rank) and not self.start.has_new_tokens
+        """Whether only adapters train, so that the model without them is its own reference."""
+        if not (self.uses_reference and self.config.lora.rank) or self.start.has_new_tokens:
+            return False
+        changed = self.model().named_parameters() if type(self).model is not LanguageTask.model else ()
+        return all(is_adapter(name) for name, each in changed if each.requires_grad)
 
     @property
     def longest_sequence(self) -> int:

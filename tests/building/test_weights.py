@@ -17,7 +17,7 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from tests.architectures import load_plainly, tiny_config
 from tests.ranks import run_on_ranks
-from tests.runs import ZERO, settings_for, tensors, train
+from tests.runs import ZERO, config_for, settings_for, tensors, train
 
 CPU = torch.device("cpu")
 GAIN, MIX = "model.norm.gain", "model.layers.1.mlp.mix.weight"
@@ -63,6 +63,17 @@ def test_a_tasks_own_parameters_start_at_its_values_train_and_reach_its_next_run
         for key in (GAIN, MIX):
             assert not result[key].equal(first[key])
             assert tensors(tmp_path / following)[key].equal(result[key])
+
+
+def test_a_model_whose_own_parameters_train_beside_adapters_is_not_its_own_reference(assets):
+    class Unchanged(WithAdditions):
+        model = megatrain.LanguageTask.model
+
+    config = config_for("sft", settings_for(assets, "sft", "unused", {"lora.rank": 2}))
+    for task, expected in ((Unchanged(), True), (WithAdditions(), False)):
+        task.uses_reference = True
+        task.configure_run(config)
+        assert task.policy_is_reference == expected
 
 
 def spec_of(assets, change=lambda model: None, **settings):
