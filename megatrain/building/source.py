@@ -72,7 +72,7 @@ class ModelSource:
     def __init__(
         self, path: str, settings: ModelConfig, with_adapter: bool = True, run: Config | None = None
     ) -> None:
-        """Without `with_adapter`, one that lies beside the weights is passed over."""
+        """An adapter that lies beside the weights is passed over unless `with_adapter` is set."""
         self.path, self._settings, self._path = path, settings, os.path.expanduser(path)
         self.options = [settings.revision, settings.from_scratch]
         path = located(self._path, run)
@@ -229,7 +229,7 @@ class ModelSource:
     def read(
         self, meta_model: PreTrainedModel, names: Collection[str] | None = None
     ) -> Iterable[tuple[str, torch.Tensor]]:
-        """Those of its tensors that the model has, or just `names`, under the model's names."""
+        """The tensors that the model has, or just `names`, under the model's names."""
         layout = FileLayout(meta_model, self.tensors())
         return ((name, layout.read(name)) for name in layout.names if names is None or name in names)
 
@@ -332,7 +332,7 @@ class ModelSource:
             is_kept = is_merged or (self.has_weights and self.is_of_a_run)
             is_lacking = is_kept and not (may_be_there and (folder / "config.json").exists())
         # A host that a resume adds lacks the copy that the others have.
-        is_kept, exports, copies = ranks.reduce_integers(
+        keeps, exports, copies = ranks.reduce_integers(
             [is_kept, is_lacking and is_merged, is_lacking], "max"
         )
         if exports:
@@ -343,7 +343,7 @@ class ModelSource:
                 if is_lacking and writes:
                     self._copy_files(folder)
         with ranks.together():
-            return ModelSource(str(folder), self._settings) if is_kept else self
+            return ModelSource(str(folder), self._settings) if keeps else self
 
     def _copy_files(self, folder: Path) -> None:
         """It makes no hard links, through which an edit of the original would reach the copy."""
@@ -387,7 +387,7 @@ class ModelSource:
         return fingerprint_weights([*self.files, *filter(None, adapter)])
 
     def record(self) -> dict[str, Any]:
-        """Where the weight files are, and their fingerprint."""
+        """The weight files' place and fingerprint."""
         location = self._base[0]
         is_local = os.path.isdir(location)
         commit = None if is_local or not self.files else self.files[0].parent.name
