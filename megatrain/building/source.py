@@ -332,9 +332,7 @@ class ModelSource:
             is_kept = is_merged or (self.has_weights and self.is_of_a_run)
             is_lacking = is_kept and not (may_be_there and (folder / "config.json").exists())
         # A host that a resume adds lacks the copy that the others have.
-        keeps, exports, copies = ranks.reduce_integers(
-            [is_kept, is_lacking and is_merged, is_lacking], "max"
-        )
+        keeps, exports, copies = ranks.reduce_integers([is_kept, is_lacking and is_merged, is_lacking], "max")
         if exports:
             export_together(self._weights_to_keep, folder, ranks, is_lacking)
         elif copies:

@@ -57,7 +57,7 @@ class ModelConfig(Section):
     path: str | None = None
     """A hub id, Hugging Face folder, `peft` adapter, run folder or checkpoint."""
     from_scratch: bool = False
-    """Take only the architecture. Implied for a folder without weights."""
+    """Start from random weights. Only pretraining from a folder without weights implies it."""
     overrides: dict[str, JsonValue] = Field(default_factory=dict)
     """Changes to the architecture's config."""
     revision: str | None = None
