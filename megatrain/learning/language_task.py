@@ -221,7 +221,8 @@ class LanguageTask(Task):
                     raise UserError(f"this run has images, but {start.image_refusal}")
 
     def identify_record(self, record: Record) -> Any:
-        return conversation_content(record)
+        """An `encode` of the user's may read any field."""
+        return conversation_content(record) if type(self).encode is LanguageTask.encode else record
 
     def record_preparer(self) -> Prepare | None:
         return self._with_images if self.takes_images and self.start.sees_images else None

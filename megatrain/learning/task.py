@@ -19,7 +19,6 @@ from megatrain.config.stages import CUSTOM, Stage
 from megatrain.data.batch import BadRecord, Encoded, Loader, LoaderPlan, Record
 from megatrain.data.collate import collate, digest
 from megatrain.data.loaders import open_record_loader
-from megatrain.data.records.identity import document_content
 from megatrain.data.stream.dealt import Prepare
 from megatrain.distributed.agreement import describe
 from megatrain.distributed.shards import Shard
@@ -147,7 +146,7 @@ class Task(ABC):
 
     def identify_record(self, record: Record) -> Any:
         """What of a record reaches its row, as JSON values. Records that agree in it are copies."""
-        return document_content(record)
+        return record
 
     def record_preparer(self) -> Prepare | None:
         """What the data's workers do to each record before `encode`."""

@@ -17,6 +17,7 @@ from megatrain.data.batch import BadRecord, Encoded, Loader, LoaderPlan, Record,
 from megatrain.data.chat.records import has_conversation, has_reply
 from megatrain.data.chat.rows import single_document
 from megatrain.data.loaders import first_record, open_packed_loader
+from megatrain.data.records.identity import conversation_content
 from megatrain.data.records.shaping import find_key
 from megatrain.distributed.seeds import derive_seed
 from megatrain.errors import UserError
@@ -79,6 +80,9 @@ class Distill(LanguageTask):
             return Encoded(None, encoded.counts)
         ids = encoded.row.input_ids
         return Encoded(single_document(ids, np.zeros(len(ids), np.bool_)), encoded.counts)
+
+    def identify_record(self, record: Record) -> Any:
+        return conversation_content(record)
 
     def weight(self, row: TokenRow) -> int:
         return max(int(self.chat), super().weight(row))

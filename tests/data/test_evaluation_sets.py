@@ -81,6 +81,18 @@ def test_records_that_differ_only_outside_the_row_are_copies(tmp_path, differenc
     assert not kept & held and kept + held == Counter(2 * [*range(60)]) and 8 < len(held) < 30
 
 
+def test_where_any_field_may_reach_the_row_only_a_whole_record_is_a_copy(tmp_path):
+    captioned = [{"text": "a square", "pixels": [n]} for n in range(9)]
+    train, held = (
+        write(tmp_path / "a.jsonl", jsonl(captioned)),
+        write(tmp_path / "b.jsonl", jsonl(captioned[:1])),
+    )
+    steps = run(
+        DataConfig(train=train, eval=held, shuffle=False), encode=Encoded, options={"identify": lambda r: r}
+    )
+    assert rows_of(steps) == captioned[1:]
+
+
 def test_records_are_held_out_by_what_the_transform_makes_of_them(tmp_path):
     code = write(tmp_path / "f.py", "def f(record): return {'text': record['body']}")
     path = write(tmp_path / "a.jsonl", jsonl({"body": f"b{n % 40}", "id": n} for n in range(120)))

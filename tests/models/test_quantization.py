@@ -69,7 +69,12 @@ def test_the_values_are_those_of_bitsandbytes(dtype):
 
 def test_every_engine_and_split_gives_pefts_update_and_exports_what_it_trained(assets, tmp_path):
     model = saved_model(assets, tmp_path / "base", "llama", attention_bias=True, **WIDE)
-    shared = model | QLORA | EXACTING | {"data.eval": str(assets / "chats.jsonl"), "optim.lr": 0.01}
+    shared = (
+        model
+        | QLORA
+        | EXACTING
+        | {"data.train_on_eval": True, "data.eval": str(assets / "chats.jsonl"), "optim.lr": 0.01}
+    )
     samples = {"log.prompts": "a cat", "log.sample_tokens": 3}
     layouts = [samples | {"model.activation_checkpointing": "selective"}, ZERO[1], ZERO[2] | split(context=2)]
     layouts += [samples | split(tensor=2), split(pipeline=2) | ONE_ROW]
@@ -115,7 +120,12 @@ def test_every_engine_and_split_gives_pefts_update_and_exports_what_it_trained(a
 )
 def test_variants_and_other_kinds_of_layer(assets, tmp_path, family, changes):
     model = saved_model(assets, tmp_path / "base", family, **({"n_embd": 64} if family == "gpt2" else WIDE))
-    shared = model | EXACTING | {"lora.rank": 2, "data.eval": str(assets / "chats.jsonl")} | changes
+    shared = (
+        model
+        | EXACTING
+        | {"lora.rank": 2, "data.train_on_eval": True, "data.eval": str(assets / "chats.jsonl")}
+        | changes
+    )
     layouts = [{"train.stop_after": 0}, {"model.activation_checkpointing": "full"}]
     layouts += [ZERO[3] | {"parallel.expert": 2}] if family == "mixtral" else []
     start, *runs = (

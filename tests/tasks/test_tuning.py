@@ -174,7 +174,7 @@ def test_each_conversation_is_seen_exactly_epochs_times(assets, tmp_path):
 
 def test_a_run_without_any_target_stops_and_says_why(assets, tmp_path):
     with pytest.raises(AssertionError, match="no row has a target.*data.seq_len"):
-        train(1, "sft", settings_for(assets, "sft", tmp_path, {"data.seq_len": 3}))
+        train(1, "sft", settings_for(assets, "sft", tmp_path, {"data.seq_len": 3, "data.max_left_out": 1}))
 
 
 @pytest.mark.parametrize("adapters", [{}, LORA], ids=["full", "lora"])

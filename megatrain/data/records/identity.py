@@ -19,7 +19,7 @@ from megatrain.data.chat.records import (
 from megatrain.data.images.marks import with_marks
 
 Identify = Callable[[Record], Any]
-"""Gives a record's content as JSON values, or raises `BadRecord`."""
+"""Gives a record's content as JSON values, or the record itself if that isn't known."""
 
 
 def content_key(record: Record, identify: Identify, folder: str) -> int:
@@ -29,22 +29,28 @@ def content_key(record: Record, identify: Identify, folder: str) -> int:
 
 def held_out_place(record: Record, identify: Identify) -> float:
     """A number from 0 to 1. The record is held out if that is under the share."""
-    return int.from_bytes(hashlib.blake2b(_content(record, identify, ""), digest_size=6).digest()) / 2**48
+    return int.from_bytes(hashlib.blake2b(_content(record, identify, None), digest_size=6).digest()) / 2**48
 
 
-def _content(record: Record, identify: Identify, folder: str) -> bytes:
+def _content(record: Record, identify: Identify, folder: str | None) -> bytes:
+    """Without `folder` it is for holding out, where it is safe to take too many records for copies."""
     content: Any = record
     with suppress(BadRecord, RecursionError):  # The encoder will say what is wrong with it.
         marked, images = (record, []) if identify is document_content else with_marks(record)
         content = identify(marked)
-        if images:
-            content = [content, [posixpath.join(folder, i) if isinstance(i, str) else i for i in images]]
+        if content is marked:
+            content = document_content(record) if folder is None else [record, folder if images else None]
+        elif images:
+            content = [
+                content,
+                [posixpath.join(folder or "", i) if isinstance(i, str) else i for i in images],
+            ]
     text = content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=_as_json)
     return text.encode(errors="surrogatepass")
 
 
 def document_content(record: Record) -> Any:
-    """The text or the token ids. A record with neither is for a task of the user's, and counts whole."""
+    """The text or the token ids."""
     if isinstance(text := record.get("text"), str):
         return text
     return record.get("input_ids", record)
@@ -52,11 +58,11 @@ def document_content(record: Record) -> Any:
 
 def conversation_content(record: Record) -> Any:
     if not has_conversation(record):
-        return record.get("input_ids", document_content(record))
+        return record.get("input_ids", record)
     parsed = with_messages_parsed(record)
     try:
         return _said(read_conversation(parsed))
-    except BadRecord:  # Distillation also takes prompts alone, and a user's task anything.
+    except BadRecord:  # Distillation also takes prompts alone.
         return prompt_content(parsed)
 
 

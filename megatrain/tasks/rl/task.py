@@ -17,7 +17,7 @@ from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Encoded, Loader, LoaderPlan, Record, TokenRow
 from megatrain.data.chat.rows import PromptRow, single_document
-from megatrain.data.records.identity import document_content, prompt_content
+from megatrain.data.records.identity import prompt_content
 from megatrain.distributed.seeds import derive_seed
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
@@ -73,7 +73,7 @@ class Rl(Policy):
 
     def identify_record(self, record: Record) -> Any:
         """An environment makes its question from the columns, so there they all count."""
-        return document_content(record) if self.config.rl.environment else prompt_content(record)
+        return record if self.config.rl.environment else prompt_content(record)
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
         loader = super().open_data_loader(data, plan)

@@ -38,6 +38,7 @@ def runs(toy, tmp_path_factory):
         "long": {
             "model.path": str(toy / "gpt2"),
             "rl.max_new_tokens": 125,
+            "data.max_left_out": 1,
             "train.epochs": 1,
             "train.max_steps": 9,
         },
