@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from megatrain.building.start import StartingModel
 from megatrain.building.vocabulary import tokens_read_otherwise
+from megatrain.config.stages import STAGES, Stage
 from megatrain.errors import UserError, listed
 from megatrain.models.hf.rotary import is_rotary_key
 
@@ -29,20 +30,18 @@ _SET_BY_THE_RUN = {
 }
 
 
-def require_weights(start: StartingModel, pretrains: bool = False) -> None:
-    """Random weights need `model.from_scratch`, except in pretraining from a folder with only a config."""
+def require_weights(start: StartingModel, trained_in: Stage | None = None) -> None:
+    """Only a model that trains may be random: by `model.from_scratch`, or in pretraining from a config."""
     settings = start.config.model
-    if settings.from_scratch or start.source.has_weights:
+    if (trained_in and settings.from_scratch) or start.source.has_weights:
         return
-    advice = "name a trained model"
-    if start.key == "model.path":
-        advice += ", or set model.from_scratch: true to start from random weights"
+    advice = "name a trained model" + (", or set model.from_scratch: true" if trained_in else "")
     if unread := sorted(_possible_weights(Path(os.path.expanduser(str(settings.path))))):
         raise UserError(
             f"{start.key}: {settings.path} has no weights that can be read, but it has {listed(unread)}; "
             f"save the model there with save_pretrained, or {advice}"
         )
-    if not pretrains:
+    if trained_in is not STAGES["pretrain"]:
         raise UserError(f"{start.key}: {settings.path} has no weights; {advice}")
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import TextStreamer
 
 from megatrain.building.build import language_spec, meta_model
-from megatrain.building.checks import require_fitting_settings
+from megatrain.building.checks import require_fitting_settings, require_weights
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.config.chat import ChatConfig
@@ -34,8 +34,7 @@ class Writer:
         self._config, self._text = config, StartingModel(config, False, ModelSource(path, config.model))
         if is_classifier(self._text.architecture):
             raise UserError(f"{path} is a reward model: it scores text and can't write any")
-        if not self._text.source.has_weights:
-            raise UserError(f"{path} has no weights; name a trained model, a run folder or a checkpoint")
+        require_weights(self._text)
         require_fitting_settings(self._text)
         self.converses = bool(self._text.tokenizer.chat_template) and not plain
         chat, tokenizer = ChatConfig(plain_text=not self.converses), self._text.tokenizer

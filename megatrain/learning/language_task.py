@@ -337,7 +337,7 @@ class LanguageTask(Task):
     def _check_start(self, resumed: Checkpoint | None) -> None:
         # An imported checkpoint brings the trained weights, but not a reference's.
         if resumed is None or (self.uses_reference and "config" not in resumed.state):
-            require_weights(self.start, pretrains=self.describe_stage() is STAGES["pretrain"])
+            require_weights(self.start, self.describe_stage())
         if resumed is None:
             require_fitting_settings(self.start, self.scalar_head)
 

@@ -4,7 +4,7 @@ import logging
 from functools import reduce
 from typing import Any
 
-from megatrain.building.checks import require_fitting_settings
+from megatrain.building.checks import require_fitting_settings, require_weights
 from megatrain.building.locations import configured
 from megatrain.building.source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
@@ -52,8 +52,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             if runtime.resumed:
                 task.start.source = ModelSource.frozen_in(runtime.resumed, config.model)
                 task.start.follow(runtime.resumed)
-            if not task.start.source.has_weights:
-                raise UserError(f"{model} has no weights; name a trained model, a run folder or a checkpoint")
+            require_weights(task.start)
             if not runtime.resumed:
                 require_fitting_settings(task.start, task.scalar_head)
         if config.eval.max_batches and "eval.max_batches" not in flatten(explicit):

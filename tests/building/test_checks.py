@@ -9,6 +9,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from megatrain.building.checks import require_fitting_settings, require_weights
 from megatrain.building.start import StartingModel
 from megatrain.config.schema import Config
+from megatrain.config.stages import STAGES
 from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.errors import UserError
 from tests.architectures import tiny_config
@@ -59,16 +60,24 @@ def test_only_pretraining_takes_a_folder_without_weights_for_random_ones(assets,
 
 @pytest.mark.parametrize(
     "name",
-    ["model.gguf", "model.safetensors.part", "model.onnx", "weights.npz", "model.bin", "original/00.pth"],
+    [
+        "model.gguf",
+        "model.safetensors.part",
+        "model.onnx",
+        "weights.npz",
+        "model.bin",
+        "model-00001-of-00002.safetensors",
+        "original/00.pth",
+    ],
 )
 def test_pretraining_refuses_a_folder_that_may_hold_weights_it_cannot_read(weightless, name):
     (weightless / "README.md").touch()
-    require_weights(start_of(weightless), pretrains=True)
+    require_weights(start_of(weightless), STAGES["pretrain"])
     (weightless / name).parent.mkdir(exist_ok=True)
     (weightless / name).touch()
     with pytest.raises(UserError, match=name):
-        require_weights(start_of(weightless), pretrains=True)
-    require_weights(start_of(weightless, from_scratch=True))
+        require_weights(start_of(weightless), STAGES["pretrain"])
+    require_weights(start_of(weightless, from_scratch=True), STAGES["sft"])
 
 
 def edited_tokenizer(assets, folder, renamed):

@@ -69,14 +69,6 @@ def test_pickled_weights_are_read_only_when_allowed(tmp_path):
     assert_is_model(read_all("tied", tmp_path, allow_pickle=True), model)
 
 
-def test_only_a_folder_with_no_weights_at_all_counts_as_empty(tmp_path):
-    tiny_model("tied").config.save_pretrained(tmp_path)
-    assert find_weight_files(str(tmp_path), None) == []
-    (tmp_path / "model-00001-of-00002.safetensors").touch()
-    with pytest.raises(UserError, match=r"model\.from_scratch"):
-        find_weight_files(str(tmp_path), None)
-
-
 @pytest.mark.parametrize(
     ("name", "message"), [("gone.safetensors", "missing"), ("a.bin", "not a safetensors")]
 )

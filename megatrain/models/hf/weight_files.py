@@ -29,7 +29,6 @@ PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILE, ADAPTER_PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 FINGERPRINT_KIND = "sampled-sha256:"
 FINGERPRINT_SAMPLES = 256
-WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth", ".pt", ".h5", ".msgpack")
 
 
 def find_weight_files(source: str, revision: str | None, allow_pickle: bool = False) -> list[Path]:
@@ -43,7 +42,8 @@ def find_weight_files(source: str, revision: str | None, allow_pickle: bool = Fa
             f"{source} has its weights only in PyTorch's pickle format; "
             "set model.allow_pickle to true if you trust it"
         )
-    place.confirm_no_weights()
+    if isinstance(place, _HubModel):
+        place.confirm_no_weights()
     return []
 
 
@@ -120,15 +120,6 @@ class _LocalModel:
 
     def fetch(self, name: str) -> Path | None:
         return self.folder / name if self.has(name) else None
-
-    def confirm_no_weights(self) -> None:
-        # Passing over weights that we can't read would train from scratch without a word.
-        for path in sorted(self.folder.iterdir()):
-            if path.suffix in WEIGHT_SUFFIXES or path.name.startswith(("pytorch_model", *SAFETENSORS)):
-                raise UserError(
-                    f"{self.folder} has {path.name!r} but no {' or '.join(SAFETENSORS)}; "
-                    "save the model with save_pretrained, or set model.from_scratch to true"
-                )
 
 
 class _HubModel:

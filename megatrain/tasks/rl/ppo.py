@@ -37,7 +37,7 @@ class ValueModel(EpisodeTask):
         self.config, self.start = config, start
 
     def build_model_spec(self, setup: Setup) -> ModelSpec:
-        if not setup.resumed:
+        if self.config.rl.ppo.value_model and not setup.resumed:
             require_weights(self.start)
         spec = super().build_model_spec(setup)
         if is_classifier(self.start.architecture):
