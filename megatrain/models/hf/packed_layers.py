@@ -90,7 +90,7 @@ class Recurrent(nn.Module):
     """The name under which its kernels take the documents' bounds. Without one, it runs on each by itself."""
 
     @property
-    def training(self) -> bool:  # type: ignore[override]
+    def training(self) -> bool:
         """In training, Mamba hands its layers' bare weights to one kernel, and calls none of them."""
         return vars(self)["training"] and all(map(_is_bare, self.children()))
 
