@@ -1,4 +1,6 @@
+import itertools
 import os
+from functools import partial
 
 import pytest
 
@@ -7,6 +9,7 @@ from megatrain.io import owned
 from megatrain.io.owned import is_run_folder, write_page, written_aside
 from megatrain.monitor.run_folder import RunFolder
 from tests.data.reading import write
+from tests.killing import survives
 
 
 def texts(folder):
@@ -35,6 +38,39 @@ def test_a_new_model_replaces_only_the_unchanged_files_of_the_old(tmp_path, monk
         "kept_1/final/2.safetensors": "OLD",
         "kept_1/final/adapter_config.json": "mine",
     }
+
+
+def end_a_run_and_set_it_aside(folder):
+    if not folder.is_half_moved():
+        folder.forget_after("metrics.jsonl", 1)
+        folder.append("metrics.jsonl", [{"step": 2}])
+        install(folder.path, {"config.json": "new", "model.safetensors": "new"})
+        folder.replace("status.json", "finished")
+    folder.set_earlier_run_aside()
+
+
+def test_after_a_kill_at_any_point_a_run_folder_still_tells_its_own_files_from_a_users(tmp_path):
+    for changes in itertools.count():
+        folder = RunFolder(str(tmp_path / str(changes)))
+        folder.replace("status.json", "running")
+        folder.append("metrics.jsonl", [{"step": 1}, {"step": 2}, {"step": 3}])
+        install(folder.path, {"config.json": "old", "model.safetensors": "old", "vocab.txt": "old"})
+        for name in ("notes.txt", "final/notes.txt", "final/model.safetensors"):
+            write(folder.path / name, "mine")
+        command = partial(end_a_run_and_set_it_aside, folder)
+        if not (has_survived := survives(command, folder.path, changes)):
+            command()
+        assert {name.replace("kept_2", "kept_1"): text for name, text in texts(folder.path).items()} == {
+            **dict.fromkeys(
+                ["notes.txt", "earlier_1/final/notes.txt", "kept_1/final/model.safetensors"], "mine"
+            ),
+            **dict.fromkeys(["earlier_1/final/config.json", "earlier_1/final/model.safetensors"], "new"),
+            "earlier_1/metrics.jsonl": '{"step": 1}\n{"step": 2}\n',
+            "earlier_1/status.json": "finished",
+        }
+        if has_survived:
+            break
+    assert changes > 20
 
 
 def test_a_link_is_set_aside_and_still_leads_to_its_untouched_target(tmp_path):

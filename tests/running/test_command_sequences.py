@@ -3,12 +3,12 @@
 import itertools
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 import megatrain
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
+from tests.killing import survives
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, settings_for
 
@@ -38,7 +39,7 @@ IN_A_RUN += ["CHECKPOINTS/LAST/notes.txt", "CHECKPOINTS/LAST/model/notes.txt", "
 IN_A_RUN += ["CHECKPOINTS/EARLIER/rank_00000_0.safetensors", "CHECKPOINTS/EARLIER/model", "CHECKPOINTS/NEXT"]
 
 any_run = st.integers(0, 20)
-kills = st.none() | st.integers(0, 90)
+kills = st.none() | st.sampled_from(range(90))
 forms = st.sampled_from(["file", "link to a file", "link to a folder"])
 
 
@@ -60,40 +61,17 @@ class Run:
         assert megatrain.train(self.stage, self.settings | own | changes).step == self.steps
 
 
-def survives(command, root, changes):
-    """Run it, but with SIGKILL before so many changes under `root` are made. Whether it got to its end."""
-    if changes is None:
-        command()
-        return True
-    made = itertools.count()
-
-    def watch(event, arguments):
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.symlink"):
-            path = str(arguments[0])
-            if path.startswith(str(root)) and not path.endswith("lock") and next(made) == changes:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-    if (child := os.fork()) == 0:
-        try:
-            sys.addaudithook(watch)
-            command()
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
-        os._exit(0)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code == 0
-
-
 class Evening(RuleBasedStateMachine):
+    places: ClassVar[set] = set()
+    """The kinds of folder that any sequence has made."""
+
     def __init__(self, assets, parent):
         super().__init__()
         self.assets, self.root = assets, Path(tempfile.mkdtemp(dir=parent))
         self.runs, self.numbers, self.planted, self.targets = [], itertools.count(), set(), {}
 
     def new_place(self, kind):
+        self.places.add(kind)
         return self.root / f"{kind}{next(self.numbers)}"
 
     def pick(self, index):
@@ -121,6 +99,7 @@ class Evening(RuleBasedStateMachine):
         if os.path.lexists(path):  # The user's own doing, so nothing is deleted.
             path.rename(self.new_place("put away"))
         path.parent.mkdir(parents=True, exist_ok=True)
+        self.places.add("planted")
         content = f'{{"step": 99, "planted": {next(self.numbers)}}}\n'.encode()
         self.planted.add(content)
         if form == "file":
@@ -240,12 +219,16 @@ def spend_evenings(assets, folder, first_seed, evenings, commands):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(first_seed)(lambda: Evening(assets, folder)), settings=plan)
+    # Hypothesis begins with its simplest sequences, and another version may draw others from a seed.
+    for number in itertools.count(first_seed):
+        run_state_machine_as_test(seed(number)(lambda: Evening(assets, folder)), settings=plan)
+        if Evening.places >= {"run", "moved", "branch", "export", "planted"}:
+            return
 
 
 @pytest.mark.parametrize(
     ("first_seed", "evenings", "commands"),
-    [(0, 3, 6), *(pytest.param(number, 8, 12, marks=pytest.mark.sweep) for number in (1, 2, 3))],
+    [(148, 3, 10), *(pytest.param(number, 8, 12, marks=pytest.mark.sweep) for number in (1, 2, 3))],
 )
 def test_no_planted_byte_is_lost_and_every_run_still_resumes_and_exports(
     assets, tmp_path, first_seed, evenings, commands
