@@ -14,10 +14,12 @@ from megatrain.kernels.linear import Projections
 from megatrain.kernels.trials import Operation
 from megatrain.models import float8
 
+# A layer and its tokens: those of a model of 8B parameters on a GPU, and of 135M on a CPU.
+_TYPICAL = {"cuda": (Layer(32, 8, 128), 4096), "cpu": (Layer(9, 3, 64), 1024)}
+
 
 def _typical_operations(device: torch.device, dtype: torch.dtype) -> Iterator[Operation]:
-    """Those of a model of 8B parameters on a GPU, and of 135M on a CPU."""
-    layer, tokens = (Layer(32, 8, 128), 4096) if device.type == "cuda" else (Layer(9, 3, 64), 1024)
+    layer, tokens = _TYPICAL[device.type]
     width, key_width = layer.heads * layer.head_size, layer.key_heads * layer.head_size
     yield attention_operation(Workload([layer], tokens), device, dtype, compiled=False)
     projections = Projections(tokens, width, (width, key_width, key_width), dtype, device)

@@ -21,8 +21,9 @@ from megatrain.engines.engine import Engine
 from megatrain.errors import UserError, listed
 
 _SAMPLE = 4096
-# Far above rounding, since the faults to be found lose or miscount a whole term.
-_TOLERANCES = {"fp32": 0.01, "16 bits": 0.15}
+# The faults to be found lose or miscount a whole term. Rounding to 16 bits explains about 0.01, but far more
+# in a trained block whose attention scores are large.
+_TOLERANCES = {"fp32": 0.01, "16 bits": 0.4}
 _NORM_FACTOR = 1.7
 
 Samples = dict[str, Tensor]
@@ -37,7 +38,7 @@ def check_compiled_blocks(
     config, on_gpu = setup.config, setup.mesh.device.type == "cuda"
     is_exact = setup.precision.working == torch.float32 and not (on_gpu and config.tf32)
     names = {module: name for name, module in engine.module.named_modules()}
-    checked = {names[block]: block for block in {_kind(each): each for each in reversed(blocks)}.values()}
+    checked = {names[block]: block for block in _one_of_each_kind(blocks)}
     compiled, _ = _observe(engine, checked, prepare, "default")
     plain, draws = _observe(engine, checked, prepare, "force_eager")
     # Compiled code draws other dropout masks, and its rounding may send a token to another expert.
@@ -51,8 +52,13 @@ def check_compiled_blocks(
             )
 
 
-def _kind(block: nn.Module) -> str:
-    return repr([block, [getattr(module, "sliding_window", None) for module in block.modules()]])
+def _one_of_each_kind(blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """The middle ones, since a trained model's first block can be very sensitive to rounding."""
+    kinds = defaultdict[str, list[nn.Module]](list)
+    for block in blocks:
+        windows = [getattr(module, "sliding_window", None) for module in block.modules()]
+        kinds[repr([block, windows])].append(block)
+    return [alike[(len(alike) - 1) // 2] for alike in kinds.values()]
 
 
 def _differing(compiled: Samples, plain: Samples, tolerance: float | None) -> list[str]:

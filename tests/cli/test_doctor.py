@@ -3,8 +3,10 @@ import re
 
 import torch
 
-from megatrain.cli import doctor
+from megatrain.cli import doctor, kernel_table
 from megatrain.cli.main import main
+from megatrain.config.kernels import OPERATIONS
+from megatrain.kernels.trials import Trial
 from tests.ranks import started_ranks
 
 
@@ -52,3 +54,20 @@ def one_rank_stays_away():
 def test_a_rank_that_never_arrives_is_reported_within_the_timeout():
     statuses, (first, _) = outcome(2, one_rank_stays_away)
     assert statuses[0] == 2 and "the ranks didn't meet at 127.0.0.1" in first
+
+
+def with_kernels():
+    kernel_table._TYPICAL["cpu"] = (kernel_table.Layer(2, 1, 32), 64)
+    Trial.time = lambda _, names: dict.fromkeys(names, 0.002)
+    with torch.compiler.set_stance("force_eager"):
+        main(["doctor", "--device", "cpu", "--kernels"])
+
+
+def test_the_table_of_kernels_gives_each_candidates_error_and_time_or_what_it_lacks():
+    (status,), (output,) = outcome(1, with_kernels)
+    assert status == 0 and "raises" not in output and "differs" not in output
+    shown = re.findall(r"(?m)^(\w+): .*\n  kernel +error +ms", output)
+    assert set(OPERATIONS) - set(shown) <= {"recurrence"} and len(re.findall(r"(?m)^\* ", output)) == len(
+        shown
+    )
+    assert re.search(r"sdpa +\d.\de-0\d +2.00\n", output) and re.search(r"flash4 +- +-  needs a GPU", output)

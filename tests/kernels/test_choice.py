@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from dataclasses import replace
 
@@ -178,6 +179,13 @@ def test_a_named_kernel_that_cannot_be_used_is_refused(name, message):
 def test_a_setting_that_names_no_operation_is_refused(given, message):
     with pytest.raises(UserError, match=message):
         build_config({"kernels": given})
+
+
+def test_a_named_kernel_whose_operation_the_run_lacks_is_warned_of(caplog):
+    kernels = Kernels({"attention": "sine", "decoding": "paged", "update": "plain"}, CPU)
+    kernels.choose(sine({"sine": torch.sin}))
+    kernels.warn_of_unused()
+    assert re.findall(r"kernels\.(\w+) has no effect", caplog.text) == ["decoding"]
 
 
 def choose_on_unequal_ranks(cache):

@@ -43,9 +43,11 @@ def test_blocks_that_would_not_train_are_refused_on_every_rank_of_both_engines(a
     assert not list(tmp_path.glob("*/checkpoints/step*"))
 
 
-def test_a_gradient_that_is_a_twentieth_too_large_is_refused(assets, tmp_path):
-    run = settings_for(assets, "pretrain", tmp_path, COMPILED)
-    ((message,),) = run_on_ranks(1, refusals, 1.05, [("pretrain", run)])
+@pytest.mark.parametrize(("precision", "factor"), [("fp32", 1.05), ("amp_bf16", 0.5)])
+def test_a_gradient_of_the_wrong_size_is_refused(assets, tmp_path, precision, factor):
+    changes = COMPILED | {"precision": precision, "kernels": "plain"}
+    run = settings_for(assets, "pretrain", tmp_path, changes)
+    ((message,),) = run_on_ranks(1, refusals, factor, [("pretrain", run)])
     assert "the gradient of model.layers.0." in message
 
 
@@ -62,13 +64,13 @@ def train_without_and_with_the_check(runs):
     ("family", "changes"),
     [
         ("gpt2", ZERO[2] | {"precision": "amp_fp16", "model.overrides": {"resid_pdrop": 0.1}}),
-        ("mixtral", {}),
+        pytest.param("mixtral", {}, marks=pytest.mark.sweep),
     ],
 )
-def test_the_check_leaves_no_trace_in_the_run(assets, tmp_path, family, changes):
+def test_the_check_compiles_nothing_more_and_leaves_no_trace(assets, tmp_path, family, changes):
     changes = COMPILED | saved_model(assets, tmp_path / "model", family) | changes | {"train.max_steps": 2}
     runs = [settings_for(assets, "sft", tmp_path / name, changes) for name in ("unchecked", "checked")]
     ((before, after),) = run_on_ranks(1, train_without_and_with_the_check, runs)
-    assert 0 < before <= after <= 2 * before
+    assert 0 < before == after
     assert_identical(*(tensors(run["output_dir"], "") for run in runs))
     assert column(runs[0]["output_dir"], "loss") == column(runs[1]["output_dir"], "loss")
