@@ -137,7 +137,7 @@ class _Turns:
         """Decode one turn. With `pasts`, even an empty list, each sequence that stops leaves its own."""
         make = partial(choose_decoder, self.model, self.device, self.images, bool(self.lockstep), self.cache)
         longest = max((len(each.prompt) for each in requests), default=0) + self.rules.max_new_tokens
-        rescales = self.model.scaling.affects(longest) and not self.images
+        rescales = self.model.scaling.affects(longest)
         decoder = RescalingDecoder(make, self.model.scaling.switches) if rescales else make()
         if isinstance(decoder, SharedPromptDecoder):
             decoder.pasts = pasts or ()

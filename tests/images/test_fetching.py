@@ -62,7 +62,7 @@ def test_a_listed_server_is_reached_and_its_redirects_are_followed(server, liste
 def test_the_server_of_the_data_gives_only_what_lies_beside_it_and_may_not_redirect_inward(server):
     fetcher, folder = Fetcher(), f"{server.url}/data"
     assert fetcher.read("images/a.png", folder) == b"bytes"
-    for source in ("moved", "../secret", "%2e%2e/secret", f"{server.url}/secret"):
+    for source in ("moved", "../secret", "%2e%2e/secret", ".\t./secret", f"{server.url}/secret"):
         with pytest.raises(UserError, match="not a public address"):
             fetcher.read(source, folder)
     assert server.asked == ["/data/images/a.png", "/data/moved"]

@@ -5,13 +5,15 @@ import copy
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from megatrain.data.batch import RowImage
 from megatrain.inference.interface import Request, SamplingRules
 from megatrain.inference.samplers import sample_plain
 from megatrain.kernels.packing import Group
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from tests.architectures import load_plainly, tiny_config
+from tests.images.families import config_of, picture, processor_of
 from tests.parallel.splits import EXACTING, assert_plain_update, saved_model, split
 from tests.reference import global_batches, next_token_loss, train_plainly
 from tests.runs import config_for, settings_for, train
@@ -79,6 +81,28 @@ def test_sampling_in_a_ragged_batch_is_that_of_each_prompt_alone(case, isolation
             for _ in range(6):
                 expected.append(int(plain(torch.tensor([expected])).logits[0, -1].argmax()))
         assert completion.ids.tolist() == twin.ids.tolist() == expected[len(prompt) :]
+
+
+@torch.no_grad()
+def test_sampling_after_an_image_computes_the_cache_again_at_the_switch():
+    processor = processor_of("llava")
+    rope = _LONG | {
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+        "original_max_position_embeddings": 20,
+    }
+    torch.manual_seed(0)
+    config = config_of("llava", processor.tokenizer, rope_parameters=rope)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    inputs = processor(text=["<image>a cat"], images=[picture(0)], return_tensors="pt")
+    prompt, pixels = inputs["input_ids"][0].numpy(), {"pixel_values": inputs["pixel_values"]}
+    images = [RowImage(pixels, "", prompt, config.image_token_id, b"")]
+    sampler = LanguageModel(model, ForwardPath("padded"))
+    ((reply,),) = sample_plain(sampler, [Request(prompt, [0])], SamplingRules(6), CPU, 1, images)
+    for count, token in enumerate(reply.ids):
+        logits = model(torch.tensor(np.r_[prompt, reply.ids[:count]])[None], **pixels).logits[0, -1]
+        assert reply.log_probs[count] == pytest.approx(float(logits.log_softmax(-1)[token]), abs=1e-4)
+    assert len(prompt) < 20 < len(prompt) + count
 
 
 @pytest.mark.parametrize("case", ["longrope", "dynamic"])

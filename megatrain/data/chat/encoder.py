@@ -14,7 +14,6 @@ from megatrain.config.chat import ChatConfig, Dropped
 from megatrain.data.batch import BadRecord, Encoded, Record, Row, RowImage, TokenRow
 from megatrain.data.chat.formatter import ChatFormatter, Formatted
 from megatrain.data.chat.layout import common_prefix
-from megatrain.data.chat.losses import counted_losses
 from megatrain.data.chat.markers import BREAK, Markers
 from megatrain.data.chat.messages import MARK_KEYS, MESSAGE_KEYS, Message, Span, without
 from megatrain.data.chat.preparation import ChatSetup, prepare_chat_tokenizer
@@ -172,7 +171,7 @@ class ConversationEncoder:
         else:
             formatted = self._need_formatter().format_prompt(conversation)
             text, read = formatted.text, conversation.fields
-            counts |= counted_losses(formatted.lost, (), allowed)
+            counts |= formatted.counted_losses((), allowed)
         # Rewards get the other columns, so only what was meant for the prompt can be missed.
         counts |= unused_fields(
             {name: record.get(name) for name in SETTING_FIELDS}, read, [_as_spelled(text)]
@@ -241,7 +240,7 @@ class ConversationEncoder:
             wanted = wanted[-1:] if train_on == "last" else wanted
         spans = [(0, len(text))] if train_on == "all" else [formatted.turns[index] for index in wanted]
         holes = _untrained(messages, formatted, formatter.markers, trains_on_prompt=train_on == "all")
-        counts = counted_losses(formatted.lost, {i for i in wanted if not _is_excluded(messages[i])}, allowed)
+        counts = formatted.counted_losses({i for i in wanted if not _is_excluded(messages[i])}, allowed)
         return _Text(
             text, without(spans, holes), counts | _unused(record, conversation.fields, [text], messages)
         )
@@ -269,7 +268,7 @@ class ConversationEncoder:
         messages[last] = messages[last] | {"excluded": False, "train": True}
         wanted = {i for i in formatted.turns if i >= side.prompt_length and not _is_excluded(messages[i])}
         holes = _untrained(messages, formatted, formatter.markers, trains_on_prompt=False)
-        counts = counted_losses(formatted.lost, wanted, self._chat.allow_dropped)
+        counts = formatted.counted_losses(wanted, self._chat.allow_dropped)
         return _Text(formatted.text, without([formatted.turns[index] for index in wanted], holes), counts)
 
     def _stand_in_prompt(self) -> NDArray[np.int64]:

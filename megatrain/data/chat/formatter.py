@@ -1,5 +1,6 @@
 """Writes a conversation as text and says where the assistant's turns are, and what it lost."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,14 @@ from megatrain.errors import UserError
 _MAX_LAYOUTS = 64
 _CONTINUE_HERE = "~@5075@~"
 _SYSTEM = {"role": "system", "content": "System80"}
+# By the event that counts a loss: its name in `chat.allow_dropped`, and what is lost.
+_REFUSED = {
+    "system_dropped": ("system", "the system text"),
+    "tools_dropped": ("tools", "all or part of a tool's schema"),
+    "reasoning_dropped": ("reasoning", "a reply's reasoning (chat.template_kwargs may turn thinking on)"),
+    "call_text_dropped": ("text", "the text beside a tool call"),
+    "text_dropped": ("text", "a part of a reply"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,24 @@ class Formatted:
     ends: dict[int, int]
     """Where each message's content ends."""
     lost: frozenset[Loss]
+
+    def counted_losses(self, trained: Collection[int], allowed: Collection[str]) -> dict[str, int]:
+        """The events to count. A reply that isn't among the `trained` may lose what it loses when served."""
+        always = ("system_dropped", "tools_dropped")
+        events = {event for index, event in self.lost if index in trained or event in always}
+        # A question that nothing answers doesn't make the last reply an earlier one.
+        last = max(self.turns, default=-1)
+        if last in trained and (last, "earlier_reasoning_dropped") in self.lost:
+            events.add("reasoning_dropped")
+        refused = [loss for event, loss in _REFUSED.items() if event in events and loss[0] not in allowed]
+        if refused:
+            names, parts = zip(*refused, strict=True)
+            raise BadRecord(
+                f"the chat template leaves out {', and '.join(parts)}. To keep that, set chat.template to "
+                "chatml or to a Jinja file that writes it; to accept the loss, set "
+                f"chat.allow_dropped: [{', '.join(dict.fromkeys([*allowed, *names]))}]"
+            )
+        return {event: 1 for _, event in self.lost}
 
 
 class ChatFormatter:

@@ -33,6 +33,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "ipython"], "tool"),
 }
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _FLAGS = (
     *["training", "trainable", "label"],
@@ -268,7 +269,7 @@ def _read_call(call: Any, field: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"`{field}` holds a call without a function's `name`")
-    arguments = function.get("arguments") or {}
+    arguments = next(filter(None, map(function.get, _ARGUMENT_FIELDS)), {})
     if isinstance(arguments, str):
         # OpenAI's API sends a string; templates expect an object, and would quote the string again.
         arguments = parse_json(arguments, f"{field}.arguments")

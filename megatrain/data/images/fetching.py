@@ -7,6 +7,7 @@ address outside the public internet, unless `images.allow_from` lists it.
 import ipaddress
 import os
 import posixpath
+import re
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,7 +57,8 @@ class Fetcher:
         if "://" not in place:
             return self._read_file(os.path.expanduser(place), is_remote)
         # The user has named the server of the data, and so what lies in the data's folder.
-        is_beside = is_relative and "::" not in source and ".." not in unquote(source)
+        # A URL's parser drops tabs and line ends, which could join two dots.
+        is_beside = is_relative and not re.search(r"::|\.\s*\.", unquote(source))
         if place.startswith(_WEB):
             return with_retries(lambda: self._download(place, is_beside), shown_path(place), _RETRIES)
         *archives, store = place.split("::")

@@ -157,3 +157,9 @@ def test_a_null_argument_stays_if_its_tool_requires_it():
 def test_a_role_may_have_capitals_and_spaces_around_it(viewer):
     spaced = [message | {"role": f" {message['role'].title()} "} for message in CHAT]
     assert viewer.conversation(spaced) == viewer.conversation(CHAT)
+
+
+@pytest.mark.parametrize("field", ["parameters", "args", "input"])
+def test_a_calls_arguments_are_kept_under_their_other_names(field):
+    call = assistant("", tool_calls=[{"name": "f", field: {"x": 1}}])
+    assert '"arguments": {"x": 1}' in Viewer(None).conversation([user("q"), call])

@@ -92,6 +92,8 @@ def test_only_a_reply_that_is_trained_on_must_keep_its_reasoning_and_its_text():
         encoder.conversation({"messages": [user("q"), thinking]})
     with pytest.raises(BadRecord, match="reasoning"):
         encoder.pair({"prompt": "q", "chosen": "a", "rejected": [thinking]})
+    with pytest.raises(BadRecord, match="reasoning"):
+        encoder.conversation({"messages": [user("q"), thinking, user("Thanks.")]})
     earlier = [user("q"), thinking, user("r"), assistant("b")]
     assert encoder.conversation({"messages": earlier}).counts == {"earlier_reasoning_dropped": 1}
 

@@ -40,20 +40,28 @@ def _template(opens: str, closes: str, content: str, **arguments: str) -> dict[s
     }
 
 
+def _value_until(closer: str, opener: str) -> str:
+    """An argument may spell its `closer`. It ends at the one before the next `opener`, or at the last."""
+    return rf"(?P<value>.*?){closer}(?=\s*{opener}|(?!.*?{closer}))"
+
+
+# Any earlier one in the same call is part of an argument.
+_END_OF_CALL = r"</tool_call>(?!(?:(?!<tool_call>)[\s\S])*?</tool_call>)\s*"
 # Without a response template: ours and Qwen's, Qwen-Coder's, GLM's, Llama's, Mistral's, gpt-oss's.
 _COMMON_FORMATS = [
-    _template(r"\s*<tool_call>", r"(?<=\}\s*)</tool_call>\s*", "json"),
+    _template(r"\s*<tool_call>", r"(?<=\}\s*)" + _END_OF_CALL, "json"),
     _template(
         r"\s*<tool_call>\s*<function=(?P<name>[^>]+)>",
-        r"</function>\s*</tool_call>\s*",
+        r"</function>\s*" + _END_OF_CALL,
         "xml-inline",
-        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?" + _value_until(r"\n?</parameter>", "<parameter="),
     ),
     _template(
         r"\s*<tool_call>(?P<name>[^<\s]+)",
-        r"(?<=(?:</arg_value>|<tool_call>[^<\s]+)\s*)</tool_call>(?=\s*(?:<tool_call>|\Z))\s*",
+        r"(?<=(?:</arg_value>|<tool_call>[^<\s]+)\s*)" + _END_OF_CALL,
         "xml-inline",
-        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>"
+        + _value_until("</arg_value>", "<arg_key>"),
     ),
     _template(r'(?:<\|python_tag\|>)?\{"name": "(?P<name>[^"]+)", "parameters":', r"\}\s*\Z", "json"),
     _template(r"\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]", r"(?=\[TOOL_CALLS\])|\Z", "json"),

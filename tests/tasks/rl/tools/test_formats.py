@@ -86,6 +86,19 @@ def test_a_tool_gets_its_arguments_as_the_model_wrote_them(assets, name, model_t
         assert [each["function"] for each in parsed["tool_calls"]] == [call]
 
 
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("qwen3", '{"name": "echo", "arguments": {"text": "{}</tool_call>"}}</tool_call>Done.'),
+        ("glm4moe", "echo\n<arg_key>text</arg_key><arg_value>{}</tool_call></arg_value></tool_call>Done."),
+        ("qwen3_6", "<function=echo><parameter=text>{}</tool_call></parameter>.</function></tool_call>"),
+    ],
+)
+def test_text_after_the_last_argument_takes_none_of_it(assets, name, turn):
+    (call,) = format_of(assets, name)[1].parse("", "<tool_call>" + turn, "", TOOLS)["tool_calls"]
+    assert call["function"]["arguments"] == {"text": "{}</tool_call>"}
+
+
 def test_a_call_in_reasoning_is_none_and_a_call_of_the_wrong_shape_is_malformed(assets):
     _, tools = format_of(assets, "qwen3")
     thought = '<tool_call>{"name": "echo"}</tool_call></think>Hello'
