@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from megatrain.building.vocabulary import tokens_read_otherwise
 from megatrain.config.stages import STAGES, Stage
 from megatrain.errors import UserError, listed
 from megatrain.models.hf.rotary import is_rotary_key
+
+logger = logging.getLogger(__name__)
 
 # Configs, tokenizers, notes, code and data. Any other file may hold weights in a form that we don't read.
 _NOT_WEIGHTS = {
@@ -43,6 +46,19 @@ def require_weights(start: StartingModel, trained_in: Stage | None = None) -> No
         )
     if trained_in is not STAGES["pretrain"]:
         raise UserError(f"{start.key}: {settings.path} has no weights; {advice}")
+
+
+def require_trained_tokens(start: StartingModel, is_resumed: bool) -> None:
+    """A policy or a teacher makes its own targets, so it must know its template, unless the user chose it."""
+    if not start.has_new_tokens:
+        return
+    chat, fault = start.config.chat, f"{start.key}: the model was never trained on some of the rows' tokens"
+    if start.chat and start.chat.new_token_ids and not (chat.template or chat.special_tokens or is_resumed):
+        raise UserError(
+            f"{fault}, since it has no chat template, so its replies wouldn't end. Run sft on it first, or "
+            "set chat.plain_text; chat.template: chatml goes on all the same"
+        )
+    logger.warning("%s, so its replies may not end. Running sft on it first would teach them.", fault)
 
 
 def _possible_weights(folder: Path) -> Iterator[str]:

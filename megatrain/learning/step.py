@@ -49,6 +49,8 @@ class StepResult:
     """Tokens that the step made itself, over all ranks, on top of the batch's own."""
     samples: Sequence[Mapping[str, Any]] = ()
     """Examples of what the model wrote, which are recorded if the step is logged."""
+    advice: str = ""
+    """The way out, if the step had nothing to learn from. A run that has only such steps fails with it."""
 
 
 @dataclass(frozen=True, kw_only=True)

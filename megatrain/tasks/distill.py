@@ -1,6 +1,5 @@
 """Distillation: the student matches a frozen teacher's distribution over each target."""
 
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -8,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from megatrain.building.checks import require_trained_tokens
+from megatrain.building.setup import Setup
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig
@@ -28,11 +29,9 @@ from megatrain.kernels.packing import Ids, Packed
 from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
 from megatrain.learning.learner import Learner
 from megatrain.learning.runtime import Runtime
-from megatrain.learning.task import GlobalBatch, SkipCheck, Step, StepResult, count_of
+from megatrain.learning.task import GlobalBatch, Identity, SkipCheck, Step, StepResult, count_of
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.language_model import LanguageModel
-
-logger = logging.getLogger(__name__)
 
 TEACHER = "distill.teacher"
 
@@ -100,13 +99,12 @@ class Distill(LanguageTask):
             *batch, Divergence(settings.divergence, settings.temperature, settings.sft_weight)
         )
 
+    def identify_run(self, setup: Setup) -> Identity:
+        require_trained_tokens(self._frozen_starts[TEACHER], is_resumed=bool(setup.resumed))
+        return super().identify_run(setup)
+
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
-        learners, rl, teacher = super().build_learners(runtime), self.config.rl, self._frozen_starts[TEACHER]
-        if teacher.has_new_tokens:
-            logger.warning(
-                "The teacher has never been trained on some of the rows' special tokens, so the student may "
-                "not learn to stop. Run sft on the teacher first, or set chat.plain_text."
-            )
+        learners, rl = super().build_learners(runtime), self.config.rl
         if self.config.distill.on_policy:
             self._sampler = self.build_sampler(learners[""])
             # The teacher may have no embedding for one of the student's padding rows.

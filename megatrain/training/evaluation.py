@@ -1,7 +1,7 @@
 """Scoring the evaluation sets and benchmarks. The figures don't depend on the rank count."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import count, islice
@@ -16,7 +16,7 @@ from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.errors import UserError
 from megatrain.health.stopping import REASONS, StopAgreed
 from megatrain.learning.learner import Learner
-from megatrain.learning.task import means_of
+from megatrain.learning.task import GlobalBatch, means_of
 from megatrain.training.benchmarks import Benchmarks
 from megatrain.training.intake import Intake
 from megatrain.training.reporting import bits_per_byte
@@ -51,6 +51,15 @@ class Evaluator:
         finally:
             restore_generators(generators, self._mesh.device)
 
+    def check_data(self, stop_request: Callable[[], str | None]) -> None:
+        """Collective. It reads `data.eval` once, so that a bad record stops a run before it has trained."""
+        generators = capture_generators(self._mesh.device)
+        for data in self.sets.values():
+            if not data.held_out:  # That would be a pass over all the training data.
+                for _ in self._batches(data, 0, stop_request):
+                    pass
+        restore_generators(generators, self._mesh.device)
+
     def _check_stop(self, stop_request: Callable[[], str | None]) -> None:
         own = REASONS.index(reason) if (reason := stop_request()) else -1
         if (stop := self._mesh.world.reduce_integers([own], "max")[0]) >= 0:
@@ -77,6 +86,19 @@ class Evaluator:
         )
 
     def _score(self, data: DataConfig, step: int, stop_request: Callable[[], str | None]) -> Counter[str]:
+        task, sums, own_bytes = self._learner.task, Counter[str](), 0
+        with closing(self._batches(data, step, stop_request)) as batches:
+            for batch, targets in batches:
+                sums.update(task.score_global_batch(self._learner, batch))
+                sums.update(weight=batch.weight, tokens=targets)
+                own_bytes += task.count_target_bytes(batch.rows)
+        sums[_BYTES] = sum(each for (each,) in self._mesh.data.gather_integers([own_bytes]))
+        return sums
+
+    def _batches(
+        self, data: DataConfig, step: int, stop_request: Callable[[], str | None]
+    ) -> Generator[tuple[GlobalBatch, int], None, None]:
+        """Each global batch that has any weight, with its number of targets."""
         config, mesh, task = self._config, self._mesh, self._learner.task
         plan = LoaderPlan(
             config.seed,
@@ -88,18 +110,12 @@ class Evaluator:
             order=self._order,
             most_rows=config.eval.max_batches and config.eval.max_batches * config.train.batch_size,
         )
-        sums: Counter[str] = Counter()
-        own_bytes = 0
         with mesh.world.together():
             loader = task.open_data_loader(data, plan)
         with closing(loader):
             for _ in islice(count(), config.eval.max_batches):
                 _, batch, totals = self._intake.take(loader, step, stop_request)
                 if batch.weight:
-                    sums.update(task.score_global_batch(self._learner, batch))
-                    sums.update(weight=batch.weight, tokens=totals.targets)
-                    own_bytes += task.count_target_bytes(batch.rows)
+                    yield batch, totals.targets
                 if totals.last:
                     break
-        sums[_BYTES] = sum(each for (each,) in mesh.data.gather_integers([own_bytes]))
-        return sums

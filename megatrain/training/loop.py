@@ -27,7 +27,6 @@ from megatrain.training.saving import Saver
 logger = logging.getLogger(__name__)
 
 
-NO_TARGET = "no row has a target"
 LISTED = "it is in train.skip_batches"
 
 
@@ -58,6 +57,8 @@ class Loop:
             if stop_after is not None and before.step >= stop_after:
                 return "train.stop_after"
             try:
+                if not before.step:
+                    self.evaluator.check_data(self.watcher.urgent_request)
                 data = self._take(loader, before.step + 1)
                 lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
                 result = self._update(data.agreed, lr)
@@ -75,9 +76,7 @@ class Loop:
 
             self.watchdog.after_update(totals.elapsed_s)
             logged = self.reporter.step(before, batch, totals, result, lr)
-            if state.guard.has_given_up or (
-                state.is_finished and result.skipped == NO_TARGET and not before.updates
-            ):
+            if state.guard.has_given_up or (state.is_finished and result.advice and not before.updates):
                 self._give_up(result)
             with self.reporter.paused(), self.watchdog.paused():
                 self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
@@ -104,7 +103,8 @@ class Loop:
         if any(first <= batch.step <= last for first, last in self.config.train.skip_batches):
             return StepResult(math.nan, math.nan, LISTED)
         if not batch.weight:
-            return StepResult(math.nan, math.nan, NO_TARGET)
+            advice = "Raise data.seq_len, or look at the rows with `megatrain data show`"
+            return StepResult(math.nan, math.nan, "no row has a target", advice=advice)
         try:
             skip_reason = partial(self.state.guard.skip_reason, batch.step)
             return self.learner.task.train_global_batch(self.learner, batch, lr, skip_reason)
@@ -125,13 +125,16 @@ class Loop:
         except StopAgreed as reason:
             logger.warning("The evaluation of step %d was cut short by %s.", state.progress.step, reason)
             return {}
+        except UserError:
+            self.saver.save_now()  # The steps so far aren't at fault.
+            raise
         self.reporter.evaluation(metrics)
         return metrics
 
     def _give_up(self, result: StepResult) -> None:
         step, skips = self.state.progress.step, self.state.guard.skips_in_a_row
-        if result.skipped == NO_TARGET:
-            advice = "Raise data.seq_len, or look at the rows with `megatrain data show`"
+        if result.advice:
+            advice = result.advice
         elif result.skipped == NOT_FINITE or not math.isfinite(result.loss):
             advice = (
                 "Lower optim.lr, use amp_bf16 or fp32, or pass over these steps with train.skip_batches; "

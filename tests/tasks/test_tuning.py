@@ -16,6 +16,7 @@ from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.errors import UserError
 from tests.architectures import load_plainly
+from tests.data.chat.templates import CHATML
 from tests.reference import global_batches, next_token_loss, train_plainly
 from tests.runs import (
     FSDP,
@@ -25,6 +26,7 @@ from tests.runs import (
     metrics,
     relative_error,
     settings_for,
+    status,
     tensors,
     train,
 )
@@ -175,6 +177,16 @@ def test_each_conversation_is_seen_exactly_epochs_times(assets, tmp_path):
 def test_a_run_without_any_target_stops_and_says_why(assets, tmp_path):
     with pytest.raises(AssertionError, match="no row has a target.*data.seq_len"):
         train(1, "sft", settings_for(assets, "sft", tmp_path, {"data.seq_len": 3, "data.max_left_out": 1}))
+
+
+def test_an_evaluation_record_that_the_template_would_cut_stops_the_run_untrained(assets, tmp_path):
+    (tmp_path / "plain.jinja").write_text(CHATML)
+    reply = {"role": "assistant", "content": "a", "reasoning_content": "why"}
+    (tmp_path / "eval.jsonl").write_text(json.dumps({"prompt": "q", "completion": [reply]}))
+    changes = {"chat.template": str(tmp_path / "plain.jinja"), "data.eval": str(tmp_path / "eval.jsonl")}
+    with pytest.raises(AssertionError, match=r"eval.jsonl:1: .*allow_dropped: \[reasoning\]"):
+        train(1, "sft", settings_for(assets, "sft", tmp_path / "run", changes))
+    assert status(tmp_path / "run")["step"] == 0
 
 
 @pytest.mark.parametrize("adapters", [{}, LORA], ids=["full", "lora"])

@@ -5,11 +5,13 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from megatrain.building.checks import require_trained_tokens
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig, EvalData, listed
@@ -54,7 +56,6 @@ class Rl(Policy):
 
     def configure_run(self, config: Config) -> None:
         _check(config)
-        self._warnings = set[str]()
         super().configure_run(config)
         self.encoder, self._value = self.start.encoder(self._longest_prompt()), self._value_model()
         self._dialogues = (
@@ -98,12 +99,12 @@ class Rl(Policy):
         rollout = sampled.with_overlong_penalty(rl)
         trained = rollout.of_prompts(sampled.with_signal()) if rl.resample else rollout
         prompts = sorted(index for indices in ranks.gather(trained.prompt_indices) for index in indices)
-        parts = self._minibatches(self._algorithm.prepare(trained), prompts, batch.step)
-        updates = _merged([self._algorithm.learn(part, lr, skip_reason) for part in parts])
         sums = rollout_sums(rollout, ranks)
         metrics = means_of(sums, batch.weight) | ({"groups": len(prompts)} if rl.resample else {})
         metrics |= {"lag": lag} if self._overlap else {}
-        self._warn_if_idle(metrics)
+        if (updates := self._skip_if_idle(metrics)) is None:
+            parts = self._minibatches(self._algorithm.prepare(trained), prompts, batch.step)
+            updates = _merged([self._algorithm.learn(part, lr, skip_reason) for part in parts])
         return replace(
             updates,
             metrics=metrics | dict(updates.metrics),
@@ -122,6 +123,7 @@ class Rl(Policy):
         return loss | sums | {"tokens": sums["length"]}
 
     def identify_run(self, setup: Setup) -> Identity:
+        require_trained_tokens(self.start, is_resumed=bool(setup.resumed))
         identity = super().identify_run(setup)
         self._model_files = identity.files
         self._rewards.keep_models(self._origins)
@@ -139,7 +141,7 @@ class Rl(Policy):
         return f"a {value.architecture.model_type} model{frozen}"
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
-        config, chat, learners = self.config, self.start.chat, super().build_learners(runtime)
+        config, learners = self.config, super().build_learners(runtime)
         self.learner = learners[""]
         self._algorithm: Grpo | Ppo = Grpo(self, config.rl)
         if value := self._value:
@@ -149,12 +151,6 @@ class Rl(Policy):
             )
             self._algorithm = Ppo(self, value, runtime)
         self._rewards.start(runtime)
-        assert chat is not None
-        if chat.new_token_ids:
-            logger.warning(
-                "The model has never been trained on this chat template's tokens, so it may not stop. "
-                "Run sft first, or set chat.plain_text."
-            )
         self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh)
         if config.rl.server and runtime.folder:
             self._use_servers(runtime, runtime.folder.path / "server_weights")
@@ -251,16 +247,13 @@ class Rl(Policy):
                 chosen = set(part.tolist())
                 yield [episode for episode in episodes if episode.prompt_index in chosen]
 
-    def _warn_if_idle(self, metrics: dict[str, float]) -> None:
+    def _skip_if_idle(self, metrics: dict[str, float]) -> StepResult | None:
+        skipped = partial(StepResult, math.nan, math.nan)
         if metrics["reward_missing"] == 1:
-            warning = "No completion of this step got a reward; check that rl.reward fits the data."
-        elif metrics["truncated"] == 1 and self.config.rl.mask_truncated:
-            warning = "Every completion of this step was cut off and so is masked; raise rl.max_new_tokens."
-        else:
-            return
-        if warning not in self._warnings:
-            self._warnings.add(warning)
-            logger.warning(warning)
+            return skipped("no completion got a reward", advice="Check that rl.reward fits the data")
+        if metrics["truncated"] == 1 and self.config.rl.mask_truncated:
+            return skipped("every completion was cut off, and so is masked", advice="Raise rl.max_new_tokens")
+        return None
 
 
 def _merged(results: list[StepResult]) -> StepResult:

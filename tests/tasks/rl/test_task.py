@@ -6,9 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from megatrain.errors import UserError
 from megatrain.tasks.rl.task import Rl
-from tests.architectures import load_plainly
 from tests.ranks import run_on_ranks
-from tests.runs import column, config_for, metrics, status, tensors, train, train_here
+from tests.runs import column, config_for, metrics, status, train, train_here
 from tests.tasks.rl.scoring import recorded, reward_of
 from tests.tasks.rl.toy_runs import GROUP, PROMPTS, toy_settings
 from tools import rl_curves
@@ -32,8 +31,6 @@ def runs(toy, tmp_path_factory):
             "train.max_steps": 1,
             "rl.eval_temperature": 2,
         },
-        "unrewarded": {"rl.reward": f"{SCORING}:nothing"},
-        "unrewarded_ppo": {"rl.reward": f"{SCORING}:nothing", "rl.algorithm": "ppo"},
         "bf16": {"precision": "amp_bf16", "model.path": str(toy / "gpt2"), "data.seq_len": 128, "rl.kl": 0.1},
         "long": {
             "model.path": str(toy / "gpt2"),
@@ -87,15 +84,6 @@ def test_evaluation_is_the_mean_of_the_rewards_that_there_are(toy, runs):
     assert line["eval_reward_missing"] == pytest.approx(1 - len(known) / len(samples))
 
 
-@pytest.mark.parametrize("name", ["unrewarded", "unrewarded_ppo"])
-def test_without_any_reward_nothing_moves_and_the_log_says_why(toy, runs, name):
-    assert column(runs / name, "reward_missing") == [1, 1]
-    assert column(runs / name, "loss") == column(runs / name, "grad_norm") == [0, 0]
-    start = load_plainly(toy / "llama").state_dict()
-    assert all(tensor.equal(start[key]) for key, tensor in tensors(runs / name).items())
-    assert (runs / name / "train.log").read_text().count("No completion of this step got a reward") == 1
-
-
 def test_a_run_in_bf16_starts_at_its_reference_and_exports(runs):
     first, second = column(runs / "bf16", "kl")
     assert first < 1e-6 < second
@@ -113,6 +101,23 @@ def error_of(settings):
         train_here("rl", settings)
     except UserError as error:
         return str(error)
+
+
+def errors_of(*runs):
+    return [error_of(each) for each in runs]
+
+
+def test_a_run_that_could_learn_nothing_fails_and_says_why(toy, tmp_path):
+    nothing = {"rl.reward": f"{SCORING}:nothing"}
+    cases = {
+        "up to 2, made no update: no completion got a reward. Check that rl.reward": nothing,
+        "up to 1, made no update": nothing | {"rl.algorithm": "ppo", "guard.max_skips": 1},
+        "never trained on some of the rows' tokens": {"chat.plain_text": False},
+    }
+    runs = [toy_settings(toy, tmp_path / str(n), each) for n, each in enumerate(cases.values())]
+    (errors,) = run_on_ranks(1, errors_of, *runs)
+    for run, (message, error) in enumerate(zip(cases, errors, strict=True)):
+        assert message in error and not (tmp_path / f"{run}/final").exists()
 
 
 def test_a_failing_reward_ends_every_rank_and_the_run_resumes_once_it_is_mended(toy, tmp_path):
