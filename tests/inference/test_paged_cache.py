@@ -43,7 +43,7 @@ class PagedFlashByItsFormula(TorchDispatchMode):
 def small_pages(monkeypatch, tmp_path):
     """Of 3 tokens, so that prompts end before, at and after a page's end."""
     monkeypatch.setattr(paged_cache, "PAGE", 3)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("MEGATRAIN_CACHE", str(tmp_path))
     with PagedFlashByItsFormula():
         yield
 

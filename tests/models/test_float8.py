@@ -167,13 +167,13 @@ def test_a_recipe_that_cannot_run_is_refused_and_true_takes_another(monkeypatch,
     def without_rowwise(recipe, emulated, product=float8.linear_product):
         return partial(torch.mm, out="no kernel") if recipe == "rowwise" else product(recipe, emulated)
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "whole"))
+    monkeypatch.setenv("MEGATRAIN_CACHE", str(tmp_path / "whole"))
     assert [choose(True), choose(True, "mxfp8"), choose("tensorwise", "mxfp8")] == [
         "rowwise",
         "mxfp8",
         "tensorwise",
     ]
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "broken"))
+    monkeypatch.setenv("MEGATRAIN_CACHE", str(tmp_path / "broken"))
     monkeypatch.setattr(float8, "linear_product", without_rowwise)
     assert choose(True) == choose(True, "rowwise") == "tensorwise"
     with pytest.raises(UserError, match="model.float8: for linear layers, rowwise raises TypeError"):

@@ -81,7 +81,7 @@ def with_kernels(monkeypatch, tmp_path, model, **scans):
     if hasattr(source, "mamba2_split_conv1d_scan_combined"):
         monkeypatch.setattr(source, "mamba2_split_conv1d_scan_combined", lambda *_, **__: None)
     monkeypatch.setattr(recurrent_layers, "_missing", lambda *_: None)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("MEGATRAIN_CACHE", str(tmp_path))
     return calls
 
 
