@@ -1,11 +1,12 @@
-"""From files and flags to a checked configuration."""
+"""Reading files and flags into a checked configuration."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,6 +15,8 @@ from pydantic_core import ErrorDetails
 from megatrain.config.schema import Config
 from megatrain.config.suggestions import suggestion
 from megatrain.errors import UserError
+
+M = TypeVar("M", bound=BaseModel)
 
 Settings = dict[str, Any]
 """Some of the configuration's keys, nested as in a file."""
@@ -25,10 +28,11 @@ class _Loader(yaml.SafeLoader):
     """Reads `3e-4` as a number and dates as text, and refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
-        for index, key in enumerate(keys):
-            if any(key.value == earlier.value for earlier in keys[:index]):
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -54,7 +58,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
 
 
 def read_layer(source: object) -> Settings:
-    """From Python: a mapping with nested or dotted keys, a file's path, or command-line words."""
+    """A layer is a mapping with nested or dotted keys, a file's path, or command-line words."""
     if isinstance(source, Mapping):
         return _with_engine(nest(_plain(source)))
     if isinstance(source, str | os.PathLike):
@@ -121,10 +125,19 @@ def _parse(content: bytes) -> Any:
 
 def build_config(*layers: Settings) -> Config:
     """Check the layers, later ones winning."""
+    return validated(Config, merge(*layers))
+
+
+def validated(schema: type[M], settings: Settings) -> M:
+    """The error has one line for each wrong key."""
     try:
-        return Config.model_validate(merge(*layers))
+        return schema.model_validate(settings)
     except ValidationError as error:
-        raise UserError(explain(error, Config)) from None
+        known = _annotations(schema)
+        by_key: dict[str, list[ErrorDetails]] = {}
+        for problem in error.errors():
+            by_key.setdefault(_key_of(problem, known), []).append(problem)
+        raise UserError("\n".join(_explain(*each, known) for each in by_key.items())) from None
 
 
 def merge(*layers: Settings) -> Settings:
@@ -155,8 +168,10 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    """A line for each dotted key whose value differs."""
+def differences(
+    before: Mapping[str, Any], after: Mapping[str, Any], *, exact: bool = False
+) -> dict[str, str]:
+    """A line for each dotted key whose value differs. A null equals an absent key, unless it is `exact`."""
     old, new = flatten(before), flatten(after)
 
     def shown(values: dict[str, Any], key: str) -> str:
@@ -165,40 +180,35 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str
     return {
         key: f"{key}: {shown(old, key)} -> {shown(new, key)}"
         for key in old | new
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) or (exact and (key in old) != (key in new))
     }
 
 
-def explain(error: ValidationError, schema: type[BaseModel]) -> str:
-    """One line for each wrong key."""
-    by_key: dict[str, list[ErrorDetails]] = {}
-    for problem in error.errors():
-        by_key.setdefault(_key_of(problem, schema), []).append(problem)
-    return "\n".join(_explain_key(key, problems, schema) for key, problems in by_key.items())
-
-
-def _explain_key(key: str, problems: list[ErrorDetails], schema: type[BaseModel]) -> str:
+def _explain(key: str, problems: list[ErrorDetails], known: Iterable[str]) -> str:
     if problems[0]["type"] == "extra_forbidden":
-        return f"unknown key {key}{suggestion(key, list(_known_keys(schema)))}"
+        return f"unknown key {key}{suggestion(key, list(known))}"
     causes = dict.fromkeys(problem["msg"].removeprefix("Value error, ") for problem in problems)
     value = problems[0]["input"]
     return f"{key}: {'; or '.join(causes)}" + ("" if isinstance(value, dict) else f" (got {value!r})")
 
 
-def _key_of(problem: ErrorDetails, schema: type[BaseModel]) -> str:
+def _key_of(problem: ErrorDetails, known: Iterable[str]) -> str:
     # The location also names the branch of each union, which means nothing to the user.
-    names = {part for key in _known_keys(schema) for part in key.split(".")}
-    location = problem["loc"]
-    unknown = location[-1:] if problem["type"] == "extra_forbidden" else ()
-    known = [part for part in location[: len(location) - len(unknown)] if part in names]
-    return ".".join(str(part) for part in [*known, *unknown])
+    names, location = {part for key in known for part in key.split(".")}, problem["loc"]
+    if problem["type"] == "extra_forbidden":
+        return ".".join([*(str(part) for part in location[:-1] if part in names), str(location[-1])])
+    return ".".join(str(part) for part in location if part in names)
 
 
-def _known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+@cache
+def _annotations(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """Every dotted key of the schema, with its type."""
+    found = {}
     for name, field in schema.model_fields.items():
-        yield prefix + name
+        found[prefix + name] = field.annotation
         for section in sections_in(field.annotation):
-            yield from _known_keys(section, f"{prefix}{name}.")
+            found |= _annotations(section, f"{prefix}{name}.")
+    return found
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -228,7 +238,7 @@ def _required(flag: str, text: str | None) -> str:
 
 
 def _flag_value(key: str, text: str | None) -> Any:
-    annotation = _annotation_of(key)
+    annotation = _annotations(Config).get(key)
     if text is None and (annotation is None or bool in (annotation, *get_args(annotation))):
         return True
     text = _required(key, text)
@@ -245,13 +255,3 @@ def _flag_value(key: str, text: str | None) -> Any:
     is_scalar = isinstance(value, bool | int | float) and "#" not in text and ":" not in text
     takes_text = str in get_args(annotation)
     return value if is_structure or (is_scalar and not takes_text) else text
-
-
-def _annotation_of(key: str) -> Any:
-    annotation: Any = Config
-    for part in key.split("."):
-        fields = [section.model_fields for section in sections_in(annotation) if part in section.model_fields]
-        if not fields:
-            return None
-        annotation = fields[0][part].annotation
-    return annotation

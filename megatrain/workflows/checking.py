@@ -38,7 +38,7 @@ from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, T
 logger = logging.getLogger(__name__)
 
 _READING_S = 10.0
-"""For each set of data. A corpus is streamed because there is no time to read it beforehand."""
+"""Each set of data is read for so long, as there is no time to read a whole corpus beforehand."""
 _TEXTS_TO_TRY = 1000
 
 

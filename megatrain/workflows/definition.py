@@ -3,31 +3,22 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from megatrain.config.data import DataConfig
-from megatrain.config.loading import (
-    Settings,
-    explain,
-    merge,
-    nest,
-    read_mapping,
-    with_bases,
-)
+from megatrain.config.loading import Settings, merge, nest, read_mapping, validated, with_bases
 from megatrain.config.schema import Config
 from megatrain.config.section import Section
 from megatrain.config.stages import STAGES
 from megatrain.data.tokenizer.sampling import SAMPLE_CHARS
 from megatrain.errors import UserError
 from megatrain.monitor.run_folder import RunFolder
-
-S = TypeVar("S", bound=Section)
 
 TOKENIZER = "tokenizer"
 _REFERENCE = "stage:"
@@ -42,7 +33,7 @@ class PipelineFile(Section):
     shared: dict[str, Any] = Field(default_factory=dict)
     """Settings for every stage that trains a model."""
     stages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    """In order."""
+    """The stages run in this order."""
 
 
 def _words(value: object) -> object:
@@ -53,9 +44,9 @@ class Heading(Section):
     """The keys of a stage's entry that are the pipeline's. The others are the stage's own settings."""
 
     stage: str
-    """Its kind."""
+    """The stage's kind."""
     name: str | None = None
-    """Its folder, and what `stage:NAME` refers to; its kind by default."""
+    """The stage's folder, and what `stage:NAME` refers to; its kind by default."""
     ranks: PositiveInt | None = None
     """Processes to start on this host; one for each GPU by default, or one."""
     launcher: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
@@ -81,7 +72,7 @@ class PipelineStage:
     kind: str
     folder: Path
     settings: Settings
-    """With `stage:NAME` wherever an earlier stage's result belongs."""
+    """They have `stage:NAME` wherever an earlier stage's result belongs."""
     ranks: int | None = None
     launcher: list[str] = field(default_factory=list)
 
@@ -90,11 +81,14 @@ class PipelineStage:
         return self.folder / "final" if self.kind == TOKENIZER else self.folder
 
     @property
-    def inputs(self) -> list[str]:
-        return sorted(set(_references(self.settings)))
+    def inputs(self) -> set[str]:
+        """The names of the stages that it builds on."""
+        names: set[str] = set()
+        _map_references(self.settings, names.add)
+        return names
 
     def settings_with(self, results: dict[str, Path]) -> Settings:
-        return _filled(self.settings, results)
+        return _map_references(self.settings, lambda name: str(results[name]))
 
 
 @dataclass(frozen=True)
@@ -120,13 +114,6 @@ def read_pipeline(path: Path, output_dir: str | None = None) -> Pipeline:
         with about(str(entry.get("name") or entry.get("stage") or number)):
             stages.append(_read_stage(entry, shared, path, folder, stages))
     return Pipeline(folder, stages, file.demo_assets)
-
-
-def validated(schema: type[S], settings: Settings) -> S:
-    try:
-        return schema.model_validate(settings)
-    except ValidationError as error:
-        raise UserError(explain(error, schema)) from None
 
 
 @contextmanager
@@ -163,9 +150,10 @@ def _read_stage(
             f"resume: never would start it afresh at every launch; pass --redo {name} once instead"
         )
     settings = _chained(kind, settings, nest(own), earlier)
-    if unknown := set(_references(settings)) - {stage.name for stage in earlier}:
+    stage = PipelineStage(name, kind, root / name, settings, heading.ranks, heading.launcher)
+    if unknown := stage.inputs - {each.name for each in earlier}:
         raise UserError(f"{_REFERENCE}{min(unknown)} names no earlier stage")
-    return PipelineStage(name, kind, root / name, settings, heading.ranks, heading.launcher)
+    return stage
 
 
 def _check_heading(heading: Heading, name: str, earlier: list[PipelineStage]) -> None:
@@ -180,23 +168,18 @@ def _check_heading(heading: Heading, name: str, earlier: list[PipelineStage]) ->
 
 
 def _chained(kind: str, settings: Settings, own: Settings, earlier: list[PipelineStage]) -> Settings:
-    """With the earlier stages' results wherever the stage's own entry names nothing else."""
+    """The settings, with the earlier stages' results wherever the stage's own entry names nothing else."""
     rewards = [stage for stage in earlier if stage.kind == "reward"]
     if kind == "rl" and rewards and not _section(settings, "rl").get("reward"):
         settings = merge(settings, {"rl": {"reward": {"model": _REFERENCE + rewards[-1].name}}})
     before = next((stage for stage in reversed(earlier) if stage.kind != "reward"), None)
-    model = _section(settings, "model")
-    if (
-        kind == "distill"
-        and before
-        and before.kind != TOKENIZER
-        and not _section(settings, "distill").get("teacher")
-    ):
-        settings = merge(settings, {"distill": {"teacher": _REFERENCE + before.name}})
-    if before and before.kind != TOKENIZER and not _section(own, "model").get("path"):
-        # What a file that the entry extends says about its own starting model doesn't hold for this one.
-        return merge(settings, {"model": {"path": _REFERENCE + before.name, "revision": None}})
-    if not model.get("path"):
+    if before and before.kind != TOKENIZER:
+        if kind == "distill" and not _section(settings, "distill").get("teacher"):
+            settings = merge(settings, {"distill": {"teacher": _REFERENCE + before.name}})
+        if not _section(own, "model").get("path"):
+            # What a file that the entry extends says about its own starting model doesn't hold for this one.
+            return merge(settings, {"model": {"path": _REFERENCE + before.name, "revision": None}})
+    if not _section(settings, "model").get("path"):
         raise UserError(
             "model.path is not set, and no earlier stage makes a model; give one, or its architecture"
         )
@@ -213,18 +196,11 @@ def _section(settings: Settings, key: str) -> Settings:
     return section
 
 
-def _references(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _references(inner)
-    elif isinstance(value, str) and (match := _REFERENCE_PATTERN.fullmatch(value)):
-        yield match[1]
-
-
-def _filled(value: Any, results: dict[str, Path]) -> Any:
+def _map_references(value: Any, replacement: Callable[[str], Any]) -> Any:
+    """The value with each `stage:NAME` in it replaced by what the function gives for that name."""
     if isinstance(value, dict):
-        return {key: _filled(inner, results) for key, inner in value.items()}
+        return {key: _map_references(inner, replacement) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_filled(inner, results) for inner in value]
+        return [_map_references(inner, replacement) for inner in value]
     match = _REFERENCE_PATTERN.fullmatch(value) if isinstance(value, str) else None
-    return str(results[match[1]]) if match else value
+    return replacement(match[1]) if match else value

@@ -5,7 +5,7 @@ import json
 import random
 import re
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from megatrain.errors import UserError, printable
 from megatrain.io.owned import written_aside
 
 _DOCSTRING = re.compile(r':\s*\n\s*"""(.*?)"""', re.DOTALL)
+_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 _VOCABULARY = 2048
 _LARGEST_TERM = 19
 
 
 def make_assets(folder: Path) -> None:
-    """Once; they appear whole or not at all."""
+    """They are made once, and appear whole or not at all."""
     if folder.exists():
         return
     with written_aside(folder) as aside:
@@ -39,20 +40,7 @@ def make_assets(folder: Path) -> None:
 
 def documentation_strings() -> list[str]:
     library = Path(sysconfig.get_path("stdlib"))
-    packages = (
-        "asyncio",
-        "collections",
-        "email",
-        "http",
-        "importlib",
-        "json",
-        "logging",
-        "unittest",
-        "urllib",
-    )
-    files = sorted(
-        [*library.glob("*.py"), *(file for name in packages for file in (library / name).glob("*.py"))]
-    )
+    files = [file for package in ("", *_PACKAGES) for file in (library / package).glob("*.py")]
     found = (text for file in files for text in _DOCSTRING.findall(file.read_text("utf-8", "replace")))
     documents = sorted(
         {" ".join(inspect.cleandoc(text).split()) for text in found if ">>>" not in text} - {""}
@@ -80,12 +68,8 @@ def sums() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 def _write_split(folder: Path, name: str, records: list[dict[str, Any]]) -> None:
     shuffled = random.Random(0).sample(records, len(records))
     held_out = min(len(records) // 10, 200)
-    _write_lines(folder / f"{name}_eval.jsonl", shuffled[:held_out])
-    _write_lines(folder / f"{name}.jsonl", shuffled[held_out:])
-
-
-def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    for stem, part in ((f"{name}_eval", shuffled[:held_out]), (name, shuffled[held_out:])):
+        (folder / f"{stem}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in part))
 
 
 def _write_architecture(folder: Path) -> None:
@@ -105,7 +89,7 @@ def _write_architecture(folder: Path) -> None:
 
 
 def print_samples(folder: Path, prompts: Sequence[str], chat: bool) -> None:
-    """Through plain `transformers`, as users will load the result."""
+    """It samples through plain `transformers`, as users will load the result."""
     transformers_logging.disable_progress_bar()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     for prompt in prompts:

@@ -2,22 +2,21 @@
 
 import glob
 import hashlib
-import importlib.util
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.data import DataConfig, listed
-from megatrain.config.loading import Settings, flatten
+from megatrain.config.loading import Settings, flatten, validated
 from megatrain.config.resolve import resolve_config
+from megatrain.config.section import Section
 from megatrain.data.fingerprint import fingerprint
 from megatrain.data.loaders import eval_sets
 from megatrain.errors import without_secrets
+from megatrain.io.user_code import import_source
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.workflows.checking import config_of
 from megatrain.workflows.definition import TOKENIZER, PipelineStage, TokenizerSettings
@@ -27,7 +26,7 @@ _NO_BEARING = (
     *("output_dir", "log.", "checkpoint.", "eval.", "new_data", "train.stop_after", "train.time_limit"),
     *("device", "engine", "ds_config", "fsdp.", "parallel", "distributed.", "compile", "kernels"),
     *("train.micro_batch_", "model.activation_checkpointing", "model.fast_path"),
-    *("model.trust_remote_code", "model.allow_pickle", "data.max_bad_rows"),
+    *("model.trust_remote_code", "model.allow_pickle", "data.max_bad_rows", "data.max_left_out"),
     *("data.workers", "data.processes", "data.queue_size"),
     *("rl.sampler", "rl.max_sequences", "rl.server", "rl.log_completions"),
 )
@@ -35,11 +34,17 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".txt", ".p
 _BLOCK_BYTES, _MOST_BLOCKS = 1 << 20, 64
 
 
-def deciding(settings: Settings) -> dict[str, Any]:
-    """The settings that bear on the model, by dotted key."""
-    flat = without_secrets(flatten(settings))
-    if flat.get("resume") in ("auto", "required", True):
-        del flat["resume"]
+def deciding(kind: str, settings: Settings) -> dict[str, Any]:
+    """The settings that bear on the model, with their defaults and without a ds_config's, by dotted key."""
+    if kind == TOKENIZER:
+        return _bearing(validated(TokenizerSettings, settings))
+    return _bearing(resolve_config(kind, settings | {"engine": "fsdp", "ds_config": None}))
+
+
+def _bearing(config: Section) -> dict[str, Any]:
+    flat = without_secrets(flatten(config.model_dump(mode="json")))
+    if flat.get("resume") == "required":
+        flat["resume"] = "auto"
     return {key: value for key, value in flat.items() if not key.startswith(_NO_BEARING)}
 
 
@@ -59,12 +64,12 @@ def contents_of(stage: PipelineStage, results: dict[str, Path]) -> dict[str, Any
         **{f"rl.reward {number}": each.model for number, each in enumerate(config.rl.reward, 1)},
     }
     code = [*(each.function for each in config.rl.reward), *config.rl.tools, config.rl.environment]
-    paths = models | {str(reference): _file_of(reference) for reference in code if reference}
+    modules = {name: import_source(name, "rl") for name in code if name and ":" in name}  # Not built-in ones.
+    paths = models | {name: getattr(module, "__file__", None) for name, module in modules.items()}
     found = {key: digests for key, path in paths.items() if path and (digests := dict(_digests(path)))}
     # A ds_config can set the rate, the batch size and more.
-    plain = resolve_config(stage.kind, stage.settings_with(results) | {"engine": "fsdp", "ds_config": None})
-    given, usual = (deciding(each.model_dump(mode="json")) for each in (config, plain))
-    implied = {key: value for key, value in given.items() if value != usual.get(key)}
+    usual = deciding(stage.kind, stage.settings_with(results))
+    implied = {key: value for key, value in _bearing(config).items() if value != usual.get(key)}
     return found | _data(sets | {"data.train": config.data}) | {"ds_config": implied}
 
 
@@ -77,20 +82,8 @@ def _data(sets: dict[str, DataConfig]) -> dict[str, Any]:
     return {key: fingerprint(data) for key, data in there.items()}
 
 
-def _file_of(reference: str) -> str | None:
-    """The file behind `FILE.py:NAME` or `MODULE:NAME`. A built-in reward has none."""
-    source = reference.rpartition(":")[0]
-    if not source or source.endswith(".py") or "/" in source:
-        return source
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # As importing it does.
-    with suppress(ImportError, ValueError):
-        return spec.origin if (spec := importlib.util.find_spec(source)) else None
-    return None
-
-
 def _digests(location: str) -> Iterator[tuple[str, str]]:
-    """By file name. A hub id, a URL and the text of a template have none."""
+    """Each file's name and digest. A hub id, a URL and the text of a template have none."""
     path = Path(os.path.expanduser(location))
     if os.path.isfile(path):
         yield path.name, _digest(path)

@@ -28,7 +28,7 @@ class Decision:
 
 
 def decide(stage: PipelineStage, pipeline: Pipeline) -> Decision:
-    """From what is on disk now, so it holds once the stages before have finished."""
+    """It goes by what is on disk now, so it holds once the stages before have finished."""
     old, folder = _record(stage), RunFolder(str(stage.folder))
     if not old:
         return Decision("redo", "no pipeline made its run") if is_finished(stage) else Decision("run")
@@ -37,16 +37,17 @@ def decide(stage: PipelineStage, pipeline: Pipeline) -> Decision:
     if (old["kind"], old["inputs"]) != (stage.kind, _inputs(stage, pipeline)):
         return Decision("redo", "what it started from has changed")
     new = describe(stage, pipeline)
-    changes = differences(deciding(old["settings"]), deciding(new["settings"]))
+    before, after = (deciding(stage.kind, each["settings"]) for each in (old, new))
+    changes = differences(before, after, exact=True)
     changes |= differences(old.get("contents", new["contents"]), new["contents"])
-    if changes and not _has_steps_left(stage, pipeline):
+    if changes and not has_steps_left(stage, pipeline):
         return Decision("redo", f"its inputs have changed:{in_lines(changes.values())}")
     # An older record lacks the contents. A launch compares the data with the checkpoint's instead.
     is_unchecked = "contents" not in old and "data.train" in new["contents"] and _progress(stage, pipeline)
     return Decision("run" if changes or is_unchecked or not is_finished(stage) else "skip")
 
 
-def _has_steps_left(stage: PipelineStage, pipeline: Pipeline) -> bool:
+def has_steps_left(stage: PipelineStage, pipeline: Pipeline) -> bool:
     if progress := _progress(stage, pipeline):
         return RunLength(config_of(stage, pipeline.results).train).share(progress) < 1
     return not (stage.folder / "final").exists()

@@ -41,16 +41,17 @@ def run_pipeline(
         cleanup.enter_context(messages_on_terminal(speaks=True))
         if pipeline.demo_assets:
             make_assets(Path(DEMO_ASSETS))
-        check_pipeline(pipeline, _pending(pipeline, redo))
+        pending = _pending(pipeline, redo)
+        check_pipeline(pipeline, pending)
         if only_check:
             return
         folder = RunFolder(str(pipeline.folder))
         folder.lock()
         cleanup.callback(folder.unlock)
         try:
-            ending = _run_stages(pipeline, launcher, redo)
+            ending = _run_stages(pipeline, launcher, redo, pending)
         finally:
-            logger.info("\n%s", summarize(pipeline))
+            logger.info("\n%s", summarize(pipeline, pending))
         logger.info("%s", ending)
 
 
@@ -58,13 +59,14 @@ def _pending(pipeline: Pipeline, redo: Collection[str]) -> set[str]:
     pending: set[str] = set()
     for stage in pipeline.stages:
         with about(stage.name):
-            is_due = pending & set(stage.inputs) or stage.name in redo
+            is_due = pending & stage.inputs or stage.name in redo
             if is_due or ledger.decide(stage, pipeline).action != "skip":
                 pending.add(stage.name)
     return pending
 
 
-def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str]) -> str:
+def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str], pending: set[str]) -> str:
+    """It takes each stage that it brings up to date out of `pending`, and gives the last line to print."""
     # All at the start, so that the request outlives an interruption and needn't be repeated.
     for stage in pipeline.stages:
         if stage.name in redo and stage.folder.exists():
@@ -75,17 +77,15 @@ def _run_stages(pipeline: Pipeline, launcher: Launcher, redo: Collection[str]) -
         logger.info("\n== %s (%d of %d)", stage.name, number, len(pipeline.stages))
         with about(stage.name):
             decision = ledger.decide(stage, pipeline)
-        if decision.action == "skip":
-            logger.info("It has finished already.")
-            continue
         if decision.action == "redo":
             _set_aside(stage, decision.reason)
         with about(stage.name):
-            has_finished = _run_stage(stage, pipeline, launcher)
-        if not has_finished:
-            return (
-                f"Stopped in {stage.name}. Run the pipeline again{' without --redo' * bool(redo)} to resume."
-            )
+            if decision.action == "skip":
+                logger.info("It has finished already.")
+            elif not _run_stage(stage, pipeline, launcher):
+                again = "again without --redo" if redo else "again"
+                return f"Stopped in {stage.name}. Run the pipeline {again} to resume."
+        pending.discard(stage.name)
     return f"Finished. The result is in {pipeline.stages[-1].folder / 'final'}"
 
 
@@ -113,12 +113,13 @@ def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> 
     ranks = rank_count(stage, config_of(stage, pipeline.results).device)
     command = ["megatrain", stage.kind, f"--config={folder.path / SETTINGS}", *_secret_flags(settings)]
     status = launcher.run(command, ranks, stage.launcher)
+    has_finished = not status and ledger.is_finished(stage) and not ledger.has_steps_left(stage, pipeline)
+    if has_finished or not ledger.is_finished(stage):  # The launch has taken the folder over.
+        ledger.enter(stage, record)
     if status and not launcher.signal:
         raise UserError(
             f"it ended with status {status}; fix the cause above and run the pipeline again to resume"
         )
-    if has_finished := not status and ledger.is_finished(stage):
-        ledger.enter(stage, record)
     return has_finished
 
 

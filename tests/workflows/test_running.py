@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.errors import UserError
 from megatrain.workflows.definition import read_pipeline
 from megatrain.workflows.ledger import decide
+from megatrain.workflows.running import run_pipeline
 from tests.runs import assert_identical, column, status, tensors
 from tests.workflows.pipelines import run, whole_pipeline, write_pipeline
 
@@ -52,7 +54,7 @@ def test_a_result_is_made_again_when_its_start_changes_and_nothing_is_lost(asset
     entries["first"]["seed"] = 1
     earlier = tensors(out / "second")
     assert run(tmp_path, entries) == ["sft", "pretrain"]
-    assert "its inputs have changed:\n  seed: absent -> 1" in capsys.readouterr().out
+    assert "its inputs have changed:\n  seed: 0 -> 1" in capsys.readouterr().out
     assert_identical(tensors(out / "earlier.runs/second_1"), earlier)
     assert_identical(tensors(out / "second"), tensors(out / "first"))
 
@@ -62,6 +64,20 @@ def test_a_result_is_made_again_when_its_start_changes_and_nothing_is_lost(asset
     assert_identical(tensors(out / "second"), tensors(out / "first"))
     assert run(tmp_path, entries) == []
     assert run(tmp_path, entries, redo=["second"]) == ["pretrain"]
+
+    def action(changes):
+        pipeline = read_pipeline(write_pipeline(tmp_path, entries | {"first": entries["first"] | changes}))
+        return decide(pipeline.stages[0], pipeline).action
+
+    assert action({"optim.clip": None}) == "redo"
+    longer = entries | {"first": entries["first"] | {"train.max_steps": 5, "train.stop_after": 4}}
+    # A launcher that only queues the job returns at once.
+    queuing = SimpleNamespace(signal=None, run=lambda *_: 0)
+    run_pipeline(read_pipeline(write_pipeline(tmp_path, longer)), queuing)
+    said = capsys.readouterr().out.rpartition("== first")[2]
+    assert "Stopped in first" in said and re.search("first +outdated.*\nsecond +outdated", said)
+    assert run(tmp_path, longer) == ["sft"]
+    assert action({}) == "redo"  # Its checkpoint is now past the length that it has again.
 
 
 def test_a_finished_stage_stands_only_while_all_that_decides_its_model_does(assets, tmp_path):
@@ -106,6 +122,8 @@ def test_a_finished_stage_stands_only_while_all_that_decides_its_model_does(asse
     expected = {"optim.lr": "redo", "train.max_steps": "redo", "log.every": "skip", "checkpoint.keep": "skip"}
     assert {key: actions(**{key: 1})[0] for key in expected} == expected
     assert actions(**{"train.max_steps": 3}) == ["run", "skip"]
+    assert actions(**{"seed": 0, "train.max_tokens": None})[0] == "skip"  # These are the defaults.
+    assert actions(**{"model.overrides": {"sliding_window": None}})[0] == "redo"
 
     record = json.loads((path := tmp_path / "out/rl/stage.json").read_text())
     path.write_text(json.dumps({key: each for key, each in record.items() if key != "contents"}))
