@@ -65,15 +65,14 @@ def _masked_query(found: re.Match[str]) -> str:
             r"[\w%+~-][\w%+~.-]{15,}", found[0]
         )
         return REDACTED if is_token else found[0]
-    pairs = (pair.partition("=") for pair in found[0].split("&"))
-    return "&".join(
-        f"{key}={text}"
-        if key in _PUBLIC_PARAMETERS and re.fullmatch(r"[\w.-]*", text)
-        else f"{key}={REDACTED}"
-        if text.strip("=")
-        else REDACTED
-        for key, _, text in pairs
-    )
+    return "&".join(map(_masked_parameter, found[0].split("&")))
+
+
+def _masked_parameter(pair: str) -> str:
+    key, _, value = pair.partition("=")
+    if key in _PUBLIC_PARAMETERS and re.fullmatch(r"[\w.-]*", value):
+        return f"{key}={value}"
+    return f"{key}={REDACTED}" if value.strip("=") else REDACTED
 
 
 def shown(text: str) -> str:
@@ -97,7 +96,7 @@ def listed(items: Iterable[str], most: int = 12) -> str:
 
 
 def in_lines(items: Iterable[str], most: int = 12) -> str:
-    """Each on an indented line of its own."""
+    """Each item gets an indented line of its own."""
     lines = list(items)
     more = [f"and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {one_line(line)}" for line in lines[:most] + more)

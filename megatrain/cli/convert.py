@@ -1,12 +1,11 @@
 """`megatrain export`, `import` and `average`."""
 
-import argparse
 import re
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatrain.cli.main import say
+from megatrain.cli.main import Parser, say
 from megatrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ CHECKPOINT_HELP = "a checkpoint's path or URL, or a run folder, meaning its late
 
 
 def export(arguments: list[str]) -> None:
-    parser = _parser("export", "Write a checkpoint as a Hugging Face folder.")
+    parser = Parser("export")
     parser.add_argument("checkpoint", help=CHECKPOINT_HELP)
     parser.add_argument("out", help="the folder to create, or hf://USER/NAME to upload to the Hub")
     parser.add_argument("--public", action="store_true", help="on the Hub: anyone may see it")
@@ -25,12 +24,12 @@ def export(arguments: list[str]) -> None:
     parser.add_argument(
         "--adapter", action="store_true", help="for LoRA: a folder for peft, not a merged model"
     )
-    _add_base_options(parser)
+    parser.add_model_switches("trust_remote_code", "allow_pickle")
     options = parser.parse_args(arguments)
     shard_bytes, is_upload = _bytes_in(options.shard_size), options.out.startswith("hf://")
     if options.public and not is_upload:
         raise UserError("--public is for an upload to hf://USER/NAME; remove it")
-    out = options.out if is_upload else _new_folder(options.out)
+    out = options.out if is_upload else new_folder(options.out)
     checkpoint = _verified(options.checkpoint)
 
     from megatrain.checkpoint.export import export_checkpoint
@@ -53,16 +52,16 @@ def export(arguments: list[str]) -> None:
 
 
 def import_(arguments: list[str]) -> None:
-    parser = _parser("import", "Turn another trainer's DeepSpeed ZeRO or FSDP checkpoint into one of ours.")
+    parser = Parser("import")
     parser.add_argument("source", help="the folder that the other trainer saved, such as checkpoint-500")
     parser.add_argument("out", help="the checkpoint folder to create")
     parser.add_argument(
         "--model.path", dest="model", help="hub id or folder with the config and tokenizer; SOURCE by default"
     )
     parser.add_argument("--model.revision", dest="revision", help="the hub branch, tag or commit")
-    _add_switch(parser, "trust_remote_code", "run the Python code that comes with the model")
+    parser.add_model_switches("trust_remote_code")
     options = parser.parse_args(arguments)
-    source, out = Path(options.source).expanduser(), _new_folder(options.out)
+    source, out = Path(options.source).expanduser(), new_folder(options.out)
     if not options.model and not (source / "config.json").is_file():
         raise UserError(f"{source} has no config.json; name the model that was trained with --model.path")
 
@@ -76,47 +75,18 @@ def import_(arguments: list[str]) -> None:
 
 
 def average(arguments: list[str]) -> None:
-    parser = _parser("average", "Write the mean of checkpoints' weights as a checkpoint.")
+    parser = Parser("average")
     parser.add_argument("checkpoints", nargs="+", help=CHECKPOINT_HELP)
     parser.add_argument("out", help="the checkpoint folder to create")
-    _add_base_options(parser)
+    parser.add_model_switches("trust_remote_code", "allow_pickle")
     options = parser.parse_args(arguments)
-    out = _new_folder(options.out)
+    out = new_folder(options.out)
     checkpoints = [_verified(path) for path in options.checkpoints]
 
     from megatrain.checkpoint.average import average_checkpoints
 
     average_checkpoints(checkpoints, out, options.trust_remote_code, options.allow_pickle)
     say(f"Averaged {len(checkpoints)} checkpoints into {out}")
-
-
-def _parser(command: str, description: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(f"megatrain {command}", description=description, allow_abbrev=False)
-
-
-def _add_base_options(parser: argparse.ArgumentParser) -> None:
-    _add_switch(parser, "trust_remote_code", "for merging LoRA: run the code that comes with the base model")
-    _add_switch(parser, "allow_pickle", "for merging LoRA: accept a base model in PyTorch's pickle format")
-
-
-def _add_switch(parser: argparse.ArgumentParser, key: str, summary: str) -> None:
-    """A `model` setting, spelled as it is for training."""
-    parser.add_argument(
-        f"--model.{key}",
-        dest=key,
-        nargs="?",
-        type=_boolean,
-        const=True,
-        default=False,
-        metavar="true",
-        help=summary,
-    )
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"takes true or false, not {text!r}")
-    return text.lower() == "true"
 
 
 def _bytes_in(size: str) -> int:
@@ -126,12 +96,16 @@ def _bytes_in(size: str) -> int:
     return int(float(match[1]) * {"K": 1e3, "M": 1e6, "G": 1e9}[match[2]])
 
 
-def _new_folder(path: str) -> Path:
+def local_path(path: str) -> Path:
+    if "://" in path:
+        raise UserError(f"{path}: the result must be written to a local path; copy it from there afterwards")
+    return Path(path).expanduser()
+
+
+def new_folder(path: str) -> Path:
     from megatrain.io.owned import refuse_occupied
 
-    if "://" in path:
-        raise UserError("OUT must be a local folder; copy it to object storage afterwards")
-    refuse_occupied(out := Path(path).expanduser())
+    refuse_occupied(out := local_path(path))
     return out
 
 

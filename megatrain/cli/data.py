@@ -6,11 +6,12 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from megatrain.cli.main import Parser
 from megatrain.config.loading import merge, nest
 from megatrain.config.resolve import read_command, resolve_config
 from megatrain.config.stages import DEMO_ASSETS
@@ -18,17 +19,13 @@ from megatrain.errors import UserError, shown
 from megatrain.tasks import load_task
 
 if TYPE_CHECKING:
-    from megatrain.data.batch import Batch, Loader
+    from megatrain.data.batch import Batch
     from megatrain.learning.language_task import LanguageTask
+
+Batches = Generator["Batch[Any]", None, None]
 
 _ROWS_TO_READ = 3
 _ALLOW_BAD_ROWS = ["--data.max_bad_rows", str(10**12)]
-
-
-class _Preview(NamedTuple):
-    task: "LanguageTask"
-    loader: "Loader[Any]"
-    """One epoch, on one rank."""
 
 
 def data(arguments: list[str]) -> None:
@@ -40,18 +37,17 @@ def data(arguments: list[str]) -> None:
     # Standard output is for the rows alone, whatever a library or the user's transform prints.
     out = sys.stdout
     with redirect_stdout(sys.stderr):
-        preview = _open_preview(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
-        with closing(preview.loader):
+        task = _configured(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
+        with closing(_batches(task)) as batches:
             try:
-                for text in (_show if options.job == "show" else _stats)(preview, options):
+                for text in (_show if options.job == "show" else _stats)(task, batches, options):
                     print(text, file=out)
                 out.flush()
             except BrokenPipeError:  # as under `| head`
                 os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
 
 
-def _open_preview(stage: str, arguments: list[str]) -> _Preview:
-    from megatrain.data.batch import LoaderPlan
+def _configured(stage: str, arguments: list[str]) -> "LanguageTask":
     from megatrain.workflows.demo import make_assets
 
     task = load_task(stage)
@@ -64,57 +60,49 @@ def _open_preview(stage: str, arguments: list[str]) -> _Preview:
             stage, merge(explicit, nest(dict.fromkeys(keys, f"{DEMO_ASSETS}/model"))), is_demo
         )
     task.configure_run(config)
-    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1, exact_lines=True)
-    return _Preview(task, task.open_data_loader(config.data, plan))
+    return task
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "megatrain data",
-        description="Read one epoch as a stage would, without loading weights.",
-        epilog="Any other flag is the stage's: --config FILE, --data.train PATH and so on.",
-        allow_abbrev=False,
-    )
+def _parser() -> Parser:
+    parser = Parser("data")
     parser.add_argument("job", choices=["show", "stats"], help="print the rows, or count and measure them")
-    parser.add_argument(
-        "stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS"
-    )
+    parser.add_stage()
     parser.add_argument("--rows", type=int, help=f"stop after so many; {_ROWS_TO_READ} for plain show")
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
-def _batches(preview: _Preview) -> Iterator["Batch[Any]"]:
+def _batches(task: "LanguageTask") -> Batches:
+    """One epoch, as one rank would read it."""
+    from megatrain.data.batch import LoaderPlan
     from megatrain.data.events import EventWarnings
 
-    warnings = EventWarnings()
-    for batch in preview.loader:
-        warnings.warn(batch.counts)
-        yield batch
-        if batch.last:
-            return
+    config, warnings = task.config, EventWarnings()
+    plan = LoaderPlan(config.seed, config.train.batch_size_at, epochs=1, exact_lines=True)
+    with closing(task.open_data_loader(config.data, plan)) as loader:
+        for batch in loader:
+            warnings.warn(batch.counts)
+            yield batch
+            if batch.last:
+                return
 
 
-def _show(preview: _Preview, options: argparse.Namespace) -> Iterator[str]:
+def _show(task: "LanguageTask", batches: Batches, options: argparse.Namespace) -> Iterator[str]:
     from megatrain.data.review.display import as_json, as_text, legend
 
-    rows = itertools.islice(_rows(preview), options.rows or (None if options.json else _ROWS_TO_READ))
+    most = options.rows or (None if options.json else _ROWS_TO_READ)
+    rows = itertools.islice(_rows(batches, task.config.data.max_bad_rows), most)
     coloured = _wants_colour()
     if not options.json:
         yield legend(coloured)
     for number, (row, origin) in enumerate(rows, 1):
-        parts = preview.task.token_rows(row)
-        yield (
-            as_json(parts)
-            if options.json
-            else as_text(parts, number, origin, preview.task.tokenizer, coloured)
-        )
+        parts = task.token_rows(row)
+        yield as_json(parts) if options.json else as_text(parts, number, origin, task.tokenizer, coloured)
 
 
-def _rows(preview: _Preview) -> Iterator[tuple[Any, str]]:
-
-    skipped, limit = 0, preview.task.config.data.max_bad_rows
-    for batch in _batches(preview):
+def _rows(batches: Batches, limit: int) -> Iterator[tuple[Any, str]]:
+    skipped = 0
+    for batch in batches:
         for bad in batch.bad_rows:
             fault = shown(f"{bad.origin}: {bad.cause.rstrip('.')}.")
             if (skipped := skipped + 1) > limit:
@@ -128,12 +116,12 @@ def _wants_colour() -> bool:
     return not os.environ.get("NO_COLOR") and (is_terminal or bool(os.environ.get("FORCE_COLOR")))
 
 
-def _stats(preview: _Preview, options: argparse.Namespace) -> Iterator[str]:
+def _stats(task: "LanguageTask", batches: Batches, options: argparse.Namespace) -> Iterator[str]:
     from megatrain.data.review.statistics import Statistics, as_table
 
-    statistics = Statistics(None if preview.task.chat else preview.task.tokenizer.eos_token_id)
-    for batch in _batches(preview):
-        statistics.add(batch, preview.task.token_rows)
+    statistics = Statistics(None if task.chat else task.tokenizer.eos_token_id)
+    for batch in batches:
+        statistics.add(batch, task.token_rows)
         if options.rows and statistics.rows >= options.rows:
             break
     summary = statistics.summary()

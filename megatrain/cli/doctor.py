@@ -1,6 +1,5 @@
 """`megatrain doctor`: whether this installation, and the ranks that it is launched on, can train."""
 
-import argparse
 import importlib
 import os
 import platform
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from packaging.requirements import Requirement
 
-from megatrain.errors import UserError, printable
+from megatrain.cli.main import Parser, say
+from megatrain.errors import UserError
 
 if TYPE_CHECKING:
     from megatrain.distributed.mesh import Mesh
@@ -31,11 +31,7 @@ class Finding(NamedTuple):
 
 
 def doctor(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "megatrain doctor",
-        description="Check versions, devices and a collective. Start it with your own launcher.",
-        allow_abbrev=False,
-    )
+    parser = Parser("doctor", "Start it with your own launcher.")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--timeout", type=float, default=120, help="seconds to wait for the other ranks")
     parser.add_argument("--kernels", action="store_true", help="also check and time each candidate kernel")
@@ -52,13 +48,13 @@ def doctor(arguments: list[str]) -> None:
     for verdict, text in examine(mesh):
         failures += verdict == "FAIL"
         if mesh.world.is_first:
-            print(f"{verdict:<5} {printable(text)}", flush=True)
+            say(f"{verdict:<5} {text}")
     if options.kernels:
         from megatrain.cli.kernel_table import kernel_table
 
         for line in kernel_table(mesh):
             if mesh.world.is_first:
-                print(printable(line), flush=True)
+                say(line)
     if failures:
         raise UserError(f"{failures} of the checks failed")
     dist.destroy_process_group()
@@ -135,7 +131,7 @@ def _device(mesh: "Mesh") -> str:
 
 
 def _collective(mesh: "Mesh") -> Finding:
-    """Over the backend that carries gradients. The first round also connects, so the last is timed."""
+    """An all-reduce on the gradients' backend. The first round also connects, so the last is timed."""
     import torch
 
     size, elements = mesh.world.size, _ELEMENTS[mesh.device.type]

@@ -4,27 +4,27 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from megatrain.config.loading import build_config, nest
+from megatrain.cli.main import Parser
+from megatrain.config.loading import build_config
 from megatrain.errors import UserError, printable
 
 if TYPE_CHECKING:
     from megatrain.inference.generation import Writer
     from megatrain.inference.interface import SamplingRules
 
-_SETTINGS = ("model.revision", "model.trust_remote_code", "model.allow_pickle", "device", "precision", "seed")
-
 
 def generate(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    path = options.model or getattr(options, "model.path")
+    path = options.model or options.path
     if not path:
         raise UserError("name the model: megatrain generate MODEL [--prompt TEXT]")
     if options.temperature == 0 and (options.top_k or options.top_p < 1):
         raise UserError("--top_k and --top_p narrow a random draw; set --temperature above 0 too")
-    given = {key: getattr(options, key) for key in _SETTINGS}
-    config = build_config(nest(given | {"model.path": path, "data.seq_len": 1, "compile": False}))
+    model = {key: getattr(options, key) for key in ("revision", "trust_remote_code", "allow_pickle")}
+    given = {key: getattr(options, key) for key in ("device", "precision", "seed")}
+    config = build_config(given, {"model": model | {"path": path}, "data": {"seq_len": 1}, "compile": False})
 
     from megatrain.inference.generation import Writer
     from megatrain.inference.interface import SamplingRules
@@ -76,37 +76,24 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _parser() -> argparse.ArgumentParser:
-    description = "Sample from a model. Without --prompt, each line of standard input is a turn of a chat."
-    parser = argparse.ArgumentParser(prog="megatrain generate", description=description, allow_abbrev=False)
+def _parser() -> Parser:
+    parser = Parser("generate", "Without --prompt, each line of standard input is a turn of a chat.")
     add = parser.add_argument
     add("model", nargs="?", help="a hub id, Hugging Face folder, run folder or checkpoint")
-    add("--model.path", metavar="MODEL", help="the same, as the other commands name it")
+    add("--model.path", dest="path", metavar="MODEL", help="the same, as the other commands name it")
     add("--prompt", help="answer this and exit")
     add("--image", action="append", help="a path or URL, for each <image> in the first message or before it")
     add("--system", help="a system message")
     add("--plain", action="store_true", help="continue the text as it is, without the chat template")
     add("--max_new_tokens", type=_between(int, 1, 2**24), default=512, help="the longest reply (512)")
-    add(
-        "--temperature",
-        type=_between(float, 0, math.inf),
-        default=0.0,
-        help="0, the default, takes the likeliest",
-    )
+    add("--temperature", type=_between(float, 0, math.inf), default=0.0, help="0 by default, which is greedy")
     add("--top_k", type=_between(int, 1, math.inf), help="sample among this many likeliest tokens")
-    add(
-        "--top_p",
-        type=_between(float, 0, 1),
-        default=1.0,
-        help="or among those that make up this probability",
-    )
+    add("--top_p", type=_between(float, 0, 1), default=1.0, help="or by nucleus sampling")
     add("--seed", type=int, default=0, help="seeds the sampling (0)")
     add("--device", default="auto", help="auto, cpu or cuda")
     add("--precision", default="auto", help="auto, fp32, bf16 or fp16")
-    add("--model.revision", metavar="REVISION", help="the hub branch, tag or commit")
-    switch: dict[str, Any] = {"nargs": "?", "const": True, "default": False, "metavar": "true"}
-    add("--model.trust_remote_code", help="run the Python code that comes with the model", **switch)
-    add("--model.allow_pickle", help="accept weights in PyTorch's pickle format", **switch)
+    add("--model.revision", dest="revision", help="the hub branch, tag or commit")
+    parser.add_model_switches("trust_remote_code", "allow_pickle")
     return parser
 
 

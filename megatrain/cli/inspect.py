@@ -1,13 +1,14 @@
 """`megatrain inspect`: what a checkpoint holds."""
 
-import argparse
 import json
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ByteSize
+
 from megatrain.cli.convert import CHECKPOINT_HELP
-from megatrain.cli.main import say
+from megatrain.cli.main import Parser, say
 from megatrain.errors import one_line
 
 if TYPE_CHECKING:
@@ -28,9 +29,7 @@ _LONGEST_POSITION = 200
 
 
 def inspect(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "megatrain inspect", description="Describe a checkpoint.", allow_abbrev=False
-    )
+    parser = Parser("inspect")
     parser.add_argument("checkpoint", help=CHECKPOINT_HELP)
     parser.add_argument("--verify", action="store_true", help="also check every file against its checksum")
     options = parser.parse_args(arguments)
@@ -54,10 +53,8 @@ def _facts(checkpoint: "Checkpoint") -> Iterator[tuple[str, str]]:
         yield "data position", text if len(text) <= _LONGEST_POSITION else f"{text[:_LONGEST_POSITION]}..."
     yield from ((key, _text(state[key])) for key in _SHOWN if state.get(key) not in (None, {}))
     for section in sorted({key.partition("/")[0] for key in checkpoint.shapes}):
-        yield (
-            f"{section}/",
-            _sizes(checkpoint, [key for key in checkpoint.shapes if key.startswith(f"{section}/")]),
-        )
+        keys = [key for key in checkpoint.shapes if key.startswith(f"{section}/")]
+        yield f"{section}/", _sizes(checkpoint, keys)
     files = checkpoint.manifest.files.values()
     yield "size", f"{_size(sum(file.size for file in files))} in {len(files)} files"
 
@@ -70,10 +67,7 @@ def _sizes(checkpoint: "Checkpoint", keys: list[str]) -> str:
 
 
 def _size(size: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} B"
+    return ByteSize(size).human_readable(decimal=True, separator=" ")
 
 
 def _text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """The `megatrain` command: finds the subcommand and turns user errors into exit status 2."""
 
+import argparse
 import difflib
 import importlib
 import os
@@ -7,9 +8,10 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from megatrain.errors import UserError, shown
-from megatrain.monitor.console import warnings_outside_a_run
+from megatrain.monitor.console import clean_warnings_outside_a_run
 
 # A launcher kills all ranks when one exits, perhaps before the first has said why.
 _TIME_TO_SPEAK_S = 2
@@ -35,23 +37,63 @@ COMMANDS = {
     "report": ("report:report", "draw the curves of runs in one HTML page"),
     "doctor": ("doctor:doctor", "check versions, devices and a collective across the ranks"),
 }
+_SWITCHES = {
+    "trust_remote_code": "run the Python code that comes with the model, or with a LoRA run's base",
+    "allow_pickle": "accept a model, or a LoRA run's base, in PyTorch's pickle format",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """A subcommand's flags, described by its summary."""
+
+    def __init__(self, command: str, epilog: str | None = None) -> None:
+        super().__init__(f"megatrain {command}", None, summary_of(command), epilog, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(shown(message))
+
+    def add_stage(self) -> None:
+        self.epilog = "Any other flag is the stage's: --config FILE, --data.train PATH and so on."
+        self.add_argument(
+            "stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS"
+        )
+
+    def add_model_switches(self, *keys: str) -> None:
+        """These `model` settings are spelled as they are for training."""
+        switch: dict[str, Any] = {"nargs": "?", "const": True, "default": False, "metavar": "true"}
+        for key in keys:
+            self.add_argument(f"--model.{key}", dest=key, type=_boolean, help=_SWITCHES[key], **switch)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"takes true or false, not {text!r}")
+    return text.lower() == "true"
+
+
+def summary_of(command: str) -> str:
+    summary = COMMANDS[command][1]
+    return f"{summary[0].upper()}{summary[1:]}."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    # Launchers put this before the subcommand; the same number is in the environment.
-    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    words = without_local_rank(sys.argv[1:] if arguments is None else arguments)
     if not words or words[0] in ("-h", "--help"):
         print(_usage())
         return
     if arguments is None:
         sys.excepthook = lambda *error: sys.stderr.write(shown("".join(traceback.format_exception(*error))))
+    clean_warnings_outside_a_run()
     try:
-        with warnings_outside_a_run():
-            _run(words[0], words[1:])
+        _run(words[0], words[1:])
     except UserError as error:
         report_error(str(error))
         raise SystemExit(2) from None
+
+
+def without_local_rank(words: Sequence[str]) -> list[str]:
+    """Launchers put that flag before the subcommand. The same number is in the environment."""
+    return [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
 
 
 def say(message: str) -> None:
@@ -59,7 +101,7 @@ def say(message: str) -> None:
 
 
 def report_error(message: str, on_any_rank: bool = False) -> None:
-    """Once for each host."""
+    """An error is printed once on each host."""
     if on_any_rank or os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"error: {shown(message)}", file=sys.stderr, flush=True)
     else:

@@ -1,13 +1,10 @@
 """`megatrain plan`: a run's memory, time and checkpoint size before it starts."""
 
-import argparse
 import json
 
-from megatrain.cli.main import say
+from megatrain.cli.main import Parser, say
 from megatrain.config.loading import merge, read_settings
 from megatrain.config.resolve import resolve_config
-from megatrain.config.schema import Config
-from megatrain.config.stages import Stage
 from megatrain.errors import UserError
 from megatrain.planning.hardware import Hardware, parse_memory
 from megatrain.tasks import load_task
@@ -22,7 +19,8 @@ def plan(arguments: list[str]) -> None:
     if not 1e-6 <= options.tflops <= 1e9:
         raise UserError(f"--tflops must be a positive rate such as 400, not {options.tflops:g}")
     task = load_task(options.stage)
-    config = _read_config(task.describe_stage(), flags, options.gpus)
+    settings = merge({"data": {"train": "unread"}}, read_settings(flags))  # A plan needs no data.
+    config = resolve_config(task.describe_stage(), settings, ranks=options.gpus)
     device = "cpu" if config.device == "cpu" else "cuda"
     hardware = Hardware(options.gpus, memory, per_host, device, options.tflops * 1e12)
 
@@ -41,11 +39,6 @@ def plan(arguments: list[str]) -> None:
     say(json.dumps(plan_as_json(planner), indent=2) if options.json else plan_report(planner))
 
 
-def _read_config(stage: Stage, flags: list[str], ranks: int) -> Config:
-    """A plan reads no data, so it needs none to be named."""
-    return resolve_config(stage, merge({"data": {"train": "unread"}}, read_settings(flags)), ranks=ranks)
-
-
 def _ranks_per_host(ranks: int, given: int | None) -> int:
     if not 1 <= ranks <= _MOST_RANKS:
         raise UserError(f"--gpus must be from 1 to {_MOST_RANKS:,}, not {ranks}")
@@ -56,16 +49,9 @@ def _ranks_per_host(ranks: int, given: int | None) -> int:
     return given
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "megatrain plan",
-        description="Estimate memory per rank under each layout, and recommend one. It needs no GPU.",
-        epilog="Any other flag is the stage's: --config FILE, --model.path NAME and so on.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "stage", metavar="STAGE", help="pretrain, sft, dpo, reward, rl, distill or FILE.py:CLASS"
-    )
+def _parser() -> Parser:
+    parser = Parser("plan")
+    parser.add_stage()
     parser.add_argument("--gpus", type=int, default=1, metavar="N", help="ranks on all hosts; 1 by default")
     parser.add_argument("--gpu_memory", default="80GB", metavar="SIZE", help="of each GPU; 80GB by default")
     parser.add_argument(

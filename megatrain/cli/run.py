@@ -1,10 +1,10 @@
 """`megatrain run`: a pipeline's stages in order."""
 
-import argparse
 import os
 import signal
 from pathlib import Path
 
+from megatrain.cli.main import Parser
 from megatrain.errors import UserError
 
 
@@ -26,12 +26,8 @@ def run(arguments: list[str]) -> None:
         raise SystemExit(128 + signal.SIGINT) from None
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "megatrain run",
-        description="Run stages in order, each from the result of the one before. Run it again to resume.",
-        allow_abbrev=False,
-    )
+def _parser() -> Parser:
+    parser = Parser("run", "Run it again to resume.")
     parser.add_argument("pipeline", type=Path, metavar="PIPELINE.yaml")
     parser.add_argument("--output_dir", help="instead of the file's")
     parser.add_argument("--check", action="store_true", help="check the settings and data, and train nothing")

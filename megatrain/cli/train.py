@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatrain.cli.main import COMMANDS, report_error
+from megatrain.cli.main import report_error, summary_of, without_local_rank
 from megatrain.cli.settings_help import settings_help
 from megatrain.config.loading import Settings, merge, read_layer
 from megatrain.config.resolve import read_command, resolve_config
@@ -33,7 +33,7 @@ _PROGRAM_HELP = """usage: {program} [--config FILE] [--ds_config FILE] [--sectio
 megatrain's docs/configuration.md lists the settings. Run the same command again to resume."""
 _HELP = """usage: megatrain {stage} [--config FILE] [--ds_config FILE] [--section.key VALUE ...]
 
-{summary}.
+{summary}
 
   --config FILE        settings in YAML or JSON
   --ds_config FILE     run on DeepSpeed, with your own JSON file or a shipped one such as zero3.json
@@ -73,8 +73,7 @@ def train(task: "Task | str", config: Layer, *overrides: Layer) -> "Outcome":
 def command(stage: str, arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         topic = next((b for a, b in pairwise(arguments) if a in ("-h", "--help") and b[:1] != "-"), None)
-        settings, summary = settings_help(STAGES[stage], topic), COMMANDS[stage][1]
-        summary = summary[0].upper() + summary[1:]
+        settings, summary = settings_help(STAGES[stage], topic), summary_of(stage)
         print(settings if topic else _HELP.format(stage=stage, summary=summary, settings=settings))
         return
     launcher_chain()  # Now, since the launcher could end during the slow imports.
@@ -158,17 +157,15 @@ def leaving_the_world() -> Iterator[None]:
 
 def resume_command(config: Config) -> str:
     """This command again. The launcher's own options aren't known here, so it names an equivalent one."""
-    words = [word for word in sys.argv[1:] if not word.startswith(("--local_rank=", "--local-rank="))]
+    words = without_local_rank(sys.argv[1:])
     if config.resume == "never":
         words += ["--resume", "auto"]
     if config.train.stop_after is not None:
         words += ["--train.stop_after", "null"]
     is_script = sys.argv[0].endswith(".py") and Path(sys.argv[0]).name != "__main__.py"
     program = [sys.argv[0]] if is_script else ["-m", "megatrain"]
-    ranks, local = (
-        int(os.environ.get("WORLD_SIZE", 1)),
-        os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE")),
-    )
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    local = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE"))
     if ranks == 1:
         return shlex.join(["python", *program, *words])
     if str(ranks) == local:

@@ -36,14 +36,6 @@ class _AboveTheBar(logging.Handler):
                 pass
 
 
-class _LastResort(logging.Handler):
-    """It stands in for Python's own, which would print a warning as it is."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if _PACKAGE_LOGGER.handlers == [self] and not logging.root.handlers:
-            print(shown(self.format(record)), file=sys.stderr, flush=True)
-
-
 class _LogFile(logging.FileHandler):
     """Silent about a full disk, which the run reports once, at its next record or save."""
 
@@ -76,13 +68,10 @@ def messages_on_terminal(speaks: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def warnings_outside_a_run() -> Iterator[None]:
-    _PACKAGE_LOGGER.addHandler(handler := _LastResort(logging.WARNING))
-    try:
-        yield
-    finally:
-        _PACKAGE_LOGGER.removeHandler(handler)
+def clean_warnings_outside_a_run() -> None:
+    """Python's handler of last resort prints them, and would do so with their secrets and escape codes."""
+    if logging.lastResort:
+        logging.lastResort.setFormatter(_PlainText())
 
 
 @contextmanager

@@ -190,6 +190,8 @@ def test_mistakes_are_named_and_replace_nothing(tmp_path, capsys):
     for words, message in (
         ([tmp_path / "absent"], "has no metrics.jsonl"),
         ([tmp_path / "run", "--out", tmp_path / "run/metrics.jsonl"], "ends in .html"),
+        ([tmp_path / "run", "--out", "memory://bucket/page.html"], "must be written to a local path"),
+        ([tmp_path / "run", "--a\x1b[2J=x://me:SECRET@a"], "arguments: --a\\x1b[2J=x://REDACTED@a"),
     ):
         with pytest.raises(SystemExit, match="2"):
             main(["report", *map(str, words)])
