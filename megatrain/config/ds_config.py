@@ -128,7 +128,7 @@ _READ_ELSEWHERE = (
 
 
 def load_ds_config(name: str) -> dict[str, Any]:
-    """With one name for each key, and without comments and `"auto"` values, which are filled in later."""
+    """The file with one name for each key, and without comments and `"auto"` values."""
     path = next(
         (path for path in [Path(name), *(folder / name for folder in _SHIPPED)] if path.is_file()), None
     )
@@ -172,7 +172,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _settings_in(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key, in today's spelling."""
+    """The block's settings by dotted key, in today's spelling."""
     for name, value in block.items():
         key = re.sub(r"^bfloat16\b", "bf16", f"{prefix}{name}")
         if _COMMENT.fullmatch(str(name)) or value in ("auto", None) or (key in _BLOCKS and value is False):

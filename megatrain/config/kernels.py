@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 OPERATIONS = ("attention", "matmul", "projections", "weight_gradient", "update", "decoding", "recurrence")
-"""Those that have several kernels. Each one's candidates are known only where PyTorch is loaded."""
+"""The operations that have several kernels. The candidates are known only where PyTorch is loaded."""
 
 
 def _known(given: object) -> object:

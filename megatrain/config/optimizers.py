@@ -16,7 +16,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "adagrad": {"lr_decay": 0.0, "initial_accumulator_value": 0.0},
     "rmsprop": {"alpha": 0.99, "momentum": 0.0, "centered": False},
 }
-"""With their defaults."""
+"""Each optimizer's options, with their defaults."""
 
 DECOUPLED_DECAY = ("adamw", "muon")
 _WITHOUT = {"betas": ("sgd", "adadelta", "adagrad", "rmsprop"), "eps": ("sgd",)}

@@ -12,6 +12,7 @@ from megatrain.config.stages import CUSTOM, Stage, stage_named
 from megatrain.errors import UserError
 
 _LENGTHS = ("train.max_steps", "train.epochs", "train.max_tokens")
+_INPUTS = ("model.path", "data.train", "distill.teacher")
 _LORA_RATE_FACTOR = 10
 _SIMPO_BETA = 2.0
 
@@ -23,12 +24,10 @@ class Command(NamedTuple):
 
 
 def read_command(stage: Stage | str, arguments: Sequence[str]) -> Command:
-    """With no config, model or data, a command line asks for the stage's demo."""
+    """A command line with no config, model or data asks for the stage's demo."""
     stage, explicit = stage_named(stage) if isinstance(stage, str) else stage, read_settings(arguments)
     has_file = any(word.partition("=")[0] == "--config" for word in arguments)
-    has_input = any(
-        key.startswith(("model.path", "data.train", "distill.teacher")) for key in flatten(explicit)
-    )
+    has_input = any(key.startswith(_INPUTS) for key in flatten(explicit))
     is_demo = bool(stage.demo) and not has_file and not has_input
     return Command(resolve_config(stage, explicit, is_demo), explicit, is_demo)
 

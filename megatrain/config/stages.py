@@ -14,7 +14,7 @@ DEMO_ASSETS = "runs/demo-assets"
 class Stage:
     name: str
     defaults: dict[str, Any]
-    """By dotted key, where they differ from the schema's."""
+    """The defaults that differ from the schema's, by dotted key."""
     refused: dict[str, str] = field(default_factory=dict)
     """The keys, or with a last dot the sections, that must keep their defaults here; each with the reason."""
     demo: dict[str, Any] = field(default_factory=dict)

@@ -46,7 +46,7 @@ class Suite:
         self._model = _Recorder(tokenizer, architecture, config.chat.template_kwargs)
         self._loaded = _load(settings)
         self._right_answers: dict[str, list[tuple[int, int]]] = {}
-        """By task: each right answer's place among the likelihoods, and its text's bytes."""
+        """Each right answer's place among the likelihoods and its text's bytes, by task."""
         for name, task in self._loaded["tasks"].items():
             with _about(name):
                 self._build(task)
@@ -54,7 +54,7 @@ class Suite:
                 self._right_answers[name] = list(self._find_right_answers(task))
         self.requests = self._model.requests
         self.higher_is_better: dict[str, bool | None] = {}
-        """For each figure. A trial on made-up answers gives their names, and finds a metric that fails."""
+        """A trial on made-up answers gives the figures' names, and finds a metric that fails."""
         self.scores(
             Answers([(-1.0, False)] * len(self.requests.likelihoods), [""] * len(self.requests.generations))
         )
@@ -81,9 +81,8 @@ class Suite:
                     key = f"{BENCHMARK}{name}/{metric}" + f",{kind}" * has_filters
                     scores[key] = float(value)  # type: ignore[arg-type]
                     self.higher_is_better[key] = results["higher_is_better"].get(name, {}).get(metric)
-            if (right := self._right_answers_of(name)) and (
-                key := f"{BENCHMARK}{name}/{_BITS}"
-            ) not in scores:
+            key, right = f"{BENCHMARK}{name}/{_BITS}", self._right_answers_of(name)
+            if right and key not in scores:
                 nats = -sum(answers.likelihoods[place][0] for place, _ in right)
                 scores[key], self.higher_is_better[key] = nats / math.log(2) / sum(n for _, n in right), False
         return scores
@@ -144,21 +143,15 @@ class Suite:
         if not (is_number(answer) or (isinstance(answer, str) and answer)):
             return ""
         starts_reply = self._settings.benchmark_chat and not task.config.gen_prefix
-        return ("" if starts_reply or str(answer)[0].isspace() else task.config.target_delimiter) + str(
-            answer
-        )
+        delimiter = "" if starts_reply or str(answer)[0].isspace() else task.config.target_delimiter
+        return delimiter + str(answer)
 
 
 def _right_choice(task: Any, item: dict[str, Any]) -> Any:
     right = task.doc_to_text(item) if getattr(task, "multiple_input", 0) else task.doc_to_target(item)
     right = right[0] if isinstance(right, list) and right else right
-    if (
-        isinstance(right, str)
-        and hasattr(task, "doc_to_choice")
-        and right in (choices := task.doc_to_choice(item))
-    ):
-        return choices.index(right)
-    return right
+    choices = task.doc_to_choice(item) if isinstance(right, str) and hasattr(task, "doc_to_choice") else []
+    return choices.index(right) if right in choices else right
 
 
 class _Recorder(TemplateLM):
@@ -171,7 +164,7 @@ class _Recorder(TemplateLM):
         self._start = tokenizer.decode(self.prefix_token_id)
         self.requests, self.answers = Requests([], []), Answers([], [])
         self.places: dict[int, list[int]] = {}
-        """Among the requests of their kind, by the id of the harness's instance."""
+        """The places among the requests of their kind, by the id of the harness's instance."""
         self._cut = 0
         self._ignored: set[str] = set()
 
@@ -273,14 +266,11 @@ def _load(settings: EvalConfig) -> Any:
         manager = TaskManager(include_path=folder)
     for name in (name for name in names if name not in manager.all_tasks):
         for file in sorted(folder.rglob("*.yaml")) if folder else ():
-            with _about(str(file)):
-                yaml.compose(
-                    file.read_bytes(), yaml.SafeLoader
-                )  # The harness passes over one that it can't read.
+            with _about(str(file)):  # The harness passes over one that it can't read.
+                yaml.compose(file.read_bytes(), yaml.SafeLoader)
         nearest = difflib.get_close_matches(name, manager.all_tasks, n=1, cutoff=0.75)
-        hint = (
-            f"did you mean {nearest[0]}?" if nearest else "your own are NAME.yaml files in eval.benchmark_dir"
-        )
+        own = "your own are NAME.yaml files in eval.benchmark_dir"
+        hint = f"did you mean {nearest[0]}?" if nearest else own
         raise UserError(f"eval.benchmarks: there is no task {name!r}; {hint}")
     loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}}
     for name in dict.fromkeys(names):
@@ -291,7 +281,7 @@ def _load(settings: EvalConfig) -> Any:
 
 
 def _is_within(manager: Any, name: Any) -> bool:
-    """With all its members, if it is a group."""
+    """Whether the manager has that task, or all of that group's members."""
     entry = manager.task_index.get(name) if isinstance(name, str) else None
     if entry and name in manager.all_groups:
         return all(_is_within(manager, member) for member in entry.cfg.get("task") or ())
@@ -300,7 +290,7 @@ def _is_within(manager: Any, name: Any) -> bool:
 
 @contextmanager
 def _about(name: str) -> Iterator[None]:
-    """Around a task's own code, which may print, draw from the global generators, and fail in any way."""
+    """It guards a task's own code, which may print, draw from the global generators, and fail in any way."""
     before = random.getstate(), np.random.get_state()
     random.seed(_PYTHON_SEED)
     np.random.seed(_OTHER_SEED)

@@ -27,7 +27,7 @@ _PEAK_TFLOPS = {
 
 
 def peak_tflops_of(device_name: str) -> float | None:
-    """In 16-bit arithmetic. None for a GPU that isn't listed, a slice of one, or a laptop's version."""
+    """The 16-bit peak, or None for a GPU that isn't listed, a slice of one, or a laptop's version."""
     words = f" {device_name.upper().replace('-', ' ')} "
     if " MIG " in words or " LAPTOP " in words:
         return None
@@ -40,7 +40,7 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """Since the process began: a GPU's tensors, or the resident memory on a CPU. It waits for no device."""
+    """The process's peak of GPU tensors, or of resident memory on a CPU. It doesn't synchronize."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

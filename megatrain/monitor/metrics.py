@@ -70,7 +70,7 @@ class MetricsLog:
 
     @contextmanager
     def sparing_the_run(self) -> Iterator[None]:
-        """Around calls to `tensorboard`: a failure turns it off."""
+        """A call to `tensorboard` that fails in this block turns it off."""
         try:
             yield
         except Exception as error:

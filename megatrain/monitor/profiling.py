@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 class StepProfiler:
-    """If it fails, the run goes on without a trace."""
+    """The run goes on without a trace if the profiler fails."""
 
     def __init__(self, steps: tuple[int, int] | None, folder: Path) -> None:
         self._first, self._last = steps or (0, -1)

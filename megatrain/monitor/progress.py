@@ -56,7 +56,7 @@ class RunLength:
         return math.ceil(self.limits["epochs"]) if "epochs" in self.limits else None
 
     def share(self, clock: Clock) -> float:
-        """Of the limit that is nearest; the run is over at 1."""
+        """The share done of the nearest limit; the run is over at 1."""
         return max(clock.read(unit) / limit for unit, limit in self.limits.items())
 
     def read(self, clock: Clock, unit: str) -> float:

@@ -32,7 +32,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def last_figures(path: Path) -> dict[str, Any]:
-    """Those of the last training step that was logged, with the latest of every other figure."""
+    """The figures of the last logged training step, with the latest of every other figure."""
     training: dict[str, Any] = {}
     others: dict[str, Any] = {}
     for record in read_records(path):

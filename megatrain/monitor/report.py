@@ -42,18 +42,18 @@ class History:
     status: dict[str, Any]
     config: dict[str, Any]
     series: dict[str, Curve]
-    """Only finite numbers, and no series without any."""
+    """Each metric's finite values, if it has any."""
     samples: list[dict[str, Any]]
-    """Of the last step that has some."""
+    """The samples of the last step that has some."""
     expert_loads: dict[str, Any] | None = None
-    """Its `step`, and the `layers`: each expert's tokens over the mean."""
+    """The `step`, and the `layers`: each expert's tokens over the mean."""
 
     def last(self, metric: str) -> float | None:
         return self.series[metric].values[-1] if metric in self.series else None
 
 
 def find_runs(paths: list[Path]) -> dict[str, Path]:
-    """By the shortest names that tell them apart. A path is a run, or a folder of runs (oldest first)."""
+    """The runs, by the shortest names that tell them apart. A folder's runs come oldest first."""
     folders = []
     for path in paths:
         inner = sorted(path.glob(f"*/{METRICS}"), key=os.path.getmtime)

@@ -1,6 +1,7 @@
 """What an engine holds and moves for one model on one rank, in bytes; and FSDP's case."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.engines.precision import Precision
@@ -19,11 +20,11 @@ class Traffic(NamedTuple):
     """Bytes through a rank's links."""
 
     among: dict[int, float]
-    """By the number of ranks in the collective, which are the nearest that shard the same weights."""
+    """The key is the number of ranks in the collective, which are the nearest that shard the same weights."""
     host: float = 0
 
 
-class Footprint(Protocol):
+class Footprint(ABC):
     """`accumulating` says that an earlier micro-batch of the step has left its gradients."""
 
     weights: float
@@ -33,22 +34,28 @@ class Footprint(Protocol):
     """All that is offloaded."""
     saved: float
     """The rank's part of a checkpoint."""
-    has_whole_weights: bool
-    """In the working precision, so that a sampler needs no copy."""
+    has_whole_weights = False
+    """The rank has them in the working precision, so a sampler needs no copy."""
 
+    @abstractmethod
     def at_rest(self, accumulating: bool) -> Held: ...
 
+    @abstractmethod
     def in_pass(self, phase: Phase, reduced: float, accumulating: bool) -> Held:
         """`reduced` is the share of the trained parameters whose backward pass is over."""
 
+    @abstractmethod
     def in_update(self, accumulating: bool) -> Held: ...
 
     def in_inference(self) -> float:
         """Buffers on top of those at rest."""
+        return 0
 
+    @abstractmethod
     def update_traffic(self, micro_batches: int) -> Traffic: ...
 
-    def inference_traffic(self) -> Traffic: ...
+    def inference_traffic(self) -> Traffic:
+        return Traffic({})
 
 
 def ring(size: float, ranks: int) -> float:
@@ -59,9 +66,7 @@ def ring(size: float, ranks: int) -> float:
 _NOTHING = GatherUnit(())
 
 
-class FsdpFootprint:
-    has_whole_weights = False
-
+class FsdpFootprint(Footprint):
     def __init__(
         self, model: PlannedModel, config: FsdpConfig, shards: int, precision: Precision, hardware: Hardware
     ) -> None:

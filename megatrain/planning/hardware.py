@@ -27,7 +27,7 @@ class Hardware:
 
 
 def parse_memory(text: str) -> float:
-    """In powers of two, as GPUs are sold: an 80GB card has about 80 GiB. A bare number is in those."""
+    """Units are powers of two, as GPUs are sold: an 80GB card has about 80 GiB. A bare number is in GiB."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", text.strip().lower())
     if not match or not float(match[1]):
         raise UserError(f"--gpu_memory: {text!r} is not a size; write one such as 80GB")

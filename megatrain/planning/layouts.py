@@ -23,7 +23,7 @@ _SHIPPED = ("zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"
 
 
 def every_layout(config: Config, hardware: Hardware) -> Iterator[Config]:
-    """The run under each, with its other settings as they are."""
+    """The run under each way to shard, with its other settings as they are."""
     ranks, host = hardware.ranks, hardware.ranks_per_host
     groups = [size for size in range(host, ranks, host) if ranks % size == 0 and size > 1]
     for fsdp in (
@@ -50,6 +50,8 @@ def layouts_for_splits(config: Config, hardware: Hardware) -> Iterator[Config]:
 
 
 def layout_name(config: Config, hardware: Hardware) -> str:
+    if _is_lone(config, hardware):
+        return "a single device"
     parallel = config.parallel
     splits = [f"{axis} {degree}" for axis, degree in parallel.degrees.items() if degree > 1]
     interleaved = f" with {parallel.virtual_stages} stages each" if parallel.virtual_stages > 1 else ""
@@ -66,11 +68,11 @@ def _sharding_name(config: Config, hardware: Hardware) -> str:
 
 def footprint(model: PlannedModel, config: Config, precision: Precision, hardware: Hardware) -> Footprint:
     """It raises what the engine would, for a layout that can't run."""
-    is_lone = hardware.ranks == 1 and not config.fsdp.cpu_offload
+    if _is_lone(config, hardware):
+        return LoneFootprint(model, config.fsdp, 1, precision, hardware)
     hardware = _sharding_ranks(config, hardware)
     if config.engine == "fsdp":
         kind = PipelineFootprint if model.parallel.pipeline > 1 else FsdpFootprint
-        kind = LoneFootprint if is_lone else kind
         return kind(model, config.fsdp, _shards(config.fsdp, hardware), precision, hardware)
     mesh = Mesh.data_parallel(
         Ranks(0, hardware.ranks), torch.device(hardware.device), hardware.ranks_per_host
@@ -82,8 +84,12 @@ def footprint(model: PlannedModel, config: Config, precision: Precision, hardwar
     return zero_footprint(model, started_with, precision, hardware.ranks)
 
 
+def _is_lone(config: Config, hardware: Hardware) -> bool:
+    return hardware.ranks == 1 and config.engine == "fsdp" and not config.fsdp.cpu_offload
+
+
 def _sharding_ranks(config: Config, hardware: Hardware) -> Hardware:
-    """Those that hold the same pieces of the same stages."""
+    """The ranks that hold the same slices of the same stages."""
     ranks = hardware.ranks // (config.parallel.ranks_per_layer * config.parallel.pipeline)
     neighbours = math.gcd(max(1, hardware.ranks_per_host // config.parallel.ranks_per_layer), ranks)
     return replace(hardware, ranks=ranks, ranks_per_host=neighbours)

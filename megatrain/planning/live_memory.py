@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 
 
 def fake_tensors() -> FakeTensorMode:
-    """Within it, new tensors have shapes and storages but no memory, and operators compute nothing."""
+    """A mode in which new tensors have shapes and storages but no memory, and operators compute nothing."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -25,7 +25,7 @@ class LiveMemory(TorchDispatchMode):
         self._ignored: list[torch.UntypedStorage] = []
 
     def ignore(self, tensors: Sequence[Tensor]) -> None:
-        """Or they would count as soon as an operator returned a view of them."""
+        """These would otherwise count as soon as an operator returned a view of them."""
         self._ignored += [tensor.untyped_storage() for tensor in tensors]
         self._sizes |= {id(storage): storage.nbytes() for storage in self._ignored}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megatrain.planning.footprint import Footprint, Held
 from megatrain.planning.models import PlannedModel
@@ -20,7 +21,7 @@ _MUON_COPIES = 4
 @dataclass(frozen=True)
 class Memory:
     most: Mapping[str, float]
-    """Of each kind. They don't all peak at once, so they add up to more than `peak`."""
+    """The most bytes of each kind. They don't all peak at once, so they add up to more than `peak`."""
     peak: float
     peak_during: str
     host: float
@@ -28,27 +29,26 @@ class Memory:
     """What a background save copies to host memory."""
 
 
-@dataclass(frozen=True)
-class Learning:
-    """A trained model under a layout."""
+class Holding(NamedTuple):
+    """A rank's part of a model, what an engine holds for it, and the phases of its passes if it trains."""
 
     model: PlannedModel
     footprint: Footprint
-    phases: Sequence[Phase]
+    phases: Sequence[Phase] = ()
 
 
 def step_memory(
-    learners: Sequence[Learning],
-    frozen: Sequence[Footprint],
+    learners: Sequence[Holding],
+    frozen: Sequence[Holding],
     micro_batches: int,
     inference: float | None,
     sampling: Moment | None,
     infers_between_micro_batches: bool,
 ) -> Memory:
     """The policy is the first learner. `inference` is the activations of a pass without gradients."""
-    policy, accumulates = learners[0].footprint, micro_batches > 1
+    accumulates = micro_batches > 1
     resting = [_resting(each, False) for each in learners]
-    fixed = {"frozen": sum(footprint.weights for footprint in frozen)}
+    fixed = {"frozen": sum(each.footprint.weights for each in frozen)}
 
     def whole(moment: Moment, learner: int = 0) -> Moment:
         held = [*resting[:learner], moment, *resting[learner + 1 :]]
@@ -62,28 +62,28 @@ def step_memory(
     ]
     if inference is not None:
         resting[0] = _resting(learners[0], accumulates and infers_between_micro_batches)
-        gathered = max(footprint.in_inference() for footprint in frozen or [policy])
+        gathered = max(each.footprint.in_inference() for each in frozen or learners[:1])
         moments.append(("scoring", _sum(whole(resting[0]), {"activations": inference, "buffers": gathered})))
     if sampling is not None:
         moments.append(("sampling", _sum(whole(resting[0]), sampling)))
     peak, during = max((sum(moment.values()), during) for during, moment in moments)
     most = {kind: max(moment.get(kind, 0) for _, moment in moments) for kind in KINDS}
-    host = sum(each.footprint.host for each in learners) + sum(footprint.host for footprint in frozen)
+    host = sum(each.footprint.host for each in (*learners, *frozen))
     return Memory(most, peak, during, host, sum(each.footprint.saved for each in learners))
 
 
-def _training(learner: Learning, accumulates: bool) -> Iterator[tuple[str, Moment]]:
+def _training(learner: Holding, accumulates: bool) -> Iterator[tuple[str, Moment]]:
     model, footprint, reduced = learner.model, learner.footprint, 0
     for phase in learner.phases:
         held = footprint.in_pass(phase, reduced / max(1, model.trained), accumulates)
         during = "the forward pass" if phase.work == "forward" else "the backward pass"
-        yield during, _holding(footprint, held) | {"activations": phase.activations}
+        yield during, _moment(footprint, held) | {"activations": phase.activations}
         if phase.work == "reduce" and phase.place != EMBEDDING:
             reduced += model.blocks[phase.place].trained
-    yield "the update", _sum(_holding(footprint, footprint.in_update(accumulates)), _muon_scratch(learner))
+    yield "the update", _sum(_moment(footprint, footprint.in_update(accumulates)), _muon_scratch(learner))
 
 
-def _muon_scratch(learner: Learning) -> Moment:
+def _muon_scratch(learner: Holding) -> Moment:
     """The rank's directions in bf16, and the whole matrix that it is working on."""
     cost = learner.model.optimizer
     if not cost.muon_share:
@@ -92,15 +92,11 @@ def _muon_scratch(learner: Learning) -> Moment:
     return {"buffers": _BF16 * (elements + _MUON_COPIES * cost.largest_matrix)}
 
 
-def resting_bytes(footprint: Footprint) -> float:
-    return footprint.weights + footprint.optimizer
+def _resting(learner: Holding, accumulating: bool) -> Moment:
+    return _moment(learner.footprint, learner.footprint.at_rest(accumulating))
 
 
-def _resting(learner: Learning, accumulating: bool) -> Moment:
-    return _holding(learner.footprint, learner.footprint.at_rest(accumulating))
-
-
-def _holding(footprint: Footprint, held: Held) -> Moment:
+def _moment(footprint: Footprint, held: Held) -> Moment:
     return {"weights": footprint.weights, "optimizer": footprint.optimizer, **held._asdict()}
 
 

@@ -24,12 +24,7 @@ from megatrain.engines.fsdp import shard_axis
 from megatrain.errors import UserError
 from megatrain.kernels.nf4 import BLOCK, BLOCK_BYTES
 from megatrain.learning.language_task import LanguageTask, StepPlan
-from megatrain.models.hf.architecture import (
-    build_model,
-    find_blocks,
-    text_backbone,
-    without_dropout,
-)
+from megatrain.models.hf.architecture import build_model, find_blocks, text_backbone, without_dropout
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter, attention_shapes
 from megatrain.models.hf.packed_layers import prepare_for_packing
@@ -58,7 +53,7 @@ class GatherUnit:
     """Parameters that an engine gathers and reduces together: a block's, or all those outside the blocks."""
 
     shapes: tuple[tuple[tuple[int, ...], bool], ...]
-    """Each with whether it is trained."""
+    """Each shape comes with whether it is trained."""
 
     @classmethod
     def of(
@@ -81,7 +76,7 @@ class GatherUnit:
         return max((math.prod(shape) for shape, trained in self.shapes if trained), default=0)
 
     def padded(self, shards: int) -> "GatherUnit":
-        """As FSDP holds it: each parameter's rows rounded up to a multiple of the shard count."""
+        """FSDP rounds each parameter's rows up to a multiple of the shard count."""
         return GatherUnit(
             tuple(
                 (shape if shard_axis(shape, shards) else (shape[0] + -shape[0] % shards, *shape[1:]), trained)
@@ -92,9 +87,9 @@ class GatherUnit:
 
 class OptimizerCost(NamedTuple):
     states: float = 0
-    """Its state, as a multiple of the master weights."""
+    """The optimizer's state, as a multiple of the master weights."""
     muon_share: float = 0
-    """Of the trained parameters."""
+    """Muon's share of the trained parameters."""
     largest_matrix: int = 0
     """A stack of experts is one for each."""
 
@@ -125,11 +120,11 @@ class PlannedModel:
         self.head, self.path, self.build = head, path or ForwardPath(), build and cache(build)
         self.parallel, self.mesh = ParallelConfig(), Mesh(torch.device("cpu"))
         self.busiest_share = 1.0
-        """Of the arithmetic, on a pipeline's busiest rank."""
+        """The share of the arithmetic that a pipeline's busiest rank has."""
         self.regions = 0
-        """In all blocks: the layers that tensor ranks gather tokens for."""
+        """The number of layers in all blocks that tensor ranks gather tokens for."""
         self.copied_share = 0.0
-        """Of a piece's trained parameters: those that other tensor or expert ranks hold too."""
+        """The share of a rank's trained parameters that other tensor or expert ranks hold too."""
         self.teacher: PlannedModel | None = None
         """What a `divergence` is from."""
         self.text_config = model.config.get_text_config()
@@ -142,18 +137,18 @@ class PlannedModel:
         is_decoder = model.get_output_embeddings() or hasattr(model, "score")  # A reward model needn't be.
         self.flops = FlopCounter.of(model) if is_decoder else FlopCounter(4 * self.size, 0, {})
         self.experts = [mixture.experts.num_experts for mixture in find_mixtures(model)]
-        """In each layer that has some."""
+        """The number of experts in each layer that has some."""
         self.attention = Counter(attention_shapes(self.text_config))
 
     def rebuilt(self) -> Self:
-        """With a model of its own, to split."""
+        """A copy with a model of its own, to split."""
         assert self.build
         other, model = copy.copy(self), _deep_copy(self.build())
         other._take(model if self.trained else model.requires_grad_(False))
         return other
 
     def as_split(self, spec: ModelSpec, mesh: Mesh) -> Self:
-        """Once its model has been cut into that rank's pieces."""
+        """It takes over its model, which has been split for that rank."""
         self._take(spec.module)
         self.spec, self.mesh = spec, mesh
         inputs_cut = (
@@ -188,7 +183,7 @@ class PlannedModel:
         first, last = (set(layer.parameters()) if layer else set() for layer in ends)
         absent = {"first": last - first, "middle": first | last, "last": first - last}
         self.roots = {key: GatherUnit.of(p for p in outside if p not in absent[key]) for key in absent}
-        """By a rank's place in a pipeline."""
+        """The parameters outside the blocks, by a rank's place in a pipeline."""
 
     def _count(self, root: GatherUnit, blocks: list[GatherUnit]) -> None:
         self.root, self.blocks, self.units = root, blocks, Counter([root, *blocks])
@@ -210,12 +205,12 @@ class RunModels:
     """The model that the run is for."""
     step: StepPlan
     plan_step: Callable[[int], StepPlan]
-    """For a rank with another number of rows."""
+    """It plans the step of a rank with another number of rows."""
     also_trained: list[PlannedModel] = field(default_factory=list)
     frozen: list[PlannedModel] = field(default_factory=list)
     """The reference, if it is a model of its own, teachers and reward models."""
     policy_is_reference: bool = False
-    """With its adapters off."""
+    """The policy with its adapters off is the reference."""
     notes: list[str] = field(default_factory=list)
     """What had to be assumed."""
     tower: TowerCost | None = None
@@ -233,7 +228,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     start, notes = starting_model(config, task.chat)
     if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
         start.has_new_tokens |= running.has_new_tokens
-    task, trusted = task.for_planning(config, start), config.model.trust_remote_code
+    task = task.for_planning(config, start)
     step = task.plan_step(rows)
 
     @cache
@@ -248,19 +243,14 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
         model, head = of.model(), "values" if of.scalar_head else head
         return PlannedModel(model, config.optim, head, path, of.model, quantized(of.start, model))
 
-    starts = [start] * (task.uses_reference and not task.policy_is_reference) + [
-        *task.frozen_starts().values()
-    ]
-    frozen = []
-    for each in starts:
-        build = partial(meta_model, each, dropout=False, adapters=False)
+    def frozen_model(of: StartingModel) -> PlannedModel:
+        build = partial(meta_model, of, dropout=False, adapters=False)
         model = build()
-        frozen.append(
-            PlannedModel(model, path=path_of(each, False), build=build, quantized=quantized(each, model))
-        )
-    frozen += [
-        PlannedModel(build_model(_reward_model(path, trusted), True, trusted)) for path in step.reward_models
-    ]
+        return PlannedModel(model, path=path_of(of, False), build=build, quantized=quantized(of, model))
+
+    has_reference = task.uses_reference and not task.policy_is_reference
+    frozen = [frozen_model(each) for each in [start] * has_reference + [*task.frozen_starts().values()]]
+    frozen += [_reward_model(path, config.model.trust_remote_code) for path in step.reward_models]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
     models = RunModels(policy, step, task.plan_step, others, frozen, task.policy_is_reference, notes)
     if task.takes_images and start.sees_images and (tower := TowerCost.of(start.architecture, config)):
@@ -275,11 +265,10 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     return models
 
 
-def _reward_model(path: str, trust_remote_code: bool) -> PreTrainedConfig:
+def _reward_model(path: str, trusted: bool) -> PlannedModel:
     with named_by("rl.reward"):
-        return without_dropout(
-            ModelSource(path, ModelConfig(trust_remote_code=trust_remote_code)).architecture()
-        )
+        architecture = ModelSource(path, ModelConfig(trust_remote_code=trusted)).architecture()
+    return PlannedModel(build_model(without_dropout(architecture), True, trusted))
 
 
 def starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]]:

@@ -13,19 +13,17 @@ from megatrain.config.resolve import check_splits
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.engines.precision import Precision
 from megatrain.errors import UserError
-from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.language_task import LanguageTask, StepPlan
 from megatrain.learning.learner import MicroBatchLimits, is_automatic
-from megatrain.planning.footprint import Footprint
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.layouts import every_layout, footprint, layout_name, layouts_for_splits
-from megatrain.planning.memory import Learning, Memory, resting_bytes, step_memory
-from megatrain.planning.models import RunModels, planned_models
-from megatrain.planning.rollout import SamplingCost
+from megatrain.planning.memory import Holding, Memory, step_memory
+from megatrain.planning.models import planned_models
+from megatrain.planning.rollout import SamplingCost, ServerShare
 from megatrain.planning.rows import Rows, automatic_limits, rows_per_rank
 from megatrain.planning.search import Candidate, Estimate, best_of, merit
-from megatrain.planning.servers import ServerShare
 from megatrain.planning.splits import UNSPLIT, SplitModel, every_split, imagined_mesh, passes_held
-from megatrain.planning.timing import StepClock, step_seconds
+from megatrain.planning.timing import StepClock
 from megatrain.planning.trace import Changes, Phase
 
 _CHECKPOINTING = ("none", "selective", "full")
@@ -35,26 +33,20 @@ _MOST_RANKS_SUGGESTED = 2**14
 
 
 class Workload(NamedTuple):
-    """Of the busiest data rank."""
+    """What the busiest data rank runs in a step."""
 
-    models: RunModels
+    step: StepPlan
     rows: Rows
     rollout: SamplingCost | None
-
-
-class Holding(NamedTuple):
-    """A rank's part of each model, and what an engine holds for each; the learners come first."""
-
-    models: RunModels
-    footprints: list[Footprint]
 
 
 class Planner:
     def __init__(self, task: LanguageTask, config: Config, hardware: Hardware, precision: Precision) -> None:
         self.task, self.config, self.hardware, self.precision = task, config, hardware, precision
+        self._width = precision.working.itemsize
         imagined_mesh(hardware.ranks, **config.parallel.degrees)
         rows = rows_per_rank(config, self.data_ranks(config))
-        self.models = models = planned_models(task, config, rows, precision.working.itemsize)
+        self.models = models = planned_models(task, config, rows, self._width)
         self._splits = [
             SplitModel(each, config, precision.working, hardware.device, models.step.prompt > 1)
             for each in (*models.learners, *models.frozen)
@@ -65,7 +57,7 @@ class Planner:
         self._workloads = cache(self._make_workload)
         self._changes, self._inference = cache(self._trace_training), cache(self._trace_inference)
         self._per_token = cache(self._activations_per_token)
-        self._holdings: dict[object, Holding] = {}
+        self._holdings: dict[object, list[Holding]] = {}
         _, self.rows, self.rollout = self.workload(config)
         if config.parallel.expert > 1 and not counts:
             raise UserError(
@@ -92,7 +84,7 @@ class Planner:
         return self._as_set(self.config)
 
     def pick_splits(self, refused: Collection[tuple[str, ...]] = ()) -> Estimate:
-        """For `parallel: auto`, which changes no other setting. `refused` has sets of axes to leave out."""
+        """The pick of `parallel: auto`, which changes nothing else. `refused` has sets of axes to skip."""
         unsplit = self._as_set(_with_splits(self.config, UNSPLIT))
         configs = [
             _with_splits(self.config, each) for each in self._splits_taken() if each.axes not in refused
@@ -103,7 +95,7 @@ class Planner:
         return _first_close([unsplit], best and self._as_set(best.config))
 
     def largest(self, config: Config) -> Estimate:
-        """With the largest micro-batch that fits and doesn't slow a pipeline down, or else with one row."""
+        """The run at the largest micro-batch that fits and slows no pipeline down, or else at one row."""
         sizes = self._sizes(config)
         sizes = sizes[: sizes.index(min(sizes, key=lambda rows: self._step_s(config, rows))) + 1]
         if (largest := self.estimate(config, sizes[-1])).fits:
@@ -138,14 +130,13 @@ class Planner:
         own_layout = self._best_checkpointing(configured.config)
         simplest = sorted(alternatives, key=lambda each: (len(each.config.parallel.axes), merit(each)))
         preferred = [configured, own_layout, *simplest]
-        best = _first_close(preferred, None)
+        best = _first_close(preferred)
         return best if best.fits else self._with_fewer_sequences(preferred[1:]) or best
 
     def server_share(self, estimate: Estimate) -> ServerShare | None:
         if not (self.models.step.samples and self.config.rl.server):
             return None
-        width = self.precision.working.itemsize
-        return ServerShare.of(self.config, self.models.policy, self.hardware, width, estimate.step_s)
+        return ServerShare.of(self.config, self.models.policy, self.hardware, self._width, estimate.step_s)
 
     def _with_fewer_sequences(self, estimates: list[Estimate]) -> Estimate | None:
         """The largest batch for the sampler, by halving, with which one of these layouts fits."""
@@ -153,7 +144,7 @@ class Planner:
         groups = min(self.config.rl.max_sequences // group, self.config.train.batch_size)
         while self.rollout and (groups := groups // 2):
             fewer = [self.largest(_with_sequences(each.config, groups * group)) for each in estimates]
-            if (best := _first_close(fewer, None)).fits:
+            if (best := _first_close(fewer)).fits:
                 return best
         return None
 
@@ -243,26 +234,28 @@ class Planner:
 
     def _memory(self, config: Config, rows: int, rank: int) -> Memory:
         parallel, checkpointing = config.parallel, config.model.activation_checkpointing
-        (models, footprints), (_, own_rows, rollout) = self._holding(config, rank), self.workload(config)
+        models, (_, own_rows, rollout) = self.models, self.workload(config)
         micro_batches, within = own_rows.micro_batches(rows), _within_a_stage(parallel)
-        learners = []
-        for index, model in enumerate(models.learners):
-            changes = self._changes(index, within, rows, checkpointing)
-            phases = self._splits[index].phases(parallel, rank, changes, micro_batches)
-            messages = self._splits[index].message_bytes(parallel, rows * own_rows.tokens, micro_batches)
-            untraced = messages + model.expanded * self.precision.working.itemsize
-            phases = [phase._replace(activations=phase.activations + untraced) for phase in phases]
+        learners, frozen = self._holdings_of(config, rank)
+        for index, (model, held, _) in enumerate(learners):
+            split, changes = self._splits[index], self._changes(index, within, rows, checkpointing)
+            messages = split.message_bytes(parallel, rows * own_rows.tokens, micro_batches)
+            untraced = messages + model.expanded * self._width
+            phases = [
+                phase._replace(activations=phase.activations + untraced)
+                for phase in split.phases(parallel, rank, changes, micro_batches)
+            ]
             if models.tower:
-                image_bytes = rows * config.data.seq_len * self.precision.working.itemsize
-                phases = models.tower.added_to(phases, image_bytes, checkpointing)
-            learners.append(Learning(model, footprints[index], phases))
-        frozen = footprints[len(learners) :]
+                phases = models.tower.added_to(
+                    phases, rows * config.data.seq_len * self._width, checkpointing
+                )
+            learners[index] = Holding(model, held, phases)
         return step_memory(
             learners,
             frozen,
             micro_batches,
             inference=self._inference(within, rows) if frozen or models.policy_is_reference else None,
-            sampling=rollout.moment(footprints[0], self.hardware.device) if rollout else None,
+            sampling=rollout.moment(learners[0].footprint, self.hardware.device) if rollout else None,
             infers_between_micro_batches=parallel.pipeline == 1
             and (rollout is None or models.policy.teacher is not None),
         )
@@ -271,73 +264,58 @@ class Planner:
         """The fullest rank's state, and its share of one row's activations, with no further trace."""
         parallel, (_, own_rows, rollout) = config.parallel, self.workload(config)
         rank = self._splits[0].fullest_rank(parallel.pipeline, parallel.virtual_stages)
-        models, footprints = self._holding(config, rank)
-        micro_batches = own_rows.micro_batches(rows)
+        learners, frozen = self._holdings_of(config, rank)
+        (policy, held, _), micro_batches = learners[0], own_rows.micro_batches(rows)
         kept, working = self._per_token(config.model.activation_checkpointing, parallel.expert > 1)
-        blocks = (
-            len(models.policy.blocks) / parallel.virtual_stages * passes_held(parallel, rank, micro_batches)
-        )
+        blocks = len(policy.blocks) / parallel.virtual_stages * passes_held(parallel, rank, micro_batches)
         activations = (blocks * kept + working) * rows * own_rows.tokens / parallel.context / parallel.tensor
-        last = len(models.policy.blocks) - 1
+        last = len(policy.blocks) - 1
         phases = [Phase("backward", last, activations)]
-        if models.policy.blocks:  # A block of experts has gradients that outweigh any activations.
-            gradients = models.policy.blocks[last].trained * self.precision.working.itemsize
-            phases.append(Phase("reduce", last, gradients))
-        training = max(
-            phase.activations + sum(footprints[0].in_pass(phase, 0, micro_batches > 1)) for phase in phases
-        )
-        sampling = sum(rollout.moment(footprints[0], self.hardware.device).values()) if rollout else 0
-        return sum(map(resting_bytes, footprints)) + max(training, sampling)
+        if policy.blocks:  # A block of experts has gradients that outweigh any activations.
+            phases.append(Phase("reduce", last, policy.blocks[last].trained * self._width))
+        training = max(phase.activations + sum(held.in_pass(phase, 0, micro_batches > 1)) for phase in phases)
+        sampling = sum(rollout.moment(held, self.hardware.device).values()) if rollout else 0
+        resting = sum(each.footprint.weights + each.footprint.optimizer for each in learners + frozen)
+        return resting + max(training, sampling)
 
     def _activations_per_token(self, checkpointing: str, shares_experts: bool) -> tuple[float, float]:
         """What a block keeps for backward, and what its backward pass adds beside the weights' gradients."""
         parallel = ParallelConfig(expert=self._most_expert_ranks if shares_experts else 1)
-        changes, blocks = (
-            self._changes(0, parallel, 1, checkpointing),
-            self._splits[0].part(parallel, 0).blocks,
-        )
+        changes = self._changes(0, parallel, 1, checkpointing)
+        blocks = self._splits[0].part(parallel, 0).blocks
         if not blocks:
             return 0, 0
         tokens, last = self.rows.prompt + sum(self.rows.answers), len(blocks) - 1
         kept = sum(changes["forward", place].net for place in range(len(blocks))) / len(blocks)
         rise = changes["backward", last].rise if ("backward", last) in changes else 0
-        return kept / tokens, max(0, rise - blocks[last].trained * self.precision.working.itemsize) / tokens
+        return kept / tokens, max(0, rise - blocks[last].trained * self._width) / tokens
 
     def _step_s(self, config: Config, rows: int) -> float:
         rank = self._splits[0].fullest_rank(config.parallel.pipeline, config.parallel.virtual_stages)
-        (models, footprints), (_, own_rows, rollout) = self._holding(config, rank), self.workload(config)
-        learners = [
-            Learning(model, each, ()) for model, each in zip(models.learners, footprints, strict=False)
-        ]
-        clock = StepClock(config, self.hardware, self.precision, own_rows, rows)
-        return step_seconds(clock, models, learners, footprints[len(learners) :], rollout)
+        (learners, frozen), (step, own_rows, rollout) = self._holdings_of(config, rank), self.workload(config)
+        scorers = frozen + learners[:1] * self.models.policy_is_reference + learners * step.scores_first
+        clock = StepClock(config, self.hardware, self._width, step, own_rows, rows)
+        return clock.step_s(learners, scorers, rollout)
 
-    def _holding(self, config: Config, rank: int) -> Holding:
+    def _holdings_of(self, config: Config, rank: int) -> tuple[list[Holding], list[Holding]]:
+        """A pipeline rank's trained models, and its frozen ones."""
         key = config.engine, config.ds_config, config.fsdp, config.parallel, rank
         if key not in self._holdings:
-            parts = [each.part(config.parallel, rank) for each in self._splits]
-            count = len(self.models.learners)
-            models = replace(
-                self.workload(config).models,
-                policy=parts[0],
-                also_trained=parts[1:count],
-                frozen=parts[count:],
-            )
-            self._holdings[key] = Holding(
-                models, [footprint(part, config, self.precision, self.hardware) for part in parts]
-            )
-        return self._holdings[key]
+            parts = (each.part(config.parallel, rank) for each in self._splits)
+            self._holdings[key] = [
+                Holding(part, footprint(part, config, self.precision, self.hardware)) for part in parts
+            ]
+        count = len(self.models.learners)
+        return self._holdings[key][:count], self._holdings[key][count:]
 
     def _make_workload(self, data_ranks: int, max_sequences: int) -> Workload:
         config, policy = _with_sequences(self.config, max_sequences), self.models.policy
         step = self.models.plan_step(rows_per_rank(config, data_ranks))
         rollout = None
         if step.samples and not config.rl.server:
-            tracer, width = self._splits[0].tracer(), self.precision.working.itemsize
-            rollout = SamplingCost.of(config, policy, tracer, data_ranks, width, step.per_prompt)
-        return Workload(
-            replace(self.models, step=step), Rows.of(step, policy.path.isolation == "packed"), rollout
-        )
+            tracer = self._splits[0].tracer()
+            rollout = SamplingCost.of(config, policy, tracer, data_ranks, self._width, step.per_prompt)
+        return Workload(step, Rows.of(step, policy.path.isolation == "packed"), rollout)
 
     def _trace_training(
         self, learner: int, parallel: ParallelConfig, rows: int, checkpointing: str
@@ -366,7 +344,7 @@ def _within_a_stage(parallel: ParallelConfig) -> ParallelConfig:
     return parallel.model_copy(update={"pipeline": 1, "virtual_stages": 1})
 
 
-def _first_close(preferred: list[Estimate], other: Estimate | None) -> Estimate:
+def _first_close(preferred: list[Estimate], other: Estimate | None = None) -> Estimate:
     best = min([*preferred, *filter(None, [other])], key=merit)
     close = (each for each in preferred if each.is_usable and each.step_s <= _WORTH_CHANGING * best.step_s)
     return next(close, best)

@@ -12,6 +12,7 @@ from megatrain.planning import timing
 from megatrain.planning.hardware import GIB, shown_size
 from megatrain.planning.memory import KINDS
 from megatrain.planning.planner import Planner
+from megatrain.planning.rollout import DECODING_S
 from megatrain.planning.search import Estimate
 
 _LAYOUT_KEYS = ("fsdp.", "parallel.", "model.activation_checkpointing", "rl.max_sequences")
@@ -164,7 +165,7 @@ def _verdict(planner: Planner, configured: Estimate, recommended: Estimate) -> I
 
 
 def _advice(planner: Planner, best: Estimate) -> Iterator[str]:
-    """Where there is no layout to recommend."""
+    """What to change, where there is no layout to recommend."""
     ranks, batch = planner.hardware.ranks, planner.config.train.batch_size
     if best.fits:
         yield f"No layout that fits gives all {ranks:,} ranks a row of the batch's {batch:,}."
@@ -232,7 +233,7 @@ def _assumptions(planner: Planner) -> Iterator[str]:
     yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large matmuls; transfers do not overlap that."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
     if planner.models.step.samples:
-        yield f"Decoding takes {timing.DECODING_S * 1e3:g} ms a token, and reward functions take no time."
+        yield f"Decoding takes {DECODING_S * 1e3:g} ms a token, and reward functions take no time."
     if not planner.is_traced:
         yield "This model can't run on fake tensors, so its activations come from a rough formula."
     if planner.models.policy.path.isolation == "hybrid":

@@ -11,7 +11,7 @@ from megatrain.learning.language_task import StepPlan
 from megatrain.learning.learner import AUTO_TOKENS, MicroBatchLimits
 
 MOST_TOKENS = {"cpu": AUTO_TOKENS["cpu"], "cuda": 32768}
-"""In an automatic micro-batch, of which a GPU may hold so many. Larger matrix products run no faster."""
+"""The most tokens that a device takes in an automatic micro-batch. Larger matrix products run no faster."""
 
 
 def automatic_limits(config: Config, device: str) -> MicroBatchLimits:
@@ -25,7 +25,7 @@ class Rows:
     """What micro-batches are cut from: packed rows, conversations, pairs, or RL's completions."""
 
     count: int
-    """In one update."""
+    """The rows in one update."""
     prompt: int
     answers: tuple[int, ...]
     """The lengths of one row's answers, all of whose tokens are targets."""
@@ -38,7 +38,7 @@ class Rows:
 
     @property
     def tokens(self) -> int:
-        """Of one row, as the micro-batch limits count them."""
+        """One row's tokens, as the micro-batch limits count them."""
         return math.ceil(self.prompt / self.per_prompt) + sum(self.answers)
 
     def allowed_by(self, limits: MicroBatchLimits) -> int:
@@ -48,7 +48,7 @@ class Rows:
         return math.ceil(self.count / rows)
 
     def sizes_worth_trying(self, limits: MicroBatchLimits) -> list[int]:
-        """Rising, each the smallest micro-batch that gives its number of micro-batches."""
+        """The smallest micro-batch that gives each number of micro-batches, in rising order."""
         most = self.allowed_by(limits)
         return sorted({math.ceil(self.count / self.micro_batches(rows)) for rows in range(1, most + 1)})
 

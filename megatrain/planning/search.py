@@ -16,7 +16,7 @@ class Estimate:
     config: Config
     layout: str
     rows: int
-    """In a micro-batch."""
+    """The rows in a micro-batch."""
     memory: Memory
     step_s: float
     fits: bool
@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
     config: Config
     rows: int
     rough_peak: float
-    """On the low side."""
+    """It errs on the low side."""
 
 
 def best_of(

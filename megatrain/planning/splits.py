@@ -27,7 +27,7 @@ _MESSAGES_HELD = 6
 
 
 def every_split(hardware: Hardware, experts: int = 1) -> Iterator[ParallelConfig]:
-    """Those that the ranks divide into. Tensor ranks exchange activations twice a block, so share a host."""
+    """The splits that the ranks divide into. Tensor ranks communicate twice a block, so they share a host."""
     for tensor in divisors(hardware.ranks_per_host):
         for pipeline in divisors(hardware.ranks // tensor):
             for context, expert, virtual in product(
@@ -41,7 +41,7 @@ def every_split(hardware: Hardware, experts: int = 1) -> Iterator[ParallelConfig
 
 
 def _expert_degrees(most: int, tensor: int, hardware: Hardware) -> list[int]:
-    """Within a host tokens travel as fast to many ranks as to few, so no degree is tried that fills less."""
+    """An all-to-all in a host is as fast among many ranks as among few, so no smaller degree is tried."""
     least = math.gcd(most, hardware.ranks_per_host)
     degrees = {1, *(least * hosts for hosts in divisors(most // least))}
     return sorted(each for each in degrees if max(each, tensor) % min(each, tensor) == 0)
@@ -59,7 +59,7 @@ class _Imagined(Ranks):
 
 
 def imagined_mesh(ranks: int, rank: int = 0, **degrees: int) -> Mesh:
-    """With no processes behind it. On fake tensors, collectives need only their groups' sizes."""
+    """A mesh with no processes behind it. On fake tensors, collectives need only their groups' sizes."""
     return Mesh.data_parallel(_Imagined(rank, ranks), torch.device("cpu"), ranks).split(**degrees)
 
 
@@ -84,13 +84,13 @@ class SplitModel:
         )
 
     def tracer(self, parallel: ParallelConfig = UNSPLIT) -> Tracer:
-        """Of all blocks. A stage's passes are put together from its blocks' parts of that trace."""
+        """It traces all blocks. A stage's passes are put together from its blocks' parts of that trace."""
         return self._tracer(parallel.context, parallel.tensor, parallel.expert)
 
     def phases(
         self, parallel: ParallelConfig, rank: int, changes: Changes, micro_batches: int
     ) -> list[Phase]:
-        """Those of a pipeline rank, at the places of its `part`."""
+        """A pipeline rank's phases, at the places of its `part`."""
         head = len(self.whole.blocks)
         if parallel.pipeline == 1:
             return list(phases_of(changes, range(EMBEDDING, head + 1)))
@@ -124,7 +124,7 @@ class SplitModel:
         return [*phases, Phase("reduce", EMBEDDING, root_gradients)]
 
     def message_bytes(self, parallel: ParallelConfig, tokens: int, micro_batches: int) -> float:
-        """Of a pipeline's messages that a rank holds."""
+        """The size of a pipeline's messages that a rank holds."""
         size = tokens * self.whole.text_config.hidden_size * self._dtype.itemsize / parallel.context
         held = min(_MESSAGES_HELD, micro_batches * parallel.virtual_stages) if parallel.pipeline > 1 else 0
         return held * size / parallel.tensor
@@ -165,7 +165,7 @@ class SplitModel:
         return share_blocks(*self._costs(), stages)
 
     def _places(self, pipeline: int, virtual_stages: int) -> list[list[int]]:
-        """Of each pipeline rank's blocks."""
+        """The places of each pipeline rank's blocks."""
         shares = self._shares(pipeline * virtual_stages)
         return [[place for share in shares[rank::pipeline] for place in share] for rank in range(pipeline)]
 

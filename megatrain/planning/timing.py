@@ -5,52 +5,59 @@ from collections.abc import Sequence
 from functools import cache
 
 from megatrain.config.schema import Config, ParallelConfig
-from megatrain.engines.precision import Precision
+from megatrain.learning.language_task import StepPlan
 from megatrain.models.hf.flops import experts_per_token
 from megatrain.parallel.heads import deal_heads
 from megatrain.planning.footprint import Footprint, Traffic, ring
 from megatrain.planning.hardware import Hardware
-from megatrain.planning.memory import Learning
-from megatrain.planning.models import PlannedModel, RunModels
-from megatrain.planning.rollout import SamplingCost
+from megatrain.planning.memory import Holding
+from megatrain.planning.models import PlannedModel
+from megatrain.planning.rollout import DECODING_S, SamplingCost
 from megatrain.planning.rows import Rows
 
 BYTES_PER_S = {"within a host": 300e9, "between hosts": 100e9, "to host memory": 10e9}
-DECODING_S = 0.025
-"""For one token of every sequence in a batch."""
 HALF_SPEED_TOKENS = 512
 """A micro-batch of so many tokens runs at half the full rate."""
 _FP32 = 4
-# Of the forward pass.
+# The share of the forward pass that runs again.
 _RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0}
 
 
 class StepClock:
     def __init__(
-        self, config: Config, hardware: Hardware, precision: Precision, rows: Rows, micro_batch: int
+        self, config: Config, hardware: Hardware, width: int, step: StepPlan, rows: Rows, micro_batch: int
     ) -> None:
-        self._config, self._hardware, self._rows = config, hardware, rows
-        self._passes, self._width = rows.micro_batches(micro_batch), precision.working.itemsize
+        self._config, self._hardware, self._step, self._rows = config, hardware, step, rows
+        self._passes, self._width = rows.micro_batches(micro_batch), width
         tokens = micro_batch * rows.tokens / config.parallel.context
         self._flops_per_s = hardware.flops_per_s * tokens / (tokens + HALF_SPEED_TOKENS)
-        self._flops: dict[PlannedModel, float] = {}
+        self._training_flops = cache(self._count_flops)
 
-    def update_s(self, learner: Learning) -> float:
+    def step_s(
+        self, learners: Sequence[Holding], scorers: Sequence[Holding], sampling: SamplingCost | None
+    ) -> float:
+        """The policy is the first learner. Each of the `scorers` runs once without gradients."""
+        updating, scoring = sum(map(self._update_s, learners)), sum(map(self._scoring_s, scorers))
+        sampling_s = self._sampling_s(sampling, learners[0].footprint) if sampling else 0
+        return sampling_s + self._step.updates * (self._step.epochs * updating + scoring)
+
+    def _update_s(self, learner: Holding) -> float:
         model, share = learner.model, _RECOMPUTED[self._config.model.activation_checkpointing]
         flops = self._training_flops(model) + share * self._forward_flops(model)
         passes = self._passes_s(model, flops, exchanges=3 if share else 2, directions=2)
         transfers = self._transfer_s(learner.footprint.update_traffic(self._passes))
         return passes + transfers + self._summing_copies_s(learner)
 
-    def _summing_copies_s(self, learner: Learning) -> float:
+    def _summing_copies_s(self, learner: Holding) -> float:
         """FSDP sums its shard of their gradients once. DeepSpeed sums them whole, in each micro-batch."""
         model, ranks = learner.model, learner.model.parallel.ranks_per_layer
         shard = learner.footprint.saved / (1 + model.optimizer.states)
         gradients = shard if self._config.engine == "fsdp" else self._passes * model.trained * _FP32
         return 2 * ring(gradients * model.copied_share, ranks) / self._rate(ranks)
 
-    def scoring_s(self, model: PlannedModel, footprint: Footprint) -> float:
-        """One update's rows, without gradients."""
+    def _scoring_s(self, scorer: Holding) -> float:
+        """The time of one update's rows, without gradients."""
+        model, footprint, _ = scorer
         transfers = self._passes * self._transfer_s(footprint.inference_traffic())
         return self._passes_s(model, self._forward_flops(model), exchanges=1, directions=1) + transfers
 
@@ -72,15 +79,10 @@ class StepClock:
         busiest = in_all_stages * model.busiest_share + messages / self._rate(self._hardware.ranks)
         return busiest * with_bubble(parallel, self._passes)
 
-    def sampling_s(self, rollout: SamplingCost, footprint: Footprint) -> float:
+    def _sampling_s(self, rollout: SamplingCost, footprint: Footprint) -> float:
         tokens = rollout.batches * self._config.rl.max_new_tokens
         gathers = 1 if rollout.whole_weights else tokens
         return tokens * DECODING_S + gathers * self._transfer_s(footprint.inference_traffic())
-
-    def _training_flops(self, model: PlannedModel) -> float:
-        if model not in self._flops:
-            self._flops[model] = self._count_flops(model)
-        return self._flops[model]
 
     def _count_flops(self, model: PlannedModel) -> float:
         rows, answers = self._rows, self._rows.answers
@@ -101,7 +103,7 @@ class StepClock:
         return among_ranks + traffic.host / BYTES_PER_S["to host memory"]
 
     def _rate(self, span: int) -> float:
-        """In groups that each span so many consecutive ranks."""
+        """The bytes a second in groups that each span so many consecutive ranks."""
         return BYTES_PER_S["between hosts" if self._hardware.ranks_per_host % span else "within a host"]
 
 
@@ -116,8 +118,8 @@ def with_bubble(parallel: ParallelConfig, micro_batches: int) -> float:
 @cache
 def _busiest_heads(heads: int, key_heads: int, context: int, tensor: int) -> float:
     """The most query heads that a rank attends with, over the mean."""
-    hands = deal_heads(heads, key_heads, tensor)
-    dealt = (deal_heads(len(queries), len(keys), context) for queries, keys in hands)
+    by_tensor_rank = deal_heads(heads, key_heads, tensor)
+    dealt = (deal_heads(len(queries), len(keys), context) for queries, keys in by_tensor_rank)
     most = max(len(own.queries) for each in dealt for own in each)
     return most * context * tensor / heads
 
@@ -140,25 +142,8 @@ def _traded_features(model: PlannedModel) -> float:
     )
 
 
-def step_seconds(
-    clock: StepClock,
-    models: RunModels,
-    learners: Sequence[Learning],
-    frozen: Sequence[Footprint],
-    rollout: SamplingCost | None,
-) -> float:
-    policy, step = learners[0], models.step
-    updating = sum(map(clock.update_s, learners))
-    scoring = sum(map(clock.scoring_s, models.frozen, frozen))
-    scoring += models.policy_is_reference * clock.scoring_s(policy.model, policy.footprint)
-    if step.scores_first:
-        scoring += sum(clock.scoring_s(each.model, each.footprint) for each in learners)
-    sampling = clock.sampling_s(rollout, policy.footprint) if rollout else 0
-    return sampling + step.updates * (step.epochs * updating + scoring)
-
-
 def planned_steps(config: Config, tokens_per_step: int) -> int | None:
-    """None where only the data can tell."""
+    """The run's steps, or None where only the data can tell."""
     train = config.train
     by_tokens = train.max_tokens and math.ceil(train.max_tokens / tokens_per_step)
     return min(filter(None, (train.max_steps, by_tokens)), default=None)

@@ -16,7 +16,7 @@ ASSUMED = "Rows are planned as full of image tokens, and the tower's activations
 
 @dataclass(frozen=True)
 class TowerCost:
-    """In elements, for each image token."""
+    """The sizes are in elements, for each image token."""
 
     pixels: float
     hidden: float
@@ -26,7 +26,7 @@ class TowerCost:
 
     @classmethod
     def of(cls, architecture: Any, config: Config) -> "TowerCost | None":
-        """None for a run that shows no sign of images."""
+        """It gives None for a run that shows no sign of images."""
         vision: Any = getattr(architecture, "vision_config", None)
         sizes = [getattr(vision, key, None) for key in ("hidden_size", "intermediate_size", "patch_size")]
         if not all(isinstance(size, int) for size in sizes) or not _has_images(config):

@@ -34,11 +34,11 @@ class Phase(NamedTuple):
     """`reduce` is when backward hands a block's gradients, or the root's, to the engine."""
     place: int
     activations: float
-    """At their highest, with the gradients that backward holds."""
+    """The activations at their highest, with the gradients that backward holds."""
 
 
 class Change(NamedTuple):
-    """Of the live bytes during a phase."""
+    """How the live bytes change during a phase."""
 
     rise: float
     net: float
@@ -153,7 +153,7 @@ class Tracer:
 
 
 def phases_of(changes: Changes, places: range) -> Iterator[Phase]:
-    """Forward through these places, and back."""
+    """The phases of a pass forward through these places, and back."""
     level = 0.0
     order: list[tuple[Work, int]] = [("forward", place) for place in places]
     for place in reversed(places):

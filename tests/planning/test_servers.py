@@ -1,6 +1,6 @@
 from megatrain.planning.hardware import GIB
 from megatrain.planning.report import flags_for, plan_report
-from megatrain.planning.servers import ServerShare
+from megatrain.planning.rollout import ServerShare
 
 WIDE = {"num_hidden_layers": 2, "head_dim": 1024, "num_attention_heads": 4, "num_key_value_heads": 4}
 RL = {"model.overrides": WIDE, "rl.max_new_tokens": 4096, "train.batch_size": 32, "rl.reward": "format"}

@@ -41,7 +41,7 @@ class TrackedRun:
 
 
 class Tracker(Protocol):
-    """Made from a `TrackedRun`. It may be slow, and it may fail."""
+    """A tracker is made from a `TrackedRun`. It may be slow, and it may fail."""
 
     id: str
 
@@ -69,7 +69,7 @@ def check_trackers(config: Config) -> None:
 
 class BackgroundTracker:
     def __init__(self, name: str, config: Config, folder: RunFolder, step: int) -> None:
-        """After a `step` above 0, it goes on with the run that the tracker already has for this folder."""
+        """A `step` above 0 continues the run that the tracker already has for this folder."""
         self._name, self._config, self._folder = name, config, folder
         self._uploaded_step = step
         self._jobs: queue.Queue[Job | None] = queue.Queue()
@@ -133,7 +133,7 @@ class BackgroundTracker:
         return tracker
 
     def _upload_checkpoints(self, tracker: Tracker) -> None:
-        """Those that have become complete since the last look."""
+        """It uploads those that have become complete since the last look."""
         root = Path(self._config.checkpoint.dir or self._folder.path / "checkpoints")
         if self._config.log.upload != "checkpoints" or not (root / "latest").exists():
             return
