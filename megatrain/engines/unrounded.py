@@ -70,6 +70,15 @@ def _compute_with(model: nn.Module, name: str, values: Tensor) -> None:
         outer.register_forward_hook(swap, always_call=True)
         return
     extend(owner, _reading_unrounded(attribute), **{f"_unrounded_{attribute}": values})
+    if isinstance(owner, nn.Linear):
+        extend(owner, _WidensInputs)
+
+
+class _WidensInputs:
+    """Some models list a linear layer, and still give it 16-bit inputs."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs.float()).to(inputs.dtype)  # type: ignore[misc]
 
 
 @cache

@@ -227,7 +227,7 @@ class LanguageModel:
         )
         scale *= getattr(config, "lm_head_multiplier", 1.0)
         softcap = getattr(config, "final_logit_softcapping", None)
-        hidden_NE, weight_VE = as_one_product(layer, hidden_NE)
+        hidden_NE, weight_VE = as_one_product(layer, hidden_NE.to(layer.weight.dtype))
         return hidden_NE, Head(
             weight_VE, layer.bias, scale, softcap, temperature, self.compiled, matmul=self.matmul
         )

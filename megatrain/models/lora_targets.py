@@ -88,13 +88,14 @@ def find_targets(model: nn.Module, names: list[str] | str, left_out: re.Pattern[
 
 
 def _takes_no_adapter(model: nn.Module, path: str) -> bool:
-    """A router may return more than its product, and Mamba's kernels take their projections' weights."""
+    """Mamba's kernels take their projections' weights, and some linear layers are no plain product."""
     (owner_path, _, leaf), layer = path.rpartition("."), model.get_submodule(path)
     owner = model.get_submodule(owner_path)
     if hasattr(owner, "A_log") and hasattr(owner, "D"):
         return leaf in ("out_proj", "x_proj", "dt_proj", "conv1d")
-    return (
-        isinstance(layer, nn.Linear)
-        and type(layer).forward is not nn.Linear.forward
-        and hasattr(layer, "top_k")
-    )
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return False
+    try:
+        return bool(layer(layer.weight.new_empty(3, layer.in_features)).shape != (3, layer.out_features))
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return True
