@@ -38,7 +38,7 @@ def _tables(section: type[BaseModel], prefix: str, done: set[type[BaseModel]]) -
             default = (
                 "required" if field.is_required() else _code(field.get_default(call_default_factory=True))
             )
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            choices = _choices(field.annotation)
             meaning = field.description + (f" One of {', '.join(map(_code, choices))}." if choices else "")
             yield f"| `{name}` | {default} | {' '.join(meaning.split())} |"
     for name, field in section.model_fields.items():
@@ -47,6 +47,13 @@ def _tables(section: type[BaseModel], prefix: str, done: set[type[BaseModel]]) -
                 yield from _tables(
                     inner, f"{prefix}{name}." if inner is field.annotation else f"{prefix}{name}[].", done
                 )
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    """The values of a key that takes one of several names, or null."""
+    if type(None) in (kinds := get_args(annotation)) and len(kinds) == 2:
+        annotation = kinds[0]
+    return get_args(annotation) if get_origin(annotation) is Literal and len(get_args(annotation)) > 1 else ()
 
 
 def _code(value: Any) -> str:

@@ -30,7 +30,7 @@ class CheckpointConfig(Section):
     keep_best: Annotated[bool | str, Field(union_mode="left_to_right")] = False
     """Also keep the checkpoint with the lowest evaluation loss, or the best by a figure that you name."""
     background: bool = True
-    """Write while training goes on, which takes host memory for one copy of the rank's shards."""
+    """Save asynchronously, which takes host memory for one copy of the rank's shards."""
     dir: str | None = None
     """A folder or fsspec URL for the checkpoints, instead of `checkpoints/` in the run folder."""
     metadata: dict[str, JsonValue] = Field(default_factory=dict)

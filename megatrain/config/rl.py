@@ -132,7 +132,7 @@ class RlConfig(Section):
     sampler: Literal["gathered", "sharded"] = "gathered"
     """Sample from a whole copy of the weights on each rank, or, slowly, on the shards if that won't fit."""
     max_sequences: PositiveInt = 256
-    """Most sequences that a rank decodes, or has on the servers, at once. It bounds the key-value cache."""
+    """The most sequences that a rank decodes, or has on the servers, at once. It bounds the KV cache."""
     tools: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
     """Functions that the model may call, each as `FILE.py:NAME` or `MODULE:NAME`."""
     environment: str | None = None

@@ -73,7 +73,7 @@ class ModelConfig(Section):
     fast_path: bool = True
     """Use per-document attention and the fused loss where they agree with the model's own forward pass."""
     quantize: Literal["nf4"] | None = None
-    """Keep the frozen matrices in the blocks in 4 bits, under `lora.rank`."""
+    """QLoRA: keep the blocks' frozen matrices in 4 bits. It needs `lora.rank`."""
     float8: bool | Literal["tensorwise", "rowwise", "mxfp8"] = False
     """Run the blocks' linear layers and experts in float8, by this recipe; `true` takes the fastest."""
     activation_checkpointing: Annotated[
@@ -99,18 +99,18 @@ class LoraConfig(Section):
 
 class MoeConfig(Section):
     balance: Literal["auto", "bias", "batch", "row", "none"] = "auto"
-    """How experts are kept evenly used: by the routing bias, or a loss on the batch's or each row's loads."""
+    """Load balancing: by the routing bias, or by an auxiliary loss on the batch's or each row's loads."""
     bias_rate: PositiveFloat = 0.001
     """How far an update moves the routing bias under `bias`."""
     loss_weight: PositiveFloat | None = None
-    """Of the loss under `batch` and `row`; the model's `router_aux_loss_coef` by default, or else 0.01."""
+    """The load-balancing loss's weight; the model's `router_aux_loss_coef` by default, or else 0.01."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log-partition of the routers' logits in the loss."""
+    """The weight of the router z-loss."""
 
 
 class FsdpConfig(Section):
     sharding: Literal["full", "hybrid", "replicate"] = "full"
-    """Shard over all ranks, within groups that replicate each other, or not at all."""
+    """Shard over all ranks (FSDP), within groups that replicate each other (HSDP), or not at all (DDP)."""
     shard_size: PositiveInt | None = None
     """Ranks in a group under `hybrid`; those of one host by default."""
     cpu_offload: bool = False
@@ -123,15 +123,15 @@ class ParallelConfig(Section):
     auto: bool = False
     """Take the planner's pick of degrees at each launch. `parallel: auto` says the same."""
     context: PositiveInt = 1
-    """Ranks that share out a row's tokens. Data parallelism takes the ranks that the splits leave."""
+    """The degree of context parallelism (Ulysses). Data parallelism takes the ranks that are left over."""
     tensor: PositiveInt = 1
-    """Ranks that share out each layer's heads and features, and the vocabulary."""
+    """The degree of tensor parallelism, which splits each layer's heads and features, and the vocabulary."""
     expert: PositiveInt = 1
-    """Ranks that share out each layer's experts. They are data, context or tensor ranks too."""
+    """The degree of expert parallelism. Its ranks are data, context or tensor ranks too."""
     pipeline: PositiveInt = 1
-    """Ranks that share out the blocks."""
+    """The degree of pipeline parallelism."""
     virtual_stages: PositiveInt = 1
-    """Pipeline stages on each of those ranks: 1 for the 1F1B schedule, more for the interleaved one."""
+    """Stages on each pipeline rank: 1 for the 1F1B schedule, more for the interleaved one."""
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -144,7 +144,7 @@ class ParallelConfig(Section):
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """Those along which the model is split."""
+        """The axes along which the model is split."""
         return tuple(axis for axis, degree in self.degrees.items() if degree > 1)
 
     @property
@@ -176,13 +176,13 @@ class DistributedConfig(Section):
 
 class TrainConfig(Section):
     batch_size: PositiveInt = 64
-    """Rows per update over all ranks."""
+    """The global batch: rows per update, over all ranks."""
     batch_ramp: dict[PositiveInt, PositiveInt] = Field(default_factory=dict)
     """Other batch sizes for the start, as `{last step: size}`; `batch_size` holds after them."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """Most rows per forward pass."""
+    """The most rows in one rank's forward pass."""
     micro_batch_tokens: PositiveInt | None = None
-    """Most tokens per forward pass; a longer row runs alone."""
+    """The most tokens in one rank's forward pass; a longer row runs alone."""
     max_steps: PositiveInt | None = None
     """The run's length in steps. Of several lengths the first reached ends the run; with none, one epoch."""
     epochs: PositiveFloat | None = None
@@ -196,7 +196,7 @@ class TrainConfig(Section):
     skip_batches: list[tuple[PositiveInt, PositiveInt]] = Field(default_factory=list)
     """Ranges of steps, `[[first, last], ...]`, whose batches are consumed without an update."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log-partition of the logits in the loss."""
+    """The weight of the z-loss, the squared log-partition of the logits."""
 
     def batch_size_at(self, step: int) -> int:
         ends = [end for end in self.batch_ramp if step <= end]
@@ -227,7 +227,7 @@ class OptimConfig(Section):
     clip: NonNegativeFloat | None = 1.0
     """The largest gradient norm; 0 or null turns clipping off."""
     schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
-    """The rate after warmup. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
+    """The learning-rate schedule. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
     warmup: Duration = Span(0, "steps")
     """The length of the linear rise to the peak."""
     decay: Duration = Span(10, "percent")
@@ -272,15 +272,15 @@ class EvalConfig(Section):
     every: Interval | None = Span(500, "steps")
     """How often to evaluate. A run also evaluates when it ends."""
     max_batches: PositiveInt | None = None
-    """Most global batches per evaluation set; null reads all."""
+    """The most global batches per evaluation set; null reads all."""
     benchmarks: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default_factory=list)
     """Tasks or groups of lm-evaluation-harness, to score with each evaluation."""
     benchmark_dir: str | None = None
     """A folder of your own task files."""
     benchmark_limit: PositiveInt | None = None
-    """Most items of each task."""
+    """The most items of each task."""
     benchmark_shots: NonNegativeInt | None = None
-    """Solved examples before each item; the task's own number by default."""
+    """Few-shot examples before each item; the task's own number by default."""
     benchmark_chat: bool = False
     """Put the items through the chat template, with the examples as earlier turns."""
 
@@ -377,24 +377,24 @@ class Config(Section):
     seed: NonNegativeInt = 0
     """Seeds the initial weights, the data order and every random draw."""
     resume: Annotated[str, BeforeValidator(_resume_mode)] = "auto"
-    """`auto`, `never`, `required`, or the path of a checkpoint to branch from."""
+    """Whether to resume: `auto`, `never`, `required`, or the path of a checkpoint to branch from."""
     new_data: Literal["continue"] | bool = False
-    """On resume, accept changed data: `true` reads it from its start, `continue` keeps the place."""
+    """Accept changed data on a resume: `true` reads it from its start, `continue` keeps the place."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile each block. `auto` compiles where the run is long enough to gain."""
+    """Run `torch.compile` on each block. `auto` compiles where the run is long enough to gain."""
     kernels: KernelSetting = "auto"
     """`auto` takes the fastest kernels that agree with plain fp32, and `plain` takes plain PyTorch. A mapping
     names a kernel for an operation, as in `{attention: cudnn}`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA where there is one."""
+    """The kind of device; `auto` takes CUDA if there is a GPU."""
     engine: Literal["fsdp", "deepspeed"] = "fsdp"
-    """What shards the model."""
+    """The library that shards the model."""
     ds_config: str | None = None
     """A DeepSpeed JSON file, or the name of a shipped one. Implies `engine: deepspeed`."""
     precision: Annotated[PrecisionName, BeforeValidator(canonical_precision)] = "auto"
-    """`auto` takes `amp_bf16` where the hardware has it, else `fp32`."""
+    """Mixed precision; `auto` takes `amp_bf16` where the hardware has it, else `fp32`."""
     tf32: bool = True
-    """On a GPU, let fp32 matrix products use TensorFloat-32."""
+    """Let fp32 matrix products on a GPU use TensorFloat-32."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     moe: MoeConfig = Field(default_factory=MoeConfig)
@@ -416,5 +416,5 @@ class Config(Section):
 
     @model_serializer(mode="wrap", when_used="json")
     def _without_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """As JSON the settings leave the process: for the run folder, checkpoints and trackers."""
+        """The settings leave the process as JSON, for the run folder, checkpoints and trackers."""
         return without_secrets(serialize(self))
