@@ -104,7 +104,7 @@ class SharedPromptDecoder:
         prefill = Prefill(cache, self.pasts, fresh, np.subtract(lengths, known).tolist())
         ends = to_device(np.cumsum(prefill.fresh_counts) - 1, self._device)
         inputs = packed.input_ids_T[None, fresh], packed.position_ids_T[None, fresh]
-        options = {
+        options: dict[str, Any] = {
             "attention_layout": layout_for_model(self._model, packed, self._attention),
             "prefill": prefill,
         }
