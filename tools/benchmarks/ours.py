@@ -1,28 +1,15 @@
-"""megatrain's side: a real run, or the same step with no engine."""
+"""megatrain's side: a real run."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
-from megatrain.building.steps import compiles
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import Config
-from megatrain.data.batch import LoaderPlan
-from megatrain.distributed.mesh import join_mesh
-from megatrain.engines.gradients import excess_over, squared_norm
-from megatrain.kernels.cpu.host_memory import keep_freed_memory
-from megatrain.kernels.packing import pack_rows
-from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import StepResult
-from megatrain.models.blocks import tune_block
-from megatrain.models.spec import set_storage
 from megatrain.running.run import run_task
 from megatrain.tasks import load_task
-from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.reporting import Reporter
 from tools.benchmarks.trial import GROUP_SIZE, INSTRUCT, NEW_TOKENS, Recorder, Trial
 
@@ -69,41 +56,3 @@ def train(trial: Trial, recorder: Recorder) -> None:
 
     with patch.object(Reporter, "step", report_and_record):
         run_task(load_task(trial.stage), config)
-
-
-def train_without_engine(trial: Trial, recorder: Recorder) -> None:
-    """Pretraining's forward pass, loss and optimizer in a bare loop."""
-    config = config_of(trial)
-    runtime, task = Runtime.of(config, join_mesh()), Pretrain()
-    task.configure_run(config)
-    device, spec = runtime.mesh.device, task.build_model_spec(runtime)
-    spec.forward.compiled = compiles(spec, runtime)
-    keep_freed_memory()
-    working = dict(spec.module.named_parameters())
-    masters = {name: value.to(device, torch.float32, copy=True) for name, value in spec.weights(working)}
-    for name, parameter in working.items():
-        set_storage(parameter, masters[name].to(runtime.precision.working))
-    spec.module.to(device)
-    for block in spec.blocks:
-        tune_block(block, "none", spec.forward.compiled)
-    optimizer = torch.optim.AdamW(masters.values(), trial.lr, weight_decay=0, fused=True)
-    with closing(
-        task.open_data_loader(config.data, LoaderPlan(config.seed, config.train.batch_size_at))
-    ) as loader:
-        for batch in loader:
-            packed = pack_rows(batch.rows, device)
-            loss = spec.forward.next_token_loss(packed)["loss"] / len(packed.targets_N)
-            loss.backward()
-            gradients = []
-            for name, parameter in working.items():
-                assert parameter.grad is not None
-                gradients.append(parameter.grad.float())
-                masters[name].grad, parameter.grad = gradients[-1], None
-            divisor = excess_over(squared_norm(gradients, device).sqrt().item(), 1.0)
-            vars(optimizer)["grad_scale"] = torch.full((), divisor, device=device)
-            optimizer.step()
-            optimizer.zero_grad()
-            del gradients
-            for name, parameter in working.items():
-                parameter.detach().copy_(masters[name])
-            recorder.step(loss.item())

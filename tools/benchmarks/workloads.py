@@ -220,7 +220,7 @@ _PRETRAIN = Workload(
         _FSDP,
         _DEEPSPEED,
         Side("megatrain, ZeRO-3", "ours:train", _COMPILED | _ZERO3),
-        Side("megatrain, no engine", "ours:train_without_engine", _COMPILED),
+        Side("megatrain, plain kernels", "ours:train", _COMPILED | {"kernels": "plain"}),
         _EAGER,
     ),
     warmup=3,
