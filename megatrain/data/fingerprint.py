@@ -44,7 +44,7 @@ class Sampled(NamedTuple):
         """Whether the file begins with this content."""
         return (
             file.size >= self.size
-            and (self.sample is None or self.sample == _sample(file, self.size, self.sampled_bytes))
+            and (self.sample is None or self.sample == sample_of(file, self.size, self.sampled_bytes))
             and (self.digest is None or file.remote is not None or self.digest == _hash(file, self.size))
         )
 
@@ -94,7 +94,7 @@ def sampled_files(source: Source, samples: bool = True) -> list[Sampled]:
     for index, file in enumerate(files):
         known, reached = Sampled(file.label, file.size), reached + file.size
         if samples and (file.remote is None or index % stride == 0):
-            known = known._replace(sample=_sample(file, file.size, budget), sampled_bytes=budget)
+            known = known._replace(sample=sample_of(file, file.size, budget), sampled_bytes=budget)
         if samples and file.size > known.sampled_bytes:
             if file.remote is None and file.size <= _MOST_HASHED_FILE_BYTES and reached <= _MOST_HASHED_BYTES:
                 known = known._replace(digest=_hash(file, file.size))
@@ -143,7 +143,7 @@ def _hash_once(path: str, size: int, inode: int, changed_ns: int) -> str:
     return digest.hexdigest()
 
 
-def _sample(file: File, size: int, budget: int) -> str:
+def sample_of(file: File, size: int, budget: int) -> str:
     """A hash of the start, the middle and the end of a file's first `size` bytes."""
     if (size, budget) not in file.samples:
         length = size if size <= budget else budget // 3

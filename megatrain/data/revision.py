@@ -11,7 +11,7 @@ from typing import Any
 from megatrain.config.data import SourceConfig
 from megatrain.config.durations import EPOCH
 from megatrain.data.catalog import Catalog, Cataloguer, Entry, FileSet, paths_of
-from megatrain.data.fingerprint import Sampled, sampled_parts
+from megatrain.data.fingerprint import Sampled, sample_of, sampled_parts
 from megatrain.data.formats.json_file import JsonFile
 from megatrain.data.formats.part import Extent
 from megatrain.data.formats.text_file import SeparatedText
@@ -95,19 +95,23 @@ class _Reading:
         return max(self._states[team :: self.layout.teams], key=lambda state: (state.address, state.key))
 
 
+_Earlier = dict[tuple[str, int], dict[int, dict[str | None, set[Sampled]]]]
+"""The old catalog's files by base name and size, then sampled bytes, then sample."""
+
+
 class _Files:
     """A source's files as they are now, and which of them an earlier file has become."""
 
-    def __init__(self, source: Source, earlier: Mapping[str, list[Sampled]]) -> None:
-        """`earlier` has the files of the old catalog, by their base names."""
+    def __init__(self, source: Source, earlier: _Earlier) -> None:
         self._source, self.sampled = source, sampled_parts(source)
         self._by_label: dict[str, list[int]] = defaultdict(list)
         self._by_name_and_size: dict[tuple[str, int], list[int]] = defaultdict(list)
         for part, file in enumerate(self.sampled):
             self._by_label[file.label].append(part)
             self._by_name_and_size[posixpath.basename(file.label), file.size].append(part)
-        namesakes = [f for name in {n for n, _ in self._by_name_and_size} for f in earlier.get(name, ())]
-        self.unchanged = {part for file in namesakes for part in itertools.islice(self._copies_of(file), 1)}
+        self.kept = {file for part in range(len(self.sampled)) for file in self._earlier_as(part, earlier)}
+        """The earlier files that the source still has."""
+        self.unchanged = {next(self._copies_of(file)) for file in self.kept}
         self._changed: dict[str, list[int]] = defaultdict(list)
         for part, file in enumerate(self.sampled):
             if part not in self.unchanged:
@@ -127,6 +131,13 @@ class _Files:
         source = self._source
         return file.starts(source.files[part]) if source.has_own_readers else file == self.sampled[part]
 
+    def _earlier_as(self, part: int, earlier: _Earlier) -> Iterator[Sampled]:
+        now = self.sampled[part]
+        for length, by_sample in earlier.get((posixpath.basename(now.label), now.size), {}).items():
+            is_file = length and self._source.has_own_readers
+            sample = sample_of(self._source.files[part], now.size, length) if is_file else None
+            yield from (file for file in by_sample.get(sample, ()) if self.is_same(part, file))
+
     def _copies_of(self, file: Sampled) -> Iterator[int]:
         """By its label, or by its name, as a wider glob gives other labels."""
         alike = self._by_name_and_size.get((posixpath.basename(file.label), file.size), ())
@@ -138,10 +149,14 @@ class _Reviser:
     def __init__(self, catalog: Catalog, past: Past, now: Cataloguer) -> None:
         self._old, self._past, self._now = catalog, past, now
         self._revision = Revision(catalog)
-        earlier: dict[str, list[Sampled]] = defaultdict(list)
-        for entry in (entry for file_set in catalog.file_sets for entry in file_set.entries):
-            earlier[posixpath.basename(entry.file.label)].append(entry.file)
+        earlier: _Earlier = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
+        for file in (entry.file for file_set in catalog.file_sets for entry in file_set.entries):
+            earlier[posixpath.basename(file.label), file.size][file.sampled_bytes][file.sample].add(file)
         self._files = [_Files(source, earlier) for source in now.sources]
+        self._holders: dict[Sampled, list[int]] = defaultdict(list)
+        for index, files in enumerate(self._files):
+            for file in files.kept:
+                self._holders[file].append(index)
         self._unclaimed = [set(range(len(files.sampled))) for files in self._files]
         self._settings = [_without_mixing(now.settings(index)) for index in range(len(self._files))]
         self._tails: dict[int, dict[int, Entry]] = defaultdict(dict)
@@ -204,11 +219,15 @@ class _Reviser:
             same = sum(files.is_same(part, entry.file) for entry, part in found if part is not None)
             return same, sum(part is not None for _, part in found), index == file_set.source
 
-        settings, place = _without_mixing(file_set.settings), file_set.source
-        alike = [index for index, each in enumerate(self._settings) if each == settings]
-        present = sum(entry.part is not None for entry in file_set.entries)
-        if place in alike and present and score(place)[0] == present:  # Spares a search among thousands.
-            return place
+        settings = _without_mixing(file_set.settings)
+        holders = {
+            index
+            for entry in file_set.entries
+            if entry.part is not None
+            for index in self._holders[entry.file]
+        }
+        alike = [index for index in sorted(holders) if self._settings[index] == settings]
+        alike = alike or [index for index, each in enumerate(self._settings) if each == settings]
         scores = {index: score(index) for index in alike}
         return max((index for index in alike if scores[index][1]), key=scores.__getitem__, default=None)
 

@@ -75,6 +75,9 @@ class Mix:
         """The steps at which a weight changes."""
         self._choices: dict[int, _Choices] = {}
         self._chosen: dict[int, int | None] = {}
+        self._positions: dict[int, list[Any]] = {}
+        self._moved: dict[int, set[int | None]] = defaultdict(set)
+        """The cursors of each lane that may have moved since its last position."""
         if data.processes and not any(source.config.transform for source in sources):
             raise UserError("data.processes is for running data.transform, and none is set")
         self._processes = TransformProcesses(data.workers) if data.processes else None
@@ -118,6 +121,7 @@ class Mix:
         live = live or [number for number, cursor in cursors.items() if not cursor.ended]
         number = min(live, key=lambda n: self._urgency(n, cursors[n])) if live[1:] else next(iter(live), None)
         self._chosen[lane] = number
+        self._moved[lane].add(number)
         return number
 
     def _drawn_by_weight(self, lane: int, row: int, step: int) -> list[int]:
@@ -147,11 +151,12 @@ class Mix:
         ]
 
     def position(self, lane: int) -> dict[str, Any]:
-        cursors = self.cursors[lane]
-        states = [
-            (cursors[number].state() if number in cursors else start).as_json()
-            for number, start in enumerate(self._starts[lane])
-        ]
+        cursors, moved = self.cursors[lane], self._moved.pop(lane, set())
+        if lane not in self._positions:
+            self._positions[lane], moved = [start.as_json() for start in self._starts[lane]], set(cursors)
+        states = self._positions[lane] = list(self._positions[lane])
+        for number in (number for number in moved if number is not None):
+            states[number] = cursors[number].state().as_json()
         return {f"lane {lane}": states, "order": self._catalog.order}
 
     def consumed(self) -> int:
