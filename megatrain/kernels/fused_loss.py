@@ -212,7 +212,7 @@ class Gradients:
         self._earlier_sums: Tensor | None = None
 
     def add(self, chunk: slice, grad_CV: Tensor) -> None:
-        self._by_hidden[chunk] = self._matmul(grad_CV, self._weight)
+        self._matmul(grad_CV, self._weight, out=self._by_hidden[chunk])
         if self._by_bias is not None:
             self._by_bias += grad_CV.sum(0, dtype=torch.float32)
         if self._by_weight is None:

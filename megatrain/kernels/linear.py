@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from megatrain.kernels.cpu import onednn
 from megatrain.kernels.trials import Kernel, Operation, Unavailable
 
-MATMULS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"plain": torch.mm, "onednn": onednn.matmul}
+MATMULS: dict[str, Callable[..., Tensor]] = {"plain": torch.mm, "onednn": onednn.matmul}
 # Below so many multiplications in a product, timing shows the machine's noise.
 _SMALLEST_TIMED = 2**28
 

@@ -12,11 +12,14 @@ _TYPICAL_ROWS = 16
 _SMALLEST_PRODUCT = 2**26
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """An fp32 product. `torch.mm` takes those through MKL, which is slower on some of AMD's processors."""
     is_large = left.numel() * right.shape[1] >= _SMALLEST_PRODUCT
     is_dense = right.is_contiguous() or right.T.is_contiguous()
-    return _linear(right.T, None, left) if is_large and is_dense else left @ right
+    if not (is_large and is_dense):
+        return torch.mm(left, right, out=out)
+    product = _linear(right.T, None, left)
+    return product if out is None else out.copy_(product)
 
 
 @contextmanager
