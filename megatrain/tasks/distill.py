@@ -64,11 +64,9 @@ class Distill(LanguageTask):
                 )
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[TokenRow]:
-        return (
-            super().open_data_loader(data, plan)
-            if self.chat
-            else open_packed_loader(data, self.tokenizer, plan)
-        )
+        if self.chat:
+            return super().open_data_loader(data, plan)
+        return open_packed_loader(data, self.tokenizer, plan)
 
     def encode(self, record: Record) -> Encoded[TokenRow]:
         """A prompt without a reply is a row with no target yet."""

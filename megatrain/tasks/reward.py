@@ -51,10 +51,8 @@ class Reward(PairTask):
         if (row := encoded.row) is None:
             return encoded
         room = self.config.data.seq_len - len(row.prompt)
-        (chosen, chosen_mask), (rejected, rejected_mask) = (
-            self._scored(row.chosen, room),
-            self._scored(row.rejected, room),
-        )
+        chosen, chosen_mask = self._scored(row.chosen, room)
+        rejected, rejected_mask = self._scored(row.rejected, room)
         return replace(encoded, row=PairRow(row.prompt, chosen, rejected, chosen_mask, rejected_mask))
 
     def _scored(self, answer: Ids, room: int) -> tuple[Ids, Mask]:

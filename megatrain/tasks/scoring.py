@@ -55,16 +55,9 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             require_weights(task.start)
             if not runtime.resumed:
                 require_fitting_settings(task.start, task.scalar_head)
-        if config.eval.max_batches and "eval.max_batches" not in flatten(explicit):
-            logger.warning(
-                "As in the run, at most %d batches are scored; --eval.max_batches null scores all.",
-                config.eval.max_batches,
-            )
-        if config.eval.benchmark_limit and "eval.benchmark_limit" not in flatten(explicit):
-            logger.warning(
-                "As in the run, a task is cut to %d items; --eval.benchmark_limit null scores all.",
-                config.eval.benchmark_limit,
-            )
+        for key in ("max_batches", "benchmark_limit"):
+            if (limit := getattr(config.eval, key)) and f"eval.{key}" not in flatten(explicit):
+                logger.warning("As in the run, eval.%s is %d; --eval.%s null scores all.", key, limit, key)
         benchmarks = Benchmarks(task, config, mesh) if config.eval.benchmarks else None
         learner = task.build_learners(runtime)[""]
         if runtime.resumed:
@@ -78,7 +71,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
 
 
 def _data_order(checkpoint: Checkpoint | None) -> int | None:
-    """The run's own, since that chose the records that it held out. Orders 1 and 2 chose the same."""
+    """The run's own data order, since that chose its held-out records. Orders 1 and 2 chose the same."""
     position = checkpoint.data_position() if checkpoint else None
     return max(2, position.get("order", 1)) if position else None
 

@@ -55,14 +55,13 @@ class _Text:
 
 
 class ConversationEncoder:
-    """Takes a tokenizer that `prepare_chat_tokenizer` has seen. Several threads may share one encoder."""
+    """The tokenizer must have been through `prepare_chat_tokenizer`. Several threads may share one."""
 
     def __init__(
         self, tokenizer: Any, chat: ChatConfig, seq_len: int, images: ImageProcessor | None = None
     ) -> None:
-        """With `images`, it takes records that have been through their `prepare`."""
-        self._chat, self._images = chat, images
-        self._seq_len = seq_len
+        """Records with images must have been through `images.prepare`."""
+        self._chat, self._images, self._seq_len = chat, images, seq_len
         self._tokens = SpanTokenizer(tokenizer)
         self._formatter = (
             None if chat.plain_text else ChatFormatter(tokenizer, chat, images.bare_image if images else "")
@@ -86,7 +85,7 @@ class ConversationEncoder:
         return _encode(self._pair, record)
 
     def prompt(self, record: Record, allow_dropped: Collection[Dropped] = ()) -> Encoded[PromptRow]:
-        """No row if the prompt is longer than `seq_len`: a cut one would ask another question."""
+        """A prompt that is longer than `seq_len` gives no row, since a cut one would ask another question."""
         allowed = {*self._chat.allow_dropped, *allow_dropped}
         return _encode(partial(self._prompt, allowed=allowed), record)
 
@@ -99,7 +98,7 @@ class ConversationEncoder:
         return self.as_served(self._tokens.encode(text)[0])
 
     def as_served(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Without the token that ends the last reply in training, if the template itself writes none."""
+        """The ids without the token that ends the last reply in training, if the template writes none."""
         for end in self._added_ends:
             if len(ids) > len(end) and np.array_equal(ids[-len(end) :], end):
                 return ids[: -len(end)]
@@ -137,7 +136,8 @@ class ConversationEncoder:
         if not all(mask.any() for _, mask in sides):
             return Encoded(None, counts | {"truncated": 1, "no_target": 1})
         shared = _shared_tokens(*sides)
-        prompt = sides[0][0][:shared] if shared else self._stand_in_prompt()
+        # A first token can't be scored, so answers that share none follow the start or end token.
+        prompt = sides[0][0][:shared] if shared else np.array([self._boundary_id], dtype=np.int64)
         if images:
             counts["images"] = len(images)
             if not _have_one_prompt(*texts) or any(
@@ -173,9 +173,7 @@ class ConversationEncoder:
             text, read = formatted.text, conversation.fields
             counts |= formatted.counted_losses((), allowed)
         # Rewards get the other columns, so only what was meant for the prompt can be missed.
-        counts |= unused_fields(
-            {name: record.get(name) for name in SETTING_FIELDS}, read, [_as_spelled(text)]
-        )
+        counts |= _unused({name: record.get(name) for name in SETTING_FIELDS}, read, [text])
         written = _Text(text, []).showing(processed)
         ids, _ = self._tokens.encode(written.text, limit=self._seq_len)
         if not len(ids):
@@ -271,10 +269,6 @@ class ConversationEncoder:
         counts = formatted.counted_losses(wanted, self._chat.allow_dropped)
         return _Text(formatted.text, without([formatted.turns[index] for index in wanted], holes), counts)
 
-    def _stand_in_prompt(self) -> NDArray[np.int64]:
-        """A first token can't be scored, so answers that share none follow the start or end token."""
-        return np.array([self._boundary_id], dtype=np.int64)
-
 
 def _encode(encode: Callable[[Record, Sequence[RowImage]], Encoded[Row]], record: Record) -> Encoded[Row]:
     if images := record.get(PROCESSED, ()):
@@ -324,7 +318,7 @@ def _unused(
     record: Record, read: Collection[str], texts: list[str], messages: Sequence[Message] = ()
 ) -> dict[str, int]:
     """The fields of the record, and of its messages, that went nowhere."""
-    texts, seen = [_as_spelled(text) for text in texts], Counter[str]()
+    texts, seen = [text.replace(BREAK, "") for text in texts], Counter[str]()
     notes = unused_fields(record, read, texts)
     for message in messages:
         further = {
@@ -333,7 +327,3 @@ def _unused(
         seen.update(further.keys())
         notes |= unused_fields(further, (), texts)
     return notes
-
-
-def _as_spelled(text: str) -> str:
-    return text.replace(BREAK, "")

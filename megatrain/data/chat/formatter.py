@@ -42,7 +42,7 @@ _REFUSED = {
 class Formatted:
     text: str
     turns: dict[int, Span]
-    """The assistant's, by the message's index; none in a prompt."""
+    """The assistant's turns, by the message's index. A prompt has none."""
     ends: dict[int, int]
     """Where each message's content ends."""
     lost: frozenset[Loss]
@@ -67,7 +67,7 @@ class Formatted:
 
 
 class ChatFormatter:
-    """Refuses, when built, a template whose replies can't be found."""
+    """A chat template, and where it puts the replies. One whose replies can't be found is refused."""
 
     def __init__(self, tokenizer: Any, chat: ChatConfig, image: str = "") -> None:
         """`image` is what stands for an image in a row. Its tokens count as turn markers."""
@@ -100,7 +100,7 @@ class ChatFormatter:
         return whole
 
     def format_prompt(self, conversation: Conversation) -> Formatted:
-        """Up to the generation prompt, or to the end of a last reply's text, for the model to continue."""
+        """The text for the model to continue, which ends in the generation prompt or in a last reply."""
         conversation = self.markers.conversation_as_text(conversation)
         *earlier, last = conversation.messages
         if last["role"] != "assistant":

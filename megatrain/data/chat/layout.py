@@ -40,7 +40,7 @@ class Opening:
     """What the template writes before the model's first token."""
 
     header: str
-    """Before every reply."""
+    """The text before every reply."""
     prefill: str
     """The rest of the generation prompt, such as `<think>`, which only some replies have."""
 
@@ -48,11 +48,11 @@ class Opening:
 @dataclass(frozen=True)
 class TurnLayout:
     openings: dict[str, Opening]
-    """By the role that spoke before; under "" for any other."""
+    """The openings by the role that spoke before, with "" for any other."""
     stops: tuple[str, ...]
     """What ends the turn that a model is generating."""
     turn_end: re.Pattern[str]
-    """Those, and what ends an earlier turn."""
+    """A pattern for the stops, and for what ends an earlier turn."""
     writes_tool_calls: bool
 
 
@@ -72,7 +72,7 @@ def shared_start(first: str, second: str) -> str:
 def learn_layout(
     template: ChatTemplate, variables: dict[str, Any], control_tokens: Collection[str], end_token: str | None
 ) -> TurnLayout:
-    """Raises BadRecord with the reason if the template's replies can't be told from its other text."""
+    """It raises BadRecord with the reason if the template's replies can't be told from its other text."""
     probe = _Probe(template, Conversation([], variables=variables), token_finder(control_tokens), end_token)
     after_user, after_others = probe.openings([QUESTION])
     openings = {"user": after_user, "": after_others}

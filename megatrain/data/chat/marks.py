@@ -43,7 +43,7 @@ def is_only_text(message: Message) -> bool:
 def locate(
     render: Callable[[Conversation], str], tags: re.Pattern[str], conversation: Conversation, text: str
 ) -> Places:
-    """`tags` are where the template may cut a text. Refuses to lose a question, a call or a result."""
+    """`tags` are where the template may cut a text. A lost question, call or result is refused."""
     pieces = _Pieces(conversation, tags)
     parts = _MARK.split(render(pieces.marked()))
     lost = pieces.lost(parts, text)
@@ -64,7 +64,7 @@ def locate(
 
 
 class _Pieces:
-    """Marks every piece of a conversation, and remembers what each mark stands for."""
+    """A mark for every part of a conversation, and what each mark stands for."""
 
     def __init__(self, conversation: Conversation, tags: re.Pattern[str]) -> None:
         self._conversation, self._tags = conversation, tags
@@ -102,7 +102,7 @@ class _Pieces:
         return frozenset(lost)
 
     def _with_mark(self, text: str, index: int, event: str) -> str:
-        """After the first word, since the end of a message has a mark of its own."""
+        """The mark follows the first word, since the end of a message has a mark of its own."""
         word = _FIRST_WORD.match(text)
         if word is None:
             return text

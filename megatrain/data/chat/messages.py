@@ -11,7 +11,7 @@ from megatrain.data.batch import BadRecord
 from megatrain.data.events import has_items, no_media
 
 Message = dict[str, Any]
-"""Has a `role` and a string `content`. The record's marks on what to train on become these keys:
+"""A message has a `role` and a string `content`. The record's marks on the targets become:
 
 - `train`: its own `train` or `weight`
 - `excluded`: another tool's flag leaves it out
@@ -19,7 +19,7 @@ Message = dict[str, Any]
 - `started`: so many characters of the content came with the prompt
 """
 Span = tuple[int, int]
-"""From a first character to the one after the last."""
+"""The offsets of a first character and of the one after the last."""
 
 MARK_KEYS = ("excluded", "untrained", "started")
 MESSAGE_KEYS = frozenset(
@@ -90,7 +90,7 @@ def speaker_of(given: dict[str, Any]) -> str | None:
 
 
 def read_flag(value: Any) -> bool | None:
-    """None for what is neither true nor false."""
+    """A value that is neither true nor false gives None."""
     return _SPELLED_FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
@@ -189,11 +189,8 @@ def _read_content(message: Message, content: Any, field: str) -> None:
             key, text = _read_part(part, f"{field}[{index}]")
             before = message.get(key, "")
             message[key] = before + text
-            if (
-                key == "content"
-                and isinstance(part, dict)
-                and _is_excluded(part, ("train", "weight", *_FLAGS))
-            ):
+            is_flagged = isinstance(part, dict) and _is_excluded(part, ("train", "weight", *_FLAGS))
+            if key == "content" and is_flagged:
                 message["untrained"] = [*message.get("untrained", []), (len(before), len(message[key]))]
 
 
@@ -255,21 +252,17 @@ def _read_train_detail(message: Message, field: str) -> None:
 
 def _read_tool_calls(message: Message, field: str) -> None:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if not calls:
-        return
     field = f"{field}.tool_calls"
-    calls = parse_json(calls, field) if isinstance(calls, str) else calls
-    if calls:
-        message["tool_calls"] = [
-            _read_call(c, field) for c in (calls if isinstance(calls, list) else [calls])
-        ]
+    if calls := parse_json(calls, field) if calls and isinstance(calls, str) else calls:
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_read_call(call, field) for call in calls]
 
 
 def _read_call(call: Any, field: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"`{field}` holds a call without a function's `name`")
-    arguments = next(filter(None, map(function.get, _ARGUMENT_FIELDS)), {})
+    arguments: Any = next(filter(None, map(function.get, _ARGUMENT_FIELDS)), {})
     if isinstance(arguments, str):
         # OpenAI's API sends a string; templates expect an object, and would quote the string again.
         arguments = parse_json(arguments, f"{field}.arguments")

@@ -33,7 +33,7 @@ class ChatSetup:
 
 
 def prepare_chat_tokenizer(tokenizer: Any, chat: ChatConfig) -> ChatSetup:
-    """Changes `tokenizer`. A second call with the same settings changes nothing more."""
+    """It changes `tokenizer`. A second call with the same settings changes nothing more."""
     backend_of(tokenizer)
     known = tokenizer.get_vocab()
     untrained = _apply_template(tokenizer, chat)
@@ -51,7 +51,7 @@ def prepare_chat_tokenizer(tokenizer: Any, chat: ChatConfig) -> ChatSetup:
 
 
 def _apply_template(tokenizer: Any, chat: ChatConfig) -> list[str]:
-    """Returns the template's tokens that are new to the model."""
+    """It returns the template's tokens that are new to the model."""
     previous = tokenizer.chat_template
     if chat.template not in (None, _SHIPPED):
         tokenizer.chat_template = _read_template(str(chat.template))

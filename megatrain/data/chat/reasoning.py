@@ -27,7 +27,7 @@ class ReasoningStyle:
     field: str | None
     """The message's field that the template writes as reasoning."""
     tag: str | None = None
-    """As in `<think>`, if the template spells one."""
+    """The name in a tag such as `<think>`, if the template spells one."""
     prefill: str = ""
     """The opening tag, if the generation prompt ends in it."""
     strips: bool = False
@@ -38,7 +38,7 @@ class ReasoningStyle:
     """It supplies the opening tag where the text has only the closing one."""
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """The same object if nothing needs to change."""
+        """It returns the same object if nothing needs to change."""
         given, question = conversation.messages, conversation.last_question
         messages = [
             self._adapted(message, index > question) if message["role"] == "assistant" else message

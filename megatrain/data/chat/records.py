@@ -34,11 +34,11 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
-    """For the template."""
+    """The template's variables."""
     prompt_length: int = 0
     """This many messages at the start are context, even the assistant's."""
     fields: frozenset[str] = frozenset()
-    """Those of the record that it was read from."""
+    """The record's fields that it was read from."""
 
     @property
     def last_question(self) -> int:
@@ -47,7 +47,7 @@ class Conversation:
 
 
 def with_messages_parsed(record: Record) -> Record:
-    """The same object unless a prompt or an answer is a string that spells messages, as in a CSV file."""
+    """A prompt or an answer that spells messages in a string, as in a CSV file, becomes those messages."""
     refuse_media(record)
     parsed = {}
     for name in ("prompt", "instruction", "completion", "output", "chosen", "rejected"):
@@ -169,9 +169,8 @@ def _unrecognised(record: Record, wanted: str) -> BadRecord:
 def _read_opening(record: Record, source: str) -> list[Message]:
     if source == "instruction" and not isinstance(record[source], list):
         names = [name for name in ("instruction", "input") if record.get(name) is not None]
-        return [
-            {"role": "user", "content": "\n\n".join(filter(None, (read_text(record[n], n) for n in names)))}
-        ]
+        texts = filter(None, (read_text(record[name], name) for name in names))
+        return [{"role": "user", "content": "\n\n".join(texts)}]
     if source == "prompt" and not isinstance(record[source], list | dict):
         return [{"role": "user", "content": read_text(record[source], source)}]
     return read_messages(record[source], source, _read_tools(record) or ())
@@ -198,11 +197,8 @@ def _after(opening: list[Message], answer: list[Message], opening_is_text: bool)
 
 def _joined(opening: list[Message], answer: list[Message]) -> list[Message]:
     """An answer continues the reply that its prompt ends in."""
-    if (
-        not opening
-        or "tool_calls" in opening[-1]
-        or not opening[-1]["role"] == answer[0]["role"] == "assistant"
-    ):
+    ends_in_reply = opening and opening[-1]["role"] == "assistant" and "tool_calls" not in opening[-1]
+    if not (ends_in_reply and answer[0]["role"] == "assistant"):
         return opening + answer
     start, rest = opening[-1], answer[0]
     length = len(start["content"])
@@ -217,7 +213,7 @@ def _joined(opening: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def _conversation(record: Record, messages: list[Message], source: str | None, *answers: str) -> Conversation:
-    """Adds what the record's other fields hold, unless the messages have it already."""
+    """The messages, with what the record's other fields hold unless they have it already."""
     is_alpaca = source == "instruction" and not isinstance(record[source], list)
     fields = {source or "", *answers, "tools", "chat_template_kwargs", *(["input"] if is_alpaca else [])}
     added = set()
@@ -269,11 +265,8 @@ def _read_earlier_turns(record: Record, name: str, is_strict: bool) -> list[Mess
         return []
     if isinstance(turns, list) and all(map(is_message, turns)):
         return read_messages(turns, name)
-    if (
-        name == "history"
-        and isinstance(turns, list)
-        and all(isinstance(t, list) and len(t) == 2 for t in turns)
-    ):
+    has_pairs = isinstance(turns, list) and all(isinstance(t, list) and len(t) == 2 for t in turns)
+    if name == "history" and has_pairs:
         return [
             {"role": role, "content": read_text(text, name)}
             for turn in turns

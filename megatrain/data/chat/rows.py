@@ -17,10 +17,10 @@ class PairRow:
     chosen: NDArray[np.int64]
     rejected: NDArray[np.int64]
     chosen_mask: NDArray[np.bool_]
-    """True where the token is scored: everywhere, unless the answer spans several turns."""
+    """Which tokens are scored: all, unless the answer spans several turns."""
     rejected_mask: NDArray[np.bool_]
     images: tuple[RowImage, ...] = ()
-    """The prompt's."""
+    """The prompt's images."""
 
     def token_rows(self) -> list[TokenRow]:
         """The two whole sequences, the chosen one first."""
@@ -36,9 +36,9 @@ class PairRow:
 @dataclass(frozen=True)
 class PromptRow:
     input_ids: NDArray[np.int64]
-    """Ends with the generation prompt, or in the reply that the record started."""
+    """The ids end with the generation prompt, or in the reply that the record started."""
     prompt: str | list[dict[str, Any]]
-    """For reward functions: a string if the record's `prompt` is one, and otherwise messages."""
+    """What reward functions get: a string if the record's `prompt` is one, and otherwise messages."""
     columns: dict[str, Any]
     """The record's other fields."""
     images: tuple[RowImage, ...] = ()

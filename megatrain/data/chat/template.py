@@ -42,7 +42,7 @@ class ChatTemplate:
             self._takes_only_parts = self._writes(_PROBE, _PROBE)
 
     def learn_images(self, token: str, bare: str) -> None:
-        """From now on, images' marks are where the template writes them. `bare` is for one that doesn't."""
+        """Images' marks then go where the template writes images. `bare` is for one that writes none."""
         self._image_token = token
         if not self._writes(mark_of(0) + _PROBE, mark_of(0)):
             self._bare_image = bare

@@ -18,7 +18,7 @@ from megatrain.errors import UserError
 Masked = tuple[NDArray[np.int64], NDArray[np.bool_]]
 
 NO_LIMIT = 2**30
-"""As a `seq_len`, it cuts nothing."""
+"""The `seq_len` that cuts nothing."""
 _SPARE_TOKENS = 256
 """Cutting a text changes its last few tokens, so they must lie well past the limit."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -58,7 +58,7 @@ class SpanTokenizer:
         return np.concatenate(pieces, dtype=np.int64)[: limit + 1], mask[: limit + 1]
 
     def _encode_start(self, text: str, tokens: int) -> Encoding:
-        """At least so many tokens, or all. The library needs over 100 bytes for each character."""
+        """The text's first `tokens` or more. The library needs over 100 bytes for each character."""
         backend, length = self._mending_backend if BREAK in text else self._backend, 5 * tokens
         while True:
             # Unlike `encode`, `encode_batch` lets other threads run.

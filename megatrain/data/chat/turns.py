@@ -12,7 +12,7 @@ _WORD = re.compile(r"<[^<>\s]*>|[^<\s]+|<")
 
 
 def find_turns(layout: TurnLayout, messages: list[Message], text: str, places: Places) -> dict[int, Span]:
-    """By each reply's index, its span from its first character to the last of its end-of-turn token."""
+    """Each reply's span by its index, from its first character to the last of its end-of-turn token."""
     starts, ends = places.starts, places.ends
     if ends is None:
         raise BadRecord("the chat template rewrites the messages' text, so the replies can't be found in it")

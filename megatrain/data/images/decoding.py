@@ -19,13 +19,13 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # We
 
 
 def decode(source: Any, folder: str, max_pixels: int, fetcher: Fetcher) -> Image.Image:
-    """From a path, a URL, bytes, `datasets`' pair of those, or a transform's own image."""
+    """`source` is a path, a URL, bytes, `datasets`' pair of those, or a transform's own image."""
     while isinstance(source, dict):
         source = next((source[key] for key in ("bytes", "path", "url") if source.get(key)), None)
     is_named = isinstance(source, str) and not source.startswith("data:")
     name = f"the image {shown_path(source)[:300]}" if is_named else "an image"
     try:
-        image = source if isinstance(source, Image.Image) else _opened(_bytes_of(source, folder, fetcher))
+        image = _opened(source, folder, fetcher)
         if image.width * image.height > max_pixels:
             raise BadRecord(
                 f"{name} has {image.width} × {image.height} pixels, over images.max_pixels ({max_pixels:,})"
@@ -43,23 +43,20 @@ def decode(source: Any, folder: str, max_pixels: int, fetcher: Fetcher) -> Image
         raise BadRecord(f"{name} can't be read ({cause})") from None
 
 
-def _opened(data: bytes) -> Image.Image:
-    """Only the header is read so far."""
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
-
-
-def _bytes_of(source: Any, folder: str, fetcher: Fetcher) -> bytes:
-    if isinstance(source, bytes):
+def _opened(source: Any, folder: str, fetcher: Fetcher) -> Image.Image:
+    """Only the image's header has been decoded so far."""
+    if isinstance(source, Image.Image):
         return source
-    if not isinstance(source, str):
+    if isinstance(source, str):
+        is_inline = source.startswith("data:")
+        source = base64.b64decode(source.partition(",")[2]) if is_inline else fetcher.read(source, folder)
+    if not isinstance(source, bytes):
         raise BadRecord(f"an image is a path, a URL or bytes, not {type(source).__name__}")
-    if source.startswith("data:"):
-        return base64.b64decode(source.partition(",")[2])
-    return fetcher.read(source, folder)
+    return Image.open(io.BytesIO(source), formats=_FORMATS)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """As a viewer shows it: what is transparent is white, and 16 bits are scaled instead of clipped."""
+    """The image as a viewer shows it: transparency is white, and 16 bits are scaled, not clipped."""
     if image.mode.startswith("I"):
         image = image.convert("I").point(lambda value: value / 256).convert("L")
     if image.has_transparency_data:

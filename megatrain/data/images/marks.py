@@ -90,7 +90,7 @@ class _Marker:
         self.sources, self._column = list(column), len(column)
         self.most_taken = self._taken = 0
         self.opening = ""
-        """For images that have no place: before the first question."""
+        """The marks of images that have no place, which go before the first question."""
         self._first_question: str | None = None
 
     def marked(self, record: Record) -> Record:

@@ -65,7 +65,7 @@ class ImageProcessor:
         return f"{start}{self.token}{end}"
 
     def prepare(self, record: Record, folder: str) -> Record:
-        """With its images processed, and marked in its text. Relative paths start at `folder`."""
+        """The record with its images processed and marked. Relative paths start at `folder`."""
         marked, sources = with_marks(record)
         if not sources:
             return record
@@ -134,7 +134,7 @@ def _image_processor(files: Mapping[str, bytes], model: PreTrainedConfig, change
 
 
 def _for_images_alone(kind: Any, images: Any, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    """Without its parts for video and sound, which need further libraries."""
+    """The processor without its parts for video and sound, which need further libraries."""
     parts = {"image_processor": images, "tokenizer": tokenizer}
     alone = type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: list(parts))})
     taken = inspect.signature(kind.__init__).parameters

@@ -27,16 +27,13 @@ def legend(coloured: bool) -> str:
 
 def as_text(parts: list[TokenRow], number: int, origin: str, tokenizer: Any, coloured: bool) -> str:
     tokens, targets = sum(len(part.input_ids) for part in parts), sum(part.loss_mask.sum() for part in parts)
-    lines = [
-        "",
-        _painted(f"=== row {number}: {tokens:,} tokens, {targets:,} targets, {origin}", _HEADING, coloured),
-    ]
+    heading = f"=== row {number}: {tokens:,} tokens, {targets:,} targets, {origin}"
+    lines = ["", _painted(heading, _HEADING, coloured)]
     documents = [document for part in parts for document in _documents(part)]
     names = ("chosen", "rejected") if len(parts) == len(documents) == 2 else None
     for index, (ids, mask) in enumerate(documents):
-        lines.append(
-            _painted(f"--- {names[index] if names else f'document {index + 1}'}", _BOUNDARY, coloured)
-        )
+        name = names[index] if names else f"document {index + 1}"
+        lines.append(_painted(f"--- {name}", _BOUNDARY, coloured))
         text = "".join(_marked(text, is_target, coloured) for text, is_target in _runs(ids, mask, tokenizer))
         for image in parts[0].images[:1]:
             text = _with_counted(text, tokenizer.convert_ids_to_tokens(image.token_id))
@@ -54,7 +51,7 @@ def _documents(row: TokenRow) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def _runs(ids: np.ndarray, mask: np.ndarray, tokenizer: Any) -> Iterator[tuple[str, bool]]:
-    """Cuts the whole text, since a run decoded alone would lose a leading space or half a character."""
+    """It cuts the whole text, since a run decoded alone would lose a leading space or half a character."""
 
     def decode(end: int) -> str:
         return tokenizer.decode(

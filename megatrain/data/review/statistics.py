@@ -17,7 +17,7 @@ _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
 class Statistics:
     def __init__(self, end_id: int | None) -> None:
-        """With `end_id`, rows are packed, and each such token closes a document."""
+        """`end_id` is given for packed rows, in which each such token closes a document."""
         self.rows = 0
         self._end_id = end_id
         self._targets = self._documents = self._consumed = self._bad_count = 0

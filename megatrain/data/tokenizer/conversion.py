@@ -14,7 +14,7 @@ _Piece = ModelProto.SentencePiece
 
 
 def convert_sentencepiece(model: ModelProto) -> Any:
-    """Raises ValueError for a kind of model that has no equivalent."""
+    """It raises ValueError for a kind of model that has no equivalent."""
     spec = model.trainer_spec
     if spec.model_type not in (TrainerSpec.BPE, TrainerSpec.UNIGRAM):
         raise ValueError("only BPE and unigram SentencePiece models can be used")

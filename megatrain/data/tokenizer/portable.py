@@ -108,7 +108,7 @@ def _portable_model(tokenizer: dict[str, Any]) -> ModelProto:
 
 
 def _replacing(rules: dict[str, str]) -> NormalizerSpec:
-    """Changes nothing else in a text."""
+    """A normalizer that applies the rules, and changes nothing else in a text."""
     spec = NormalizerSpec(add_dummy_prefix=False, remove_extra_whitespaces=False, escape_whitespaces=False)
     if rules:
         sentencepiece.set_min_log_level(1)  # Or it reports each compilation on the terminal.

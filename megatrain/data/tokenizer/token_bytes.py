@@ -38,5 +38,5 @@ class TokenBytes:
 
     @cached_property
     def _spells_bytes(self) -> bool:
-        """As GPT-2's does, with a letter for each byte: this one is the space's."""
+        """Whether pieces have a letter for each byte, as GPT-2's do. This letter is the space's."""
         return self._tokenizer.convert_tokens_to_string(["a", "\u0120", "a"]) == "a a"

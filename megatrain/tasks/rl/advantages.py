@@ -17,7 +17,7 @@ def has_signal(rewards_M: Floats) -> bool:
 
 
 def group_advantages(rewards_M: Floats, normalize: bool) -> Floats:
-    """GRPO's: the reward less the group's mean, and under `normalize` in units of its standard deviation."""
+    """GRPO's advantage is the reward less the group's mean, under `normalize` in standard deviations."""
     if not has_signal(rewards_M):
         return np.zeros_like(rewards_M)
     centred = np.nan_to_num(rewards_M - np.nanmean(rewards_M))
@@ -25,12 +25,12 @@ def group_advantages(rewards_M: Floats, normalize: bool) -> Floats:
 
 
 def overlong_penalties(lengths_M: Floats, limit: int, buffer: int) -> Floats:
-    """DAPO's: 0 until the last `buffer` tokens before the limit, and then down to -1."""
+    """DAPO's penalty is 0 until the last `buffer` tokens before the limit, and then falls to -1."""
     return np.minimum(0, (limit - buffer - lengths_M) / buffer)
 
 
 def leave_one_out_advantages(rewards_M: Floats) -> Floats:
-    """RLOO's: the reward less the mean of the others."""
+    """RLOO's advantage is the reward less the mean of the others."""
     known = int((~np.isnan(rewards_M)).sum())
     return group_advantages(rewards_M, normalize=False) * known / max(1, known - 1)
 

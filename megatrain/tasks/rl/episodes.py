@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,9 +17,7 @@ from megatrain.learning.task import GlobalBatch, RowSize, SkipCheck, StepResult
 from megatrain.tasks.rl.advantages import Floats
 from megatrain.tasks.rl.rollout import Rollout
 
-
-def _not_computed() -> Floats:
-    return np.zeros(0)
+_not_computed = partial(np.zeros, 0)
 
 
 @dataclass
@@ -35,14 +34,14 @@ class Episode:
     """What each token's loss counts in the sum; 0 for a completion that is masked."""
     advantages: Floats = field(default_factory=_not_computed)
     old_log_probs: Floats = field(default_factory=_not_computed)
-    """The trainer's before the step's first update; left out where that update is the only one."""
+    """The trainer's log-probabilities before the step's first update, unless that is its only one."""
     reference_log_probs: Floats = field(default_factory=_not_computed)
     old_values: Floats = field(default_factory=_not_computed)
     returns: Floats = field(default_factory=_not_computed)
     prompt_cost: int = 0
     """The prompt's tokens that a forward pass spends on it."""
     sampled: Mask | None = None
-    """None where all its ids are."""
+    """Which of its ids the model wrote, if that isn't all of them."""
 
     @property
     def length(self) -> int:
@@ -108,9 +107,8 @@ class EpisodeTask(LanguageTask):
         results = self.learner.map(self._batch_of(episodes), compute)
         if episodes:
             ends = np.cumsum([episode.length for episode in episodes])
-            for episode, values in zip(
-                episodes, np.split(torch.cat(results).double().cpu().numpy(), ends), strict=False
-            ):
+            parts = np.split(torch.cat(results).double().cpu().numpy(), ends[:-1])
+            for episode, values in zip(episodes, parts, strict=True):
                 setattr(episode, name, values)
 
     def update(

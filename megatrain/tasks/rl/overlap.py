@@ -103,8 +103,7 @@ class Overlap:
             groups = self._servers.wait(own.groups)
         self._in_flight = {step: each for step, each in self._in_flight.items() if step > now}
         oldest = version_for(now + 1, max_lag)
-        if max_lag:
-            self._kept[now] = self._learner.copy_weights()
+        self._kept[now] = self._learner.copy_weights()
         self._kept = {version: each for version, each in self._kept.items() if version >= oldest}
         return own.order, groups, now - own.version
 

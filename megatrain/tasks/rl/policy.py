@@ -30,7 +30,7 @@ class Policy(EpisodeTask):
         return self._kl_in_reward or self.config.rl.epochs * self.config.rl.minibatches > 1
 
     def record_log_probs(self, episodes: list[Episode]) -> None:
-        """Collective, before the step's first update."""
+        """Collective. It runs before the step's first update."""
         temperature = self.config.rl.temperature
         if self._keeps_old:
             policy = FrozenModel.of(self.learner)
@@ -79,9 +79,8 @@ class Policy(EpisodeTask):
             reference_N = self.joined(batch, "reference_log_probs")
             parts["kl"] = kl_estimate(log_probs_N.detach(), reference_N).sum()
             if not self._kl_in_reward:
-                total = (
-                    total + self.config.rl.kl * (kl_loss(log_probs_N, old_N, reference_N) * weights_N).sum()
-                )
+                penalty = (kl_loss(log_probs_N, old_N, reference_N) * weights_N).sum()
+                total = total + self.config.rl.kl * penalty
         return {"loss": total} | parts
 
     def _surrogate(
@@ -95,10 +94,8 @@ class Policy(EpisodeTask):
             losses_N, clipped_N = clipped_policy_loss(log_ratios_N, advantages_N, *bounds)
             return (losses_N * weights_N).sum(), clipped_N.sum()
         lengths_S = to_device(batch.target_counts, log_ratios_N.device)
-        advantages_S, log_ratios_S = (
-            advantages_N[lengths_S.cumsum(0) - 1],
-            batch.sum_by_sequence(log_ratios_N),
-        )
+        advantages_S = advantages_N[lengths_S.cumsum(0) - 1]
+        log_ratios_S = batch.sum_by_sequence(log_ratios_N)
         if rl.algorithm == "gspo":  # The geometric mean of the tokens' ratios.
             log_ratios_S, weights_S = log_ratios_S / lengths_S, batch.sum_by_sequence(weights_N)
         else:  # RLOO takes a whole completion as one action.

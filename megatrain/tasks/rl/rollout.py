@@ -1,26 +1,30 @@
 """Sampling completions for a rank's prompts, and scoring them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain, compress, groupby
 from operator import add
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
 from megatrain.building.start import StartingModel
 from megatrain.config.rl import RlConfig
 from megatrain.config.schema import Config
+from megatrain.data.batch import Batch
 from megatrain.data.chat.rows import PromptRow
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import derive_seed
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.reply_text import opened_block, reply_text
+from megatrain.learning.task import GlobalBatch
 from megatrain.tasks.rl.advantages import Floats, has_signal, overlong_penalties
 from megatrain.tasks.rl.rewards.samples import Sample
 from megatrain.tasks.rl.rewards.weighted_sum import Rewards, RewardScores
 from megatrain.tasks.rl.tools.dialogue import Dialogue, Dialogues
+
+Prompts = GlobalBatch | Batch[Any]
 
 
 @dataclass(frozen=True)
@@ -72,43 +76,27 @@ class Order:
 
     requests: list[Request]
     rules: SamplingRules
-    rows: list[PromptRow]
-    origins: Sequence[str]
+    prompts: list[tuple[PromptRow, str]]
+    """Each completion's prompt, and that prompt's origin."""
     indices: list[int]
     group_size: int
     dialogues: list[Dialogue]
-    """One for each completion, in a run with tools."""
-
-
-class Prompts(Protocol):
-    """A rank's part of a batch."""
-
-    @property
-    def rows(self) -> list[PromptRow]: ...
-    @property
-    def origins(self) -> Sequence[str]: ...
-    @property
-    def indices(self) -> list[int]: ...
+    """Each completion's episode, in a run with tools."""
 
 
 class Rollouts:
-    """It turns prompts into requests, and the sampler's answers into a rollout. Its methods are collective.
+    """The way from prompts to requests, and from the sampler's answers to a rollout. It is collective.
 
     Ranks that split a model share out their prompts, and each gets the whole rollout. So a tool or a reward
     runs once for a completion, and needn't be deterministic.
     """
 
     def __init__(
-        self,
-        config: Config,
-        start: StartingModel,
-        rewards: Rewards,
-        dialogues: Dialogues | None,
-        mesh: Mesh,
+        self, config: Config, start: StartingModel, rewards: Rewards, dialogues: Dialogues | None, mesh: Mesh
     ) -> None:
         self._seed, self._rl, self._tokenizer = config.seed, config.rl, start.tokenizer
-        self._rewards, self._dialogues, self._world = rewards, dialogues, mesh.world
-        self._replica = mesh.replica
+        self._rewards, self._dialogues = rewards, dialogues
+        self._world, self._replica = mesh.world, mesh.replica
         rl, stop_ids = config.rl, tuple(start.stop_token_ids)
         self._rules = SamplingRules(rl.max_new_tokens, stop_ids, rl.temperature, rl.top_k, rl.top_p)
 
@@ -121,46 +109,42 @@ class Rollouts:
         return self._order(prompts, seeds, self._rules, len(members))
 
     def for_evaluation(self, prompts: Prompts) -> Order:
-        """One completion each, with the same randomness at every step."""
+        """Each prompt gets one completion, with the same randomness at every step."""
         seeds = [[derive_seed(self._seed, "evaluation", *row.input_ids.tolist())] for row in prompts.rows]
         return self._order(prompts, seeds, replace(self._rules, temperature=self._rl.eval_temperature), 1)
 
     def score(self, order: Order, groups: list[list[Completion]], steps_done: int) -> Rollout:
+        pairs = zip(order.prompts, chain.from_iterable(groups), strict=True)
+        samples = [self._sample(*prompt, completion) for prompt, completion in pairs]
         if self._dialogues:
             with self._world.together():
-                samples = self._dialogues.samples(order.dialogues, list(chain.from_iterable(groups)))
-        else:
-            prompts = zip(order.rows, order.origins, groups, strict=True)
-            samples = [sample for each in prompts for sample in self._samples(*each)]
+                samples = self._dialogues.with_tool_use(order.dialogues, samples)
         scores = self._rewards.score(samples, steps_done)
         if self._dialogues:
-            self._dialogues.release(order.dialogues)
-        # An environment has done its work, and may not be able to leave its process.
-        samples = [
-            replace(each, tools=each.tools and replace(each.tools, environment=None)) for each in samples
-        ]
-        return reduce(
-            add, self._replica.gather_objects(Rollout(samples, scores, order.indices, order.group_size))
-        )
+            samples = self._dialogues.release(order.dialogues, samples)
+        own = Rollout(samples, scores, order.indices, order.group_size)
+        return reduce(add, self._replica.gather_objects(own))
 
     def _order(self, prompts: Prompts, seeds: list[list[int]], rules: SamplingRules, size: int) -> Order:
         share = self._replica.share_of(len(prompts.rows))
-        rows, origins, seeds, dialogues = prompts.rows[share], prompts.origins[share], seeds[share], []
-        requests = [Request(row.input_ids, own) for row, own in zip(rows, seeds, strict=True)]
-        if self._dialogues:
-            with self._world.together():
-                groups = self._dialogues.begin(rows, origins, size)
-            dialogues, requests = list(chain.from_iterable(groups)), []
-            for group, own in zip(groups, seeds, strict=True):
-                pairs = zip(group, own, strict=True)
-                for _, alike in groupby(pairs, key=lambda pair: pair[0].row.input_ids.tobytes()):
-                    members, their_seeds = zip(*alike, strict=True)
-                    partners = [partial(self._dialogues.answer, member) for member in members]
-                    requests.append(Request(members[0].row.input_ids, their_seeds, partners))
-        return Order(requests, rules, rows, origins, prompts.indices[share], size, dialogues)
+        seeds, indices = seeds[share], prompts.indices[share]
+        own = list(zip(prompts.rows[share], prompts.origins[share], strict=True))
+        repeated = [prompt for prompt in own for _ in range(size)]
+        if not self._dialogues:
+            requests = [Request(row.input_ids, each) for (row, _), each in zip(own, seeds, strict=True)]
+            return Order(requests, rules, repeated, indices, size, [])
+        with self._world.together():
+            dialogues, requests = self._dialogues.begin(repeated), []
+        for number, group_seeds in enumerate(seeds):
+            pairs = zip(dialogues[number * size : (number + 1) * size], group_seeds, strict=True)
+            # An environment may give the episodes of one record different prompts.
+            for _, alike in groupby(pairs, key=lambda pair: pair[0].row.input_ids.tobytes()):
+                members, their_seeds = zip(*alike, strict=True)
+                partners = [partial(self._dialogues.answer, member) for member in members]
+                requests.append(Request(members[0].row.input_ids, their_seeds, partners))
+        return Order(requests, rules, [(d.row, d.origin) for d in dialogues], indices, size, dialogues)
 
-    def _samples(self, row: PromptRow, origin: str, group: list[Completion]) -> Iterator[Sample]:
+    def _sample(self, row: PromptRow, origin: str, completion: Completion) -> Sample:
         opened = opened_block(self._tokenizer, row.input_ids, row.last_text)
-        for completion in group:
-            text = reply_text(self._tokenizer, completion, row.input_ids if opened else None)
-            yield Sample(row, origin, completion, opened + text)
+        text = reply_text(self._tokenizer, completion, row.input_ids if opened else None)
+        return Sample(row, origin, completion, opened + text)

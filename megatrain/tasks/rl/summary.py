@@ -34,24 +34,16 @@ def rollout_sums(rollout: Rollout, ranks: Ranks) -> dict[str, float]:
 
 
 def example_completions(rollout: Rollout, count: int, ranks: Ranks) -> list[dict[str, Any]]:
-    """Collective. The first of the global batch, one for each prompt before any second one."""
+    """Collective. The global batch's first completions, one for each prompt before any second one."""
     scores, examples = rollout.scores, []
     places = [(position % rollout.group_size, index) for position, (index, _) in enumerate(rollout.indexed())]
+    rewards = {"reward": scores.total} | {f"reward/{name}": each for name, each in scores.by_name.items()}
+    extras = {key: each for key, each in scores.logged.extras.items() if len(each) == len(places)}
     for position in sorted(range(len(places)), key=places.__getitem__)[:count]:
         sample = rollout.samples[position]
-        rewards = {"reward": scores.total} | {f"reward/{name}": each for name, each in scores.by_name.items()}
-        record: dict[str, Any] = {
-            "row": sample.origin,
-            "prompt": sample.prompt_text,
-            "completion": sample.text,
-        }
-        record |= {key: None if np.isnan(each[position]) else each[position] for key, each in rewards.items()}
-        extras = {key: each for key, each in scores.logged.extras.items() if len(each) == len(places)}
-        examples.append(
-            [
-                places[position],
-                record | {f"logged/{key}": str(each[position]) for key, each in extras.items()},
-            ]
-        )
+        texts = {"row": sample.origin, "prompt": sample.prompt_text, "completion": sample.text}
+        figures = {key: None if np.isnan(each[position]) else each[position] for key, each in rewards.items()}
+        logged = {f"logged/{key}": str(each[position]) for key, each in extras.items()}
+        examples.append([places[position], texts | figures | logged])
     everyone = sorted((each for part in ranks.gather(examples) for each in part), key=lambda each: each[0])
     return [record for _, record in everyone[:count]]

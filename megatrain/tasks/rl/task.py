@@ -2,11 +2,11 @@
 
 import logging
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,6 @@ from megatrain.tasks.rl.tools.dialogue import Dialogues
 logger = logging.getLogger(__name__)
 
 _VALUE_MODEL = "rl.ppo.value_model"
-
-
 _PROBE_TEXT = "Here is a short question to answer: what is 12 + 30?"
 
 
@@ -57,12 +55,9 @@ class Rl(Policy):
     def configure_run(self, config: Config) -> None:
         _check(config)
         super().configure_run(config)
-        self.encoder, self._value = self.start.encoder(self._longest_prompt()), self._value_model()
-        self._dialogues = (
-            Dialogues(config, self.start, self.encoder, self._longest_prompt())
-            if config.rl.uses_tools
-            else None
-        )
+        room = self._longest_prompt()
+        self.encoder, self._value = self.start.encoder(room), self._value_model()
+        self._dialogues = Dialogues(config, self.start, self.encoder, room) if config.rl.uses_tools else None
         self._rewards = Rewards(config, bool(self._dialogues and self._dialogues.toolbox.has_rewards))
 
     @property
@@ -114,9 +109,8 @@ class Rl(Policy):
 
     def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
         """The loss is minus the reward, so that the best checkpoint is the one with the highest."""
-        sums = rollout_sums(
-            self._roll_out(self._rollouts.for_evaluation(batch), batch.step), self.runtime.mesh.data
-        )
+        rollout = self._roll_out(self._rollouts.for_evaluation(batch), batch.step)
+        sums = rollout_sums(rollout, self.runtime.mesh.data)
         # The estimate needs samples, not the likeliest tokens.
         del sums["entropy"], sums[count_of("entropy")]
         loss = {"loss": -sums["reward"], count_of("loss"): sums[count_of("reward")]}
@@ -135,20 +129,18 @@ class Rl(Policy):
             return "from the policy"
         self._origins.enter(_VALUE_MODEL, value.source)
         value.source = self._origins.keep(_VALUE_MODEL, value.source, "value_base")
-        frozen = (
-            f" with frozen weights {value.source.record()['fingerprint']}" if self.config.lora.rank else ""
-        )
-        return f"a {value.architecture.model_type} model{frozen}"
+        described = f"a {value.architecture.model_type} model"
+        if self.config.lora.rank:
+            described += f" with frozen weights {value.source.record()['fingerprint']}"
+        return described
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         config, learners = self.config, super().build_learners(runtime)
         self.learner = learners[""]
         self._algorithm: Grpo | Ppo = Grpo(self, config.rl)
         if value := self._value:
-            value_lr = config.rl.ppo.value_lr
-            learners["value/"] = value.learner = runtime.learner(
-                value, value_lr / config.optim.lr if value_lr else 1.0
-            )
+            lr_scale = config.rl.ppo.value_lr / config.optim.lr if config.rl.ppo.value_lr else 1.0
+            learners["value/"] = value.learner = runtime.learner(value, lr_scale)
             self._algorithm = Ppo(self, value, runtime)
         self._rewards.start(runtime)
         self._rollouts = Rollouts(config, self.start, self._rewards, self._dialogues, runtime.mesh)
@@ -203,9 +195,8 @@ class Rl(Policy):
             return self._rollouts.score(order, groups, step - 1), lag
         rollout = self._roll_out(self._rollouts.for_training(batch, step), step - 1)
         for _ in range(self.config.rl.resample):
-            if sum(ranks.gather(len(rollout.with_signal()))) >= batch.weight or not (
-                more := batch.take_more()
-            ):
+            has_enough = sum(ranks.gather(len(rollout.with_signal()))) >= batch.weight
+            if has_enough or not (more := batch.take_more()):
                 break
             rollout += self._roll_out(self._rollouts.for_training(more, step), step - 1)
         return rollout, 0
@@ -221,9 +212,8 @@ class Rl(Policy):
         if self.config.rl.algorithm != "ppo":
             return None
         path = self.config.rl.ppo.value_model
-        return ValueModel(
-            self.config, StartingModel.beside(self.start, path, _VALUE_MODEL) if path else self.start
-        )
+        start = StartingModel.beside(self.start, path, _VALUE_MODEL) if path else self.start
+        return ValueModel(self.config, start)
 
     def _longest_prompt(self) -> int:
         positions, new_tokens = self.start.position_limit, self.config.rl.max_new_tokens
@@ -238,12 +228,11 @@ class Rl(Policy):
         return min(self.config.data.seq_len, positions - reserved)
 
     def _minibatches(self, episodes: list[Episode], prompts: list[int], step: int) -> Iterator[list[Episode]]:
-        """Each epoch deals the global batch's prompts anew, whichever ranks hold them."""
+        """Each epoch shuffles the global batch's prompts into minibatches, whichever ranks hold them."""
         generator = np.random.default_rng(derive_seed(self.config.seed, "minibatches", step))
+        count = min(self.config.rl.minibatches, len(prompts) or 1)
         for _ in range(self.config.rl.epochs):
-            for part in np.array_split(
-                generator.permutation(prompts), min(self.config.rl.minibatches, len(prompts) or 1)
-            ):
+            for part in np.array_split(generator.permutation(prompts), count):
                 chosen = set(part.tolist())
                 yield [episode for episode in episodes if episode.prompt_index in chosen]
 
@@ -262,20 +251,11 @@ def _merged(results: list[StepResult]) -> StepResult:
     if not applied:
         return results[-1]
     names = dict.fromkeys(name for result in applied for name in result.metrics)
-    metrics = {
-        name: statistics.fmean(r.metrics[name] for r in applied if name in r.metrics) for name in names
-    }
-    if len(applied) < len(results):
-        metrics["updates_skipped"] = len(results) - len(applied)
-        logger.warning(
-            "%d of this step's %d updates weren't finite, and were skipped.",
-            len(results) - len(applied),
-            len(results),
-        )
-    loss, grad_norm = (
-        statistics.fmean(r.loss for r in applied),
-        statistics.fmean(r.grad_norm for r in applied),
-    )
+    metrics = {name: fmean(each.metrics[name] for each in applied if name in each.metrics) for name in names}
+    if skipped := len(results) - len(applied):
+        metrics["updates_skipped"] = skipped
+        logger.warning("%d of this step's %d updates weren't finite, so were skipped.", skipped, len(results))
+    loss, grad_norm = fmean(each.loss for each in applied), fmean(each.grad_norm for each in applied)
     return StepResult(loss, grad_norm, metrics=metrics)
 
 

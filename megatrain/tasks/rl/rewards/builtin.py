@@ -11,7 +11,7 @@ _MATH_CHECKER = MathChecker()
 
 
 def numeric_answer(completions: list[Any], column: str = "answer", **columns: Any) -> list[float | None]:
-    """1 where the completion's final number is the record's `column`; None if that is no plain number."""
+    """The reward is 1 where the final number is the record's `column`, or None if that is no number."""
     expected = [expected_number(answer) for answer in _answers(columns, column)]
     return [
         None if number is None else float(final_number(text_of(completion)) == number)
@@ -22,7 +22,7 @@ def numeric_answer(completions: list[Any], column: str = "answer", **columns: An
 def math_answer(
     completions: list[Any], column: str = "answer", limit_s: float = 3.0, **columns: Any
 ) -> list[float | None]:
-    """1 where `math_verify` finds the completion's answer equal to the record's, within `limit_s` of CPU."""
+    """The reward is 1 where `math_verify` finds the answer equal to the record's, in `limit_s` of CPU."""
     if not limit_s > 0:
         raise ValueError(f"options.limit_s must be above 0, not {limit_s}")
     return [
@@ -32,7 +32,7 @@ def math_answer(
 
 
 def matches_format(completions: list[Any], pattern: str = r"####\s*-?[\d.,]*\d\s*$") -> list[float | None]:
-    """1 where the regular expression is found in the completion; `.` matches line ends too."""
+    """The reward is 1 where the regular expression is found in the completion; `.` matches line ends too."""
     return [float(bool(re.search(pattern, text_of(completion), re.DOTALL))) for completion in completions]
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import inspect
 import itertools
-import math
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.trainer_callback import TrainerState
 
 from megatrain.errors import UserError
 from megatrain.io.user_code import explain_exception
-from megatrain.tasks.rl.rewards.samples import Sample
+from megatrain.tasks.rl.rewards.samples import Sample, as_reward
 from megatrain.tasks.rl.rewards.time_limit import TimeIsUp, time_limit
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -53,6 +53,7 @@ class _Fault(Exception):
 class RewardFunctions:
     def __init__(self, functions: Functions, timeout_s: float) -> None:
         self._functions, self._timeout_s = functions, timeout_s
+        self._late = f"didn't return within rl.reward_timeout ({timeout_s:g} s)"
         # One loop for the whole run, since clients and semaphores are bound to the loop that first used them.
         self._loop = asyncio.new_event_loop()
         weakref.finalize(self, self._loop.close)
@@ -69,41 +70,35 @@ class RewardFunctions:
     ) -> dict[str, list[float]]:
         results = {}
         for name, function in functions.items():
-            try:
-                with time_limit(self._timeout_s):
-                    results[name] = function(**context.keywords(samples))
-            except (Exception, SystemExit, TimeIsUp) as error:
-                raise _Fault(name, self._cause(error)) from None
+            with self._blamed_on(name), time_limit(self._timeout_s):
+                results[name] = function(**context.keywords(samples))
         waiting = {name: result for name, result in results.items() if inspect.isawaitable(result)}
         results |= self._await_all(waiting) if waiting else {}
         return {name: _as_rewards(name, result, len(samples)) for name, result in results.items()}
 
     def _await_all(self, waiting: dict[str, Awaitable[Any]]) -> dict[str, Any]:
         tasks = {name: self._loop.create_task(self._guarded(name, each)) for name, each in waiting.items()}
-        try:
-            with time_limit(self._timeout_s):
-                self._loop.run_until_complete(
-                    asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
-                )
-        except TimeIsUp:
-            pass
+        with suppress(TimeIsUp), time_limit(self._timeout_s):
+            self._loop.run_until_complete(asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION))
         unfinished = [name for name, task in tasks.items() if task.cancel()]
         self._loop.run_until_complete(asyncio.sleep(0))  # Lets the cancelled ones end.
         results = {name: task.result() for name, task in tasks.items() if name not in unfinished}
         if unfinished:
-            raise _Fault(unfinished[0], self._cause(TimeIsUp()))
+            raise _Fault(unfinished[0], self._late)
         return results
 
     async def _guarded(self, name: str, awaitable: Awaitable[Any]) -> Any:
-        try:
+        with self._blamed_on(name):
             return await awaitable
-        except (Exception, SystemExit, TimeIsUp) as error:
-            raise _Fault(name, self._cause(error)) from None
 
-    def _cause(self, error: BaseException) -> str:
-        if isinstance(error, TimeIsUp):
-            return f"didn't return within rl.reward_timeout ({self._timeout_s:g} s)"
-        return f"raised {explain_exception(error)}"
+    @contextmanager
+    def _blamed_on(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except TimeIsUp:
+            raise _Fault(name, self._late) from None
+        except (Exception, SystemExit) as error:
+            raise _Fault(name, f"raised {explain_exception(error)}") from None
 
     def _locate(self, fault: _Fault, samples: Sequence[Sample], context: Context) -> str:
         """A function sees many prompts at once, so it is given one at a time to find the one that fails."""
@@ -130,15 +125,9 @@ def _as_rewards(name: str, result: Any, count: int) -> list[float]:
         raise _Fault(name, f"returned a {type(result).__name__} and not a list")
     if len(values) != count:
         raise _Fault(name, f"returned {len(values)} rewards for {count} completions")
-    return [_as_reward(name, value) for value in values]
-
-
-def _as_reward(name: str, value: Any) -> float:
-    if value is None:
-        return math.nan
-    try:
-        if not isinstance(value, str | bytes) and not math.isinf(reward := float(value)):
-            return reward
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
-    raise _Fault(name, f"returned {value!r:.100} as a reward")
+    rewards = []
+    for value in values:
+        if (reward := as_reward(value)) is None:
+            raise _Fault(name, f"returned {value!r:.100} as a reward")
+        rewards.append(reward)
+    return rewards

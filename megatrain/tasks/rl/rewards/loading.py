@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,19 +27,16 @@ def _find(reference: str) -> Callable[..., Any]:
 
 
 def _with_options(function: Callable[..., Any], reward: RewardConfig) -> Callable[..., Any]:
-    """Callable with every keyword; those that the function has no place for are dropped."""
+    """The result takes every keyword, and drops those that the function has no place for."""
     signature = inspect.signature(function)
     # The built-in ones take any keyword as a column, which would hide a misspelt option.
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     unknown = sorted(reward.options.keys() - signature.parameters.keys())
     if unknown and (reward.function in BUILT_IN or not takes_any):
         raise UserError(f"rl.reward: {reward.function} has no option {unknown[0]!r}; it takes {signature}")
-    return partial(_call, function, reward.options, None if takes_any else set(signature.parameters))
 
+    def call(**keywords: Any) -> Any:
+        given = keywords | reward.options
+        return function(**{key: given[key] for key in given if takes_any or key in signature.parameters})
 
-def _call(
-    function: Callable[..., Any], options: dict[str, Any], names: set[str] | None, /, **keywords: Any
-) -> Any:
-    return function(
-        **{key: value for key, value in (keywords | options).items() if names is None or key in names}
-    )
+    return call

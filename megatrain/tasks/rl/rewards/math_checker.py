@@ -25,7 +25,7 @@ class MathChecker:
         atexit.register(self._stop)
 
     def check(self, answer: Any, reply: str, limit_s: float) -> float | None:
-        """1 or 0; None if the record has no answer that can be read."""
+        """The verdict is 1 or 0, or None if the record has no answer that can be read."""
         text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
         if answer is None or text.strip() in ("", "NaN"):
             return None
@@ -41,13 +41,12 @@ class MathChecker:
         return 0.0
 
     def _ask(self, request: list[Any]) -> str:
-        is_new = self._worker is None
         if self._worker is None:
             command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
             self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert self._worker.stdin and self._worker.stdout
-        if is_new and not self._worker.stdout.readline():
-            raise RuntimeError("math_verify didn't start; its error is above")
+            if not (self._worker.stdout and self._worker.stdout.readline()):
+                raise RuntimeError("math_verify didn't start; its error is above")
+        assert self._worker.stdout
         print(json.dumps(request), file=self._worker.stdin, flush=True)
         return self._worker.stdout.readline()
 

@@ -35,9 +35,8 @@ def main() -> None:
 
     verdicts, sys.stdout = sys.stdout, sys.stderr
     logging.disable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # After Ctrl-C the run still ends its step.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # The run still ends its step after these.
+        signal.signal(stop, signal.SIG_IGN)
     refuse_code()
     parse(r"\boxed{\frac{\sqrt{2}}{2}}")  # The parser's start-up is no reply's fault.
     if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:

@@ -67,7 +67,7 @@ class RewardModel:
         ).engine
 
     def score(self, samples: Sequence[Sample]) -> list[float]:
-        """Collective. NaN for a conversation that the model's template refuses."""
+        """Collective. A conversation that the model's template refuses gets NaN."""
         encoded = {index: inputs for index, sample in enumerate(samples) if (inputs := self._encode(sample))}
         order = sorted(encoded, key=lambda index: len(encoded[index]["input_ids"]))
         parts = self._limits.split([len(encoded[index]["input_ids"]) for index in order])
@@ -77,12 +77,9 @@ class RewardModel:
         )
         (most,) = max(self._mesh.world.gather_integers([len(batches)]))
         rewards = np.full(len(samples), math.nan)
-        for batch in batches:
-            rewards[batch] = self._engine.infer(
-                partial(self._forward, [encoded[index] for index in batch])
-            ).tolist()
-        for _ in range(most - len(batches)):
-            self._engine.infer(partial(self._forward, [_FILLER]))
+        for batch in batches + [[]] * (most - len(batches)):
+            scores = self._engine.infer(partial(self._forward, [encoded[i] for i in batch] or [_FILLER]))
+            rewards[batch] = scores.tolist()[: len(batch)]
         return np.where(np.isfinite(rewards), rewards, math.nan).tolist()
 
     def _encode(self, sample: Sample) -> Inputs | None:

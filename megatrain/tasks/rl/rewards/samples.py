@@ -1,5 +1,7 @@
-"""What rewards are given."""
+"""What rewards are given, and what they may return."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,7 @@ class ToolUse:
     errors: int
     environment: Any
     reward: float
-    """The environment's own; NaN without one."""
+    """The environment's own reward, or NaN."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,12 @@ class Sample:
     def describe_prompt(self) -> str:
         shortened = self.prompt_text if len(self.prompt_text) <= 200 else self.prompt_text[:200] + "..."
         return f"the prompt at {self.origin}, {shortened!r}"
+
+
+def as_reward(value: Any) -> float | None:
+    """A missing reward becomes NaN. What is no finite number becomes None."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, str | bytes):
+            number = math.nan if value is None else float(value)
+            return None if math.isinf(number) else number
+    return None

@@ -1,7 +1,6 @@
 """An episode with tools: the model's turns as messages, and the tokens that answer its calls."""
 
 import asyncio
-import math
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -18,14 +17,13 @@ from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion
 from megatrain.inference.reply_text import opened_block, reply_text
 from megatrain.kernels.packing import Ids
-from megatrain.tasks.rl.rewards.samples import Sample, ToolUse
+from megatrain.tasks.rl.rewards.samples import Sample, ToolUse, as_reward
 from megatrain.tasks.rl.tools.formats import ToolFormat, result_messages
 from megatrain.tasks.rl.tools.toolbox import Environment, Toolbox, failure
 
 T = TypeVar("T")
 
-_LONGEST_TOKEN = 256
-"""The length is in characters."""
+_LONGEST_TOKEN_CHARS = 256
 
 
 @dataclass
@@ -59,19 +57,13 @@ class Dialogues:
             record = record | {"prompt": [{"role": "user", "content": ""}]}
         return self._prompt(record | {"tools": self.toolbox.schemas(record)})
 
-    def begin(self, rows: Sequence[PromptRow], origins: Sequence[str], size: int) -> list[list[Dialogue]]:
-        """A group for each row."""
-        return _all(
-            _gathered([self._begin(*each) for _ in range(size)]) for each in zip(rows, origins, strict=True)
-        )
+    def begin(self, prompts: Sequence[tuple[PromptRow, str]]) -> list[Dialogue]:
+        return _all(self._begin(*each) for each in prompts)
 
     async def answer(self, dialogue: Dialogue, turn: Completion, room: int) -> Ids | None:
-        """The sampler's partner."""
-        opened = (
-            self._opened(dialogue)
-            if not dialogue.turns
-            else opened_block(self._tokenizer, dialogue.context, "")
-        )
+        """The sampler's partner, which runs a turn's calls and gives the ids of their results."""
+        written = "" if dialogue.turns else dialogue.row.last_text
+        opened = opened_block(self._tokenizer, dialogue.context, written)
         text = reply_text(self._tokenizer, turn, dialogue.context if opened else None)
         settings = _settings(dialogue.row)
         message, calls, results = {"role": "assistant", "content": opened + text}, [], []
@@ -96,15 +88,16 @@ class Dialogues:
         dialogue.is_cut_off = ids is None
         return ids
 
-    def samples(self, dialogues: list[Dialogue], completions: list[Completion]) -> list[Sample]:
+    def with_tool_use(self, dialogues: list[Dialogue], samples: list[Sample]) -> list[Sample]:
         rewards = _all(self.toolbox.reward(each.environment, each.origin) for each in dialogues)
-        return [self._sample(*each) for each in zip(dialogues, completions, rewards, strict=True)]
+        return [_with_tool_use(*each) for each in zip(dialogues, samples, rewards, strict=True)]
 
-    def release(self, dialogues: list[Dialogue]) -> None:
-        """It frees the dialogues' environments, once the rewards have seen them."""
+    def release(self, dialogues: list[Dialogue], samples: list[Sample]) -> list[Sample]:
+        """It frees the environments and takes them off the samples, since they can't leave the process."""
         for dialogue in dialogues:
             if dialogue.environment:
                 self.toolbox.release(dialogue.environment)
+        return [replace(each, tools=each.tools and replace(each.tools, environment=None)) for each in samples]
 
     def _prompt(self, record: Record) -> Encoded[PromptRow]:
         # The schemas are ours, not the record's, and `ToolFormat` has seen that the template names the tools.
@@ -129,7 +122,7 @@ class Dialogues:
         return Dialogue(row, origin, environment, row.input_ids, self._room - len(row.input_ids))
 
     def _tell(self, dialogue: Dialogue, settings: Conversation, results: list[Message]) -> Ids | None:
-        if sum(len(result["content"]) for result in results) > _LONGEST_TOKEN * dialogue.room:
+        if sum(len(result["content"]) for result in results) > _LONGEST_TOKEN_CHARS * dialogue.room:
             return None  # Tokenizing megabytes would hold up every other episode.
         try:
             ids = self._format.results(settings, results)
@@ -141,16 +134,14 @@ class Dialogues:
         dialogue.context, dialogue.room = ids, dialogue.room - len(ids)
         return ids
 
-    def _opened(self, dialogue: Dialogue) -> str:
-        return opened_block(self._tokenizer, dialogue.row.input_ids, dialogue.row.last_text)
 
-    def _sample(self, dialogue: Dialogue, completion: Completion, reward: Any) -> Sample:
-        opened = self._opened(dialogue)
-        text = opened + reply_text(self._tokenizer, completion, dialogue.row.input_ids if opened else None)
-        instance = dialogue.environment and dialogue.environment.instance
-        use = ToolUse(dialogue.messages, dialogue.turns, dialogue.errors, instance, _number(reward))
-        completion = replace(completion, truncated=completion.truncated or dialogue.is_cut_off)
-        return Sample(dialogue.row, dialogue.origin, completion, text, use)
+def _with_tool_use(dialogue: Dialogue, sample: Sample, reward: Any) -> Sample:
+    if (number := as_reward(reward)) is None:
+        raise UserError(f"rl.environment: get_reward() returned {reward!r:.100}; return a number or None")
+    instance = dialogue.environment and dialogue.environment.instance
+    use = ToolUse(dialogue.messages, dialogue.turns, dialogue.errors, instance, number)
+    completion = replace(sample.completion, truncated=sample.completion.truncated or dialogue.is_cut_off)
+    return replace(sample, completion=completion, tools=use)
 
 
 def _settings(row: PromptRow) -> Conversation:
@@ -158,20 +149,8 @@ def _settings(row: PromptRow) -> Conversation:
     return read_prompt(record | {"prompt": "-"})[0]
 
 
-def _number(reward: Any) -> float:
-    try:
-        if reward is None or not (isinstance(reward, str) or math.isinf(reward)):
-            return math.nan if reward is None else float(reward)
-    except TypeError:
-        pass
-    raise UserError(
-        f"rl.environment: get_reward() returned {reward!r:.100}, and must return a number or None"
-    )
-
-
-async def _gathered(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    return await asyncio.gather(*works)
-
-
 def _all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    return in_background(_gathered(works)).result()
+    async def gathered() -> list[T]:
+        return await asyncio.gather(*works)
+
+    return in_background(gathered()).result()

@@ -70,7 +70,7 @@ _COMMON_FORMATS = [
 
 
 class ToolFormat:
-    """Refuses, when built, a template whose calls can't be read back."""
+    """A template's form of calls and results. A template whose calls can't be read back is refused."""
 
     def __init__(self, tokenizer: Any, chat: ChatConfig, architecture: PreTrainedConfig) -> None:
         from transformers.cli.serving.utils import get_response_template  # Slow to import.
@@ -79,7 +79,7 @@ class ToolFormat:
         self._tokens, self._added = SpanTokenizer(tokenizer), tokenizer.get_added_vocab()
         try:
             self._parser, self._reads_stop = self._find_parser(get_response_template(tokenizer, architecture))
-            self.results(Conversation([], TOOLS), [_result(0, "look_up", "Result86")])
+            self.results(Conversation([], TOOLS), result_messages([("look_up", "Result86")]))
         except BadRecord as error:
             raise UserError(
                 f"rl.tools: {error}. Give the tokenizer a `response_template`, or run sft with "
@@ -95,14 +95,11 @@ class ToolFormat:
     def parse(self, opened: str, text: str, stop: str, tools: list[dict[str, Any]] | None) -> Message:
         """A turn as a message. `opened` is what the template wrote of it. Raises ValueError if malformed."""
         try:
-            message = parse_response(
-                opened + text + stop * self._reads_stop, self._parser, prefix="", tools=[*(tools or [])]
-            )
-            for call in message.get("tool_calls", []):
-                function = call["function"]
-                if not isinstance(function["name"], str) or not isinstance(
-                    function.setdefault("arguments", {}), dict
-                ):
+            turn = opened + text + stop * self._reads_stop
+            message = parse_response(turn, self._parser, prefix="", tools=[*(tools or [])])
+            for function in (call["function"] for call in message.get("tool_calls", [])):
+                name, arguments = function["name"], function.setdefault("arguments", {})
+                if not (isinstance(name, str) and isinstance(arguments, dict)):
                     raise TypeError
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError("a call needs a name, and its arguments as an object") from None
@@ -118,13 +115,10 @@ class ToolFormat:
         return self._tokens.encode(text[self._end_of_call(text).start() :])[0][1:]
 
     def _find_parser(self, own: dict[str, Any] | None) -> tuple[Any, bool]:
-        """The one that best reads back the template's calls, and whether it needs the stop token."""
+        """The parser that best reads back the template's calls, and whether it needs the stop token."""
         if not self._formatter.layout.writes_tool_calls:
             raise BadRecord("the chat template doesn't write tool calls")
-        candidates = [
-            *((each, True) for each in _untrimmed(own)),
-            *((each, False) for each in _COMMON_FORMATS),
-        ]
+        candidates = [(each, True) for each in _untrimmed(own)] + [(each, False) for each in _COMMON_FORMATS]
         header = self._formatter.layout.openings["user"].header
         for argument in _TRIED_ARGUMENTS:
             call = _call(0, "look_up", {"key": argument, "count": 2})
@@ -162,12 +156,11 @@ def _untrimmed(own: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def result_messages(results: list[tuple[str, str]]) -> list[Message]:
-    return [_result(index, name, content) for index, (name, content) in enumerate(results)]
+    return [
+        {"role": "tool", "name": name, "tool_call_id": f"call{index:05d}", "content": content}
+        for index, (name, content) in enumerate(results)
+    ]
 
 
 def _call(index: int, name: str, arguments: Any) -> Message:
     return {"id": f"call{index:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _result(index: int, name: str, content: str) -> Message:
-    return {"role": "tool", "name": name, "tool_call_id": f"call{index:05d}", "content": content}

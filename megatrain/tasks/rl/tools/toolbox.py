@@ -22,6 +22,9 @@ from megatrain.io.user_code import explain_exception, import_function, import_ob
 logger = logging.getLogger(__name__)
 
 _NO_TOOLS = ("reset", "get_reward")
+Schemas = list[dict[str, Any]]
+Result = tuple[str, str, bool]
+"""A call's name, its result and whether it failed."""
 Outcome = tuple[Any, BaseException | None]
 """What a function returned, or what it raised."""
 
@@ -63,7 +66,7 @@ async def _awaited(awaitable: Awaitable[Any]) -> Outcome:
 
 @dataclass
 class Environment:
-    """It is made and used on one thread, as a database connection must be."""
+    """An environment is made and used on one thread, as a database connection must be."""
 
     kind: str | None
     worker: Worker = field(default_factory=Worker)
@@ -83,9 +86,9 @@ class Toolbox:
         self._factories = _factories(config.environment) if config.environment else {}
         self._idle: dict[str | None, list[Environment]] = {kind: [] for kind in self._factories}
         self._warned: set[str] = set()
-        self._schemas: dict[str | None, list[dict[str, Any]]] = (
-            {} if self._factories else {None: _schemas(self._functions)}
-        )
+        self._schemas: dict[str | None, Schemas] = {}
+        if not self._factories:
+            self._schemas[None] = _schemas(self._functions)
         self.has_rewards = False
         for kind in self._factories:
             environment = in_background(self._make(kind)).result()
@@ -93,7 +96,7 @@ class Toolbox:
             self.has_rewards |= hasattr(environment.instance, "get_reward")
             self.release(environment)
 
-    def schemas(self, record: Record) -> list[dict[str, Any]]:
+    def schemas(self, record: Record) -> Schemas:
         kind = self._kind(record)
         if not isinstance(kind, str | None) or kind not in self._schemas:
             raise BadRecord(f"`environment` must be one of {list(self._schemas)}, not {kind!r:.80}")
@@ -107,14 +110,14 @@ class Toolbox:
         environment = self._idle[kind].pop() if self._idle[kind] else await self._make(kind)
         fields = {key: value for key, value in record.items() if kind is None or key != "environment"}
         reset = partial(environment.instance.reset, **fields)
-        observation = await self._need(environment, reset, f"reset() for {origin}", self._reward_timeout_s)
+        observation = await self._need(environment, reset, f"reset() for {origin}")
         return environment, "" if observation is None else _text(observation)
 
     async def reward(self, environment: Environment | None, origin: str) -> Any:
         if environment is None or not hasattr(environment.instance, "get_reward"):
             return None
         function = environment.instance.get_reward
-        return await self._need(environment, function, f"get_reward() for {origin}", self._reward_timeout_s)
+        return await self._need(environment, function, f"get_reward() for {origin}")
 
     def release(self, environment: Environment) -> None:
         if environment.has_hung:
@@ -122,20 +125,17 @@ class Toolbox:
         else:
             self._idle[environment.kind].append(environment)
 
-    async def call(
-        self, calls: list[dict[str, Any]], environment: Environment | None
-    ) -> list[tuple[str, str, bool]]:
-        """Each call's name, result and whether it failed. Only an environment's run in order."""
+    async def call(self, calls: list[dict[str, Any]], environment: Environment | None) -> list[Result]:
+        """The calls run at the same time, except that an environment's run in order."""
         deadline, in_order = asyncio.get_running_loop().time() + self._timeout_s, asyncio.Lock()
         functions = {function.__name__: function for function in self._functions}
         methods = environment.methods if environment else {}
 
-        async def one(name: str, arguments: dict[str, Any]) -> tuple[str, str, bool]:
+        async def one(name: str, arguments: dict[str, Any]) -> Result:
             if environment and name in methods:
                 async with in_order:
-                    result, error = await self._run(
-                        environment, partial(methods[name], **arguments), deadline
-                    )
+                    call = partial(methods[name], **arguments)
+                    result, error = await self._run(environment, call, deadline)
             elif name in functions:
                 alone = Environment(None)
                 result, error = await self._run(alone, partial(functions[name], **arguments), deadline)
@@ -149,11 +149,8 @@ class Toolbox:
                     error = caught
             if name not in self._warned:
                 self._warned.add(name)
-                logger.warning(
-                    "The tool %s raised %s. The model is told; see tool_errors.",
-                    name,
-                    explain_exception(error),
-                )
+                cause = explain_exception(error)
+                logger.warning("The tool %s raised %s. The model is told; see tool_errors.", name, cause)
             return failure(str(error) or type(error).__name__, name)
 
         return await asyncio.gather(*(one(call["name"], call["arguments"]) for call in calls))
@@ -163,19 +160,16 @@ class Toolbox:
 
     async def _make(self, kind: str | None) -> Environment:
         environment = Environment(kind)
-        environment.instance = await self._need(
-            environment, self._factories[kind], "making one", self._reward_timeout_s
-        )
+        environment.instance = await self._need(environment, self._factories[kind], "making one")
         if not callable(getattr(environment.instance, "reset", None)):
             raise UserError(
                 f"rl.environment: {type(environment.instance).__name__} has no method reset(); add one"
             )
         return environment
 
-    async def _need(
-        self, environment: Environment, function: Callable[[], Any], what: str, limit_s: float
-    ) -> Any:
-        result, error = await self._run(environment, function, asyncio.get_running_loop().time() + limit_s)
+    async def _need(self, environment: Environment, function: Callable[[], Any], what: str) -> Any:
+        deadline = asyncio.get_running_loop().time() + self._reward_timeout_s
+        result, error = await self._run(environment, function, deadline)
         if error is not None:
             raise UserError(f"rl.environment: {what} raised {explain_exception(error)}")
         return result
@@ -191,7 +185,7 @@ class Toolbox:
         return None, TimeoutError("no answer within the time limit")
 
 
-def failure(cause: str, name: str = "unknown") -> tuple[str, str, bool]:
+def failure(cause: str, name: str = "unknown") -> Result:
     return name, str({"error": cause}), True
 
 
@@ -205,7 +199,7 @@ def _factories(reference: str) -> dict[str | None, Callable[[], Any]]:
     return factories
 
 
-def _schemas(functions: list[Callable[..., Any]]) -> list[dict[str, Any]]:
+def _schemas(functions: list[Callable[..., Any]]) -> Schemas:
     schemas = {}
     for function in functions:
         try:
