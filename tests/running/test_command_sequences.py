@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from safetensors.torch import load_file
+from tqdm import tqdm
 
 import megatrain
 from megatrain.checkpoint.reader import Checkpoint
@@ -211,6 +213,7 @@ class Evening(RuleBasedStateMachine):
 
 
 def spend_evenings(assets, folder, first_seed, evenings, commands):
+    tqdm.set_lock(threading.RLock())  # Its own is shared with a fork, which may be killed while it holds it.
     plan = settings(
         max_examples=evenings,
         stateful_step_count=commands,
