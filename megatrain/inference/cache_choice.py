@@ -130,7 +130,8 @@ def _last_token(kind: type[KvCache], load: Load, scoring: Scoring) -> Kernel:
                 cache.begin_token()
                 cache.fix_shapes(0)
                 attend()
-            ready.append(CAPTURES[device.type](attend) if device.type in CAPTURES else attend)
+            # A CUDA graph holds only addresses, so `attend` is kept for the tensors that it refers to.
+            ready.extend([CAPTURES[device.type](attend), attend] if device.type in CAPTURES else [attend])
         return ready[0]()
 
     return kernel

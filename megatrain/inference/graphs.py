@@ -20,7 +20,10 @@ def can_capture(model: nn.Module, device: torch.device) -> bool:
 
 
 def captured(forward: Forward, model: nn.Module, device: torch.device) -> tuple[Tensor, Forward | None]:
-    """The result of `forward`, and a replay that gave the same. A second run must change nothing."""
+    """Returns the result of `forward`, and a replay that gave the same.
+
+    A second run must change nothing, and the caller must keep alive all that `forward` reads.
+    """
     expected = forward()
     try:
         replay = CAPTURES[device.type](forward)

@@ -1,5 +1,7 @@
 """The paged KV cache on a CPU, with its one CUDA kernel played by the formula that PyTorch documents."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -90,6 +92,13 @@ def test_the_check_passes_both_caches_and_fails_a_kernel_that_leaves_a_row_unwri
         paged_cache, "varlen_attn", lambda *a, **k: flash(*a, **k).index_fill(0, torch.tensor(1), 0)
     )
     assert "differs" in problem("paged")
+
+
+def test_a_timed_cuda_graph_still_has_the_cache_that_it_reads(monkeypatch):
+    monkeypatch.setitem(cache_choice.CAPTURES, "cpu", weakref.proxy)  # Like a graph, it keeps nothing alive.
+    trial = Trial(decoding_operation(CPU, torch.float32, AttentionShape(4, 2, 16, None, 8)), CPU)
+    assert trial.check("matmuls").problem is None
+    assert trial.time(["matmuls"])["matmuls"] > 0
 
 
 def test_a_cpu_decodes_by_matmuls_and_refuses_the_paged_kernel():
