@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +42,10 @@ class FsdpEngine(Updates):
         shapes = spec.shapes
         self._piece_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
+        hooks = {name: p._backward_hooks for name, p in self.module.named_parameters() if p._backward_hooks}
         self._shard(spec)
+        for wrapped in self._units if hooks else ():
+            wrapped.register_forward_pre_hook(partial(_restore_gradient_hooks, self.module, hooks))
         run_backward_through(spec.blocks)
         for owner, name in scalars:
             _show_as_scalar(owner, name)
@@ -187,6 +191,14 @@ class FsdpEngine(Updates):
             for name, each in self._parameters.items()
         )
         return joined(pieces, self._placements, self.mesh, dtype)
+
+
+def _restore_gradient_hooks(module: nn.Module, waiting: dict[str, Any], *_: Any) -> None:
+    """FSDP computes with parameters of its own, which exist from their first all-gather on."""
+    for name, parameter in module.named_parameters() if waiting else ():
+        if parameter.requires_grad and not isinstance(parameter, DTensor):
+            for hook in waiting.pop(name, {}).values():
+                parameter.register_hook(hook)
 
 
 def _scalar_slots(module: nn.Module) -> list[Slot]:

@@ -85,8 +85,11 @@ class _HugeOnMeta(TorchFunctionMode):
 
 
 def set_storage(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """Give a parameter other memory, on any device, keeping its identity and so its ties."""
+    """Give a parameter other memory, on any device, keeping its identity, ties and gradient hooks."""
+    hooks = parameter._backward_hooks
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+    if hooks:  # Autograd's own list of them left with the old memory.
+        parameter._backward_hooks = hooks
 
 
 def stored_as(parameter: torch.Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -78,10 +78,10 @@ def whole(shards, ranks):
     return tensors
 
 
-def follow_script(settings, script):
+def follow_script(settings, script, task=Squares):
     """Each entry is a batch and the reason to skip it, if any."""
     mesh = join_mesh("cpu")
-    learner = Runtime.of(build_config(nest(OPTIM | settings)), mesh).learner(Squares())
+    learner = Runtime.of(build_config(nest(OPTIM | settings)), mesh).learner(task())
     engine = learner.engine
     results, scales = [], []
     for batch, reason in script:
@@ -130,3 +130,27 @@ def test_modules_that_only_some_batches_use_get_the_plain_update():
     for name, [(results, _, weights, _, _)] in outcomes.items():
         assert relative_error(weights, plain.weights, plain.start) < 1e-4, name
         assert [result.grad_norm for result in results] == pytest.approx(plain.grad_norms, rel=1e-5), name
+
+
+MASKED = ("table.weight", "blocks.1.always.weight")
+
+
+class Masking(Squares):
+    def model(self):
+        network = plain_network()
+        for name in MASKED:
+            network.get_parameter(name).register_hook(lambda grad: grad * (torch.arange(5) > 1))
+        return network
+
+
+def moments_under_masks():
+    script = [(BATCHES[0], None)] * 2
+    layouts = FSDP, ZERO[1], ZERO[3]
+    return [follow_script(each | {"precision": "amp_bf16"}, script, Masking)[3] for each in layouts]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_hook_on_a_parameters_gradient_runs_on_every_engine(ranks):
+    for moments in run_on_ranks(ranks, moments_under_masks)[0]:
+        for name in MASKED:
+            assert moments[f"exp_avg/{name}"].any(0).tolist() == [False, False, True, True, True], name
