@@ -2,10 +2,10 @@
 
 import logging
 import math
-import os
-import shutil
+import sysconfig
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from megatrain.data.loaders import stored_bytes
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import create_engine
 from megatrain.errors import UserError
+from megatrain.kernels.cpu.build import has_compiler
 from megatrain.models import lora
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import choose_float8, use_float8
@@ -156,14 +157,17 @@ def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelS
 def compiles(spec: ModelSpec, setup: Setup) -> bool:
     """`compile: auto` goes by the whole run and not by what is left, so a resume computes the same way."""
     config, device = setup.config, setup.mesh.device.type
-    has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
-    if config.compile is True and device == "cpu" and not has_compiler:
+    has_tools = has_compiler() and Path(sysconfig.get_path("include"), "Python.h").exists()
+    # Compiled runs make collective calls of their own, so one host without the tools decides for all.
+    can_compile = not setup.has_values or all(setup.mesh.world.gather(has_tools))
+    if config.compile is True and device == "cpu" and not can_compile:
         raise UserError(
-            "compile: compiling for the CPU needs g++ (or CXX); install it, or set compile: false"
+            "compile: compiling for the CPU needs g++ (or CXX) and Python's headers on every host; "
+            "install them, or set compile: false"
         )
     if config.compile != "auto":
         return bool(config.compile)
-    if not has_compiler or setup.folder is None:
+    if not can_compile or setup.folder is None:
         return False
     flops = 6 * sum(map(math.prod, spec.shapes.values())) * _planned_tokens(config)
     return flops / setup.mesh.world.size > _FLOPS_WORTH_COMPILING[device]

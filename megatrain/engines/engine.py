@@ -52,7 +52,8 @@ class EngineSettings:
         """Whether the engine leaves it to the optimizer to write the 16-bit copy of the weights."""
         if self.ds_config is None:
             return self.is_single_device
-        return zero_stage(self.ds_config) == 3 and not offloads(self.ds_config, "optimizer")
+        is_offloaded = offloads(self.ds_config, "optimizer") or offloads(self.ds_config, "param")
+        return zero_stage(self.ds_config) == 3 and not is_offloaded
 
 
 class Update(NamedTuple):

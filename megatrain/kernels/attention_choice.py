@@ -27,6 +27,8 @@ _FLOPS_WORTH_TIMING = {"cpu": 1e9, "cuda": 1e10}
 _FLASH3 = (
     "pip install --no-build-isolation 'git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper'"
 )
+# Asking PyTorch for cuDNN's version raises where that is the wrong one, which most kernels don't mind.
+_CUDNN = ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _FLASH4 = "pip install 'megatrain[flash4]'"
 
 
@@ -105,7 +107,7 @@ def attention_operation(
         dtype=dtype,
         is_small=flops < _FLOPS_WORTH_TIMING[device.type],
         compiled=compiled,
-        libraries=("flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "triton"),
+        libraries=("flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "triton", *_CUDNN),
     )
 
 

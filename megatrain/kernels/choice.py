@@ -50,7 +50,7 @@ class Kernels:
             return wanted if wanted in installed else next(iter(installed), operation.plain)
         key = f"{operation.name}, {operation.shapes}, on {device_name(self.device)}"
         key, installed, is_small = self.ranks.broadcast([key, installed, operation.is_small])
-        if key not in self.chosen:
+        if self.chosen.get(key) not in installed:  # Another model of these shapes may have had more.
             findings = Findings(operation, self.device, self.ranks)
             if wanted != "auto":
                 name, why = _named(operation, findings, wanted), ", as asked"
@@ -179,11 +179,9 @@ def device_name(device: torch.device) -> str:
 
 def _digest(operation: Operation, device: torch.device) -> str:
     """Identifies everything that a verdict or a time depends on."""
-    on_gpu = device.type == "cuda"
     facts = [
         [operation.shapes, str(operation.dtype), operation.compiled, operation.tolerance],
-        [platform.node(), device_name(device)],
-        [torch.backends.cudnn.version() if on_gpu else torch.get_num_threads()],
+        [platform.node(), device_name(device), torch.get_num_threads()],
         [torch.__version__, _own_code(), *map(package_version, ("megatrain", *operation.libraries))],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

@@ -188,6 +188,12 @@ def test_a_named_kernel_whose_operation_the_run_lacks_is_warned_of(caplog):
     assert re.findall(r"kernels\.(\w+) has no effect", caplog.text) == ["decoding"]
 
 
+def test_a_second_model_does_not_inherit_a_kernel_that_it_cannot_use():
+    kernels = Kernels("auto", CPU)
+    assert kernels.choose(sine({"sine": torch.sin, "plain": slow})) == "sine"
+    assert kernels.choose(sine({"sine": Unavailable("passes over a hook"), "plain": slow})) == "plain"
+
+
 def choose_on_unequal_ranks(cache):
     os.environ["MEGATRAIN_CACHE"], world = cache, join_mesh("cpu").world
     trials._ROUNDS = 1
