@@ -4,7 +4,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import megatrain.cli.train
 import megatrain.engines.deepspeed
-import megatrain.engines.lone
+import megatrain.engines.single_device
 import megatrain.planning.automatic
 import megatrain.tasks.dpo
 import megatrain.tasks.rl.task

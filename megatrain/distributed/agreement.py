@@ -25,13 +25,13 @@ class PeerFailure(Exception):
 
 @dataclass(frozen=True)
 class Ranks:
-    """A group of a run's processes. `Ranks()` is a lone process and needs no process group."""
+    """A group of a run's processes. `Ranks()` is a single process and needs no process group."""
 
     rank: int = 0
     size: int = 1
     host_group: dist.ProcessGroup | None = None
     device_group: dist.ProcessGroup | None = None
-    """For collectives on the device's tensors."""
+    """The group for collectives on the device's tensors."""
 
     @property
     def is_first(self) -> bool:
@@ -109,7 +109,7 @@ class Ranks:
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """As `together`, for work that may outlast the timeout: meanwhile a thread meets the other ranks."""
+        """Runs a block as `together` does, however long it takes: a thread keeps meeting the other ranks."""
         done = threading.Event()
 
         def meet_until_all_are_done() -> None:

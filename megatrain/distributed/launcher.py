@@ -23,7 +23,7 @@ def is_under_torchrun() -> bool:
 
 
 def torchrun_chose_one_thread() -> bool:
-    """As it does unless the user has set a number. A process's first environment shows which."""
+    """torchrun does so unless the user has set a number, which its own first environment shows."""
     if not is_under_torchrun() or os.environ.get("OMP_NUM_THREADS") != "1":
         return False
     try:

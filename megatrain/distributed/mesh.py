@@ -86,7 +86,7 @@ class Mesh:
 
     @cached_property
     def context(self) -> Ranks:
-        """They hold other tokens of the same rows, and trade them for heads in attention."""
+        """They hold other tokens of the same rows, and meet in attention's all-to-all (Ulysses)."""
         return self.along("context")
 
     @cached_property
@@ -108,23 +108,23 @@ class Mesh:
     def expert(self) -> Ranks:
         """They hold other experts of the same layers, and other tokens."""
         return self.holding(
-            layer=np.arange(self._piece_grid["layer"]).reshape(-1, self.expert_degree).tolist()
+            layer=np.arange(self._held_grid["layer"]).reshape(-1, self.expert_degree).tolist()
         )
 
     @cached_property
     def layer(self) -> Ranks:
-        """Their pieces make up a layer: the tensor or the expert ranks, whichever are more."""
-        return self.holding(layer=[range(self._piece_grid["layer"])])
+        """Their slices make up a layer: the tensor or the expert ranks, whichever are more."""
+        return self.holding(layer=[range(self._held_grid["layer"])])
 
     @cached_property
     def model(self) -> Ranks:
-        """Their pieces make up the model."""
-        return self.holding(pipeline=[range(self.degrees.pipeline)], layer=[range(self._piece_grid["layer"])])
+        """Their slices make up the model."""
+        return self.holding(pipeline=[range(self.degrees.pipeline)], layer=[range(self._held_grid["layer"])])
 
     @cached_property
     def shard(self) -> Ranks:
         """They shard the same weights, and sum their gradients."""
-        return self.holding(shard=[range(self._piece_grid["shard"])])
+        return self.holding(shard=[range(self._held_grid["shard"])])
 
     @cached_property
     def loss(self) -> Ranks:
@@ -147,18 +147,15 @@ class Mesh:
 
     def along(self, *axes: str) -> Ranks:
         """Collective at first. The ranks that differ from this one on those axes alone."""
-        return self.among(**{axis: [range(getattr(self.degrees, axis))] for axis in axes})
-
-    def among(self, **parts: Sequence[Sequence[int]]) -> Ranks:
-        """Collective at first. Like `along`, within this rank's part of each named axis; alone if in none."""
-        return self._cell(self.degrees._asdict(), parts)
+        sizes = self.degrees._asdict()
+        return self._cell(sizes, {axis: [range(sizes[axis])] for axis in axes})
 
     def holding(self, **parts: Sequence[Sequence[int]]) -> Ranks:
-        """Like `among`, on the axes by which ranks hold weights: pipeline, shard and layer."""
-        return self._cell(self._piece_grid, parts)
+        """Collective at first. The ranks in this one's part of each named axis: pipeline, shard or layer."""
+        return self._cell(self._held_grid, parts)
 
     @property
-    def _piece_grid(self) -> dict[str, int]:
+    def _held_grid(self) -> dict[str, int]:
         pipeline, layer = self.degrees.pipeline, max(self.degrees.tensor, self.expert_degree)
         return {"pipeline": pipeline, "shard": self.world.size // (pipeline * layer), "layer": layer}
 

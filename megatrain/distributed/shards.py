@@ -46,18 +46,18 @@ class Shard:
 
 @dataclass(frozen=True)
 class Placement:
-    """The piece of a parameter that a split model has in its place, and that an engine then shards."""
+    """The slice of a parameter that a split model has in its place, and that an engine then shards."""
 
     shape: tuple[int, ...]
     """The parameter's true one."""
     region: tuple[range, ...]
     copies: Ranks
-    """They hold the same piece, each with a part of its gradient."""
+    """They hold the same slice, each with a part of its gradient."""
     is_trained: bool
     is_held: bool
-    """Or it is another pipeline stage's."""
+    """False if the parameter is another pipeline stage's."""
     dtype: torch.dtype | None = None
-    """Of a quantized one."""
+    """The type of a quantized parameter."""
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -101,7 +101,7 @@ class LocalShard:
         return self.layout.shape
 
     def placed(self, placement: Placement | None) -> "LocalShard":
-        """This shard of a piece, as a shard of the parameter."""
+        """This shard of a slice, as a shard of the parameter."""
         if placement is None:
             return self
         boxes = tuple(

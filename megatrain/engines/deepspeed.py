@@ -12,9 +12,9 @@ from megatrain.config.ds_config import describe_layout, zero_stage
 from megatrain.engines import deepspeed_internals as internals
 from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
-from megatrain.engines.gradients import excess_over, squared_norm
-from megatrain.engines.pieces import counts_here, joined, sum_in_backward
+from megatrain.engines.model_parallel import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
+from megatrain.engines.updates import excess_over, squared_norm
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
@@ -214,9 +214,9 @@ class DeepSpeedEngine:
             internals.write_loss_scale(self._engine, state)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return joined(self._pieces(), self._placements, self.mesh, self._settings.precision.working)
+        return joined(self._slices(), self._placements, self.mesh, self._settings.precision.working)
 
-    def _pieces(self) -> Iterator[tuple[str, Tensor]]:
+    def _slices(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._parameters.items():
             with self._deepspeed.zero.GatheredParameters(parameter, enabled=self._stage == 3):
                 whole = parameter.data

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from pydantic import ValidationError
@@ -18,8 +18,9 @@ from torch import Tensor
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import LossScale
-from megatrain.engines.gradients import squared_norm
+from megatrain.engines.updates import squared_norm
 from megatrain.errors import UserError
+from megatrain.models.extending import replacing
 
 
 def import_deepspeed(mesh: Mesh) -> Any:
@@ -37,7 +38,7 @@ def import_deepspeed(mesh: Mesh) -> Any:
     # ZeRO-1 in bf16 prints a memory report for each group of parameters, whatever the log level.
     deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None
     # It would compile a shared-memory operator that only its inference uses, which takes a minute.
-    with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
+    with replacing(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
     groups = deepspeed.utils.groups
     if groups._WORLD_GROUP not in torch.distributed.distributed_c10d._world.pg_map:
@@ -62,7 +63,7 @@ def check_config(deepspeed: Any, config: dict[str, Any]) -> None:
 
 
 def groups_of(deepspeed: Any, mesh: Mesh) -> Any:
-    """Under a tensor or expert split, the groups in the form that DeepSpeed calls an `mpu`."""
+    """The groups of a tensor or expert split, in the form that DeepSpeed calls an `mpu`."""
     deepspeed.utils.groups.mpu = None  # It would keep an earlier engine's.
     if mesh.layer.size == 1:
         return None
@@ -90,19 +91,19 @@ def partition(deepspeed: Any, parameter: Tensor, config: dict[str, Any], mpu: An
 
 
 def reducing_by_parameter() -> AbstractContextManager[Any]:
-    """Around `initialize`: make ZeRO-3 reduce a block's gradients as each is finished, like any others.
+    """A context for `initialize`, which makes ZeRO-3 reduce a block's gradients as each is finished.
 
     It would reduce them at the end of each call's backward pass, which is too early for a block that is
     called twice, or by keywords.
     """
-    return patch("deepspeed.runtime.zero.stage3.z3_leaf_parameter", lambda parameter: False)
+    return replacing(import_module("deepspeed.runtime.zero.stage3"), "z3_leaf_parameter", lambda _: False)
 
 
 def locate_masters(engine: Any) -> None:
     """`round_robin_gradients` reorders the flat buffers, but DeepSpeed maps them in their first order."""
     wrapper = engine.optimizer
     if getattr(wrapper, "round_robin_gradients", False):
-        with patch.object(wrapper, "bit16_groups", wrapper.round_robin_bit16_groups):
+        with replacing(wrapper, "bit16_groups", wrapper.round_robin_bit16_groups):
             wrapper._link_all_hp_params()
 
 
@@ -113,7 +114,7 @@ class _FewerPasses:
     fp32_partitioned_groups_flat: Any
     fp16_partitioned_groups_flat: Any
     step_options: dict[str, Any]
-    """For the next call of our optimizer's `step`."""
+    """The arguments for the next call of our optimizer's `step`."""
 
     def get_grad_norm_direct(self, gradients: list[Tensor], params: Any, norm_type: int = 2) -> Tensor:
         norms = [squared_norm([gradient], gradient.device).sqrt()[None] for gradient in gradients]
@@ -146,7 +147,7 @@ class _FewerPasses:
 
 
 def spare_passes(engine: Any) -> None:
-    """Right after `initialize`. An offloaded optimizer has buffers of its own, and stays as it is."""
+    """Call this right after `initialize`. An offloaded optimizer has its own buffers, and stays as it is."""
     wrapper = engine.optimizer
     if hasattr(wrapper, "fp32_partitioned_groups_flat") and not wrapper.offload_optimizer:
         wrapper.__class__ = type(type(wrapper).__name__, (_FewerPasses, type(wrapper)), {})
@@ -158,7 +159,7 @@ def step_options(engine: Any) -> dict[str, Any]:
 
 
 def tracing_apart(engine: Any) -> Callable[[], AbstractContextManager[Any]]:
-    """Right after `initialize`: a context in which ZeRO-3 records and follows another order of fetches.
+    """Makes contexts in which ZeRO-3 records and follows another order of fetches.
 
     It prefetches by the last pass's order, which it would lose whenever inference and training take turns.
     """
@@ -173,7 +174,7 @@ def tracing_apart(engine: Any) -> Callable[[], AbstractContextManager[Any]]:
         offload._DeepSpeedZeRoOffload__inflight_param_registry,
         fast_sharding_for_leaf_module=offload.fast_sharding_for_leaf_module,
     )
-    return partial(patch.object, offload, "param_coordinator", coordinator)
+    return partial(replacing, offload, "param_coordinator", coordinator)
 
 
 def true_shape(parameter: Any) -> tuple[int, ...]:

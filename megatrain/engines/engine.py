@@ -39,7 +39,7 @@ class EngineSettings:
     """The largest gradient norm; 0 for no clipping."""
     fsdp: FsdpConfig | None = None
     ds_config: dict[str, Any] | None = None
-    """Given for DeepSpeed; without it the engine is FSDP."""
+    """It is given for DeepSpeed; without it the engine is FSDP."""
 
     @property
     def is_single_device(self) -> bool:
@@ -58,7 +58,7 @@ class EngineSettings:
 
 class Update(NamedTuple):
     grad_norm: float
-    """Before clipping."""
+    """The norm before clipping."""
     applied: bool
     """False where the gradient wasn't finite, and nothing changed but the loss scale."""
 
@@ -76,10 +76,10 @@ class Engine(Protocol):
     mesh: Mesh
     optimizer: Optimizer | None
     shards: dict[str, LocalShard]
-    """Of the trained parameters' master weights."""
+    """The shards of the trained parameters' master weights."""
     frozen_shards: dict[str, LocalShard]
     layout: str
-    """For people: `FSDP full`, `DeepSpeed ZeRO-3`."""
+    """A name for people: `FSDP full`, `DeepSpeed ZeRO-3`."""
 
     def refresh(self) -> None:
         """Bring the working weights in line with shards that were written to."""
@@ -91,13 +91,13 @@ class Engine(Protocol):
         """Add the gradient of the scalar that `compute` returns. Gradients are summed over ranks."""
 
     def reduce(self, sums: Tensor) -> list[float]:
-        """After the last `accumulate`: add `sums` over the loss group and read them, which waits."""
+        """Add `sums` over the loss group and read them, which waits. It follows the last `accumulate`."""
 
     def apply(self) -> Update:
-        """After `reduce`: clip, update and clear the gradient."""
+        """Clip, update and clear the gradient. It follows `reduce`."""
 
     def discard(self) -> None:
-        """After `reduce`: clear the gradient, leaving weights and optimizer as they were."""
+        """Clear the gradient, leaving weights and optimizer as they were. It follows `reduce`."""
 
     def loss_scale(self) -> LossScale | None: ...
 

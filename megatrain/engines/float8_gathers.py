@@ -27,24 +27,24 @@ def gather_in_float8(root: nn.Module, shards: DeviceMesh) -> None:
         and name.replace(".base_layer", "").endswith(_ONLY_CALLED)
     ]
     # FSDP pads the shards of the others into new tensors.
-    pieces = [layer.weight._local_tensor for layer in layers if len(layer.weight) % shards.size() == 0]
+    weights = [layer.weight._local_tensor for layer in layers if len(layer.weight) % shards.size() == 0]
     scales: list[Tensor] = []
 
     @torch.no_grad()
     def find_scales(*_: Any) -> None:
         """One all-reduce for each forward pass, so no change to the weights can leave a scale stale."""
-        largest = torch.stack([each.bfloat16() for each in torch._foreach_norm(pieces, torch.inf)]).float()
+        largest = torch.stack([each.bfloat16() for each in torch._foreach_norm(weights, torch.inf)]).float()
         dist.all_reduce(largest, dist.ReduceOp.MAX, shards.get_group())
         scales[:] = tensorwise_scales(largest).unbind()
 
     def before(index: int, mesh: DeviceMesh) -> tuple[tuple[Tensor], Tensor]:
-        scaled = (pieces[index].bfloat16().float() * scales[index]).clamp_(-_LARGEST, _LARGEST)
+        scaled = (weights[index].bfloat16().float() * scales[index]).clamp_(-_LARGEST, _LARGEST)
         return (scaled.to(torch.float8_e4m3fn).view(torch.uint8),), scales[index]
 
     def after(gathered: tuple[Tensor], scale: Tensor, dtype: torch.dtype, *, out: Any = None) -> Any:
         return gathered_weight(gathered[0].view(torch.float8_e4m3fn), scale, dtype, out), gathered
 
-    for index, piece in enumerate(pieces):
-        vars(piece).update(fsdp_pre_all_gather=partial(before, index), fsdp_post_all_gather=after)
-    if pieces:
+    for index, local in enumerate(weights):
+        vars(local).update(fsdp_pre_all_gather=partial(before, index), fsdp_post_all_gather=after)
+    if weights:
         root.register_forward_pre_hook(find_scales, prepend=True)

@@ -14,10 +14,9 @@ from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, OptimizerFactory
 from megatrain.engines.float8_gathers import gather_in_float8
-from megatrain.engines.gradients import squared_norm
-from megatrain.engines.pieces import counts_here, joined, sum_over_copies
+from megatrain.engines.model_parallel import counts_here, joined, sum_over_copies
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
-from megatrain.engines.updates import Updates
+from megatrain.engines.updates import Updates, squared_norm
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, set_storage, stored_as
 from megatrain.parallel.pipeline import PipelineStep
@@ -40,11 +39,11 @@ class FsdpEngine(Updates):
         self._is_sharded = self._grid["shard"].size() > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
         shapes = spec.shapes
-        self._piece_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
+        self._slice_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
         hooks = {name: p._backward_hooks for name, p in self.module.named_parameters() if p._backward_hooks}
         self._shard(spec)
-        for wrapped in self._units if hooks else ():
+        for wrapped in self._wrapped if hooks else ():
             wrapped.register_forward_pre_hook(partial(_restore_gradient_hooks, self.module, hooks))
         run_backward_through(spec.blocks)
         for owner, name in scalars:
@@ -81,12 +80,12 @@ class FsdpEngine(Updates):
         self._root.model = self.module
         # A pipeline has many small micro-batches, and would spend its time gathering.
         self._reshards = self._is_sharded and self._config.reshard_after_forward and self._stages is None
-        self._units: list[Any] = [
+        self._wrapped: list[Any] = [
             fully_shard(b, reshard_after_forward=self._reshards, **options) for b in spec.blocks
         ]
-        self._units.append(fully_shard(self._root, reshard_after_forward=False, **options))
+        self._wrapped.append(fully_shard(self._root, reshard_after_forward=False, **options))
         if device.type == "cuda":
-            for block, following in zip(self._units[:-2], self._units[1:-1], strict=True):
+            for block, following in zip(self._wrapped[:-2], self._wrapped[1:-1], strict=True):
                 block.set_modules_to_forward_prefetch([following])
 
         buffers = [
@@ -105,20 +104,20 @@ class FsdpEngine(Updates):
             device = "cpu" if self._config.cpu_offload else self.mesh.device
             nothing = torch.empty(0, dtype=self._settings.precision.master, device=device)
             return LocalShard.of_range(shape, 0, 0, nothing)
-        local, piece = parameter.to_local().detach(), self._piece_shapes[name]
+        local, own_shape = parameter.to_local().detach(), self._slice_shapes[name]
         rows = -(-parameter.shape[0] // self._grid["shard"].size())
-        start = self._grid.get_local_rank("shard") * rows * math.prod(piece[1:])
+        start = self._grid.get_local_rank("shard") * rows * math.prod(own_shape[1:])
         is_replica = self._grid.get_local_rank("replicate") > 0
-        if shard_axis(piece, self._grid["shard"].size()):
+        if shard_axis(own_shape, self._grid["shard"].size()):
             corner = (0, self._grid.get_local_rank("shard") * local.shape[1], 0)
-            shard = LocalShard.of_box(piece, corner, local, is_replica)
+            shard = LocalShard.of_box(own_shape, corner, local, is_replica)
         else:
-            shard = LocalShard.of_range(piece, start, local.numel(), local, is_replica=is_replica)
+            shard = LocalShard.of_range(own_shape, start, local.numel(), local, is_replica=is_replica)
         return shard.placed(self._placements.get(name))
 
     def refresh(self) -> None:
-        for unit in self._units:
-            unit.reshard()
+        for wrapped in self._wrapped:
+            wrapped.reshard()
 
     def infer(self, compute: Callable[[], T]) -> T:
         result = infer_through(self._root, compute)
@@ -183,14 +182,13 @@ class FsdpEngine(Updates):
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         device, dtype = self.mesh.device, self._settings.precision.working
-        pieces = (
-            (
-                name,
-                each.detach().to(device, stored_as(each, dtype)).full_tensor().view(self._piece_shapes[name]),
-            )
-            for name, each in self._parameters.items()
-        )
-        return joined(pieces, self._placements, self.mesh, dtype)
+
+        def slices() -> Iterator[tuple[str, Tensor]]:
+            for name, each in self._parameters.items():
+                gathered = each.detach().to(device, stored_as(each, dtype)).full_tensor()
+                yield name, gathered.view(self._slice_shapes[name])
+
+        return joined(slices(), self._placements, self.mesh, dtype)
 
 
 def _restore_gradient_hooks(module: nn.Module, waiting: dict[str, Any], *_: Any) -> None:

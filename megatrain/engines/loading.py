@@ -1,9 +1,13 @@
 """Making an engine, and its weights as shards by name, which is how checkpoints hold them."""
 
+from collections.abc import Callable
 from typing import cast
 
 from megatrain.distributed.shards import Shard
+from megatrain.engines.deepspeed import DeepSpeedEngine
 from megatrain.engines.engine import Engine, EngineSettings, OptimizerFactory
+from megatrain.engines.fsdp import FsdpEngine
+from megatrain.engines.single_device import SingleDeviceEngine
 from megatrain.engines.unrounded import WithUnrounded
 from megatrain.models.spec import ModelSpec, persistent_buffers
 from megatrain.models.unrounded import kept_in_fp32
@@ -25,21 +29,7 @@ def create_engine(
 ) -> Engine:
     """Allocate this rank's shards. Their values come after, from the spec or from a checkpoint."""
     names = kept_in_fp32(spec.module, spec.shapes) if settings.precision.working.itemsize < 4 else []
-    engine = _plain_engine(spec, settings, make_optimizer)
+    sharded = FsdpEngine if settings.ds_config is None else DeepSpeedEngine
+    kind: Callable[..., Engine] = SingleDeviceEngine if settings.is_single_device else sharded
+    engine = kind(spec, settings, make_optimizer)
     return cast(Engine, WithUnrounded(engine, spec, names, settings.precision.master)) if names else engine
-
-
-def _plain_engine(
-    spec: ModelSpec, settings: EngineSettings, make_optimizer: OptimizerFactory | None
-) -> Engine:
-    if settings.is_single_device:
-        from megatrain.engines.lone import LoneEngine
-
-        return LoneEngine(spec, settings, make_optimizer)
-    if settings.ds_config is None:
-        from megatrain.engines.fsdp import FsdpEngine
-
-        return FsdpEngine(spec, settings, make_optimizer)
-    from megatrain.engines.deepspeed import DeepSpeedEngine
-
-    return DeepSpeedEngine(spec, settings, make_optimizer)

@@ -11,9 +11,9 @@ from megatrain.errors import UserError
 class Precision:
     name: str
     working: torch.dtype
-    """Of the weights that forward and backward use, and of frozen weights."""
+    """The type of the weights that forward and backward use, and of frozen weights."""
     master: torch.dtype
-    """Of the weights that the optimizer updates, their gradients and its state."""
+    """The type of the weights that the optimizer updates, their gradients and its state."""
 
     @property
     def scales_loss(self) -> bool:
@@ -39,7 +39,7 @@ def resolve_precision(name: str, device: torch.device, all_have_bf16: bool) -> P
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated bf16 products are slower than fp32."""
+    """Whether the hardware has it. Emulated bf16 products are slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

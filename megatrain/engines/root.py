@@ -16,7 +16,7 @@ class Root(Module):
     """Runs the task's code as its forward pass, which is when the weights outside the blocks are whole."""
 
     def __init__(self, module: Module, blocks: list[Module], in_graph: bool = True) -> None:
-        """With `in_graph`, autograd finishes every gradient, for an engine that hooks each parameter."""
+        """`in_graph` has autograd finish every gradient, for an engine that hooks each parameter."""
         super().__init__()
         in_blocks = {inner for block in blocks for inner in block.modules()}
         self.slots = _slots([inner for inner in module.modules() if inner not in in_blocks])
@@ -101,7 +101,7 @@ def _anchor_parameters(block: Module, anchored: Callable[[Tensor, list[Slot]], T
 
 
 def run_backward_through(blocks: list[Module]) -> None:
-    """After an engine has hooked the blocks: make each one's input need a gradient.
+    """Make each block's input need a gradient. Call this after an engine has hooked the blocks.
 
     Engines gather and reduce at that gradient. Whether it exists would otherwise differ between ranks, where
     only some of their batches use a trained module before the block.
@@ -131,7 +131,7 @@ def _with_carrier(
 
 
 def _slots(modules: list[Module]) -> list[Slot]:
-    """Where each parameter lives, once. FSDP swaps the parameters themselves as it gathers them."""
+    """Each parameter's module and name, once. FSDP swaps the parameters themselves as it gathers them."""
     found: dict[nn.Parameter, Slot] = {}
     for module in modules:
         for name, parameter in module.named_parameters(recurse=False):

@@ -1,6 +1,7 @@
-"""The loss scale, clipping and the optimizer's step, for the engines that are PyTorch's own."""
+"""The gradient's norm and clipping, and the loss scale and optimizer step of the engines on plain PyTorch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,14 +9,13 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, LossScale, Optimizer, Update
-from megatrain.engines.gradients import excess_over
 
 
 class _GradScaler(ShardedGradScaler):
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool = True
     ) -> dict[torch.device, Tensor]:
-        """For offloaded gradients PyTorch copies these two to the host, and reads them without waiting."""
+        """PyTorch would copy these two to offloaded gradients' host, and read them without waiting."""
         device = next(holder.device for group in optimizer.param_groups for holder in group["params"])
         return super()._unscale_grads_(optimizer, inv_scale.to(device), found_inf.to(device), allow_fp16)
 
@@ -55,3 +55,19 @@ class Updates:
         self._scaler.load_state_dict(
             self._scaler.state_dict() | {"scale": state.scale, "_growth_tracker": state.good_steps}
         )
+
+
+def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The tensors' sum of squares, in fp64 on that device."""
+    if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if tensors[0].device.type == "cuda":
+        return torch.stack(torch._foreach_norm(tensors, dtype=torch.float32)).double().square().sum()
+    # On the CPU a dot product is several times faster than `norm`, and in short runs as exact.
+    parts = (part.float() for tensor in tensors for part in tensor.reshape(-1).split(2**20))
+    return torch.stack([torch.dot(part, part) for part in parts]).double().sum().to(device)
+
+
+def excess_over(norm: float, limit: float) -> float:
+    """What clipping divides the gradient by."""
+    return max(1.0, (norm + 1e-6) / limit) if limit else 1.0

@@ -4,8 +4,8 @@ Shapes: P prompts, B live sequences, L tokens so far, V vocabulary.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from megatrain.inference.kv_cache import CACHED_ATTENTION, KvCache, Past, Prefil
 from megatrain.inference.shared_cache import SharedCache
 from megatrain.kernels.attention import layout_for_model
 from megatrain.kernels.packing import Group, Ids, Image, pack_groups, to_device
+from megatrain.models.extending import replacing
 from megatrain.models.hf.images import image_inputs
 from megatrain.models.hf.rotary_scaling import positions_before_padding
 from megatrain.models.language_model import LanguageModel, own_attention
@@ -51,7 +52,7 @@ def choose_decoder(
     is_sharded: bool = False,
     cache: type[KvCache] = SharedCache,
 ) -> Decoder:
-    """`images` are those of a lone prompt."""
+    """`images` are those of a single prompt."""
     model = language_model.model
     if images:
         return OwnCacheDecoder(model, device, images)
@@ -239,14 +240,40 @@ class RecomputingDecoder:
         return logits.take_along_dim(self._last_B[:, None, None], dim=1)[:, 0]
 
 
-@contextmanager
-def _attending_by(model: PreTrainedModel, name: str) -> Iterator[None]:
-    config = model.config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before
+class RescalingDecoder:
+    """Wraps a decoder for `longrope`, where a sequence that outgrows the original length needs a new cache.
+
+    It carries no cache from one turn to the next, since that may have been scaled for a shorter sequence.
+    """
+
+    can_add = False
+
+    def __init__(self, make: Callable[[], Decoder], switches: Sequence[int]) -> None:
+        self._make, self._switches = make, switches
+
+    def start(self, prompts: Sequence[Ids], counts: Sequence[int], room: int) -> Tensor:
+        self._sequences: list[list[int]] = [
+            prompt.tolist() for prompt, count in zip(prompts, counts, strict=True) for _ in range(count)
+        ]
+        self._decoder, self._room = self._make(), room
+        return self._decoder.start(prompts, counts, room)
+
+    def advance(self, tokens_B: Tensor) -> Tensor:
+        self._room -= 1
+        for sequence, token in zip(self._sequences, tokens_B.tolist(), strict=True):
+            sequence.append(token)
+        if any(len(sequence) - 1 in self._switches for sequence in self._sequences):
+            return self.start([np.array(each) for each in self._sequences], [1] * len(tokens_B), self._room)
+        return self._decoder.advance(tokens_B)
+
+    def keep(self, rows: Ids) -> Ids:
+        order = self._decoder.keep(rows)
+        self._sequences = [self._sequences[row] for row in order]
+        return order
+
+
+def _attending_by(model: PreTrainedModel, name: str) -> AbstractContextManager[None]:
+    return replacing(model.config.get_text_config(), "_attn_implementation", name)
 
 
 def _takes(model: PreTrainedModel, argument: str) -> bool:

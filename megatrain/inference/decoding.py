@@ -54,7 +54,7 @@ class Decoding:
         self._live_B = np.zeros(0, np.int64)
         self._full_batch_prompts = 0
         self.pasts: dict[int, Past] = {}
-        """Of the sequences that stopped, if the decoder can go on from them."""
+        """The KV caches of the sequences that stopped, if the decoder can go on from them."""
 
     def run(self, max_sequences: int) -> list[list[Completion]]:
         """A request is never split, so one with more seeds than the limit runs alone."""

@@ -45,7 +45,7 @@ class Writer:
             self._text.load_image_processor()
             if self._text.image_refusal:
                 raise UserError(f"--image: {self._text.image_refusal}")
-        # The check is of packed rows, which a lone prompt is not.
+        # The check is of packed rows, which a single prompt is not.
         self._images, self._text.images = self._text.images, None
         self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT, self._images)
 

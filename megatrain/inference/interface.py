@@ -29,9 +29,9 @@ class SamplingRules:
 @dataclass(frozen=True)
 class Completion:
     ids: Ids
-    """With the stop token, if one came."""
+    """They include the stop token, if one came."""
     log_probs: NDArray[np.float32]
-    """Of the sampled tokens, at the rules' temperature."""
+    """Each sampled token has one, at the rules' temperature."""
     truncated: bool
     sampled: Mask | None = None
     """Which of the ids the model wrote, where that isn't all of them."""

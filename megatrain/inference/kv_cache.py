@@ -36,7 +36,7 @@ class KvCache(ABC):
     def __init__(
         self, lengths: Sequence[int], counts: Sequence[int], room: int, device: torch.device
     ) -> None:
-        """For prompts of these lengths, with so many samples each, and room for so many tokens after them."""
+        """The prompts have these lengths and numbers of samples, and `room` tokens may follow each."""
         self._room, self._device = room, device
         self._prompt_B = np.repeat(np.arange(len(counts)), counts)
         self._length = 0

@@ -21,7 +21,7 @@ def opened_block(tokenizer: Any, prompt: Ids, written: str) -> str:
 
 
 def reply_text(tokenizer: Any, completion: Completion, after: Ids | None = None) -> str:
-    """Without the stop token and padding. Decoded `after` its prompt, a first word keeps its space."""
+    """The text has no stop token or padding. Decoded `after` its prompt, a first word keeps its space."""
     ids = completion.ids if completion.truncated else completion.ids[:-1]
     lead = [] if after is None else after[-1:].tolist()
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)

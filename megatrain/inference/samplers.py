@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.engine import Engine
-from megatrain.inference.decoders import SharedPromptDecoder, choose_decoder
+from megatrain.inference.decoders import RescalingDecoder, SharedPromptDecoder, choose_decoder
 from megatrain.inference.decoding import TOKENS_PER_CHECK, Decoding, Infer
 from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import Completion, Request, SamplingRules
 from megatrain.inference.kv_cache import KvCache, Past
-from megatrain.inference.rescaling import RescalingDecoder
 from megatrain.inference.shared_cache import SharedCache
 from megatrain.inference.transcript import Transcript
 from megatrain.kernels.cpu.onednn import prepacked_linears

@@ -24,7 +24,7 @@ class Transcript:
 
     @property
     def seed(self) -> int:
-        """Of the next turn."""
+        """The next turn's seed."""
         return derive_seed(self._seed, len(self._turns)) if self._turns else self._seed
 
     async def add(self, turn: Completion) -> bool:

@@ -43,7 +43,7 @@ class AttentionLayout:
     chunked: "AttentionLayout | None" = None
     """The layout for layers that attend only within chunks of a document."""
     images: ImageSpans | None = None
-    """Where an image's tokens all see each other."""
+    """The images, if an image's tokens all see each other."""
 
 
 class Options(NamedTuple):
@@ -120,7 +120,7 @@ KERNELS = {
     "sdpa": _varlen_kernel("sdpa"),
     "plain": AttentionKernel(_plain, has_softcap=True),
 }
-"""In order of preference."""
+"""The candidates, in order of preference."""
 
 
 def attention_layout(packed: Packed, kernel: str, window: int = 0) -> AttentionLayout:
@@ -141,13 +141,13 @@ def layout_for_model(model: PreTrainedModel, packed: Packed, kernel: str) -> Att
 
 def in_chunks(packed: Packed, size: int) -> Packed:
     """The micro-batch with its segments cut at every multiple of `size` in a document."""
-    pieces = []
+    segments = []
     for start, end, prefix_start, prefix_end in packed.segments:
         shared = (prefix_end - prefix_start) % size
         cuts = [*range(start + size - shared, end, size), end]
-        pieces.append(Segment(start, cuts[0], *((prefix_end - shared, prefix_end) if shared else ())))
-        pieces += map(Segment, cuts, cuts[1:])
-    return replace(packed, segments=pieces)
+        segments.append(Segment(start, cuts[0], *((prefix_end - shared, prefix_end) if shared else ())))
+        segments += map(Segment, cuts, cuts[1:])
+    return replace(packed, segments=segments)
 
 
 def fits_kernels(head_size: int) -> bool:

@@ -31,7 +31,7 @@ class Call:
     """A kernel's arguments, apart from the tensors that it differentiates."""
 
     query_starts: Tensor
-    """Where each sequence starts, and the end."""
+    """Each sequence's start, and the last one's end."""
     key_starts: Tensor
     lengths: NDArray[np.int32]
     """Each sequence's queries in the first row, and its keys in the second."""

@@ -112,7 +112,7 @@ class _Scores:
         self._generator = None if seed is None else torch.Generator(query_KTGD.device).manual_seed(int(seed))
 
     def weights(self, query_KQD: Tensor, key_KSD: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """For a block whose last query sees the last key: softmax, the soft cap's tanh, the sinks' share."""
+        """The softmax, the soft cap's tanh and the sinks' share. The last query sees the last key."""
         alpha = self._scale / (self._softcap or 1)
         scores = torch.baddbmm(query_KQD.new_empty(()), query_KQD, key_KSD.mT, beta=0, alpha=alpha)
         capped = None
@@ -155,7 +155,7 @@ def _visible(part_TKD: Tensor, start: int, end: int, prefix_start: int, prefix_e
 
 
 def _by_key_head(part_THD: Tensor, key_heads: int) -> Tensor:
-    """As K, T, G, D: the heads that share a key become rows of one matrix product."""
+    """The result is K, T, G, D: the heads that share a key become rows of one matrix product."""
     return part_THD.unflatten(1, (key_heads, -1)).transpose(0, 1).contiguous()
 
 

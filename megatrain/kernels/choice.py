@@ -38,7 +38,7 @@ class Kernels:
     has_values: bool = True
     """A fake device has none, so there the first available candidate is taken unchecked."""
     chosen: dict[str, str] = field(default_factory=dict)
-    """By operation, shapes and device."""
+    """The kernels' names, by operation, shapes and device."""
 
     def choose(self, operation: Operation) -> str:
         """Collective. The name of the candidate to use. The first rank's shapes are the ones timed."""
@@ -63,7 +63,7 @@ class Kernels:
         return self.chosen[key]
 
     def warn_of_unused(self) -> None:
-        """To be called once the run's models are built."""
+        """Call this once the run's models are built."""
         met = {key.partition(",")[0] for key in self.chosen}
         for operation, name in {} if isinstance(self.setting, str) else self.setting.items():
             if operation not in met and name not in ("auto", "plain"):

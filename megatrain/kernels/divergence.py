@@ -32,7 +32,7 @@ class Prediction(NamedTuple):
         return F.linear(hidden_CE, self.head.weight_VE, self.head.bias_V) if self.head else hidden_CE.clone()
 
     def grade(self, targets_N: Tensor) -> Tensor:
-        """For each target its log-probability, and 1 if it is the likeliest token."""
+        """Each target's log-probability, and 1 if it is the likeliest token."""
         parts = []
         for chunk in chunks_of(self.hidden_NE, self.vocabulary):
             logits, targets = _logits(self.matmul(chunk), self.head)[0], targets_N[chunk]
@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
         return torch.cat(parts)
 
     def copied(self) -> "Prediction":
-        """With an output layer that outlasts the forward pass for which an engine gathered it."""
+        """A copy whose output layer outlasts the forward pass for which an engine gathered it."""
         if self.head is None:
             return self
         weight_VE = self.head.weight_VE.detach().clone()
@@ -55,7 +55,7 @@ class Divergence:
     kind: str = "forward_kl"
     temperature: float = 1.0
     cross_entropy_weight: float = 0.0
-    """Of the student's cross-entropy on the targets, at temperature 1."""
+    """The weight of the student's cross-entropy on the targets, at temperature 1."""
 
 
 def summed_divergence(
@@ -68,7 +68,7 @@ def summed_divergence(
 
 
 def _forward_kl(student_CV: Tensor, teacher_CV: Tensor) -> tuple[Tensor, Tensor]:
-    """From log-probabilities: each row's divergence, and its gradient by the student's logits."""
+    """Takes log-probabilities, and gives each row's divergence and its gradient by the student's logits."""
     teacher_probs = teacher_CV.exp()
     return (teacher_CV - student_CV).mul_(teacher_probs).sum(-1), student_CV.exp().sub_(teacher_probs)
 
@@ -186,8 +186,7 @@ class _SummedDivergence(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if ctx.rest is None:
             return *(None if part is None else part.mul_(by_total) for part in gradients), *[None] * 5
-        (hidden, weight, bias), (head, *rest) = ctx.saved_tensors, ctx.rest
+        (hidden, weight, bias), (head, teacher, targets, rule) = ctx.saved_tensors, ctx.rest
         student = Prediction(hidden, head and replace(head, weight_VE=weight, bias_V=bias))
-        return *_compare(student, rest[0], rest[1], rest[2], by_total, ctx.needs_input_grad[:3])[1], *[
-            None
-        ] * 5
+        gradients = _compare(student, teacher, targets, rule, by_total, ctx.needs_input_grad[:3])[1]
+        return *gradients, *[None] * 5

@@ -33,11 +33,11 @@ def planning_for(device: str) -> Iterator[None]:
 
 
 class Vocabulary(NamedTuple):
-    """Where a head holds the rows of some ids, and other ranks hold the rest."""
+    """This rank's part of an output layer whose rows are split among ranks."""
 
     first_id: int
     most_rows: int
-    """On any rank, so that all make the same chunks."""
+    """The most that any rank has, so that all make the same chunks."""
     gather: Callable[[Tensor], Tensor]
     """Every rank's tensor, stacked."""
 
@@ -57,21 +57,18 @@ class Head:
 
     def logits(self, matmul_CV: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits in fp32, and their derivative by the matrix product."""
-        logits = matmul_CV.float()
+        logits, slope = matmul_CV.float(), self.scale / self.temperature
         if not self.softcap:
-            slope = self.scale / self.temperature
             return (logits if slope == 1 else logits * slope), slope
         capped = torch.tanh(logits * (self.scale / self.softcap))
-        return capped * (self.softcap / self.temperature), (1 - capped.square()) * (
-            self.scale / self.temperature
-        )
+        return capped * (self.softcap / self.temperature), (1 - capped.square()) * slope
 
 
 class Scores(NamedTuple):
     log_probs_N: Tensor
     log_partitions_N: Tensor
     entropies_N: Tensor | None
-    """Only where asked for; it carries no gradient."""
+    """It is computed only where asked for, and carries no gradient."""
 
 
 def score_targets(hidden_NE: Tensor, targets_N: Tensor, head: Head, entropy: bool = False) -> Scores:
@@ -163,7 +160,7 @@ def _own_targets(targets_N: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
 
 
 def _over_all_ids(own: Scores, is_own_N: Tensor | None, head: Head) -> Scores:
-    """From scores within each rank's ids. Only these few numbers for each target cross between ranks."""
+    """Combines the scores within each rank's ids. Only these few numbers for each target cross ranks."""
     if head.vocabulary is None or is_own_N is None:
         return own
     parts = [torch.where(is_own_N, own.log_probs_N + own.log_partitions_N, 0), own.log_partitions_N]
@@ -198,7 +195,7 @@ def chunks_of(hidden_NE: Tensor, vocabulary: int) -> list[slice]:
 
 
 class Gradients:
-    """Those of the hidden states, weight and bias, gathered chunk by chunk."""
+    """The gradients of the hidden states, weight and bias, gathered chunk by chunk."""
 
     def __init__(
         self, hidden_NE: Tensor, weight_VE: Tensor, needed: tuple[bool, ...], matmul: str = "plain"
@@ -227,11 +224,8 @@ class Gradients:
     def result(self) -> list[Tensor | None]:
         if self._by_weight is not None and self._earlier_sums is not None:
             self._by_weight.copy_(self._earlier_sums.add_(self._by_weight))
-        return [
-            self._by_hidden,
-            self._by_weight,
-            None if self._by_bias is None else self._by_bias.to(self._hidden.dtype),
-        ]
+        by_bias = None if self._by_bias is None else self._by_bias.to(self._hidden.dtype)
+        return [self._by_hidden, self._by_weight, by_bias]
 
 
 def _joined(parts: list[Scores], targets: int) -> Scores:

@@ -15,7 +15,7 @@ class ImageSpans:
     queries: Tensor
     """Each image's tokens, one image after another."""
     keys: Tensor
-    """For each, its document up to its last token."""
+    """Each image's document, up to its last token."""
     query_counts: list[int]
     key_counts: list[int]
 

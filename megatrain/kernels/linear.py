@@ -28,7 +28,7 @@ _MASTERS: dict[int, Tensor] = {}
 
 @contextmanager
 def summing_into(masters: Mapping[int, Tensor]) -> Iterator[None]:
-    """Around an engine's backward pass: weights' gradients may go past autograd, straight to `master.grad`.
+    """A context for an engine's backward pass, in which gradients may go past autograd to `master.grad`.
 
     Any other backward pass, such as a task's own for a gradient by the inputs, leaves the masters alone.
     """

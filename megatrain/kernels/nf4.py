@@ -19,7 +19,7 @@ _BLOCKS_AT_ONCE = 2**16
 
 
 def quantize(weight: Tensor) -> Tensor:
-    """By exactly rounded operations, so that every device gives the bits of bitsandbytes' CPU kernel."""
+    """Its operations round exactly, so every device gives the bits of bitsandbytes' CPU kernel."""
     levels = load_bitsandbytes().get_4bit_type("nf4", device=weight.device)
     bounds, parts = (levels[:-1] + levels[1:]) / 2, []
     for blocks in weight.reshape(-1, BLOCK).split(_BLOCKS_AT_ONCE):
@@ -45,7 +45,7 @@ def round_stochastically(weight: Tensor) -> Tensor:
 
 @torch.library.custom_op("megatrain::dequantize_nf4", mutates_args=())
 def dequantize(packed: Tensor, like: Tensor) -> Tensor:
-    """In the type of `like`. Without that input, the compiler would keep forward's result for backward."""
+    """The result has `like`'s type. Without that input, the compiler would keep it for backward."""
     load_bitsandbytes()
     blocks = packed.reshape(-1, BLOCK_BYTES)
     codes = blocks[:, :_CODE_BYTES].contiguous()

@@ -64,7 +64,7 @@ class Packed:
     rows: Sequence[Any] = ()
     """The task's, from which it was made."""
     images: Sequence[Image] = ()
-    """In the order of their tokens."""
+    """The images, in the order of their tokens."""
 
     def sum_by_sequence(self, values_N: torch.Tensor) -> torch.Tensor:
         return torch.stack([part.sum() for part in values_N.split(self.target_counts)])
@@ -108,7 +108,7 @@ def pack_groups(groups: Sequence[Group], device: torch.device, share_prompts: bo
 
 
 def pack_for_scoring(groups: Sequence[Group], device: torch.device, share_prompts: bool) -> Packed:
-    """Without each answer's last token, which predicts nothing. So answers of one token cost no more."""
+    """Leaves out each answer's last token, which predicts nothing, so one-token answers cost no more."""
     packer = _Packer()
     for prompt, answers, _ in groups:
         beginnings = {answer[:-1].tobytes(): answer[:-1] for answer in answers}

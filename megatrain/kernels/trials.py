@@ -34,7 +34,7 @@ class Operation:
     name: str
     """Its key under `kernels`."""
     candidates: Mapping[str, Kernel | Unavailable]
-    """In order of preference, which decides near ties."""
+    """They come in order of preference, which decides near ties."""
     reference: Kernel
     """Plain PyTorch. It gets the example's floating-point tensors in fp32."""
     example: Callable[[], Sequence[Any]]

@@ -30,3 +30,14 @@ def lending(slots: dict[str, Any], tensors: Mapping[str, Any]) -> Iterator[None]
     finally:
         slots.clear()
         slots.update(before)
+
+
+@contextmanager
+def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value for a while."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -62,7 +62,7 @@ class GroupedOptimizer(Optimizer):
         self._muon, self._elementwise = MuonRule(config, matrices), ElementwiseRule(config)
 
     def attach(self, engine: Engine) -> None:
-        """Before the first step: tell it which parameters the engine's tensors hold."""
+        """Tell it, before the first step, which parameters the engine's tensors hold."""
         self._muon.attach(engine.shards, engine.mesh)
 
     def blank_state(self, name: str, holder: Tensor) -> dict[str, Tensor]:

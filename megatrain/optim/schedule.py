@@ -19,7 +19,7 @@ class Schedule:
         self._warmup = Clock()
 
     def rate(self, batch: Clock) -> float:
-        """For the next update, which covers `batch`."""
+        """The rate of the next update, which covers `batch`."""
         config = self._config
         if self._is_warming():
             return config.lr * min(
@@ -74,6 +74,6 @@ class Schedule:
         self._warmup = Clock(**state["warmup"])
 
     def jump_to(self, steps: int) -> None:
-        """For a checkpoint from another trainer, which has a step but none of our state."""
+        """A checkpoint from another trainer has a step, but none of our state."""
         for _ in range(steps):
             self.advance(Clock(steps=1))

@@ -51,7 +51,7 @@ def load_optimizer(engine: Engine, config: OptimConfig, checkpoint: Checkpoint, 
 
 
 def require_same_optimizer(checkpoint: Checkpoint, config: OptimConfig) -> None:
-    """For a run's own checkpoint, whose state a slip in the command must not throw away."""
+    """A slip in the command must not throw away the state in a run's own checkpoint."""
     saved = checkpoint.state.get("optimizer")
     if saved and (change := _change(saved, config)):
         raise UserError(

@@ -20,7 +20,7 @@ ROUND_ELEMENTS = 2**26
 class _Matrix(NamedTuple):
     name: str
     place: tuple[int, ...]
-    """Along the leading axes of a parameter that is a stack of matrices."""
+    """Its index along the leading axes of a parameter that is a stack of matrices."""
     shape: tuple[int, ...]
     """The other axes. All but the first make the columns."""
 
@@ -30,7 +30,7 @@ class _Matrix(NamedTuple):
 
 
 class _Overlap(NamedTuple):
-    """Where a matrix and one of a rank's boxes meet."""
+    """The region in which a matrix and one of a rank's boxes meet."""
 
     matrix: _Matrix
     in_matrix: tuple[slice, ...]
@@ -39,7 +39,7 @@ class _Overlap(NamedTuple):
 
 
 Route = list[list[_Overlap]]
-"""For each rank, what passes between it and this one."""
+"""What passes between each rank and this one."""
 
 
 class _Round(NamedTuple):
@@ -69,7 +69,7 @@ class WholeMatrices:
             }
         )
         matrices = [each for name in sides for each in _matrices(name, layouts[name].shape, sides[name])]
-        self._rounds = [self._plan(hands) for hands in _deal(matrices, ranks.size)]
+        self._rounds = [self._plan(by_rank) for by_rank in _assign(matrices, ranks.size)]
 
     def transform(self, function: Callable[[Tensor], Tensor], values: Mapping[str, Shard]) -> None:
         """Collective. Replace this rank's bf16 boxes of each parameter by those of `function`'s results."""
@@ -88,14 +88,14 @@ class WholeMatrices:
                 wholes[matrix] = function(whole.flatten(1)).reshape(matrix.shape)
             _exchange(of_wholes(plan.results_out, wholes), of_shards(plan.results_in), nothing, self._ranks)
 
-    def _plan(self, hands: list[list[_Matrix]]) -> _Round:
-        own, ranks = self._ranks.rank, range(len(hands))
+    def _plan(self, by_rank: list[list[_Matrix]]) -> _Round:
+        own, ranks = self._ranks.rank, range(len(by_rank))
         return _Round(
-            hands[own],
-            shards_out=[list(self._overlaps(hand, own, replicas=False)) for hand in hands],
-            shards_in=[list(self._overlaps(hands[own], rank, replicas=False)) for rank in ranks],
-            results_out=[list(self._overlaps(hands[own], rank, replicas=True)) for rank in ranks],
-            results_in=[list(self._overlaps(hand, own, replicas=True)) for hand in hands],
+            by_rank[own],
+            shards_out=[list(self._overlaps(some, own, replicas=False)) for some in by_rank],
+            shards_in=[list(self._overlaps(by_rank[own], rank, replicas=False)) for rank in ranks],
+            results_out=[list(self._overlaps(by_rank[own], rank, replicas=True)) for rank in ranks],
+            results_in=[list(self._overlaps(some, own, replicas=True)) for some in by_rank],
         )
 
     def _overlaps(self, matrices: Sequence[_Matrix], rank: int, replicas: bool) -> Iterator[_Overlap]:
@@ -115,24 +115,24 @@ def _matrices(name: str, shape: tuple[int, ...], sides: tuple[int, int]) -> Iter
     )
 
 
-def _deal(matrices: list[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]]:
-    """Rounds of one hand for each rank: the costliest matrix first, to the rank that has least work."""
+def _assign(matrices: list[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]]:
+    """Each round's matrices by rank. The costliest goes first, to the rank that has least work."""
 
     def cost(matrix: _Matrix) -> int:
         return matrix.size * min(matrix.shape[0], matrix.size // matrix.shape[0])
 
     waiting = sorted(matrices, key=cost)
     while waiting:
-        hands: list[list[_Matrix]] = [[] for _ in range(ranks)]
+        by_rank: list[list[_Matrix]] = [[] for _ in range(ranks)]
         loads = [(0, rank, 0) for rank in range(ranks)]
         while waiting:
             work, rank, elements = loads[0]
             if elements and elements + waiting[-1].size > ROUND_ELEMENTS:
                 break
             matrix = waiting.pop()
-            hands[rank].append(matrix)
+            by_rank[rank].append(matrix)
             heapq.heapreplace(loads, (work + cost(matrix), rank, elements + matrix.size))
-        yield hands
+        yield by_rank
 
 
 def _exchange(

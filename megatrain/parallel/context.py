@@ -1,4 +1,4 @@
-"""The context split: a rank holds a slice of the tokens, and in attention all tokens of some heads.
+"""The context split (Ulysses): a rank holds some of the tokens, and in attention all tokens of some heads.
 
 Shapes: T tokens of this rank, S of all context ranks, H query heads, K key-value heads, D head size.
 """
@@ -77,9 +77,8 @@ def context_attention(
     sizes = [tokens * len(share.queries) * value_size for share in by_rank]
     returned = all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context)
     if is_even:
-        return returned.view(context.size, tokens, -1).transpose(0, 1).reshape(
-            1, tokens, -1, value_size
-        ), None
+        by_token = returned.view(context.size, tokens, -1).transpose(0, 1)
+        return by_token.reshape(1, tokens, -1, value_size), None
     return torch.cat([part.view(1, tokens, -1, value_size) for part in returned.split(sizes)], 2), None
 
 
@@ -95,14 +94,14 @@ def _even_messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, ranks:
 
 
 def _messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, by_rank: list[Heads]) -> Tensor:
-    """For one rank after another: each token's queries, keys and values of that rank's heads."""
+    """Each token's queries, keys and values of a rank's heads, for one rank after another."""
     queries, keys = [share.queries for share in by_rank], [share.keys for share in by_rank]
     shares = _by_rank(query_THD, queries), _by_rank(key_TKD, keys), _by_rank(value_TKD, keys)
     return torch.cat([torch.cat(parts, 1).flatten() for parts in zip(*shares, strict=True)])
 
 
 def _by_rank(heads_THD: Tensor, shares: list[range]) -> list[Tensor]:
-    """By one `split`, whose gradient is one concatenation. Neighbours may have the same share."""
+    """It takes one `split`, whose gradient is one concatenation. Neighbours may have the same share."""
     sizes = {share.start: len(share) for share in shares}
     parts = dict(zip(sizes, heads_THD.split(list(sizes.values()), 1), strict=True))
     return [parts[share.start].flatten(1) for share in shares]

@@ -24,7 +24,7 @@ _ALONE = Peers(0, 1, "")
 @dataclass(frozen=True)
 class _OwnTargets(AtTargets):
     places_N: Tensor
-    """Among all the targets."""
+    """Their places among all the targets."""
     count: int
     peers: Peers
     stages: Stages | None
@@ -138,6 +138,6 @@ class SplitLanguageModel(LanguageModel):
         hidden_NE, head = super()._head(hidden_NE, temperature)
         if (peers := self._tensor).size > 1:
             widest = len(deal(self._vocabulary, peers.size)[0])
-            piece = Vocabulary(self._own_ids.start, widest, lambda own: all_gather(own[None], 0, peers))
-            head = replace(head, vocabulary=piece)
+            vocabulary = Vocabulary(self._own_ids.start, widest, lambda own: all_gather(own[None], 0, peers))
+            head = replace(head, vocabulary=vocabulary)
         return hidden_NE, head

@@ -36,7 +36,7 @@ Parts = tuple[tuple[int, ...], ...]
 def split_model(
     spec: ModelSpec, mesh: Mesh, config: Config, dtype: torch.dtype, check: bool = True
 ) -> ModelSpec:
-    """Collective. The spec of this rank's pieces; its weights still come whole, under their own names."""
+    """Collective. The spec of this rank's slices; its weights still come whole, under their own names."""
     if not mesh.splits_model:
         return spec
     whole: LanguageModel = spec.forward
@@ -73,7 +73,7 @@ def _refusing(model: nn.Module, mesh: Mesh) -> Iterator[None]:
     with mesh.world.together():
         try:
             yield
-        except Exception as error:  # Whatever an architecture's own code raises on its pieces.
+        except Exception as error:  # Whatever an architecture's own code raises on its slices.
             logger.debug("The split fails", exc_info=True)
             reason = error if isinstance(error, UserError) else f"its code fails ({describe(error)[:200]})"
             named = " × ".join(f"parallel.{axis} {size}" for axis, size in degrees.items())
@@ -141,12 +141,12 @@ def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) ->
 
 
 def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[str, Placement]:
-    """Give each parameter its piece's shape."""
+    """Give each parameter its slice's shape."""
 
     @cache
-    def copies(holders: tuple[int, ...], same_piece: Parts) -> Ranks:
+    def copies(holders: tuple[int, ...], same_slice: Parts) -> Ranks:
         across = {"pipeline": [holders]} if len(holders) > 1 else {}
-        return mesh.holding(layer=same_piece, **across)
+        return mesh.holding(layer=same_slice, **across)
 
     everywhere, layer_ranks = range(mesh.pipeline.size), range(mesh.layer.size)
     holders = _pipeline_ranks(model, stages) if stages else {}
@@ -154,16 +154,16 @@ def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[st
     for name, parameter in model.named_parameters():
         shape, cut = tuple(parameter.shape), cuts.get(parameter)
         region = [range(size) for size in shape]
-        same_piece: Parts = (tuple(layer_ranks),)
+        same_slice: Parts = (tuple(layer_ranks),)
         if cut:
             # The split of the lower degree repeats along a layer's ranks.
             shares = cut.shares * (mesh.layer.size // len(cut.shares))
-            region[cut.dim], same_piece = shares[mesh.layer.rank], _ranks_by_share(shares)
+            region[cut.dim], same_slice = shares[mesh.layer.rank], _ranks_by_share(shares)
         held_by = tuple(sorted(holders.get(parameter, everywhere)))
         placements[name] = Placement(
             shape,
             tuple(region),
-            copies(held_by, same_piece),
+            copies(held_by, same_slice),
             parameter.requires_grad,
             mesh.pipeline.rank in held_by,
         )

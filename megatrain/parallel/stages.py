@@ -1,8 +1,8 @@
 """Running one stage of a model through its own forward pass, with stand-ins for the other stages' blocks."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
-from megatrain.models.extending import extend, lending
+from megatrain.models.extending import extend, lending, replacing
 
 StageForward = Callable[[bool], list[Tensor]]
 """Runs the model, given whether the stage is the last. After its output come sums that stages add to."""
@@ -21,7 +21,7 @@ StageForward = Callable[[bool], list[Tensor]]
 class BlockOutput(NamedTuple):
     width: int
     further_items: int | None
-    """In the tuple that a block returns; None where it returns the hidden states alone."""
+    """Their number in a block's tuple; None where it returns the hidden states alone."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Stages:
         return (self.own[-1] if Stages.turn is None else Stages.turn.stage) == self.count - 1
 
     def taking(self, turn: Turn) -> AbstractContextManager[None]:
-        return _setting(Stages, "turn", turn)
+        return replacing(Stages, "turn", turn)
 
     def run(
         self, tokens: tuple[int, ...], sums: list[Tensor], forward: StageForward, device: torch.device
@@ -121,7 +121,7 @@ class Stages:
             stack.enter_context(lending(self._layers._modules, stand_ins))
             if stage:
                 extend(self._embedding, _Skippable)
-                stack.enter_context(_setting(self._embedding, "received", received[0]))
+                stack.enter_context(replacing(self._embedding, "received", received[0]))
             if not is_last:
                 stack.enter_context(self._layers[own[-1]].register_forward_hook(note_cut))
             output, *sums = forward(is_last)
@@ -134,18 +134,8 @@ class Stages:
 
 
 def results_on_last_stage(stages: Stages | None) -> AbstractContextManager[Any]:
-    """For results that only the loss reads. The earlier stages get zeros, and go on without waiting."""
-    return nullcontext() if stages is None else _setting(stages, "shares_results", False)
-
-
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+    """A context for results that only the loss reads. Earlier stages get zeros, and don't wait."""
+    return nullcontext() if stages is None else replacing(stages, "shares_results", False)
 
 
 class _Skippable:

@@ -1,7 +1,7 @@
-"""The tensor split, from the model's own plan. Between attention and feed-forward layers it splits tokens.
+"""The tensor split, from the model's own plan. Between layers it splits tokens (sequence parallelism).
 
 A region is a module whose last layer the plan calls rowwise. It takes all tensor ranks' tokens and gives back
-this rank's. Parameters stay plain tensors, so either engine shards the pieces like whole parameters.
+this rank's. Parameters stay plain tensors, so either engine shards the slices like whole parameters.
 """
 
 import re
@@ -26,11 +26,11 @@ _OUTPUTS, _INPUTS = 0, 1
 
 
 class Cut(NamedTuple):
-    """Of one parameter."""
+    """How one parameter is cut into the ranks' slices."""
 
     dim: int
     shares: tuple[range, ...]
-    """Each rank's. Neighbours may have the same one."""
+    """Each rank's range. Neighbours may have the same one."""
 
 
 Cuts = dict[Tensor, Cut]
@@ -66,27 +66,27 @@ def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, p
     last, cuts = getattr(region, last_name), Cuts()
     width = last.weight.shape[1]
     if styles[last_name] == "rowwise" and re.search("attn|attention", name):
-        units, key_units = _share_heads(region, width, config, peers)
-        by_head = (each for each in region.parameters(recurse=False) if each.shape == (units[-1].stop,))
-        cuts |= {each: Cut(0, tuple(units)) for each in by_head}
+        shares, key_shares = _share_heads(region, width, config, peers)
+        by_head = (each for each in region.parameters(recurse=False) if each.shape == (shares[-1].stop,))
+        cuts |= {each: Cut(0, tuple(shares)) for each in by_head}
     else:
-        units = key_units = deal(width, peers.size)
+        shares = key_shares = deal(width, peers.size)
     for child, style in styles.items():
         layer = getattr(region, child)
         if style == "colwise":
-            shares = key_units if child.startswith(_KEY_VALUE_LAYERS) else units
-            cuts |= _cut_linear(layer, _OUTPUTS, _scaled(shares, len(layer.weight)), peers)
+            own = key_shares if child.startswith(_KEY_VALUE_LAYERS) else shares
+            cuts |= _cut_linear(layer, _OUTPUTS, _scaled(own, len(layer.weight)), peers)
         elif style == "colwise_gather_output":
             if (outputs := len(layer.weight)) % peers.size:
                 degrees = [size for size in range(2, 17) if outputs % size == 0]
                 raise UserError(f"its {child} has {outputs} outputs, which need one of the degrees {degrees}")
             cuts |= _cut_linear(layer, _OUTPUTS, deal(outputs, peers.size), peers)
             layer.register_forward_hook(partial(_gather_features, peers))
-    shares = _scaled(units, width)
-    cuts |= _cut_linear(last, _INPUTS, shares, peers)
+    features = _scaled(shares, width)
+    cuts |= _cut_linear(last, _INPUTS, features, peers)
     if styles[last_name] == "rowwise_split_input":
         last.register_forward_pre_hook(
-            partial(_own_features, shares[peers.rank].start, shares[peers.rank].stop)
+            partial(_own_features, features[peers.rank].start, features[peers.rank].stop)
         )
     last.register_forward_hook(partial(_scatter_tokens, peers))
     region.register_forward_pre_hook(partial(_gather_tokens, peers), with_kwargs=True)
@@ -111,7 +111,7 @@ def _scaled(shares: list[range], total: int) -> list[range]:
 
 
 def _cut_linear(layer: Any, dim: int, shares: list[range], peers: Peers) -> Cuts:
-    """Of an adapter, the factor on that side is cut with it."""
+    """An adapter's factor on that side is cut with the layer."""
     factors = getattr(layer, "lora_B" if dim == _OUTPUTS else "lora_A", {})
     cuts = {}
     for linear in (getattr(layer, "base_layer", layer), *factors.values()):

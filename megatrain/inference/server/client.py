@@ -80,7 +80,7 @@ class Server:
         await self._control("/resume")
 
     async def label(self) -> str | None:
-        """Of the weights that it holds. None from a release of vLLM that keeps no label."""
+        """The label of the weights that it holds, or None from a release of vLLM that keeps none."""
         try:
             return str((await self._call("GET", "/weight_info"))["weight_version"])
         except ServerError as error:

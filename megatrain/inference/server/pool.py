@@ -22,7 +22,7 @@ _RETRY_S = 0.5
 
 
 class NoServerLeft(Exception):
-    """With each server's last failure."""
+    """Its message has each server's last failure."""
 
 
 class ServerPool:
@@ -125,7 +125,7 @@ class ServerPool:
         return completion
 
     def _holds_ours(self, place: int, label: str | None) -> bool:
-        """Without a label, any failure may have been a restart."""
+        """Any failure of a server that keeps no label may have been a restart."""
         assert self.weights is not None
         return place not in self.may_have_restarted if label is None else label.startswith(self.weights.label)
 

@@ -66,7 +66,7 @@ class ServerSampler:
         ranks.on_rank_zero(self._remove_weights)
 
     def submit(self, requests: Sequence[Request], rules: SamplingRules) -> Future[list[list[Completion]]]:
-        """With the weights that were published last."""
+        """The servers sample with the weights that were published last."""
         self._in_flight.append(future := in_background(self._pool.sample(requests, rules)))
         return future
 
@@ -120,7 +120,7 @@ class ServerSampler:
             self._remove_weights(earlier.folder.name)
 
     def shortest_limit(self) -> float:
-        """On the first rank: of the servers' limits on a sequence's length."""
+        """The least of the servers' limits on a sequence's length. Only the first rank knows it."""
         return min(server.longest for server in self._pool.servers)
 
     def close(self) -> None:

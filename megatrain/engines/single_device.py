@@ -12,15 +12,14 @@ from megatrain.config.schema import FsdpConfig
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, OptimizerFactory
 from megatrain.engines.fsdp import shard_count
-from megatrain.engines.gradients import squared_norm
-from megatrain.engines.updates import Updates
+from megatrain.engines.updates import Updates, squared_norm
 from megatrain.kernels.linear import summing_into
 from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
 T = TypeVar("T")
 
 
-class LoneEngine(Updates):
+class SingleDeviceEngine(Updates):
     """The model runs on the master weights themselves, or on a 16-bit copy that each update renews."""
 
     def __init__(
@@ -81,7 +80,7 @@ class LoneEngine(Updates):
 
 
 def _add_gradient(holder: Tensor, parameter: Tensor) -> None:
-    """In the master weights' precision, so that the sum doesn't depend on the number of micro-batches."""
+    """The sum is in the master weights' precision, so it doesn't depend on the number of micro-batches."""
     assert parameter.grad is not None
     gradient, parameter.grad = parameter.grad.to_dense().view_as(holder), None
     holder.grad = gradient.to(holder.dtype) if holder.grad is None else holder.grad.add_(gradient)

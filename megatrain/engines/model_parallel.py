@@ -1,4 +1,4 @@
-"""What both engines do for a model that is split: sum the gradients of copies, and join pieces."""
+"""What both engines do for a model that is split: sum the gradients of copies, and join slices."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,14 +15,14 @@ _BUCKET_ELEMENTS = 2**26
 
 
 def counts_here(placement: Placement | None) -> bool:
-    """Of the ranks that hold one piece, the first counts it in the norm."""
+    """The first of the ranks that hold one slice counts it in the norm."""
     return placement is None or placement.copies.is_first
 
 
 def sum_over_copies(
     gradients: Mapping[str, Tensor], placements: Mapping[str, Placement], device: torch.device
 ) -> None:
-    """Collective. In place, with few messages: most of these gradients are a norm's."""
+    """Collective. It sums in place, with few messages: most of these gradients are a norm's."""
     buckets: dict[Ranks, list[list[Tensor]]] = {}
     for name, placement in placements.items():
         if name in gradients and placement.is_held and placement.copies.size > 1:
@@ -38,7 +38,7 @@ def sum_over_copies(
 
 
 def sum_in_backward(parameter: Tensor, copies: Ranks, is_last: Callable[[], bool]) -> None:
-    """For an engine whose shards of one piece differ between the ranks that hold it.
+    """Sums the copies' gradients for an engine whose shards of one slice differ between its ranks.
 
     A vector's gradient is small enough to keep until the step's last micro-batch, and is sent only then.
     """
@@ -58,16 +58,16 @@ def sum_in_backward(parameter: Tensor, copies: Ranks, is_last: Callable[[], bool
 
 
 def joined(
-    pieces: Iterator[tuple[str, Tensor]], placements: Mapping[str, Placement], mesh: Mesh, dtype: Any
+    slices: Iterator[tuple[str, Tensor]], placements: Mapping[str, Placement], mesh: Mesh, dtype: Any
 ) -> Iterator[tuple[str, Tensor]]:
-    """Collective. Whole parameters, one at a time, from this rank's pieces in the model's order."""
+    """Collective. Whole parameters, one at a time, from this rank's slices in the model's order."""
     if not placements:
-        yield from pieces
+        yield from slices
     for name, placement in placements.items():
         whole = torch.zeros(placement.shape, dtype=placement.dtype or dtype, device=mesh.device)
         if placement.is_held:
-            own_name, piece = next(pieces)
+            own_name, values = next(slices)
             assert own_name == name
             if placement.copies.is_first:
-                whole[placement.slices] = piece
+                whole[placement.slices] = values
         yield name, mesh.model.all_reduce(whole)
