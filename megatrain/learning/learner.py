@@ -264,7 +264,11 @@ class Learner(Generic[Own]):
         """A rank may run a filler before it has been dealt any row, so it reads one for itself."""
         config = self._setup.config
         data = config.data if self._setup.folder else next(iter(eval_sets(config.data).values()))
-        plan = LoaderPlan(config.seed, lambda _: 1, epochs=1)
+        # An earlier data order may train on `data.eval`'s files, which the present one would refuse.
+        position = self._setup.resumed.data_position() if self._setup.resumed else None
+        plan = LoaderPlan(
+            config.seed, lambda _: 1, epochs=1, order=position.get("order", 1) if position else None
+        )
         with closing(self.task.open_data_loader(data.model_copy(update={"queue_size": 1}), plan)) as loader:
             while not ((batch := next(loader)).rows and weight_of(self.task, batch.rows[0])):
                 if batch.last:
