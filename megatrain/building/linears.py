@@ -8,7 +8,7 @@ from megatrain.building.setup import Setup
 from megatrain.kernels.adamw import update_operation
 from megatrain.kernels.linear import Linears, Projections
 from megatrain.kernels.trials import Operation
-from megatrain.models.spec import ModelSpec
+from megatrain.models.spec import ModelSpec, gradient_hooks
 from megatrain.optim.optimizers import is_plain_adamw
 
 # The most multiplications in a timed product, which keeps the choice to a few seconds.
@@ -28,7 +28,7 @@ def choose_linears(spec: ModelSpec, setup: Setup, compiled: bool, trains: bool) 
     fused = _chosen(first.fusion(matmul, obstacle), setup, compiled) == "fused"
     if not setup.engine_settings.is_single_device:
         obstacle = "is for one device under engine: fsdp; a sharding engine sums gradients itself"
-    elif any(each._backward_hooks for each in spec.module.parameters()):
+    elif any(map(gradient_hooks, spec.module.parameters())):
         obstacle = "would pass over the hook on a parameter's gradient"
     summing = largest.weight_gradient(setup.precision.master, matmul, obstacle)
     return Linears(matmul, fused, trains and _chosen(summing, setup, compiled) == "in_matmul")

@@ -18,7 +18,7 @@ from megatrain.engines.model_parallel import counts_here, joined, sum_over_copie
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.engines.updates import Updates, squared_norm
 from megatrain.errors import UserError
-from megatrain.models.spec import ModelSpec, set_storage, stored_as
+from megatrain.models.spec import ModelSpec, attach_hooks, gradient_hooks, set_storage, stored_as
 from megatrain.parallel.pipeline import PipelineStep
 from megatrain.parallel.schedule import Pass
 
@@ -41,7 +41,7 @@ class FsdpEngine(Updates):
         shapes = spec.shapes
         self._slice_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
-        hooks = {name: p._backward_hooks for name, p in self.module.named_parameters() if p._backward_hooks}
+        hooks = {name: gradient_hooks(p) for name, p in self.module.named_parameters() if gradient_hooks(p)}
         self._shard(spec)
         for wrapped in self._wrapped if hooks else ():
             wrapped.register_forward_pre_hook(partial(_restore_gradient_hooks, self.module, hooks))
@@ -194,9 +194,8 @@ class FsdpEngine(Updates):
 def _restore_gradient_hooks(module: nn.Module, waiting: dict[str, Any], *_: Any) -> None:
     """FSDP computes with parameters of its own, which exist from their first all-gather on."""
     for name, parameter in module.named_parameters() if waiting else ():
-        if parameter.requires_grad and not isinstance(parameter, DTensor):
-            for hook in waiting.pop(name, {}).values():
-                parameter.register_hook(hook)
+        if not isinstance(parameter, DTensor):
+            attach_hooks(parameter, waiting.pop(name, {}))
 
 
 def _scalar_slots(module: nn.Module) -> list[Slot]:

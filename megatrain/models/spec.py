@@ -86,10 +86,19 @@ class _HugeOnMeta(TorchFunctionMode):
 
 def set_storage(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Give a parameter other memory, on any device, keeping its identity, ties and gradient hooks."""
-    hooks = parameter._backward_hooks
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
-    if hooks:  # Autograd's own list of them left with the old memory.
-        parameter._backward_hooks = hooks
+    attach_hooks(parameter, gradient_hooks(parameter))  # Autograd's own list left with the old memory.
+
+
+def gradient_hooks(parameter: torch.Tensor) -> dict[str, Any]:
+    """What `register_hook` and `register_post_accumulate_grad_hook` have put on it."""
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return {kind: hooks for kind in kinds if (hooks := getattr(parameter, kind))}
+
+
+def attach_hooks(parameter: torch.Tensor, by_kind: dict[str, Any]) -> None:
+    for kind, hooks in by_kind.items():
+        setattr(parameter, kind, hooks)
 
 
 def stored_as(parameter: torch.Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -135,11 +135,16 @@ def test_modules_that_only_some_batches_use_get_the_plain_update():
 MASKED = ("table.weight", "blocks.1.always.weight")
 
 
+def mask_gradient(parameter):
+    parameter.grad[:, :2] = 0
+
+
 class Masking(Squares):
     def model(self):
         network = plain_network()
-        for name in MASKED:
-            network.get_parameter(name).register_hook(lambda grad: grad * (torch.arange(5) > 1))
+        first, second = map(network.get_parameter, MASKED)
+        first.register_hook(lambda grad: grad * (torch.arange(5) > 1))
+        second.register_post_accumulate_grad_hook(mask_gradient)
         return network
 
 
