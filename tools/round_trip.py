@@ -15,7 +15,7 @@ from tools.shrinking import POSITIONS, shrunken_config
 
 PLANTED = "mtp.planted.weight"
 # Each computes in another type than its source has, so that a tensor which passes through training shows it.
-CASES = {
+CASES: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "full, fp32": (torch.bfloat16, {"precision": "fp32"}),
     "full, bf16": (torch.float32, {"precision": "amp_bf16"}),
     "LoRA, fp32": (torch.bfloat16, {"precision": "fp32", "lora.rank": 2}),
@@ -55,7 +55,10 @@ def run_and_compare(name: str, shared: Path, changes: dict[str, Any] | None = No
     """Collective. `save_sources` has made the sources."""
     for index, (case, (dtype, own)) in enumerate(CASES.items()):
         source = _source(shared / name, dtype)
-        settings = {"model.path": str(source), "output_dir": str(shared / name / f"run{index}")}
+        settings: dict[str, Any] = {
+            "model.path": str(source),
+            "output_dir": str(shared / name / f"run{index}"),
+        }
         settings |= {"data.train": str(shared / "chats.jsonl"), "data.seq_len": POSITIONS}
         settings |= {"train.batch_size": 1, "train.max_steps": 1, "optim.name": "sgd", "optim.lr": 0}
         settings |= {"device": "cpu", "compile": False, "kernels": "plain", "log.tensorboard": False}

@@ -28,7 +28,15 @@ Table = dict[str, list[int] | None]
 
 WEIGHT_FILES = (
     *(f"{stem}{rest}" for stem in ("model", "adapter_model") for rest in (".safetensors*", "-*-of-*")),
-    *("pytorch_model*", "consolidated*", "adapter_model.*", "*.index.json"),
+    *(
+        "pytorch_model*",
+        "consolidated*",
+        "model.bin",
+        "model.pt",
+        "model.ckpt*",
+        "adapter_model.*",
+        "*.index.json",
+    ),
     *(f"*.{kind}" for kind in ("gguf", "h5", "msgpack", "onnx*", "ot", "tflite", "mlmodel", "nemo", "pth")),
 )
 """Copies of the weights, in any format. They would be out of date in a result."""
@@ -75,7 +83,7 @@ def tensors_to_carry(
         return bool(route.names) and unrounded.isdisjoint(route.names) and tensor.dtype == working
 
     untrained = [route for route in source.routes if trained.isdisjoint(map(owners.get, route.names))]
-    shards = {}
+    shards: dict[str, Shard] = {}
     for route in untrained[ranks.rank :: ranks.size]:
         tensors = {key: source.stored[key]() for key in route.keys}
         if not all(is_held_exactly(route, tensor) for tensor in tensors.values()):
@@ -86,7 +94,8 @@ def tensors_to_carry(
 
 def other_files(folder: Path, weight_files: Collection[Path]) -> dict[str, bytes]:
     """A model folder's files by relative path, without its weights and its hidden files."""
-    files, too_large = {}, []
+    files: dict[str, bytes] = {}
+    too_large = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _is_any(path.name, (*WEIGHT_FILES, *_ABOUT_THE_WEIGHTS)):
             continue
