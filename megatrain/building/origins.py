@@ -37,7 +37,8 @@ class Origins:
     def enter(self, setting: str, source: ModelSource, may_change: bool = False) -> Origin:
         """Record the model, and refuse it if the resumed run had other weights there."""
         found = self._ranks.on_rank_zero(lambda: asdict(self._checked(setting, source, may_change)))
-        self._now[setting] = Origin(**found)
+        # A branch makes its own copies, as its parent's names may be taken in its folder.
+        self._now[setting] = Origin(**found if self._is_own else found | {"copy": None})
         return self._now[setting]
 
     def keep(self, setting: str, source: ModelSource, name: str) -> ModelSource:
@@ -47,7 +48,7 @@ class Origins:
             return source
         made = [*self._now.values(), *(self._before.values() if self._is_own else ())]
         same = next((each.copy for each in made if each.copy and _is_same(each, origin)), None)
-        same = same or (origin.copy if self._is_own else None)
+        same = same or origin.copy
         copy = same or self._ranks.on_rank_zero(lambda: _free_name(folder, name, made))
         frozen = self._resumed.state.get("model", {}).get("frozen weights") if self._resumed else None
         kept = source.kept_in(folder.path / copy, self._ranks, bool(same), frozen)
@@ -62,9 +63,11 @@ class Origins:
         if before and before.is_named_by(source.path) and before.options in (None, source.options):
             if before.fingerprint is None:
                 return replace(self._describe(source), folder=before.folder, copy=before.copy)
-            is_stand_in = (
-                before.is_of_a_run or before.copy or not os.path.isdir(os.path.expanduser(source.path))
-            )
+            assert self._resumed is not None
+            if before.copy:
+                is_stand_in = (self._resumed.run_folder / before.copy / "config.json").exists()
+            else:  # The run needs no more than the config and tokenizer, or it checks the weights itself.
+                is_stand_in = before.is_of_a_run or not os.path.isdir(os.path.expanduser(source.path))
             if is_stand_in or before.stamp == stamp_of(source.place):
                 return before
         now = self._describe(source)
@@ -111,7 +114,7 @@ class Origins:
             return False
         if source.checkpoint:
             return run_id_of(source.checkpoint.state) == run_id_of(resumed.state)
-        return Path(source.place).resolve().parent == resumed.run_folder.resolve()
+        return source.is_of_a_run and Path(source.place).resolve().parent == resumed.run_folder.resolve()
 
 
 def _free_name(folder: RunFolder, name: str, needed: list[Origin]) -> str:

@@ -4,22 +4,28 @@ import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import yaml
-from transformers import PreTrainedConfig
 
 from megatrain.config.chat import Dropped
-from megatrain.models.hf.architecture import has_text_half
 from megatrain.monitor.run_folder import CONFIG_HEADER, LOGS, RunFolder, is_record_up_to
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 ORIGIN = "copied_from.txt"
-"""In such a run's `base/`, the `model.path` that it is a copy of."""
+"""The file in an older run's `base/` that names the `model.path` which it is a copy of."""
 
 
 def run_id_of(state: Mapping[str, Any]) -> str | None:
     """The id of the run that wrote a checkpoint. An older run is known by its `output_dir`."""
     return state.get("run") or (_id_from(state["config"]) if "config" in state else None)
+
+
+def is_older_id(run_id: str | None) -> bool:
+    """Such an id changed when the run's folder moved, so another one doesn't prove another run."""
+    return run_id is not None and run_id.startswith("in ")
 
 
 def origins_in(state: Mapping[str, Any], run: Path) -> dict[str, dict[str, Any]]:
@@ -73,7 +79,7 @@ def adopt_older_run(folder: RunFolder) -> None:
 
 
 def _is_local(path: str) -> bool:
-    """As opposed to a URL, or a hub id such as `name` or `owner/name`."""
+    """Whether it names a folder, and not a URL or a hub id such as `name` or `owner/name`."""
     first, *rest = path.split("/")
     looks_local = (
         path.startswith((".", "/", "~")) or os.path.isdir(first) or len(rest) > 1 or rest == ["final"]
@@ -92,8 +98,10 @@ def kernels_in(state: Mapping[str, Any]) -> dict[str, str]:
     return state.get("kernels", {})
 
 
-def architecture_as_begun(architecture: PreTrainedConfig, state: Mapping[str, Any]) -> PreTrainedConfig:
+def architecture_as_begun(architecture: "PreTrainedConfig", state: Mapping[str, Any]) -> "PreTrainedConfig":
     """Older runs took only a vision model's text half, and from scratch they kept a `quantization_config`."""
+    from megatrain.models.hf.architecture import has_text_half  # Reading a checkpoint needs no transformers.
+
     saved = state["model"].get("architecture", {})
     if has_text_half(architecture) and saved.get("model_type") not in (None, architecture.model_type):
         architecture = architecture.get_text_config()

@@ -24,13 +24,14 @@ from megatrain.checkpoint.manifest import (
     Manifest,
     entry_file,
 )
+from megatrain.checkpoint.older import is_older_id
 from megatrain.checkpoint.series import ASIDE_NAME, STEP_NAME, Series, name_of
 from megatrain.checkpoint.tensor_files import DTYPES, plan_reads
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError, listed
-from megatrain.io.owned import sha256_of
+from megatrain.io.owned import RECORD, sha256_of
 from megatrain.io.storage import Folder, storage_errors
 
 PARALLEL_READS = 8
@@ -80,7 +81,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, path: str | os.PathLike[str], run: Path | None = None) -> "Checkpoint | None":
-        """As `open`, but None for what is neither, such as a hub id or a Hugging Face folder."""
+        """The checkpoint that `open` gives, or None for a hub id, a Hugging Face folder and the like."""
         folder = Folder.at(path)
         with storage_errors(f"read {folder.path}"):
             names = folder.names()
@@ -91,9 +92,16 @@ class Checkpoint:
                 return None
             series = Series(root)
             step = next(series.completed_steps(), None)
+            run_id = ((folder / RECORD).read("id") or b"").decode(errors="replace")
         if step is None:
             raise UserError(f"{root.path} has no complete checkpoint yet")
-        return cls(series.folder_of(step), run=run if root == folder else Path(folder.path))
+        newest = cls(series.folder_of(step), run=run if root == folder else Path(folder.path))
+        ids = {run_id, newest.state.get("run")}
+        if len(ids) > 1 and all(ids) and not any(map(is_older_id, ids)):
+            raise UserError(
+                f"{newest.path} isn't of the run in {folder.path}; name a checkpoint's own folder"
+            )
+        return newest
 
     @classmethod
     def newest_in(cls, root: Folder, run: Path) -> "Checkpoint | None":
@@ -111,9 +119,12 @@ class Checkpoint:
     @property
     def run_folder(self) -> Path:
         """Where its run's copies of other models are, as far as can be told."""
-        if self._run or (self.folder.is_local and Path(self.folder.inner).parent.name == "checkpoints"):
-            return self._run or Path(self.folder.inner).parents[1]
-        return Path(self.state.get("folder") or self.state.get("config", {}).get("output_dir", ""))
+        recorded = Path(self.state.get("folder") or self.state.get("config", {}).get("output_dir", ""))
+        series = Path(self.folder.inner).parent
+        is_inside = self.folder.is_local and series.name == "checkpoints"
+        if is_inside and self.state.get("config", {}).get("checkpoint", {}).get("dir"):
+            is_inside = (series.parent / "status.json").exists()  # A checkpoint.dir may have that name too.
+        return self._run or (series.parent if is_inside else recorded)
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """The model's tensors, by their names in the model."""
@@ -245,6 +256,8 @@ def _checkpoints_root(folder: Folder, names: list[str]) -> Folder | None:
         section = config.get("checkpoint") if isinstance(config, dict) else None
         if isinstance(section, dict) and section.get("dir"):
             stated = Folder.at(section["dir"])
-            name = Path(stated.inner).name  # One inside the run folder has moved with it.
-            return folder / name if stated.is_local and name in names and not stated.names() else stated
+            parent, name = os.path.split(stated.inner)
+            # One inside the run folder has been moved or copied with it.
+            was_inside = parent == Folder.at(config.get("output_dir", "")).inner or not stated.names()
+            return folder / name if stated.is_local and name in names and was_inside else stated
     return folder / "checkpoints" if "checkpoints" in names or "status.json" in names else None

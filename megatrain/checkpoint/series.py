@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from megatrain.checkpoint.manifest import MANIFEST, MODEL_FOLDER, STATE, DamagedCheckpoint, Manifest
+from megatrain.checkpoint.older import is_older_id, run_id_of
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.io.owned import files_in, remove_files, remove_matching, set_aside, unchanged_files
 from megatrain.io.storage import Folder
@@ -35,7 +36,8 @@ def remove_checkpoint(folder: Folder, is_unfinished: bool = False) -> None:
         return
     present = files_in(folder)
     if record := next((name for name in (MANIFEST, _REMOVING) if name in present), None):
-        ours = _listed_in(folder, record, folder)
+        if (ours := _listed_in(folder, record, folder)) is None:
+            return
         if record == MANIFEST:  # So that an interrupted removal leaves nothing that looks complete.
             folder.rename_file(MANIFEST, _REMOVING)
         remove_files(folder, ours)
@@ -47,12 +49,12 @@ def remove_checkpoint(folder: Folder, is_unfinished: bool = False) -> None:
     remove_matching(folder, rf"{_MARKS}|\{_REMOVING}")
 
 
-def _listed_in(checkpoint: Folder, record: str, folder: Folder) -> list[str]:
-    """The files in `folder` that are as the checkpoint's manifest has them."""
+def _listed_in(checkpoint: Folder, record: str, folder: Folder) -> list[str] | None:
+    """The files in `folder` that are as the checkpoint's manifest has them. None if that isn't ours."""
     try:
         files = Manifest.decode(checkpoint.read(record) or b"", checkpoint.path).files
     except DamagedCheckpoint:
-        return []
+        return None
     return unchanged_files(folder, files, sealed_by=MANIFEST if checkpoint == folder else None)
 
 
@@ -64,8 +66,10 @@ def _state_in(folder: Folder) -> dict[str, Any] | None:
 
 
 def _is_of_another(state: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
-    """Whether another run or command wrote it. Checkpoints from before runs had an id count as the run's."""
-    return "imported" in state or "averaged" in state or state.get("run") not in (None, own.get("run"))
+    """Whether another run or command wrote it."""
+    writer, run = run_id_of(state), run_id_of(own)
+    is_own = writer in (None, run) or (is_older_id(writer) and is_older_id(run))
+    return "imported" in state or "averaged" in state or not is_own
 
 
 class Series:
@@ -91,6 +95,9 @@ class Series:
             names = self.folder_of(step).names()
             if (MANIFEST in names or step == latest) and SUPERSEDED not in names:
                 yield step
+
+    def has_one_of(self, run_id: str) -> bool:
+        return any(run_id_of(_state_in(self.folder_of(step)) or {}) == run_id for step in self.steps())
 
     def begin(self, step: int, token: str) -> str:
         """The name of an empty folder to save `step` into. What is under the step's name stays as it is."""
@@ -141,7 +148,7 @@ class Series:
             os.rename(source.inner, target.inner)
             self.root.sync()
             return
-        remove_files(target, _listed_in(source, MANIFEST, target))  # What an interrupted move had copied.
+        remove_files(target, _listed_in(source, MANIFEST, target) or ())  # An interrupted move copied them.
         names = sorted(files_in(source), key=lambda name: name == MANIFEST)
         present = target.names() if is_local else files_in(target)
         needed = rf"{_UNFINISHED}|{MODEL_FOLDER}|{MANIFEST}|{SUPERSEDED}"
@@ -156,11 +163,11 @@ class Saved(NamedTuple):
     is_usable: bool
     is_permanent: bool
     cost: float | None
-    """By `checkpoint.keep_best`; the lowest is the best."""
+    """The figure that `checkpoint.keep_best` follows, signed so that the lowest is the best."""
 
 
 def steps_to_remove(saved: list[Saved], keep: int, keep_best: bool) -> list[int]:
-    """Those older than the newest `keep` usable ones, except the permanent ones and the best."""
+    """The steps older than the newest `keep` usable ones, except the permanent ones and the best."""
     usable = sorted((each for each in saved if each.is_usable), key=lambda each: each.step)
     if len(usable) < keep:
         return []

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import secrets
 import threading
 import time
@@ -47,18 +48,20 @@ class CheckpointStore:
         self._config, self._ranks = config, ranks
         self._root = Folder.at(config.dir) if config.dir else Folder.at(output_dir) / "checkpoints"
         self._run_folder = Path(output_dir)
-        self._series = Series(self._root)
-        self._retention = Retention(self._series, config)
+        self.place = os.path.realpath(self._root.inner) if self._root.is_local else self._root.path
+        """Where the checkpoints are, however the folder is spelled or linked."""
+        self.series = Series(self._root)
+        self._retention = Retention(self.series, config)
         self._lease = Lease(self._root)
         self._is_claimed = False
         self._host_copy = HostCopy()
         self._save: _Save | None = None
 
     def path_of(self, step: int) -> str:
-        return self._series.folder_of(step).path
+        return self.series.folder_of(step).path
 
     def open(self, step: int) -> Checkpoint:
-        return Checkpoint(self._series.folder_of(step), self._ranks.is_first, self._run_folder)
+        return Checkpoint(self.series.folder_of(step), self._ranks.is_first, self._run_folder)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.path == self.path_of(checkpoint.state["progress"]["step"])
@@ -145,8 +148,8 @@ class CheckpointStore:
     def _take_folder(self) -> str:
         with storage_errors(f"write checkpoints to {self._root.path}", "Check checkpoint.dir and output_dir"):
             # In the run folder, the run's own lock has shown that the last owner is gone.
-            self._lease.take(owner_is_gone=self._config.dir is None)
-            self._series.recover()
+            self._lease.take(owner_is_gone=not (self._config.dir or self._root.is_link))
+            self.series.recover()
         return self._lease.token
 
     def _await_owner(self, token: str) -> None:
@@ -161,7 +164,7 @@ class CheckpointStore:
 
     def _completed_steps(self) -> list[int]:
         with storage_errors(f"read {self._root.path}"):
-            return list(self._series.completed_steps())
+            return list(self.series.completed_steps())
 
     def _open_verified(self, step: int) -> Checkpoint:
         checkpoint, fault = None, None
@@ -180,7 +183,7 @@ class CheckpointStore:
         token = secrets.token_hex(4)
         with self._save_errors(step):
             self._lease.check()
-            return [self._series.begin(step, token), token]
+            return [self.series.begin(step, token), token]
 
     def _write(
         self, save: _Save, tensors: Mapping[str, Shard], small: Mapping[str, bytes], entries: list[str]
@@ -198,7 +201,7 @@ class CheckpointStore:
                 save.receipts.collect(manifest, self._ranks.size)
                 self._lease.check()
                 seal(folder, manifest)
-                self._series.commit(save.step, save.name)
+                self.series.commit(save.step, save.name)
             self._prune(save.step)
         except Exception as error:
             save.error = error

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.older import chat_rules_in, run_id_of
+from megatrain.checkpoint.older import chat_rules_in, is_older_id, run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
@@ -33,7 +33,7 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     if config.resume == "required" and own is None:
         raise UserError(f"resume: required, but the run in {config.output_dir} has no checkpoint")
     if config.resume == "auto" and own is None:
-        ranks.on_rank_zero(lambda: _refuse_to_start_over(config))
+        ranks.on_rank_zero(lambda: _refuse_to_start_over(config, None))
     if config.resume in ("auto", "required", "never"):
         return own
     if own is not None and (own.state.get("config") or {}).get("resume") == config.resume:
@@ -41,6 +41,7 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     with ranks.together():
         named = Checkpoint.open(config.resume)
     if own is None:
+        ranks.on_rank_zero(lambda: _refuse_to_start_over(config, named))
         named.verify(ranks)
         return named
     if Path(named.path).resolve() != Path(own.path).resolve():
@@ -51,39 +52,65 @@ def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoi
     return own
 
 
-def _refuse_to_start_over(config: Config) -> None:
-    """Starting from step 0 would replace the records and the model of a run whose checkpoints have moved."""
+def _refuse_to_start_over(config: Config, named: Checkpoint | None) -> None:
+    """Another history would replace the records and the model of a run whose checkpoints have moved."""
     folder = RunFolder(config.output_dir)
-    status, earlier_dir = folder.status(), flatten(folder.config()).get("checkpoint.dir")
-    has_saved = status.get("status") in ("stopped", "finished")
-    if folder.has_run() and status.get("step") and (has_saved or earlier_dir != config.checkpoint.dir):
+    if not folder.has_run() or (named and run_id_of(named.state) == folder.run_id()):
+        return
+    step, earlier_dir = folder.status().get("step"), flatten(folder.config()).get("checkpoint.dir")
+    if _has_result(folder) or (step and earlier_dir != config.checkpoint.dir):
         own = folder.path / "checkpoints"
+        afresh = "give the branch a new output_dir" if named else "pass --resume never to start afresh"
         raise UserError(
-            f"the run in {folder.path} reached step {status['step']}, saving to {earlier_dir or own}, but "
+            f"the run in {folder.path} reached step {step}, saving to {earlier_dir or own}, but "
             f"{config.checkpoint.dir or own} has no checkpoint; restore them or set checkpoint.dir, "
-            "or pass --resume never to start afresh"
+            f"or {afresh}"
         )
 
 
-def own_run_id(config: Config, own: Checkpoint | None) -> str:
+def _has_result(folder: RunFolder) -> bool:
+    status = folder.status()
+    has_saved = status.get("step") and status.get("status") in ("stopped", "finished")
+    return bool(has_saved) or ("final" in folder.owned.names() and any(folder.final.glob("*")))
+
+
+def own_run_id(config: Config, store: CheckpointStore, own: Checkpoint | None) -> str:
     """The id that the run goes on under. `own` is the newest in its checkpoints folder, whoever wrote it."""
     folder = RunFolder(config.output_dir)
     run_id, writer = folder.run_id(), own and run_id_of(own.state)
-    if not (own and writer) or writer == run_id:
+    if not (own and writer):
         return run_id or secrets.token_hex(8)
-    saved, before = own.state["config"], flatten(folder.config()).get("checkpoint.dir")
-    elsewhere = config.checkpoint.dir or (folder.path / "checkpoints").is_symlink()
-    is_inside = not (elsewhere or saved["checkpoint"].get("dir"))
-    # A host that is replaced has lost its run folder, or has one from a launch that never saved.
-    is_same_place = os.path.abspath(saved["output_dir"]) == os.path.abspath(config.output_dir)
-    is_replaced = is_same_place and (run_id is None or before == config.checkpoint.dir)
-    if is_inside or is_replaced or (run_id is None and config.resume == "required"):
+    saved, takes_over = own.state["config"], config.resume == "required"
+    if writer == run_id:
+        is_own = True
+    elif run_id and not is_older_id(run_id) and (_has_result(folder) or store.series.has_one_of(run_id)):
+        is_own = False
+    else:
+        elsewhere = config.checkpoint.dir or (folder.path / "checkpoints").is_symlink()
+        is_inside = not (elsewhere or saved["checkpoint"].get("dir"))
+        # A host that is replaced has lost its run folder, or has one from a launch that never saved.
+        is_same_place = os.path.abspath(saved["output_dir"]) == os.path.abspath(config.output_dir)
+        is_same_dir = flatten(folder.config()).get("checkpoint.dir") == config.checkpoint.dir
+        is_replaced = is_same_place and (run_id is None or is_same_dir)
+        is_own = is_inside or is_replaced or (run_id is None and takes_over)
+    if is_own and (takes_over or not _is_used_by_another_folder(own, store, folder)):
         return writer
     raise UserError(
-        f"{own.path} is another run's checkpoint, made with output_dir {saved['output_dir']}. Give this run "
-        "a checkpoint.dir of its own, and add --resume with that path to branch from it. If it is this run's "
-        "and its folder was lost, pass --resume required and a new output_dir."
+        f"{own.path} is another run's checkpoint, made in {own.state.get('folder', saved['output_dir'])}. "
+        "Give this run an output_dir and a checkpoint.dir of its own, and add --resume with that path to "
+        "branch from it. To take that run's place instead, pass --resume required in a copy of its folder "
+        "or in a new one."
     )
+
+
+def _is_used_by_another_folder(own: Checkpoint, store: CheckpointStore, folder: RunFolder) -> bool:
+    """A copy of a run folder has the same id, and would prune the checkpoints that they share."""
+    if own.state.get("saved_in") != store.place:
+        return False
+    writer = RunFolder(own.state["folder"])
+    with suppress(OSError):
+        return writer.run_id() == own.state["run"] and not writer.path.samefile(folder.path)
+    return False
 
 
 def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) -> None:

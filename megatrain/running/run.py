@@ -200,8 +200,8 @@ class _Run:
             with self._ranks.patiently():
                 self._task.configure_run(config)
         setup = Runtime.of(config, self._mesh, self._folder, checkpoint)
-        is_own = checkpoint is not None and self._store.holds(checkpoint)
-        self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, checkpoint if is_own else None))
+        own = checkpoint if checkpoint and self._store.holds(checkpoint) else None
+        self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, self._store, own))
         identity = self._task.identify_run(setup)
         identity = replace(identity, data=identity.data | sources)
         self._require_same_model(identity)
@@ -213,10 +213,10 @@ class _Run:
             state.restore(checkpoint, start)
             if rotary_changes(checkpoint, identity.model):
                 state.guard.restart(state.progress.step)
-        if checkpoint and is_own:
-            require_same_optimizer(checkpoint, config.optim)
+        if own:
+            require_same_optimizer(own, config.optim)
         if checkpoint and state.is_finished:
-            if not is_own:
+            if not own:
                 raise UserError(
                     f"resume: {checkpoint.path} is already at this run's end; raise train.max_steps"
                 )
@@ -249,8 +249,8 @@ class _Run:
         loop = self._build_loop(runtime, learners, identity, benchmarks, best)
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
-        if checkpoint and is_own:
-            loop.saver.go_on_from(checkpoint.state)
+        if own:
+            loop.saver.go_on_from(own.state)
         with closing(loop.reporter), self._watchdog.watching():
             reason = loop.run(loader)
         loop.saver.save_now()
@@ -305,8 +305,8 @@ class _Run:
         intake.on_meeting = self._watchdog.met
         evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
         reporter = Reporter(runtime, state, self._folder, self._task)
-        constants = {"layout": layout, "kernels": runtime.kernels.chosen}
-        constants |= {"run": self._run_id, "folder": os.path.abspath(self._folder.path)}
+        constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
+        constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
         saver = Saver(config, self._store, state, learners, identity, constants, best)
         return Loop(
             config,

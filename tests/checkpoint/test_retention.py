@@ -85,14 +85,26 @@ def test_a_users_files_in_and_among_checkpoints_are_kept(tmp_path, monkeypatch, 
     }
 
 
+def test_a_manifest_that_isnt_as_it_was_written_is_kept(tmp_path):
+    save_steps(tmp_path, [1])
+    mine = [tmp_path / "step_000001/manifest.json", tmp_path / "step_000002/manifest.json"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    save_steps(tmp_path, [2], keep=1)
+    assert_holds(Checkpoint.open(tmp_path), 2)
+    assert mine[0].read_text() == (tmp_path / "step_000002/kept_1/manifest.json").read_text() == "mine"
+
+
 def test_a_checkpoint_that_another_run_or_command_wrote_is_neither_pruned_nor_replaced(tmp_path):
     with store_at(tmp_path, keep=None) as store:
+        start_save(store, 0, config={"output_dir": "of an earlier version"})
         start_save(store, 1, run="other")
         start_save(store, 2, averaged=[])
         start_save(store, 3, run="other")
     with store_at(tmp_path, keep=1) as store:
         start_save(store, 3, seed=7, run="own")
-    for step in (1, 2):
+    for step in (0, 1, 2):
         assert_holds(Checkpoint.open(tmp_path / f"step_00000{step}"), step)
     assert_holds(Checkpoint.open(tmp_path / "kept_1/step_000003"), 3)
     assert_holds(Checkpoint.open(tmp_path), 7)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
+from megatrain.errors import UserError
 from tests.health.incidents import _attempt_here, log_of
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, column, settings_for, tensors
@@ -83,6 +84,70 @@ def test_another_runs_checkpoints_are_refused_but_a_lost_run_folder_is_not_anoth
         *(None, True, None, True, True, None, None)
     ]
     assert (column(tmp_path / "a", "step"), column(tmp_path / "b", "step")) == ([3], [4])
+
+
+def test_a_copy_of_a_run_folder_never_prunes_the_checkpoints_of_the_original(tmp_path, run):
+    longer = {"train.max_steps": 3, "checkpoint.keep": 1}
+    shared = {"checkpoint.dir": tmp_path / "storage"}
+    for name in ("linked", "disk"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "linked/checkpoints").symlink_to(tmp_path / "disk")
+    names = ("a", "linked", "inner")
+    errors = in_turn(
+        *(
+            run("sft", "a", shared),
+            run("sft", "linked"),
+            run("sft", "inner", {"checkpoint.dir": tmp_path / "inner/saves"}),
+        ),
+        *(partial(shutil.copytree, tmp_path / name, tmp_path / f"{name}2", symlinks=True) for name in names),
+        run("sft", "a2", longer | shared),
+        run("sft", "linked2", longer),
+        run("sft", "inner", longer | {"checkpoint.dir": tmp_path / "inner/saves"}),
+        run("sft", "a2", longer | shared | {"resume": "required"}),
+    )
+    assert [error and "another run's" in error for error in errors[3:]] == [True, True, None, None]
+    steps = [
+        Checkpoint.open(tmp_path / name).state["progress"]["step"] for name in ("linked", "inner2", "a2")
+    ]
+    assert steps == [2, 2, 3]
+
+
+def test_no_other_history_replaces_a_runs_result(tmp_path, run):
+    longer, step = {"train.max_steps": 4}, "checkpoints/step_000003"
+    errors = in_turn(
+        *(run("sft", "a"), run("sft", "b", {"train.max_steps": 3})),
+        partial(shutil.copytree, tmp_path / "b" / step, tmp_path / "a" / step),
+        run("sft", "a", longer),
+        partial(shutil.move, tmp_path / "a/checkpoints", tmp_path / "backup"),
+        run("sft", "a", longer | {"resume": tmp_path / "b"}),
+        partial((tmp_path / "a/status.json").write_text, '{"status": "running", "step": 2}'),
+        run("sft", "a", longer),
+        run("sft", "a", longer | {"resume": tmp_path / "backup/step_000002"}),
+    )
+    assert "another run's" in errors[2] and "new output_dir" in errors[3] and "--resume never" in errors[4]
+    assert errors[5] is None and column(tmp_path / "a", "step") == [1, 2, 3, 4]
+    shutil.copytree(tmp_path / "b" / step, tmp_path / "a/checkpoints/step_000009")
+    with pytest.raises(UserError, match="isn't of the run"):
+        Checkpoint.open(tmp_path / "a")
+
+
+def test_a_copy_is_neither_taken_from_a_users_folder_nor_made_again_from_other_weights(assets, tmp_path, run):
+    lora = {"model.path": tmp_path / "parent/final", "lora.rank": 2}
+    taught, longer = {"distill.teacher": tmp_path / "parent"}, {"train.max_steps": 3}
+    change_one_value(mine := shutil.copytree(assets / "llama", tmp_path / "branch/base"))
+    before = {path.name: path.read_bytes() for path in mine.iterdir()}
+    errors = in_turn(
+        *(run("sft", "parent"), run("sft", "lora", lora), run("distill", "student", taught)),
+        run("sft", "branch", lora | longer | {"resume": tmp_path / "lora"}),
+        partial(shutil.rmtree, tmp_path / "student/teacher"),
+        run("distill", "student", taught | longer),
+        run("sft", "parent", longer),
+        partial(shutil.rmtree, tmp_path / "student/teacher"),
+        run("distill", "student", taught | {"train.max_steps": 4}),
+    )
+    assert errors[:-1] == [None] * 6 and "weights have changed since" in errors[-1]
+    assert {path.name: path.read_bytes() for path in mine.iterdir()} == before
+    assert Checkpoint.open(tmp_path / "branch").state["base"]["source"] == str(tmp_path / "branch/base_1")
 
 
 def test_children_go_on_as_if_unbroken_whatever_becomes_of_their_parents(assets, tmp_path, run):
