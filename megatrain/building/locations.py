@@ -32,7 +32,7 @@ class Origin:
     """What a checkpoint records of a model that its run started from or keeps frozen."""
 
     path: str
-    """As the setting spells it."""
+    """The path as the setting spells it."""
     options: list[Any] | None = None
     """`model.revision` and `model.from_scratch`."""
     folder: str | None = None
@@ -50,7 +50,7 @@ class Origin:
 
 
 def origins_of(checkpoint: Checkpoint | None) -> dict[str, Origin]:
-    """By the setting that names each."""
+    """The models of a checkpoint's run, by the setting that names each."""
     stored = origins_in(checkpoint.state, checkpoint.run_folder) if checkpoint else {}
     return {setting: Origin(**origin) for setting, origin in stored.items()}
 

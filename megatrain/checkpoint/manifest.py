@@ -52,7 +52,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     tables: list[str] = field(default_factory=list)
-    """Packed, as thousands of ranks make millions of boxes."""
+    """The boxes are packed, as thousands of ranks make millions of them."""
 
     def boxes(self) -> Table:
         """A row for each: its file's two numbers, its first byte, its offsets and its shape."""
@@ -67,7 +67,7 @@ class Manifest:
     files: dict[str, StoredFile] = field(default_factory=dict)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     entries: dict[str, int] = field(default_factory=dict)
-    """For each value that a rank saved by itself, that rank."""
+    """The rank that has each value which a rank saved by itself."""
 
     def encode(self) -> bytes:
         content = {
@@ -129,7 +129,7 @@ class Part(NamedTuple):
 
 
 class ManifestBuilder:
-    """Joins the ranks' parts, and never has a Python object for each box."""
+    """It joins the ranks' parts, and never has a Python object for each box."""
 
     def __init__(self) -> None:
         self._manifest = Manifest()

@@ -64,12 +64,8 @@ def model_card(checkpoint: Checkpoint, name: str, is_adapter: bool) -> str:
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}) + "---", ""]
     lines += [f"# {name}", "", f"Trained with megatrain{f', from `{base}`' if base else ''}."]
     for number, stage in enumerate(stages, 1):
-        lines += [
-            "",
-            f"## Stage {number}: {_plain(stage.state.get('stage', 'imported'))}",
-            "",
-            *_table(stage),
-        ]
+        heading = f"## Stage {number}: {_plain(stage.state.get('stage', 'imported'))}"
+        lines += ["", heading, "", *_table(stage)]
     return "\n".join(lines) + "\n"
 
 
@@ -82,7 +78,7 @@ def is_hub_model(path: str) -> bool:
 
 
 def _stages(checkpoint: Checkpoint) -> Iterator[_Stage]:
-    """From the last to the first whose run is still where it was."""
+    """The stages from the last back to the first whose run is still where it was."""
     seen: set[str] = set()
     found: Checkpoint | None = checkpoint
     while found and found.path not in seen and len(seen) < _MOST_STAGES:
@@ -95,7 +91,7 @@ def _stages(checkpoint: Checkpoint) -> Iterator[_Stage]:
 
 
 def _scores(checkpoint: Checkpoint) -> dict[str, float]:
-    """Those of the checkpoint's own step."""
+    """The scores of the checkpoint's own step."""
     step, loss = checkpoint.state.get("progress", {}).get("step"), checkpoint.state.get("eval_loss")
     scores: dict[str, Any] = {"eval_loss": loss} if is_number(loss) else {}
     for record in read_records(Path(checkpoint.path).parent.parent / METRICS):
@@ -145,5 +141,5 @@ def _source_text(source: SourceConfig) -> str:
 
 
 def _plain(text: object) -> str:
-    """With nothing left that Markdown or HTML would act on."""
+    """The text with nothing left that Markdown or HTML would act on."""
     return re.sub(r"[^\w ./%,-]", "_", str(text))

@@ -35,7 +35,6 @@ from megatrain.io.owned import RECORD, sha256_of
 from megatrain.io.storage import Folder, storage_errors
 
 PARALLEL_READS = 8
-ALONE = Ranks()
 
 
 class _Entries(Mapping[str, Any]):
@@ -105,12 +104,10 @@ class Checkpoint:
 
     @classmethod
     def newest_in(cls, root: Folder, run: Path) -> "Checkpoint | None":
-        """The newest that opens, be it a save that a kill kept from getting its name."""
+        """The newest checkpoint that opens, be it a save that a kill kept from getting its name."""
         with storage_errors(f"read {root.path}"):
-            names = [
-                *filter(ASIDE_NAME.fullmatch, root.names()),
-                *map(name_of, Series(root).completed_steps()),
-            ]
+            names = list(filter(ASIDE_NAME.fullmatch, root.names()))
+            names += map(name_of, Series(root).completed_steps())
         for name in names:
             with suppress(DamagedCheckpoint):
                 return cls(root / name, run=run)
@@ -184,8 +181,9 @@ class Checkpoint:
             self._downloaded = Path(local.inner)
         return self._downloaded
 
-    def verify(self, ranks: Ranks = ALONE) -> None:
+    def verify(self, ranks: Ranks | None = None) -> None:
         """Check every file against its checksum. The ranks divide the files, and all raise if one fails."""
+        ranks = ranks or Ranks()
         largest_first = sorted(self.manifest.files, key=lambda name: (-self.manifest.files[name].size, name))
         with ranks.patiently(), self._read_errors(), ThreadPoolExecutor(PARALLEL_READS) as pool:
             ours = list(pool.map(self._fault_of, largest_first[ranks.rank :: ranks.size]))
@@ -224,13 +222,10 @@ class Checkpoint:
     def _fault_of(self, name: str) -> str | None:
         size, sha256 = self.manifest.files[name]
         try:
-            return (
-                None
-                if sha256_of(self.folder, name, size) == sha256
-                else f"{name!r} doesn't match its checksum"
-            )
+            found = sha256_of(self.folder, name, size)
         except FileNotFoundError:
             return f"{name!r} is missing"
+        return None if found == sha256 else f"{name!r} doesn't match its checksum"
 
 
 def describe_differences(

@@ -19,7 +19,7 @@ STEP_NAME = re.compile(r"step_([0-9]{6}|[1-9][0-9]{6,})")
 ASIDE_NAME = re.compile(r"(step_[0-9]{6,})\.saving-[0-9a-f]+")
 
 _SAVING = ".saving"
-"""Marks a save in progress on object storage, which can't rename a folder."""
+"""This file marks a save in progress on object storage, which can't rename a folder."""
 _REMOVING = ".removing"
 """The manifest of a checkpoint that is being removed."""
 _MARKS = rf"{SUPERSEDED}|\{_SAVING}|\..*\.[0-9a-f]{{8}}\.tmp"
@@ -159,22 +159,10 @@ class Series:
 
 
 class Saved(NamedTuple):
-    step: int
     is_usable: bool
     is_permanent: bool
     cost: float | None
     """The figure that `checkpoint.keep_best` follows, signed so that the lowest is the best."""
-
-
-def steps_to_remove(saved: list[Saved], keep: int, keep_best: bool) -> list[int]:
-    """The steps older than the newest `keep` usable ones, except the permanent ones and the best."""
-    usable = sorted((each for each in saved if each.is_usable), key=lambda each: each.step)
-    if len(usable) < keep:
-        return []
-    scored = [(each.cost, each.step) for each in usable if each.cost is not None]
-    best = min(scored)[1] if keep_best and scored else None
-    older = [each for each in saved if each.step < usable[-keep].step]
-    return [each.step for each in older if not each.is_permanent and each.step != best]
 
 
 class Retention:
@@ -184,6 +172,7 @@ class Retention:
         self.damaged: set[int] = set()
 
     def prune(self, newest: int) -> None:
+        """Remove all that are older than the newest `keep` usable ones, except the permanent and the best."""
         if self._config.keep is None:
             return
         own = _state_in(self._series.folder_of(newest)) or {}
@@ -191,19 +180,25 @@ class Retention:
         earlier = [step for step in self._series.steps() if step < newest]
         self._known = {step: self._known.get(step) or self._look_at(step, own) for step in earlier}
         self._known[newest] = self._look_at(newest, own)
-        saved = list(self._known.values())
-        for step in steps_to_remove(saved, self._config.keep, bool(self._config.keep_best)):
-            remove_checkpoint(self._series.folder_of(step))
-            del self._known[step]
+        usable = {step: each for step, each in sorted(self._known.items()) if each.is_usable}
+        if len(usable) < self._config.keep:
+            return
+        oldest_kept = list(usable)[-self._config.keep]
+        scored = [(each.cost, step) for step, each in usable.items() if each.cost is not None]
+        best = min(scored)[1] if self._config.keep_best and scored else None
+        for step, each in list(self._known.items()):
+            if step < oldest_kept and not each.is_permanent and step != best:
+                remove_checkpoint(self._series.folder_of(step))
+                del self._known[step]
 
     def _look_at(self, step: int, own: Mapping[str, Any]) -> Saved:
         folder = self._series.folder_of(step)
         names, state = folder.names(), _state_in(folder)
         if state is None or _is_of_another(state, own):
             # One whose state is lost may have been permanent, so it too is left to its owner.
-            return Saved(step, is_usable=False, is_permanent=MANIFEST in names, cost=None)
+            return Saved(is_usable=False, is_permanent=MANIFEST in names, cost=None)
         by, best = self._config.keep_best, state.get("best") or {}
         cost = state.get("eval_loss") if by is True else best.get("cost") if best.get("by") == by else None
         is_usable = MANIFEST in names and SUPERSEDED not in names and step not in self.damaged
         is_scored = isinstance(cost, int | float) and math.isfinite(cost)
-        return Saved(step, is_usable, bool(state.get("permanent")), cost if is_scored else None)
+        return Saved(is_usable, bool(state.get("permanent")), cost if is_scored else None)

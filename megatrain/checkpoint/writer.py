@@ -59,7 +59,7 @@ class HostCopy:
 
 
 def _pin(buffer: torch.Tensor) -> None:
-    """In place, since PyTorch's pinned allocator rounds each size up to a power of two."""
+    """Pin it in place, since PyTorch's pinned allocator rounds each size up to a power of two."""
     runtime: Any = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
     weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -19,13 +20,9 @@ from megatrain.monitor.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_LOST_CONTACT = (
-    "closed by peer",
-    "reset by peer",
-    "Broken pipe",
-    "Timed out waiting",
-    "remote process exited",
-)
+_LOST_CONTACT = re.compile("(closed|reset) by peer|Broken pipe|Timed out waiting|remote process exited")
+_HOST_IS_FULL = re.compile("can't allocate memory|bad_alloc")
+_DEVICE_IS_FULL = re.compile("out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class RunFailed(Exception):
@@ -44,10 +41,11 @@ def record_failure(
     A rank that fails alone writes before it exits, and the others only notice when it has.
     """
     earlier = folder.status()
-    if _is_lost_contact(error) and earlier.get("status") == "failed":
+    is_lost = isinstance(error, torch.distributed.DistError) or _says(error, _LOST_CONTACT)
+    if is_lost and earlier.get("status") == "failed":
         return RunFailed(earlier["reason"])
     reason = describe(error)
-    if _is_lost_contact(error):
+    if is_lost:
         reason = (
             f"lost contact with another rank, which died or took longer than distributed.timeout: {error}"
         )
@@ -61,30 +59,13 @@ def record_failure(
     logger.error("%s", reason, extra={"file_only": True})
     with suppress(UserError):
         folder.write_status("failed", step, reason)
-    if _is_lost_contact(error):
+    if is_lost:
         return LostContact(reason)
     return error if isinstance(error, UserError) else RunFailed(reason)
 
 
-def _is_lost_contact(error: Exception) -> bool:
-    is_backend_error = isinstance(error, torch.distributed.DistError)
-    return is_backend_error or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_CONTACT)
-    )
-
-
-_HOST_SIGNS = ("can't allocate memory", "bad_alloc")
-_SIGNS = (*_HOST_SIGNS, "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
-
-
-def _is_on_host(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in _HOST_SIGNS)
+def _says(error: BaseException, signs: re.Pattern[str]) -> bool:
+    return isinstance(error, RuntimeError) and bool(signs.search(str(error)))
 
 
 def memory_advice(
@@ -94,9 +75,10 @@ def memory_advice(
 
     `heads` is the most context and tensor ranks that the model takes together.
     """
-    if not _is_out_of_memory(error):
+    is_on_host = isinstance(error, MemoryError) or _says(error, _HOST_IS_FULL)
+    if not (is_on_host or isinstance(error, torch.OutOfMemoryError) or _says(error, _DEVICE_IS_FULL)):
         return ""
-    ranks, on_gpu = mesh.shard.size, mesh.device.type == "cuda" and not _is_on_host(error)
+    ranks, on_gpu = mesh.shard.size, mesh.device.type == "cuda" and not is_on_host
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
 
     def was_in(name: str) -> bool:
@@ -108,10 +90,8 @@ def memory_advice(
     elif was_in("inference"):
         doing, changes = "while sampling", [*_smaller_rollout(config, mesh), *state]
     elif was_in("training.loop"):
-        doing, changes = (
-            "in a step",
-            [*_smaller_micro_batches(config, limits), *_wider_splits(config, mesh, heads), *state],
-        )
+        doing = "in a step"
+        changes = [*_smaller_micro_batches(config, limits), *_wider_splits(config, mesh, heads), *state]
     else:
         doing, changes = "while building the models", state
     lines = [f"Out of memory {doing}. Any of these needs less, and the run resumes with it:"]

@@ -16,13 +16,8 @@ class SpikeGuard:
     def skip_reason(self, step: int, loss: float) -> str | None:
         if not math.isfinite(loss):
             return "the loss is not finite"
-        config, average = self._config, self._average
-        if (
-            config.spikes
-            and average
-            and step - self._since >= config.start
-            and 0 < config.factor * average < loss
-        ):
+        config, average = self._config, self._average or 0
+        if config.spikes and step - self._since >= config.start and 0 < config.factor * average < loss:
             return f"the loss {loss:.4g} is over {config.factor:g} times its moving average, {average:.4g}"
         return None
 
@@ -44,8 +39,5 @@ class SpikeGuard:
         return {"average": self._average, "since": self._since, "skips_in_a_row": self.skips_in_a_row}
 
     def load(self, state: dict[str, Any]) -> None:
-        self._average, self._since, self.skips_in_a_row = (
-            state["average"],
-            state["since"],
-            state["skips_in_a_row"],
-        )
+        self._average, self._since = state["average"], state["since"]
+        self.skips_in_a_row = state["skips_in_a_row"]

@@ -82,7 +82,7 @@ class StopWatcher:
 
 @contextmanager
 def _exiting_on_second_interrupt() -> Iterator[None]:
-    """In a thread, because Python runs no handler while the main thread waits in a collective."""
+    """A thread watches, because Python runs no handler while the main thread is in a collective."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     previous = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)

@@ -1,4 +1,4 @@
-"""Names a rank that holds the others up: one that is stuck, or one that is slow step after step."""
+"""The watchdog names a rank that holds the others up, by being stuck or by being slow step after step."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 STEPS_OF_PATIENCE = 4
 LEAST_PATIENCE_S = 20.0
 LONG_PATIENCE_S = 600.0
-"""For the first step, which may compile, and while all ranks evaluate or save."""
+"""This holds for the first step, which may compile, and while all ranks evaluate or save."""
 ANSWER_S = 3.0
 COMPARE_EVERY_S = 60.0
 _SAMPLE_S = 0.05
@@ -65,7 +65,7 @@ class Watchdog:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work between steps, of whose length a step's says nothing."""
+        """The block is work between steps, which may take far longer than a step."""
         self._is_paused = True
         try:
             yield
@@ -74,11 +74,8 @@ class Watchdog:
 
     def met(self, tokens: int, waited_s: float) -> None:
         """All ranks have just agreed on a batch, or on waiting for one."""
-        self._meeting, self._tokens, self.finding = (
-            (self._meeting[0] + 1, time.monotonic()),
-            self._tokens + tokens,
-            "",
-        )
+        self._meeting, self.finding = (self._meeting[0] + 1, time.monotonic()), ""
+        self._tokens += tokens
         self._own_s += waited_s * (self._mesh.device.type == "cuda")
 
     def after_update(self, elapsed_s: float) -> None:
@@ -129,7 +126,7 @@ class Watchdog:
         return sys._current_frames().get(self._loop)
 
     def _answer(self, count: int) -> None:
-        """Under one key for each rank, since the store forgets nothing."""
+        """Each rank reuses one key, since the store forgets nothing."""
         frame = self._frame()
         stack = "".join(traceback.format_stack(frame, _SHOWN_FRAMES))
         own = {"meeting": count, "waits": _is_in_collective(frame), "paused": self._is_paused, "stack": stack}
@@ -172,7 +169,7 @@ def describe_stall(answers: dict[int, dict[str, Any]], hosts: list[str]) -> tupl
 
 
 def slow_ranks(found: list[list[int]], span_s: float) -> dict[int, str]:
-    """From each rank's microseconds of its own, its probe's time and its tokens."""
+    """`found` has each rank's microseconds outside collectives, its probe's time and its tokens."""
     usual_us, usual_probe, usual_tokens = (
         statistics.median_low(column) for column in zip(*found, strict=True)
     )

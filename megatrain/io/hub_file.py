@@ -6,7 +6,7 @@ from megatrain.io import storage
 
 
 class HubFile:
-    """In place of `HfFileSystem`, which also reads 5 MiB past every request."""
+    """It takes the place of `HfFileSystem`, which also reads 5 MiB past every request."""
 
     def __init__(self, url: str) -> None:
         self.url = url

@@ -104,10 +104,8 @@ def unchanged_files(
             return False
         # Unlike the time of the last write, no tool can set this one back.
         changed_at = size > _SMALL_BYTES and sealed_at and _time_of(folder, name, "st_ctime")
-        return (
-            bool(changed_at and sealed_at and changed_at < sealed_at)
-            or sha256_of(folder, name, size) == sha256
-        )
+        is_older = changed_at and sealed_at and changed_at < sealed_at
+        return bool(is_older) or sha256_of(folder, name, size) == sha256
 
     return [name for name, (size, sha256) in listed.items() if is_unchanged(name, size, sha256)]
 
@@ -142,7 +140,7 @@ def remove_files(folder: Folder, names: Iterable[str]) -> None:
 
 
 def remove_matching(folder: Folder, pattern: str) -> None:
-    """For what has no record yet. Either the folder's name or `pattern` must show that it is ours."""
+    """Remove files that have no record yet. The folder's name or `pattern` must show that they are ours."""
     remove_files(folder, [name for name in files_in(folder) if re.fullmatch(pattern, name)])
 
 

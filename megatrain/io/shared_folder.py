@@ -8,7 +8,7 @@ from megatrain.io.storage import storage_errors
 
 
 def ranks_sharing(folder: Path, ranks: Ranks) -> list[int]:
-    """Collective. Those that see this rank's folder, in order. It is made where it is missing."""
+    """Collective. The ranks that see this rank's folder, in order. It is made where it is missing."""
     if ranks.size == 1:
         return [0]
     prefix = f".probe-{ranks.broadcast(secrets.token_hex(8))}-"
@@ -26,11 +26,8 @@ def ranks_sharing(folder: Path, ranks: Ranks) -> list[int]:
         with ranks.together(), storage_errors(errors):
             if not (sees_first := (folder / f"{prefix}0").exists()):
                 mark()
-        first = (
-            0
-            if sees_first
-            else min(int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*"))
-        )
+        marks = [] if sees_first else folder.glob(f"{prefix}*")
+        first = min((int(path.name.removeprefix(prefix)) for path in marks), default=0)
         return [rank for rank, (other,) in enumerate(ranks.gather_integers([first])) if other == first]
     finally:
         if own.exists():

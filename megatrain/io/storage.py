@@ -32,7 +32,7 @@ _MOST_BYTES_WITHOUT_RANGES = 256 << 20
 
 _log = logging.getLogger(__name__)
 pending_reads: dict[int, str] = {}
-"""For each thread that waits for a remote request, what it is reading."""
+"""What each thread that waits for a remote request is reading."""
 
 
 def shown_path(path: str) -> str:
@@ -73,7 +73,7 @@ def open_file_system(url: str) -> tuple[Any, str]:
 
 
 def with_retries(action: Callable[[], T], name: str, retries: int | None = None) -> T:
-    """Runs a remote request, with longer and longer waits after failures that may pass."""
+    """Run a remote request, with longer and longer waits after failures that may pass."""
     try:
         return retried(action, name, lambda error: not _is_permanent(error), retries)
     except UserError:
@@ -92,7 +92,7 @@ def retried(
         return max(RETRY_DELAYS_S[min(state.attempt_number, len(RETRY_DELAYS_S)) - 1], asked_s)
 
     def is_over(state: Any) -> bool:
-        is_told_to_wait = status_of(state.outcome.exception()) == 429
+        is_told_to_wait = _reply(state.outcome.exception())[0] == 429
         return state.attempt_number > len(RETRY_DELAYS_S[: None if is_told_to_wait else retries])
 
     def warn(state: Any) -> None:
@@ -120,26 +120,22 @@ def _pending(name: str) -> Iterator[None]:
         pending_reads.pop(id(thread), None)
 
 
-def _reply(error: BaseException | None) -> tuple[int, Any] | None:
-    """The status and headers of the HTTP reply behind an error, however a library has wrapped it."""
+def _reply(error: BaseException | None) -> tuple[int, Any]:
+    """The status and headers of the HTTP reply behind an error, however it is wrapped. 0 if there is none."""
     while error is not None:
         reply: Any = error if getattr(error, "response", None) is None else error.response  # type: ignore[attr-defined]
         if isinstance(status := getattr(reply, "status", None) or getattr(reply, "status_code", None), int):
             return status, getattr(reply, "headers", None) or {}
         error = error.__cause__ or error.__context__
-    return None
-
-
-def status_of(error: BaseException) -> int | None:
-    return (_reply(error) or [None])[0]
+    return 0, {}
 
 
 def is_busy(error: BaseException) -> bool:
-    return status_of(error) in (408, 429, 500, 502, 503, 504)
+    return _reply(error)[0] in (408, 429, 500, 502, 503, 504)
 
 
 def _asked_wait_s(error: BaseException) -> float:
-    status, headers = _reply(error) or (0, {})
+    status, headers = _reply(error)
     asked = headers.get("Retry-After", "")
     if not asked and status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))):
         asked = reset[1]
@@ -153,11 +149,10 @@ def _asked_wait_s(error: BaseException) -> float:
 def _is_permanent(error: BaseException) -> bool:
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         return _is_permanent(error.__cause__)  # fsspec reports any failed HTTP look-up as a missing file
-    if (status := status_of(error)) in (408, 429):
+    if (status := _reply(error)[0]) in (408, 429):
         return False
-    refused = status is not None and 400 <= status < 500
     lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError | UserError)
-    return refused or lasting or not isinstance(error, Exception)  # such as Ctrl-C
+    return 400 <= status < 500 or lasting or not isinstance(error, Exception)  # such as Ctrl-C
 
 
 @dataclass
@@ -245,7 +240,7 @@ class Folder:
     fs: Any
     inner: str
     path: str
-    """As the user would write it."""
+    """The folder as the user would write it."""
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "Folder":
@@ -337,7 +332,8 @@ class Folder:
 
     def copy_file(self, name: str, target: "Folder") -> None:
         if self.is_local:
-            target.write(name, self._chunks(name))
+            with open(self._of(name), "rb") as file:
+                target.write(name, iter(lambda: file.read(CHUNK_BYTES), b""))
         else:
             self.fs.cp_file(self._of(name), target._of(name))
 
@@ -351,10 +347,6 @@ class Folder:
     def remove_file(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self.fs.rm_file(self._of(name))
-
-    def _chunks(self, name: str) -> Iterator[bytes]:
-        with open(self._of(name), "rb") as file:
-            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
     def _of(self, name: str) -> str:
         return f"{self.inner}/{name}"

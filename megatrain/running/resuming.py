@@ -123,16 +123,18 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) 
         changed = {key: line for key, line in changed.items() if not key.endswith("max_position_embeddings")}
     if changed := {key: line for key, line in changed.items() if key not in rotary}:
         raise UserError(
-            f"can't resume from {checkpoint.path}, made with another model or method:{_listed(changed)}\n"
+            f"can't resume from {checkpoint.path}, made with another model or method:"
+            f"{in_lines(changed.values())}\n"
             "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
         )
+    lines = in_lines(rotary.values())
     if rotary and not _asks_for_rotary_change(saved["config"], config):
         raise UserError(
-            f"can't resume from {checkpoint.path}, made with other rotary positions:{_listed(rotary)}\n"
+            f"can't resume from {checkpoint.path}, made with other rotary positions:{lines}\n"
             "Restore them, or name the new ones in model.overrides."
         )
     if rotary:
-        logger.warning("The weights and optimizer go on under other rotary positions:%s", _listed(rotary))
+        logger.warning("The weights and optimizer go on under other rotary positions:%s", lines)
     if settings := differences(saved["config"], config.model_dump(mode="json")):
         logger.info(
             "Settings changed since the checkpoint:%s", "".join(f"\n  {line}" for line in settings.values())
@@ -153,41 +155,25 @@ def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
     return now or (bool(config.new_data) and not before)
 
 
-def _listed(changes: dict[str, str]) -> str:
-    return in_lines(changes.values())
-
-
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:
     """Collective. A run keeps its first day and its chat rules, so a resume gets the same rows."""
-    kept = ranks.on_rank_zero(lambda: _kept_chat_settings(config))
-    chat = config.chat.model_copy(
-        update=kept | {"date": config.chat.date or datetime.date.fromisoformat(kept["date"])}
-    )
-    return config.model_copy(update={"chat": chat})
+    earlier, today = ranks.on_rank_zero(lambda: [_earlier_chat(config), datetime.date.today().isoformat()])
+    kept = {
+        key: value for key, value in chat_rules_in(earlier).items() if key not in config.chat.model_fields_set
+    }
+    kept["date"] = config.chat.date or datetime.date.fromisoformat(earlier.get("date", today))
+    return config.model_copy(update={"chat": config.chat.model_copy(update=kept)})
 
 
-def _kept_chat_settings(config: Config) -> dict[str, Any]:
-    earlier = _earlier_settings(config)
-    rules = chat_rules_in(earlier.get("chat", {}))
-    kept = {key: value for key, value in rules.items() if key not in config.chat.model_fields_set}
-    return kept | {"date": _day_in(earlier) or datetime.date.today().isoformat()}
-
-
-def _earlier_settings(config: Config) -> dict[str, Any]:
+def _earlier_chat(config: Config) -> dict[str, Any]:
+    """The chat settings in the run folder, or else in the checkpoint that the run will go on from."""
     if config.resume == "never":
         return {}
-    if _day_in(settings := RunFolder(config.output_dir).config()):
-        return settings
     named = None if config.resume in ("auto", "required") else config.resume
-    for location in filter(None, (config.checkpoint.dir, named)):
-        with suppress(UserError):  # The run itself says what is wrong with a checkpoint.
-            if _day_in(settings := (state := Checkpoint.open(location).state).get("config") or state):
-                return settings
+    for location in (None, *filter(None, (config.checkpoint.dir, named))):
+        # The run itself says what is wrong with a checkpoint.
+        with suppress(UserError, KeyError, TypeError, ValueError):
+            state = Checkpoint.open(location).state if location else RunFolder(config.output_dir).config()
+            chat = (state.get("config") or state)["chat"]
+            return dict(chat, date=datetime.date.fromisoformat(str(chat["date"])).isoformat())
     return {}
-
-
-def _day_in(settings: Any) -> str | None:
-    try:
-        return datetime.date.fromisoformat(str(settings["chat"]["date"])).isoformat()
-    except (KeyError, TypeError, ValueError):
-        return None

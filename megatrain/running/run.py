@@ -105,12 +105,7 @@ def _splittable_heads(task: Task) -> int:
 
 class _Run:
     def __init__(
-        self,
-        task: Task,
-        config: Config,
-        mesh: Mesh,
-        resume_command: str | None,
-        fit: MicroBatchFit | None,
+        self, task: Task, config: Config, mesh: Mesh, resume_command: str | None, fit: MicroBatchFit | None
     ) -> None:
         self._task, self._config, self._mesh, self._ranks = task, config, mesh, mesh.world
         self._resume_command, self._fit = resume_command, fit
@@ -145,15 +140,10 @@ class _Run:
                 # A refused resume leaves the run that is in the folder as it was.
                 if isinstance(error, UserError) and not self._owns_status and self._folder.has_run():
                     raise
-                step, advice = (
-                    self._state.progress.step,
-                    memory_advice(
-                        error, self._config, self._mesh, self._limits, _splittable_heads(self._task)
-                    ),
-                )
-                raise record_failure(
-                    error, self._folder, self._ranks, step, advice or self._watchdog.finding
-                ) from None
+                heads, step = _splittable_heads(self._task), self._state.progress.step
+                advice = memory_advice(error, self._config, self._mesh, self._limits, heads)
+                advice = advice or self._watchdog.finding
+                raise record_failure(error, self._folder, self._ranks, step, advice) from None
 
     def _survey_data(self) -> list[dict[str, Any]]:
         self._survey = check_data(self._config)
@@ -253,6 +243,7 @@ class _Run:
             loop.saver.go_on_from(own.state)
         with closing(loop.reporter), self._watchdog.watching():
             reason = loop.run(loader)
+            loop.reporter.records()
         loop.saver.save_now()
         return self._stop(reason) if reason else self._finish(was_finished=False)
 
@@ -308,18 +299,9 @@ class _Run:
         constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
         constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
         saver = Saver(config, self._store, state, learners, identity, constants, best)
-        return Loop(
-            config,
-            state,
-            learner,
-            intake,
-            evaluator,
-            reporter,
-            saver,
-            self._watcher,
-            self._watchdog,
-            partial(call_hooks, learner, runtime),
-        )
+        hooks = partial(call_hooks, learner, runtime)
+        watchers = self._watcher, self._watchdog
+        return Loop(config, state, learner, intake, evaluator, reporter, saver, *watchers, hooks)
 
     def _stop(self, reason: str) -> Outcome:
         step = self._state.progress.step
@@ -335,11 +317,8 @@ class _Run:
         """No rank leaves before the end, since a launcher kills those that stay behind."""
         step, folder, ranks = self._state.progress.step, self._folder, self._ranks
         metrics, status = self._last_metrics(), folder.status()
-        is_exported = (status.get("status"), status.get("step")) == (
-            "finished",
-            step,
-        ) and any(folder.final.glob("*.safetensors"))
-        if ranks.broadcast(was_finished and is_exported):
+        was_finished &= (status.get("status"), status.get("step")) == ("finished", step)
+        if ranks.broadcast(was_finished and any(folder.final.glob("*.safetensors"))):
             logger.info(
                 "This run finished at step %d, and its model is in %s. Raise train.max_steps (or epochs) "
                 "to extend it; to start afresh, pass --resume never or another --output_dir.",

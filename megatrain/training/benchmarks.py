@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from megatrain.evaluation.harness import Suite
 
 _MOST_GATHERED = 4e9
-"""Parameters. A larger model writes its answers on the shards."""
+"""A model with more parameters generates its answers on the shards."""
 _FEWEST_TOKENS = 256
 
 
@@ -50,7 +50,7 @@ class Benchmarks:
             self._gathers = bool(generations) and self._gathers_weights(mesh)
 
     def _gathers_weights(self, mesh: Mesh) -> bool:
-        """To write answers. A split model can't write on its shards."""
+        """Whether answers are generated from a whole copy. A split model can't generate on its shards."""
         size, device = sum(each.numel() for each in self._task.model().parameters()), mesh.device
         if not mesh.splits_model:
             return size <= _MOST_GATHERED and self._config.rl.sampler != "sharded"

@@ -13,28 +13,30 @@ from megatrain.monitor.records import BENCHMARK, is_number
 
 logger = logging.getLogger(__name__)
 
-_LOWER_IS_BETTER = re.compile(r"(eval_)?(loss|bits_per_byte|cross_entropy|divergence|chosen_nll)(/.*)?")
-_HIGHER_IS_BETTER = re.compile(r"(eval_)?(reward|accuracy|margin)(/.*)?")
+_BETTER_WAY = {
+    "min": r"(eval_)?(loss|bits_per_byte|cross_entropy|divergence|chosen_nll)(/.*)?",
+    "max": r"(eval_)?(reward|accuracy|margin)(/.*)?",
+}
 
 
 class Best:
     def __init__(self, config: Config, ranks: Ranks, benchmarks: Mapping[str, bool | None]) -> None:
         """`benchmarks` has each of their figures, with whether higher is better."""
         self._setting, self._ranks, self._has_warned = config.checkpoint.keep_best, ranks, False
-        way, self._key = _read(self._setting if isinstance(self._setting, str) else "eval_loss")
+        figure = self._setting if isinstance(self._setting, str) else "eval_loss"
+        way, self._key = figure.split(":", 1) if figure.startswith(("min:", "max:")) else (None, figure)
         if self._key.startswith(BENCHMARK) and self._key not in benchmarks:
             advice = f"the benchmarks log {listed(benchmarks)}" if benchmarks else "set eval.benchmarks"
             raise UserError(f"checkpoint.keep_best: there is no figure {self._key}; {advice}")
         if self._setting and self._key.startswith("eval_") and not (config.data.eval or config.data.held_out):
             raise UserError("checkpoint.keep_best needs an evaluation set; set data.eval")
-        is_higher = benchmarks.get(self._key) if way is None else way == "max"
-        if is_higher is None and not (
-            _LOWER_IS_BETTER.fullmatch(self._key) or _HIGHER_IS_BETTER.fullmatch(self._key)
-        ):
+        way = way or {True: "max", False: "min", None: None}[benchmarks.get(self._key)]
+        way = way or next((each for each, keys in _BETTER_WAY.items() if re.fullmatch(keys, self._key)), None)
+        if way is None:
             raise UserError(
                 f"checkpoint.keep_best: say which way is better, as min:{self._key} or max:{self._key}"
             )
-        self._sign = -1 if is_higher or (is_higher is None and _HIGHER_IS_BETTER.fullmatch(self._key)) else 1
+        self._sign = -1 if way == "max" else 1
         self._cost: float | None = None
         self._lowest: float | None = None
 
@@ -61,13 +63,8 @@ class Best:
         return {"by": self._setting, "cost": self._cost, "lowest": self._lowest}
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """From a checkpoint's whole state. What was best by another figure doesn't count."""
+        """`saved` is a checkpoint's whole state. What was best by another figure doesn't count."""
         if self._setting is True:
             self._lowest = saved.get("best_eval_loss")
         elif (best := saved.get("best") or {}).get("by") == self._setting:
             self._lowest = best["lowest"]
-
-
-def _read(setting: str) -> tuple[str | None, str]:
-    way, _, key = setting.partition(":")
-    return (way, key) if way in ("min", "max") else (None, setting)

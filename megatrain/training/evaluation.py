@@ -1,8 +1,8 @@
 """Scoring the evaluation sets and benchmarks. The figures don't depend on the rank count."""
 
 from collections import Counter
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -42,23 +42,27 @@ class Evaluator:
 
     def run(self, step: int, stop_request: Callable[[], str | None] = lambda: None) -> dict[str, Any]:
         """Collective. Training's random generators are left as they were."""
-        generators = capture_generators(self._mesh.device)
-        try:
+        with self._keeping_generators():
             metrics = self._losses(step, stop_request) if self.sets else {}
             if self._benchmarks:
                 metrics |= self._benchmarks.scores(partial(self._check_stop, stop_request))
             return metrics
-        finally:
-            restore_generators(generators, self._mesh.device)
 
     def check_data(self, stop_request: Callable[[], str | None]) -> None:
         """Collective. It reads `data.eval` once, so that a bad record stops a run before it has trained."""
+        with self._keeping_generators():
+            for data in self.sets.values():
+                if not data.held_out:  # That would be a pass over all the training data.
+                    for _ in self._batches(data, 0, stop_request):
+                        pass
+
+    @contextmanager
+    def _keeping_generators(self) -> Iterator[None]:
         generators = capture_generators(self._mesh.device)
-        for data in self.sets.values():
-            if not data.held_out:  # That would be a pass over all the training data.
-                for _ in self._batches(data, 0, stop_request):
-                    pass
-        restore_generators(generators, self._mesh.device)
+        try:
+            yield
+        finally:
+            restore_generators(generators, self._mesh.device)
 
     def _check_stop(self, stop_request: Callable[[], str | None]) -> None:
         own = REASONS.index(reason) if (reason := stop_request()) else -1
@@ -78,12 +82,8 @@ class Evaluator:
         if text_bytes:
             metrics["eval_bits_per_byte"] = bits_per_byte(sums["loss"], text_bytes)
         parts = {name: part for name, part in (by_set | by_source).items() if name and part["weight"]}
-        losses = {name: means_of(part, part["weight"])["loss"] for name, part in parts.items()}
-        return (
-            metrics
-            | {"eval_tokens": int(tokens)}
-            | {f"eval_loss/{name}": each for name, each in losses.items()}
-        )
+        losses = {f"eval_loss/{name}": means_of(part, part["weight"])["loss"] for name, part in parts.items()}
+        return metrics | {"eval_tokens": int(tokens)} | losses
 
     def _score(self, data: DataConfig, step: int, stop_request: Callable[[], str | None]) -> Counter[str]:
         task, sums, own_bytes = self._learner.task, Counter[str](), 0

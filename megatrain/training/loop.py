@@ -26,7 +26,6 @@ from megatrain.training.saving import Saver
 
 logger = logging.getLogger(__name__)
 
-
 LISTED = "it is in train.skip_batches"
 
 
@@ -45,11 +44,6 @@ class Loop:
 
     def run(self, loader: Iterator[Batch[Any]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
-        reason = self._steps(loader)
-        self.reporter.records()
-        return reason
-
-    def _steps(self, loader: Iterator[Batch[Any]]) -> str | None:
         state, stop_after = self.state, self.config.train.stop_after
         earlier_s = state.progress.seconds
         while not state.is_finished:

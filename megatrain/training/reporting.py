@@ -104,7 +104,7 @@ class Reporter:
             self._folder.append(SKIPPED, [{"step": step, "reason": reason, "rows": rows}])
 
     def records(self) -> None:
-        """Collective. Logs what has become of the records so far, in all launches of the run."""
+        """Collective. It logs what has become of the records so far, in all launches of the run."""
         if accounting.fates(counts := self._state.gather_counts()):
             since = ", without those that an earlier version read" * (self._state.catalog.order < 3)
             logger.info(
@@ -113,17 +113,13 @@ class Reporter:
 
     def crash(self, batch: GlobalBatch, reason: str) -> None:
         """Each rank records its own rows, since it can no longer count on the others."""
-        record = {
-            "step": batch.step,
-            "reason": f"crashed: {reason}",
-            "rank": self._ranks.rank,
-            "rows": batch.origins,
-        }
-        self._folder.append(SKIPPED, [record])
+        record = {"step": batch.step, "reason": f"crashed: {reason}", "rank": self._ranks.rank}
+        self._folder.append(SKIPPED, [record | {"rows": batch.origins}])
 
     def evaluation(self, metrics: Mapping[str, Any]) -> None:
         step = self._state.progress.step
-        logger.info("step %d  %s", step, format_metrics(metrics))
+        figures = (f"{key} {v:.4f}" if isinstance(v, float) else f"{key} {v}" for key, v in metrics.items())
+        logger.info("step %d  %s", step, "  ".join(figures))
         if self._metrics:
             self._metrics.write(step, dict(metrics))
 
@@ -139,13 +135,6 @@ class Reporter:
     def close(self) -> None:
         self._profiler.close()
         self._bar.close()
-
-
-def format_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}"
-        for key, value in metrics.items()
-    )
 
 
 def bits_per_byte(summed_cross_entropy: float, target_bytes: float) -> float:
@@ -176,7 +165,7 @@ class Throughput:
         return self._tokens / (time.monotonic() - self._start)
 
     def metrics(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> dict[str, float]:
-        """Collective, with the step that was added last."""
+        """Collective. The arguments are those of the step that was added last."""
         seconds, mesh = time.monotonic() - self._start, self._mesh
         own = [round(self._own_flops / 1e3), self._task.count_target_bytes(rows)]
         own = own if mesh.replica.is_first else [0, 0]

@@ -28,7 +28,7 @@ from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_
 from megatrain.training.intake import BadRowBook, BatchTotals
 
 Learners = Mapping[str, Learner]
-"""By their prefix in a checkpoint."""
+"""A run's learners, by their prefix in a checkpoint."""
 _SHAPE_OF_SCHEDULE = (
     *("optim.schedule", "optim.warmup", "optim.decay"),
     *("train.max_steps", "train.max_tokens", "train.epochs"),
@@ -54,7 +54,7 @@ class RunState:
         self.bad_rows = bad_rows
         self.catalog = Catalog(ORDER_VERSION, [])
         self.position: Position | None = None
-        """After the last batch trained on: whole just after a resume, and from then on this rank's part."""
+        """The place after the last batch: all of it just after a resume, and then this rank's part."""
         self._restored: Position | None = None
         self.counts: Counter[str] = Counter()
         """This rank's part of the data's events so far."""

@@ -33,7 +33,7 @@ class Saver:
         self._best_eval_loss: float | None = None
 
     def go_on_from(self, saved: dict[str, Any]) -> None:
-        """The state of one of this run's own checkpoints."""
+        """`saved` is the state of one of this run's own checkpoints."""
         self.saved_step, self._best_eval_loss = self._state.progress.step, saved.get("best_eval_loss")
         self._best.load(saved)
 
