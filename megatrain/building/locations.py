@@ -173,7 +173,7 @@ def _resumed(config: Config) -> Checkpoint | None:
         own = Checkpoint.newest_in(
             Folder.at(config.checkpoint.dir or folder.path / "checkpoints"), folder.path
         )
-        return own or (None if config.resume in ("auto", "required") else Checkpoint.find(config.resume))
+        return own or (None if config.resume in ("auto", "required") else Checkpoint.open(config.resume))
     return None
 
 

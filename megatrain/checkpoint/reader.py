@@ -73,20 +73,22 @@ class Checkpoint:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Checkpoint":
         """The checkpoint at a path or URL; for a run folder or its checkpoints folder, the latest."""
-        if checkpoint := cls.find(path):
+        if checkpoint := cls.find(path, may_be_model=False):
             return checkpoint
         problem = "is not a checkpoint or a run folder" if os.path.exists(path) else "holds no checkpoint"
         raise UserError(f"{os.fspath(path)} {problem}; give a run's output_dir or one of its step folders")
 
     @classmethod
-    def find(cls, path: str | os.PathLike[str], run: Path | None = None) -> "Checkpoint | None":
+    def find(
+        cls, path: str | os.PathLike[str], run: Path | None = None, may_be_model: bool = True
+    ) -> "Checkpoint | None":
         """The checkpoint that `open` gives, or None for a hub id, a Hugging Face folder and the like."""
         folder = Folder.at(path)
         with storage_errors(f"read {folder.path}"):
             names = folder.names()
             if {MANIFEST, STATE} <= set(names) or "rank_00000_0.safetensors" in names:
                 return cls(folder, run=run)
-            root = None if "config.json" in names else _checkpoints_root(folder, names)
+            root = None if may_be_model and "config.json" in names else _checkpoints_root(folder, names)
             if root is None:
                 return None
             series = Series(root)

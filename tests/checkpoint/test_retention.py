@@ -85,6 +85,12 @@ def test_a_users_files_in_and_among_checkpoints_are_kept(tmp_path, monkeypatch, 
     }
 
 
+def test_a_run_folder_opens_though_it_has_a_config_json(tmp_path):
+    save_steps(tmp_path / "checkpoints", [1])
+    (tmp_path / "config.json").write_text("{}")
+    assert_holds(Checkpoint.open(tmp_path), 1)
+
+
 def test_a_manifest_that_isnt_as_it_was_written_is_kept(tmp_path):
     save_steps(tmp_path, [1])
     mine = [tmp_path / "step_000001/manifest.json", tmp_path / "step_000002/manifest.json"]
