@@ -25,7 +25,7 @@ class Setup:
     engine_settings: EngineSettings
     kernels: Kernels
     folder: RunFolder | None = None
-    """Without a run folder, the models are only scored."""
+    """The run folder, or None if the models are only scored."""
     resumed: Checkpoint | None = None
     """The checkpoint that this launch goes on from."""
     has_values: bool = True

@@ -29,9 +29,9 @@ from megatrain.models.quantization import as_quantized, quantizable
 
 ADAPTER_CONFIG = "adapter_config.json"
 TRAINED_CONFIG = "trained_config.json"
-"""In an exported adapter, the model's `config.json`, which may differ from the base's."""
+"""The model's `config.json` in an exported adapter, which may differ from the base's."""
 NF4_BASE = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-"""There, the `quantization_config` of an adapter that was trained under `model.quantize`."""
+"""Its `quantization_config` if the adapter was trained under `model.quantize`."""
 
 _PEFT_PREFIX = "base_model.model."
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
@@ -164,7 +164,7 @@ class Merge:
         return any(f".{module}." in f".{name}" for module in modules)
 
     def _adapted_layers(self, adapted: torch.nn.Module) -> dict[str, list[tuple[str, Any]]]:
-        """For each adapted weight, peft's empty layers and their paths. They know each weight's layout."""
+        """Each adapted weight's empty peft layers, which know its layout, with their paths."""
         from peft.tuners.lora import LoraLayer
 
         expected = {

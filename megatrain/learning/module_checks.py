@@ -23,11 +23,8 @@ class ModuleChecks:
         """It is made after the engine, so that its hooks run before the engine's."""
         names = {inner: name for name, inner in spec.module.named_modules()}
         self._module, self._names, self._ranks = spec.module, [names[block] for block in spec.blocks], ranks
-        self._last_step, self._is_checking, self._has_seen_buffers = (
-            first_step + _CHECKED_STEPS - 1,
-            False,
-            False,
-        )
+        self._last_step = first_step + _CHECKED_STEPS - 1
+        self._is_checking = self._has_seen_buffers = False
         for index, block in enumerate(spec.blocks):
             block.register_forward_pre_hook(partial(self._agree, index), prepend=True)
 

@@ -69,11 +69,11 @@ class AtTargets:
     router_sums: Tensor | None
 
     def gathered(self, values_NX: Tensor) -> Tensor:
-        """From values for these targets, those for all."""
+        """The values of all targets, from those of this rank's."""
         return values_NX
 
     def summed(self, sums: Tensor) -> Tensor:
-        """From sums over these targets, those over all."""
+        """The sums over all targets, from those over this rank's."""
         return sums
 
 
@@ -96,7 +96,7 @@ class LanguageModel:
     def pack_groups(
         self, groups: Sequence[Group], device: torch.device, images: Sequence[Sequence[Image]] = ()
     ) -> Packed:
-        """With each prompt computed once, where the model allows it. `images` are each prompt's."""
+        """A micro-batch that computes each prompt once, if the model allows it. `images` go by prompt."""
         shares = self.path.isolation == "packed"
         parted = [self.sharing_a_prompt(group) for group in groups]
         copies = (
@@ -135,11 +135,11 @@ class LanguageModel:
         return {"loss": loss} | (parts if len(parts) > 1 else {})
 
     def log_probs(self, packed: Packed, temperature: float = 1.0) -> Tensor:
-        """Of each target, without the full logits."""
+        """Each target's log-probability, without the full logits."""
         return self.score(packed, temperature).log_probs_N
 
     def logits(self, packed: Packed) -> Tensor:
-        """Those that predict each target, in fp32. They take a vocabulary's worth of memory for each."""
+        """The logits that predict each target, in fp32. They take a vocabulary's worth of memory each."""
         return self._at_targets(packed, backbone=False).output_NX.float()
 
     def score(self, packed: Packed, temperature: float = 1.0, entropy: bool = False) -> Scores:
@@ -156,13 +156,13 @@ class LanguageModel:
         return self._predict(packed)[0]
 
     def grade(self, packed: Packed) -> tuple[Tensor, Tensor]:
-        """Without gradients: each target's log-probability, and whether it is the likeliest token."""
+        """Each target's log-probability and whether it is the likeliest token, without gradients."""
         prediction, at = self._predict(packed)
         log_probs_N, is_likeliest_N = at.gathered(prediction.grade(at.targets_N)).unbind(1)
         return log_probs_N, is_likeliest_N.bool()
 
     def divergence_loss(self, packed: Packed, teacher: Prediction, rule: Divergence) -> dict[str, Tensor]:
-        """Summed over targets, with its parts if it has two. Without gradients it is the divergence alone."""
+        """The summed loss, with its parts if it has two. Without gradients it is the divergence alone."""
         student, at = self._predict(packed)
         sums = summed_divergence(student, teacher, at.targets_N, rule)
         total, divergence, cross_entropy = at.summed(torch.stack(sums))

@@ -44,7 +44,7 @@ def add_adapters(
     left_out: re.Pattern[str] | None = None,
     earlier: bytes | None = None,
 ) -> bytes:
-    """Freeze a meta model and add adapters to it. Returns their `adapter_config.json`.
+    """It freezes a meta model, adds adapters to it, and gives their `adapter_config.json`.
 
     A run that goes on gives its `earlier` one, and so keeps the adapters that it began with.
     """
@@ -94,7 +94,7 @@ def name_in_base(name: str) -> str:
 
 
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """As `peft` starts them, with one factor zero, but seeded by name."""
+    """A factor's first value is as in `peft`, which makes one of the two zero, but seeded by name."""
     with seeded(torch.device("cpu"), seed, "weights", name):
         if ".lora_A." in name:
             return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5))
@@ -102,13 +102,13 @@ def initial_adapter(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
 
 
 def weight_under(name: str) -> str | None:
-    """For DoRA's row lengths, the name in the base of the weight that they start from."""
+    """The name of the base's weight that DoRA's magnitudes of that name start from."""
     layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
     return f"{layer}.weight" if is_magnitude else None
 
 
 def initial_magnitudes(layer: nn.Module, weight: torch.Tensor) -> torch.Tensor:
-    """Those that leave the layer's output as it was."""
+    """The magnitudes that leave the layer's output as it was."""
     rows = weight.T if isinstance(layer, Conv1D | nn.Embedding) else weight.flatten(1)
     return rows.float().norm(dim=1)
 

@@ -50,7 +50,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def _fit_norms(module: nn.Module, dtype: torch.dtype) -> None:
-    """On the CPU autocast leaves norms alone, and with 16-bit weights they refuse anything in fp32."""
+    """Autocast leaves norms alone on the CPU, and with 16-bit weights they refuse anything in fp32."""
     if dtype == torch.float32:
         return
 
@@ -60,12 +60,9 @@ def _fit_norms(module: nn.Module, dtype: torch.dtype) -> None:
     for inner in module.modules():
         if isinstance(inner, _NORMS):
             inner.register_forward_pre_hook(cast)
-        if (
-            isinstance(inner, _BATCH_NORMS)
-            and inner.running_mean is not None
-            and inner.running_var is not None
-        ):
-            inner.running_mean, inner.running_var = inner.running_mean.to(dtype), inner.running_var.to(dtype)
+        if isinstance(inner, _BATCH_NORMS):  # `_check` has seen that it tracks its statistics.
+            for name in ("running_mean", "running_var"):
+                setattr(inner, name, getattr(inner, name).to(dtype))
 
 
 def _spilling_hook() -> Callable[[nn.Module, str, nn.Parameter], None]:
@@ -123,7 +120,7 @@ def _move_to_meta(module: nn.Module) -> None:
 
 
 def _separable(module: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those blocks that have parameters and share none. The others are gathered with the root."""
+    """The blocks that have parameters and share none. The others are gathered with the root."""
     paths = list(module.named_modules(remove_duplicate=False))
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):

@@ -44,14 +44,14 @@ def quantizable(model: PreTrainedModel) -> dict[str, bool]:
 
 
 def as_quantized(model: nn.Module, name: str, weight: Tensor) -> Tensor:
-    """In fp32, the values that the model's weight of that name has once it is quantized."""
+    """The fp32 values that the model's weight of that name has once it is quantized."""
     owner = _owner(model, name)
     values = nf4.dequantize(nf4.quantize(_by_rows(owner, weight)), weight.new_empty(0, dtype=torch.float32))
     return _by_rows(owner, values).contiguous()
 
 
 def quantized_spec(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> ModelSpec:
-    """Of a model that is already split. Its weights are quantized whole, one at a time, as they are read."""
+    """The model is already split. Its weights are quantized whole, one at a time, as they are read."""
     owners = {name: _owner(spec.module, name) for name in spec.quantized}
     placements = dict(
         (name + _PACKED, _packed_placement(name, owners[name], at)) if name in owners else (name, at)

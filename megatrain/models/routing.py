@@ -60,7 +60,7 @@ class Routing:
         # Some routers also choose among experts that have no weights, and those have a bias too.
         self._experts = getattr(*first.bias).numel() if first.bias else first.experts.num_experts
         self.is_counting = False
-        """Set while real rows are trained on."""
+        """Whether real rows are being trained on."""
         self.loads_LX = torch.zeros(len(mixtures), self._experts, dtype=torch.int64, device=device)
         """The tokens that this rank has sent to each expert."""
         self.earlier_shares_LX = torch.full(self.loads_LX.shape, 1 / self._experts, device=device)
@@ -68,7 +68,7 @@ class Routing:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a forward pass, which `sums` must follow."""
+        """It wraps a forward pass, which `sums` must follow."""
         for tap in self._taps:
             tap.is_open = True
         try:
@@ -107,7 +107,7 @@ class Routing:
         return torch.stack([each[:rows] for each in sums])
 
     def losses(self, sums: Tensor, packed: Packed) -> dict[str, Tensor]:
-        """From whole `sums`: each term that has a weight, before weighting, counted once for each target."""
+        """Each term that has a weight, from whole `sums`: before weighting, and once for each target."""
         lengths_R = to_device(np.diff(packed.spans)[:, 0].clip(1).astype(np.float32), sums.device)
         targets_R = to_device(np.array(packed.target_counts, np.float32), sums.device)
         preferred_LRX, probabilities_LRX, z_LR1 = (sums / lengths_R[:, None]).split(self._experts, -1)
@@ -128,11 +128,9 @@ def _terms(logits_TX: Tensor, top: int) -> Tensor:
 
 
 def _rows_and_uses(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
-    """For each token: its row (one past the last for a shared prompt), and how many sequences it is in."""
-    rows, uses = (
-        np.full(packed.segments[-1].end, len(packed.spans)),
-        np.zeros(packed.segments[-1].end, np.int64),
-    )
+    """Each token's row (one past the last for a shared prompt), and how many sequences it is in."""
+    tokens = packed.segments[-1].end
+    rows, uses = np.full(tokens, len(packed.spans)), np.zeros(tokens, np.int64)
     for row, (start, end) in enumerate(packed.spans):
         rows[start:end], uses[start:end] = row, 1
     for segment in packed.segments:

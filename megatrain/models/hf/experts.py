@@ -17,13 +17,13 @@ BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 @dataclass(frozen=True)
 class Mixture:
     name: str
-    """Of the module that holds the experts and their router."""
+    """The name of the module that holds the experts and their router."""
     experts: Any
-    """All of a layer's, stacked in each weight. It takes tokens, and each one's experts and their weights."""
+    """A layer's experts, stacked in each weight. It takes tokens, each one's experts, and their weights."""
     router: nn.Module | None
     """Its logits are the first thing that it returns. None where tokens go by a fixed table."""
     bias: tuple[nn.Module, str] | None
-    """Where the routing bias is, which takes part in choosing experts but not in weighing them."""
+    """The routing bias's owner and name. It takes part in choosing experts but not in weighing them."""
 
 
 def find_mixtures(model: nn.Module) -> list[Mixture]:
@@ -43,7 +43,7 @@ def find_mixtures(model: nn.Module) -> list[Mixture]:
 
 
 def has_routers(model: nn.Module) -> bool:
-    """Also those that `find_mixtures` doesn't know, such as JetMoE's."""
+    """It also finds those that `find_mixtures` doesn't know, such as JetMoE's."""
     return any(name.endswith((".router", ".router_gate")) for name, _ in model.named_modules())
 
 
@@ -80,6 +80,6 @@ def _holds(module: nn.Module, key: str) -> bool:
 
 
 def own_balancing_weight(model: PreTrainedModel) -> float:
-    """Of the balancing loss that the model adds to its own loss; 0 if it has none."""
+    """The weight of the balancing loss that the model adds to its own loss, or 0 if it has none."""
     has_loss = hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func")
     return getattr(model, "router_aux_loss_coef", 0.0) if has_loss else 0.0

@@ -24,13 +24,13 @@ _CHOICE_COUNT_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_t
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Forward and backward together. Make it from a model that isn't sharded yet."""
+    """The FLOPs of forward and backward together. Make it from a model that isn't sharded yet."""
 
     per_token: float
     per_target: float
     """The output layer, which runs only where there is a target."""
     per_pair: dict[int | None, float]
-    """For a query and a key that it sees, by the layers' attention window."""
+    """The cost of a query and a key that it sees, by the layers' attention window."""
 
     @classmethod
     def of(cls, model: PreTrainedConfig | PreTrainedModel) -> "FlopCounter":
@@ -53,14 +53,14 @@ class FlopCounter:
 def training_flops(
     model: PreTrainedConfig | PreTrainedModel, document_lengths: Lengths, targets: int
 ) -> float:
-    """Of one forward and backward pass over documents that don't attend to each other."""
+    """The FLOPs of one forward and backward pass over documents that don't attend to each other."""
     return FlopCounter.of(model).count(document_lengths, targets)
 
 
 def costs_by_block(
     model: PreTrainedModel, blocks: Sequence[nn.Module], length: int
 ) -> tuple[list[float], float]:
-    """For a token of a document so long: each block's operations, and the output layer's."""
+    """Each block's FLOPs and the output layer's, for a token of a document so long."""
     counter, config = FlopCounter.of(model), model.config.get_text_config()
     attention = (counter.count([length], 0) / length - counter.per_token) / len(blocks)
     return [_matmul_flops(block, config) + attention for block in blocks], counter.per_target
@@ -97,7 +97,7 @@ class AttentionShape(NamedTuple):
 
 
 def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
-    """Of the layers that have attention. A chunk counts as the window of half its size."""
+    """The shapes of the layers that have attention. A chunk counts as the window of half its size."""
     if not config.is_heterogeneous and not getattr(config, "num_attention_heads", None):
         return []
     shapes = []

@@ -61,7 +61,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def packed_positions(backbone: Any, packed: Packed, inputs: dict[str, Any]) -> Tensor:
-    """Where rotary positions have several axes: the places in the text, and then each document's own."""
+    """The places in the text, and then each document's own on each axis, if positions have several."""
     if not hasattr(backbone, "get_rope_index"):
         return inputs["position_ids"]
     taken = inspect.signature(backbone.get_rope_index).parameters

@@ -36,7 +36,7 @@ class Route:
     """It is empty for a key that the model ignores."""
     converter: Any = None
     patterns: list[str] = field(default_factory=list)
-    """For each key, the converter's pattern that it matches."""
+    """The converter's pattern that each key matches."""
 
     def to_module(self, model: Any, stored: LazyTensors) -> dict[str, torch.Tensor]:
         if self.converter is None:
@@ -61,7 +61,7 @@ class Route:
 
 
 def find_routes(model: PreTrainedModel, keys: Iterable[str], peft_config: Any = None) -> list[Route]:
-    """Where `from_pretrained` takes each key. With a `peft_config`, the keys are an adapter's."""
+    """The route by which `from_pretrained` takes each key. A `peft_config` makes them an adapter's."""
     steps = get_model_conversion_mapping(model)
     if peft_config:
         from peft.utils.transformers_weight_conversion import build_peft_weight_mapping
@@ -90,9 +90,8 @@ def find_routes(model: PreTrainedModel, keys: Iterable[str], peft_config: Any = 
 
 def fp32_pattern(model: Any, more: Iterable[str]) -> re.Pattern[str]:
     """It finds the names of the tensors that the model doesn't want rounded to 16 bits."""
-    return build_glob_alternation([*model._keep_in_fp32_modules, *model._keep_in_fp32_modules_strict, *more])[
-        0
-    ]
+    patterns = [*model._keep_in_fp32_modules, *model._keep_in_fp32_modules_strict, *more]
+    return build_glob_alternation(patterns)[0]
 
 
 def to_file_layout(

@@ -25,7 +25,7 @@ class Documents:
     numbers_BT: Tensor
     """Each token's document, for kernels that keep documents apart."""
     bounds: Tensor
-    """Where each starts, and the end, for other such kernels."""
+    """Each document's start, and the end, for other such kernels."""
     shapes: list[tuple[int, int]]
     """The shapes of batches of documents that are about equally long."""
     to_batches: Tensor
@@ -91,7 +91,7 @@ class Recurrent(nn.Module):
 
     @property
     def training(self) -> bool:
-        """In training, Mamba hands its layers' bare weights to one kernel, and calls none of them."""
+        """Mamba in training hands its layers' bare weights to one kernel, and calls none of them."""
         return vars(self)["training"] and all(map(_is_bare, self.children()))
 
     @training.setter

@@ -92,7 +92,7 @@ def _tightened(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def confirm_path(model: PreTrainedModel, path: ForwardPath, device: torch.device) -> ForwardPath:
-    """The same for a meta model as it will train, since a path may pass by an adapter or a task's change."""
+    """The path for a meta model as it will train, since one may pass by an adapter or a task's change."""
     slower: list[Isolation] = ["padded"] if path.isolation == "padded" else ["masked", "padded"]
     kinds = dict.fromkeys([path.isolation, *slower])
     paths = [ForwardPath(kind, fused) for kind in kinds for fused in dict.fromkeys([path.fused_head, False])]
@@ -107,7 +107,7 @@ def confirm_path(model: PreTrainedModel, path: ForwardPath, device: torch.device
 
 
 def unreached_parameters(model: LanguageModel, device: torch.device) -> list[str]:
-    """The trainable ones that a meta model's output doesn't depend on. An expert may just be idle."""
+    """The trained parameters that a meta model's output doesn't depend on. An expert may just be idle."""
     with torch.enable_grad(), running_on(model.model, cheap_weights(model.model, device), device):
         waiting = [probe_output(model, device).grad_fn]
         seen = set(waiting)

@@ -57,7 +57,7 @@ def dequantized(stored: LazyTensors) -> LazyTensors:
 
 
 def require_plain(name: str, tensor: Tensor) -> None:
-    """Of a parameter. Copying its codes as if they were its values would go unnoticed."""
+    """Copying a quantized parameter's codes as if they were its values would go unnoticed."""
     if tensor.element_size() == 1:
         raise UserError(
             f"model.path: {name} is stored as {tensor.dtype} with no scales in a known format beside it; "

@@ -51,7 +51,7 @@ def with_rotary_changes(config: PreTrainedConfig, changes: dict[str, Any]) -> di
 
 
 def _places(config: PreTrainedConfig, older: dict[str, Any], mark: float) -> list[tuple[str, str]]:
-    """Where the architecture puts a value of an older config file: the kind of layer, if any, and the key."""
+    """The kind of layer, if any, and the key under which the architecture puts an older file's value."""
     values = {key: value for key, value in config.to_dict().items() if key != "rope_parameters"}
     try:
         found = flatten(type(config).from_dict(merge(values, older)).rope_parameters)

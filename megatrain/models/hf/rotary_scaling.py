@@ -35,7 +35,7 @@ class LengthScaling:
 
     @contextmanager
     def on_a_part(self, positions_BT: Tensor, part: int, parts: int) -> Iterator[None]:
-        """Around a forward pass on one of the equal parts of these tokens, as under a context split."""
+        """It wraps a forward pass on one of the equal parts of these tokens, as under a context split."""
         for module in self._modules if parts > 1 else ():
             module.given_lengths_BT = _document_lengths(positions_BT).chunk(parts, -1)[part]
         try:
@@ -46,13 +46,13 @@ class LengthScaling:
 
 
 def positions_before_padding(lengths_B: Tensor, width: int) -> Tensor:
-    """For rows padded on the right. Padding is at position 0, so it adds to no row's length."""
+    """The positions of rows padded on the right. Padding is at 0, so it adds to no row's length."""
     positions_T = torch.arange(width, device=lengths_B.device)
     return positions_T * (positions_T < lengths_B[:, None])
 
 
 def _limits(module: Any) -> dict[str | None, tuple[str, int]]:
-    """By kind of layer, where that matters: the scaling, and the length past which it changes."""
+    """The scaling and the length past which it changes, by kind of layer where that matters."""
     kinds = getattr(module, "rope_type", None)
     limits: dict[str | None, tuple[str, int]] = {}
     for layer, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
@@ -65,7 +65,7 @@ def _limits(module: Any) -> dict[str | None, tuple[str, int]]:
 
 
 def _document_lengths(positions: Tensor) -> Tensor:
-    """For each token, one more than its document's largest position. A document starts at position 0."""
+    """Each token's document's largest position, plus one. A document starts at position 0."""
     positions_BT = positions.amax(0) if positions.ndim == 3 else positions  # Images have several axes.
     documents_BT = (positions_BT == 0).cumsum(-1)
     largest = positions_BT.new_zeros(len(positions_BT), positions_BT.shape[-1] + 1)
@@ -81,7 +81,7 @@ def _scale_by_document(module: Any, args: Sequence[Any], kwargs: dict[str, Any],
     lengths_BT = _document_lengths(positions) if module.given_lengths_BT is None else module.given_lengths_BT
     lengths_BT = lengths_BT.clamp(limit, limit + 1 if kind == "longrope" else None)
     parts = [output] if isinstance(output, Tensor) else list(output)
-    # `longrope` has two cases, and running both spares a wait for the device.
+    # `longrope` has two cases, and running both spares a host synchronization.
     for length in (limit, limit + 1) if kind == "longrope" else lengths_BT.unique().tolist():
         if kind == "dynamic":  # It keeps the longest length that it has seen, until it sees a short one.
             module.forward(hidden, torch.zeros_like(positions[..., :1]), **given)

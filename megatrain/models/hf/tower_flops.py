@@ -17,7 +17,7 @@ class TowerFlops:
 
     per_patch: float
     per_pair: float
-    """For two patches of one tile."""
+    """The cost of attention between two patches of one tile."""
     per_token: float
     """The projector, which runs on merged patches."""
     patch_area: int
