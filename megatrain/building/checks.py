@@ -1,11 +1,11 @@
-"""What a starting model is refused for. A run that has begun goes on, so these are for its first launch."""
+"""What a starting model is refused for. A run that has begun goes on, so most are for its first launch."""
 
 import inspect
 import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from megatrain.building.start import StartingModel
 from megatrain.building.vocabulary import tokens_read_otherwise
 from megatrain.config.stages import STAGES, Stage
 from megatrain.errors import UserError, listed
+from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
+from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.rotary import is_rotary_key
+from megatrain.models.quantization import quantizable
 
 logger = logging.getLogger(__name__)
 
@@ -70,10 +73,26 @@ def _possible_weights(folder: Path) -> Iterator[str]:
             yield path.name
 
 
+def require_experts(starts: Sequence[StartingModel]) -> None:
+    """One of a run's models must have experts to share out. A dense one stays whole on those ranks."""
+    models = [start.construct() for start in starts]
+    if not any(mixture.router is not None for model in models for mixture in find_mixtures(model)):
+        raise UserError(f"parallel.expert: {type(models[0]).__name__} has no routed experts to share out")
+
+
+def require_quantizable(start: StartingModel, scalar_head: bool) -> None:
+    load_bitsandbytes()
+    weights = quantizable(start.construct(scalar_head))
+    if not any(weights.values()):
+        raise UserError(f"model.quantize: no matrix in the blocks has rows that divide by {BLOCK}")
+    if unfit := [name for name, fits in weights.items() if not fits]:
+        logger.warning("Not quantized, as their rows don't divide by %d: %s", BLOCK, listed(unfit))
+
+
 def require_fitting_settings(start: StartingModel, scalar_head: bool = False) -> None:
     """The tokenizer must mean by each id what the weights do, and each override must change the model."""
     settings = start.config.model
-    own = start.source_tokenizer if settings.tokenizer and start.source.has_weights else None
+    own = start.source.unchanged_tokenizer if settings.tokenizer and start.source.has_weights else None
     if own and (tokens := tokens_read_otherwise(own, start.tokenizer)):
         raise UserError(
             f"model.tokenizer: {settings.tokenizer} gives other ids than the model was trained with to "

@@ -1,11 +1,10 @@
 """What `model.path` names: a hub model, a Hugging Face folder, an adapter, a run folder or a checkpoint."""
 
-import copy
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,8 +45,8 @@ from megatrain.models.hf.architecture import (
     set_tied,
     with_overrides,
 )
-from megatrain.models.hf.file_layout import FileLayout
-from megatrain.models.hf.internals import LazyTensors, find_routes
+from megatrain.models.hf.file_layout import FileLayout, owner_names
+from megatrain.models.hf.internals import LazyTensors
 from megatrain.models.hf.quantized_files import drop_quantization
 from megatrain.models.hf.weight_files import (
     ADAPTER_FILE,
@@ -57,14 +56,11 @@ from megatrain.models.hf.weight_files import (
     fingerprint_weights,
     folder_of,
     has_weight_files,
-    owner_names,
     read_adapter_file,
     stored_tensors,
 )
 from megatrain.models.quantization import has_merged_adapters, keeping_small_changes
 
-_LARGEST_COMPANION = 256 << 20
-"""A larger file beside the weights, such as a GGUF conversion, isn't copied with them."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
@@ -233,17 +229,6 @@ class ModelSource:
         layout = FileLayout(meta_model, self.tensors())
         return ((name, layout.read(name)) for name in layout.names if names is None or name in names)
 
-    def dropped_keys(self, meta_model: PreTrainedModel, keys: Collection[str]) -> set[str]:
-        """The keys of the parts that `model.overrides` has taken out, such as the last layers."""
-        if not self._settings.overrides:
-            return set()
-        whole = meta_model_of(self.stored_architecture(), self._settings.trust_remote_code)
-        before, after = (
-            {key for route in find_routes(each, keys) if route.names for key in route.keys}
-            for each in (whole, meta_model)
-        )
-        return before - after
-
     def other_files(self) -> dict[str, bytes]:
         """All its files but the weights. An adapter has its base's too."""
         if self.checkpoint:
@@ -279,11 +264,11 @@ class ModelSource:
             return ModelWeights.of(
                 self.checkpoint, self._settings.trust_remote_code, self._settings.allow_pickle
             )
+        files = {"config.json": (config := self.stored_architecture()).to_json_string().encode()}
         if self._adapter:
-            files = {"config.json": self.stored_architecture().to_json_string().encode()}
             return ModelWeights.merged(self._merge, self.files, files)
-        model = meta_model_of(config := self.stored_architecture(), self._settings.trust_remote_code)
-        return ModelWeights.in_files(model, self.files, {"config.json": config.to_json_string().encode()})
+        model = meta_model_of(config, self._settings.trust_remote_code)
+        return ModelWeights.in_files(model, self.files, files)
 
     @property
     def needs_own_copy(self) -> bool:
@@ -297,11 +282,8 @@ class ModelSource:
         weights = self._whole_model()
         return has_merged_adapters(weights.model, weights.shapes, weights.read_trained)
 
-    def generation_config(self) -> GenerationConfig:
-        return copy.deepcopy(self._generation_config)
-
     @cached_property
-    def _generation_config(self) -> GenerationConfig:
+    def generation_config(self) -> GenerationConfig:
         location, revision = self._place_of("generation_config.json")
         try:
             return retried(
@@ -312,11 +294,9 @@ class ModelSource:
 
     def fetch_together(self, ranks: Ranks, weights: bool = True) -> None:
         """Collective. One rank for each cache downloads what a run reads later, however long that takes."""
-
-        def fetch() -> object:
-            return self._generation_config, weights and self.files
-
-        asking_hub_once(fetch, [self._own[0], self._base[0]], ranks)
+        asking_hub_once(
+            lambda: (self.generation_config, weights and self.files), [self._own[0], self._base[0]], ranks
+        )
 
     def kept_in(
         self, folder: Path, ranks: Ranks, may_be_there: bool = False, frozen: str | None = None
@@ -345,19 +325,11 @@ class ModelSource:
 
     def _copy_files(self, folder: Path) -> None:
         """It makes no hard links, through which an edit of the original would reach the copy."""
-
-        def others(parent: str, names: list[str]) -> list[str]:
-            paths = [Path(parent, name) for name in names if Path(parent, name) not in self.files]
-            small = [path for path in paths if path.is_file() and path.stat().st_size < _LARGEST_COMPANION]
-            return [
-                path.name for path in paths if path not in small and (path.is_symlink() or path.is_file())
-            ]
-
-        def copy_file(source: str, target: str) -> None:
-            Folder.at(Path(source).parent).copy_file(Path(source).name, Folder.at(Path(target).parent))
-
         with written_aside(folder, replace=True) as aside:
-            shutil.copytree(self.place, aside, ignore=others, dirs_exist_ok=True, copy_function=copy_file)
+            for path in (*self.files, *Path(self.place).glob("*.index.json")):
+                Folder.at(path.parent).copy_file(path.name, Folder.at(aside))
+            for name, data in self.other_files().items():
+                Folder.at(aside).write(name, [data])
 
     def _weights_to_keep(self) -> ModelWeights:
         weights = self._whole_model()
@@ -369,6 +341,13 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.location, self.revision, self._settings.trust_remote_code)
+
+    @cached_property
+    def unchanged_tokenizer(self) -> Any:
+        """The tokenizer that came with the model, if any, without what a run adds to it."""
+        with suppress(UserError):
+            return self.tokenizer()
+        return None
 
     def processor_files(self) -> dict[str, bytes]:
         place = self._place_of(*PROCESSOR_FILES)

@@ -19,7 +19,7 @@ from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError, listed
 from megatrain.models import lora
 from megatrain.models.hf.architecture import initial_weights, is_classifier
-from megatrain.models.hf.weight_files import owner_names
+from megatrain.models.hf.file_layout import owner_names
 from megatrain.models.quantization import as_quantized, quantizable
 from megatrain.models.spec import ModelSpec, Weights, persistent_buffers, set_storage
 
@@ -34,7 +34,7 @@ class StartingWeights:
 
     source: ModelSource
     construct: Callable[[], Any]
-    """Builds the architecture's own meta model, without adapters or a task's changes."""
+    """It builds the architecture's own meta model, without adapters or a task's changes."""
     parameters: Mapping[str, torch.Size]
     buffers: Mapping[str, torch.Size]
     given: Mapping[str, Tensor]

@@ -15,13 +15,10 @@ from megatrain.checkpoint.weights import ModelWeights
 from megatrain.checkpoint.writer import write_checkpoint
 from megatrain.config.loading import differences, flatten
 from megatrain.errors import UserError, in_lines
-from megatrain.models.hf.architecture import is_dropout_key
+from megatrain.models.hf.architecture import is_incidental_key
 
-# The weights mean the same whatever these keys of a model's config say.
-_INCIDENTAL = (
-    *("transformers_version", "_name_or_path", "dtype", "use_cache", "router_aux_loss_coef", "_token_id"),
-    *("max_position_embeddings", "initializer_range"),
-)
+# A resume compares these keys of a model's config, but they don't change what its weights mean.
+_MAY_DIFFER = ("max_position_embeddings", "initializer_range")
 
 
 def average_checkpoints(
@@ -62,11 +59,7 @@ def _base_of(checkpoint: Checkpoint) -> str | None:
 def _differences(one: ModelWeights, one_path: str, other: ModelWeights, other_path: str) -> str:
     if shapes := describe_differences(one.shapes, one_path, other.shapes, other_path):
         return f"\n{shapes}"
-    settings = [
-        {key: value for key, value in flatten(_config_of(each)).items() if not _is_incidental(key)}
-        for each in (one, other)
-    ]
-    if changed := differences(*settings):
+    if changed := differences(_config_of(one), _config_of(other)):
         return in_lines(changed.values())
     tokens = [_vocabulary_of(each) for each in (one, other)]
     return " their tokenizers differ" if all(tokens) and tokens[0] != tokens[1] else ""
@@ -74,11 +67,8 @@ def _differences(one: ModelWeights, one_path: str, other: ModelWeights, other_pa
 
 def _config_of(weights: ModelWeights) -> dict[str, Any]:
     text = weights.model.config.to_json_string(use_diff=False) if weights.model else None
-    return dict(json.loads(text or weights.files.get("config.json", "{}")))
-
-
-def _is_incidental(key: str) -> bool:
-    return key.endswith(_INCIDENTAL) or is_dropout_key(key)
+    config = flatten(json.loads(text or weights.files.get("config.json", "{}")))
+    return {key: config[key] for key in config if not (is_incidental_key(key) or key.endswith(_MAY_DIFFER))}
 
 
 def _vocabulary_of(weights: ModelWeights) -> dict[str, int]:
@@ -95,7 +85,7 @@ def _means(models: list[ModelWeights]) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _mean(reads: list[Callable[[], torch.Tensor]]) -> torch.Tensor:
-    """In fp32. A tensor that is the same in all checkpoints keeps its type."""
+    """The mean is in fp32, but a tensor that is the same in all checkpoints keeps its type."""
     newest = reads[-1]()
     if not newest.is_floating_point():
         return newest

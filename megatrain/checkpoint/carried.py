@@ -2,22 +2,18 @@
 
 import json
 import logging
-from collections.abc import Collection
+from bisect import bisect
+from collections.abc import Collection, Iterator
 from fnmatch import fnmatch
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
-import torch
-from transformers import PreTrainedModel
-
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.distributed.agreement import Ranks
-from megatrain.distributed.shards import Shard
 from megatrain.errors import listed
 from megatrain.io.owned import is_run_folder
-from megatrain.models.hf.file_layout import FileLayout, owner_names
-from megatrain.models.hf.internals import LazyTensors, Route
-from megatrain.models.unrounded import unrounded_names
+from megatrain.models.hf.file_layout import FileLayout
+from megatrain.models.hf.internals import LazyTensors
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +50,7 @@ _ABOUT_THE_WEIGHTS = (
     *("adapter_config.json", "trained_config.json", "*quant*config.json", SOURCE_TABLE, "copied_from.txt"),
     *("optimizer.*", "scheduler.pt", "scaler.pt", "training_args.bin", "trainer_state.json"),
 )
-_LARGEST_FILE_BYTES = 100 * 2**20
+_MOST_FILE_BYTES = 2 * 10**9
 
 
 def table_of(source: FileLayout) -> Table:
@@ -72,43 +68,24 @@ def carried_in(checkpoint: Checkpoint) -> LazyTensors:
     return {key.removeprefix(SOURCE_PREFIX): partial(checkpoint.read, key) for key in keys}
 
 
-def tensors_to_carry(
-    source: FileLayout, model: PreTrainedModel, working: torch.dtype, ranks: Ranks
-) -> dict[str, Shard]:
-    """This rank's share of the tensors that the model ignores, or holds untrained in another type."""
-    owners, unrounded = owner_names(model), unrounded_names(model)
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-    def is_held_exactly(route: Route, tensor: torch.Tensor) -> bool:
-        return bool(route.names) and unrounded.isdisjoint(route.names) and tensor.dtype == working
-
-    untrained = [route for route in source.routes if trained.isdisjoint(map(owners.get, route.names))]
-    shards: dict[str, Shard] = {}
-    for route in untrained[ranks.rank :: ranks.size]:
-        tensors = {key: source.stored[key]() for key in route.keys}
-        if not all(is_held_exactly(route, tensor) for tensor in tensors.values()):
-            # Copied, since the source's files may be gone or changed by the time of a save.
-            shards |= {SOURCE_PREFIX + key: Shard.whole(tensor.clone()) for key, tensor in tensors.items()}
-    return shards
-
-
 def other_files(folder: Path, weight_files: Collection[Path]) -> dict[str, bytes]:
     """A model folder's files by relative path, without its weights and its hidden files."""
-    files: dict[str, bytes] = {}
-    too_large = []
-    for path in sorted(folder.iterdir()):
+    weights = {folder / path.name for path in weight_files}
+    paths = sorted(set(_files_in(folder)) - weights, key=lambda path: (path.stat().st_size, path))
+    count = bisect(list(accumulate(path.stat().st_size for path in paths)), _MOST_FILE_BYTES)
+    if too_large := [str(path) for path in paths[count:]]:
+        logger.warning("Too large to keep in every checkpoint; copy to the result: %s", listed(too_large))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(paths[:count])}
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
         if path.name.startswith(".") or _is_any(path.name, (*WEIGHT_FILES, *_ABOUT_THE_WEIGHTS)):
             continue
-        if path.is_dir() and not path.is_symlink() and not _is_another_model(path):
-            files |= {f"{path.name}/{name}": data for name, data in other_files(path, ()).items()}
-        elif path.is_file() and path.name not in {each.name for each in weight_files}:
-            if path.stat().st_size > _LARGEST_FILE_BYTES:
-                too_large.append(str(path))
-            else:
-                files[path.name] = path.read_bytes()
-    if too_large:
-        logger.warning("Too large to keep in every checkpoint; copy to the result: %s", listed(too_large))
-    return files
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink() and not _is_another_model(path):
+            yield from _files_in(path)
 
 
 def without(files: dict[str, bytes], patterns: Collection[str]) -> dict[str, bytes]:

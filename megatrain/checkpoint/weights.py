@@ -15,8 +15,8 @@ from megatrain.checkpoint.adapters import ADAPTER_CONFIG, Adapter, Merge, base_f
 from megatrain.checkpoint.carried import SOURCE_TABLE, Table, carried_in, table_of
 from megatrain.checkpoint.reader import Checkpoint, describe_differences
 from megatrain.errors import UserError
-from megatrain.models.hf.architecture import empty_model
-from megatrain.models.hf.file_layout import FileLayout, owner_names
+from megatrain.models.hf.architecture import empty_model, read_architecture
+from megatrain.models.hf.file_layout import FileLayout, dropped_keys, owner_names
 from megatrain.models.hf.internals import LazyTensors, Route, find_routes, to_file_layout
 from megatrain.models.hf.weight_files import stored_tensors, tensor_shapes
 from megatrain.models.unrounded import unrounded_names
@@ -25,17 +25,17 @@ from megatrain.models.unrounded import unrounded_names
 @dataclass
 class ModelWeights:
     model: PreTrainedModel | None
-    """On the meta device. None for a model whose code is the user's own, which keeps its names."""
+    """The meta model, or None for a model whose code is the user's own, which keeps its names."""
     shapes: dict[str, tuple[int, ...]]
     read_trained: Callable[[str], Tensor]
-    """Gives a tensor as training left it, which may have rounded or widened one that didn't train."""
+    """It gives a tensor as training left it, which may have rounded or widened one that didn't train."""
     files: dict[str, bytes]
     dtype: torch.dtype
     """The type of the master weights."""
     table: Table
     """The keys of the source's files. It is empty if the run began from random weights."""
     originals: LazyTensors
-    """By those keys, the source's own values of at least all that training didn't hold exactly."""
+    """The source's own values by those keys, of at least all that training didn't hold exactly."""
 
     @classmethod
     def of(
@@ -48,7 +48,12 @@ class ModelWeights:
             model = empty_model(checkpoint.model_folder(), trust_remote_code=trust_remote_code)
             merge = Merge(Adapter.of(checkpoint), model)
             del files[ADAPTER_CONFIG]
-            return cls.merged(merge, base_files(checkpoint, allow_pickle), files)
+            weights = cls.merged(merge, base := base_files(checkpoint, allow_pickle), files)
+            if overrides := checkpoint.state.get("config", {}).get("model", {}).get("overrides"):
+                whole = read_architecture(str(base[0].parent), None, trust_remote_code)
+                for key in dropped_keys(whole, overrides, weights.table, trust_remote_code):
+                    del weights.table[key]
+            return weights
         model, table = _matching_model(checkpoint, files), json.loads(files.pop(SOURCE_TABLE, "{}"))
 
         def read(name: str) -> Tensor:
@@ -81,7 +86,9 @@ class ModelWeights:
         if not self.is_carried(name):
             return trained
         original = self._original_layout.read(name) if self.model else self.originals[name]()
-        return original if torch.equal(original.to(trained), trained) else trained
+        # An earlier launch in another precision may have rounded it.
+        held = (original.to(dtype).to(trained) for dtype in (original.dtype, torch.bfloat16, torch.float16))
+        return original if any(torch.equal(each, trained) for each in held) else trained
 
     def is_carried(self, name: str) -> bool:
         """Whether `read` may give another value than the one that training stored."""

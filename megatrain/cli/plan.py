@@ -32,7 +32,7 @@ def plan(arguments: list[str]) -> None:
     from megatrain.planning.planner import Planner
     from megatrain.planning.report import plan_as_json, plan_report
 
-    require_effective_overrides(StartingModel(config, chat=False, tokenizes=False))
+    require_effective_overrides(StartingModel.of(config, chat=False, tokenizes=False))
     cpu = torch.device("cpu")
     precision = resolve_precision(config.precision, cpu, device == "cuda" or has_bf16(cpu))
     planner = Planner(task, config, hardware, precision)

@@ -10,6 +10,7 @@ from transformers import TextStreamer
 
 from megatrain.building.build import language_spec, meta_model
 from megatrain.building.checks import require_fitting_settings, require_weights
+from megatrain.building.images import with_image_processor
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.config.chat import ChatConfig
@@ -31,7 +32,7 @@ class Writer:
     def __init__(self, config: Config, plain: bool, has_images: bool = False) -> None:
         """Loads no weights. It converses if the tokenizer has a chat template, unless `plain` is set."""
         path = str(config.model.path)
-        self._config, self._text = config, StartingModel(config, False, ModelSource(path, config.model))
+        self._config, self._text = config, StartingModel.of(config, False, ModelSource(path, config.model))
         if is_classifier(self._text.architecture):
             raise UserError(f"{path} is a reward model: it scores text and can't write any")
         require_weights(self._text)
@@ -42,11 +43,10 @@ class Writer:
             {*prepare_chat_tokenizer(tokenizer, chat).stop_token_ids, *self._text.stop_token_ids}
         )
         if has_images:
-            self._text.load_image_processor()
+            self._text = with_image_processor(self._text)
             if self._text.image_refusal:
                 raise UserError(f"--image: {self._text.image_refusal}")
-        # The check is of packed rows, which a single prompt is not.
-        self._images, self._text.images = self._text.images, None
+        self._images = self._text.images
         self._encoder = ConversationEncoder(tokenizer, chat, NO_LIMIT, self._images)
 
     def load(self) -> None:

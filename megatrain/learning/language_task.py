@@ -11,10 +11,17 @@ import numpy as np
 from torch import Tensor
 
 from megatrain.building.build import build, language_spec, meta_model
-from megatrain.building.carrying import Carried, carry
-from megatrain.building.checks import require_fitting_settings, require_weights
+from megatrain.building.carrying import carry, describe
+from megatrain.building.checks import (
+    require_experts,
+    require_fitting_settings,
+    require_quantizable,
+    require_weights,
+)
+from megatrain.building.images import with_image_path, with_image_processor
 from megatrain.building.locations import START
 from megatrain.building.origins import Origins
+from megatrain.building.settling import settled
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint.reader import Checkpoint
@@ -43,7 +50,6 @@ from megatrain.learning.learner import Learner, weight_of
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.step import RowSize
 from megatrain.learning.task import Identity, Task
-from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
@@ -53,6 +59,7 @@ from megatrain.models.lora import adapters_off, is_adapter
 from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
 from megatrain.monitor.progress import Progress
+from megatrain.optim.parameter_groups import require_matches
 from megatrain.parallel.stages import results_on_last_stage
 
 logger = logging.getLogger(__name__)
@@ -197,7 +204,7 @@ class LanguageTask(Task):
         return Stage(type(self).__name__.lower(), defaults, dict(self.refused_settings))
 
     def configure_run(self, config: Config) -> None:
-        self.config, self.start = config, StartingModel(config, self.chat)
+        self.config, self.start = config, StartingModel.of(config, self.chat)
         self.tokenizer = self.start.tokenizer
         self._frozen_starts = self.frozen_starts()
         if self.takes_images:
@@ -209,16 +216,14 @@ class LanguageTask(Task):
             self.encoder = self.start.encoder()
 
     def _configure_images(self) -> None:
-        start, parallel = self.start, self.config.parallel
-        start.load_image_processor()
-        split = next(
-            (axis for axis in ("context", "tensor", "pipeline") if getattr(parallel, axis) > 1), None
-        )
-        if split and start.images:
-            start.image_refusal = f"parallel.{split} can't split rows that have them; data parallelism can"
+        config, self.start = self.config, with_image_processor(self.start)
+        splits = [axis for axis in ("context", "tensor", "pipeline") if getattr(config.parallel, axis) > 1]
+        if splits and self.start.images:
+            refusal = f"parallel.{splits[0]} can't split rows that have them; data parallelism can"
+            self.start = replace(self.start, image_refusal=refusal)
             with suppress(BadRecord):
-                if self.config.images != Config().images or with_marks(first_record(self.config.data))[1]:
-                    raise UserError(f"this run has images, but {start.image_refusal}")
+                if config.images != Config().images or with_marks(first_record(config.data))[1]:
+                    raise UserError(f"this run has images, but {refusal}")
 
     def identify_record(self, record: Record) -> Any:
         """An `encode` of the user's may read any field."""
@@ -245,9 +250,7 @@ class LanguageTask(Task):
         return task
 
     def frozen_starts(self) -> dict[str, StartingModel]:
-        return {
-            name: StartingModel.beside(self.start, path, name) for name, path in self.frozen_models().items()
-        }
+        return {name: self.start.beside(path, name) for name, path in self.frozen_models().items()}
 
     @property
     def policy_is_reference(self) -> bool:
@@ -287,25 +290,46 @@ class LanguageTask(Task):
             return 0
         return self._token_bytes.total(np.concatenate([row.input_ids[row.loss_mask] for row in rows]))
 
+    def check_start(self, resumed: Checkpoint | None) -> None:
+        """It refuses models and settings that can't train, before any weights load."""
+        # An imported checkpoint brings the trained weights, but not a reference's.
+        if resumed is None or (self.uses_reference and "config" not in resumed.state):
+            require_weights(self.start, self.describe_stage())
+        if resumed is None:
+            require_fitting_settings(self.start, self.scalar_head)
+        if resumed is None and (patterns := self.config.optim.lr_scales):
+            # The frozen ones count too, as the weights may yet show that the embeddings must train.
+            models = [task.model() for task in (self, *self.plan_step(1).also_trained)]
+            names = [name for model in models for name, _ in model.named_parameters()]
+            require_matches("optim.lr_scales", patterns, dict.fromkeys(names), "trained parameter")
+        if self.config.model.quantize:
+            require_quantizable(self.start, self.scalar_head)
+        self.check_frozen_models()
+
+    def check_frozen_models(self) -> None:
+        for start in self._frozen_starts.values():
+            require_weights(start)
+        if self.config.parallel.expert > 1:
+            require_experts([self.start, *self._frozen_starts.values()])
+
     def identify_run(self, setup: Setup) -> Identity:
         config, start, world = self.config, self.start, setup.mesh.world
         start.source.fetch_together(world, bool(not setup.resumed or config.lora.rank or self.uses_reference))
         for each in self._frozen_starts.values():
             each.source.fetch_together(world)
         with world.together():
-            self._check_start(setup.resumed)
+            self.check_start(setup.resumed)
         origins = self._origins = Origins(setup.folder, setup.resumed, world)
         origins.enter(START, start.source)
         with world.together():
-            start.prepare_run(setup.resumed, self.longest_sequence, self.scalar_head)
-            start.check_path_with_images(setup.mesh.device)
-        architecture, files = start.describe(self.scalar_head)
+            start = settled(start, setup.resumed, self.longest_sequence, self.scalar_head)
+        architecture, files = describe(start, self.scalar_head)
         model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
         if config.images.tower != "frozen":
             model["tower"] = config.images.tower
         base = None
         if config.lora.rank or self.uses_reference:
-            start.source = origins.keep(START, start.source, "base")
+            start = replace(start, source=origins.keep(START, start.source, "base"))
             with world.together():
                 base = start.source.record()
             model["frozen weights"] = (
@@ -316,30 +340,24 @@ class LanguageTask(Task):
                 raise UserError(
                     "lora.rank: adapters need trained weights to adapt, and model.path gives none"
                 )
-            model["lora"] = config.lora.model_dump(mode="json", exclude={"dropout"})
             # Only what is on, as checkpoints from before these keys don't have them.
-            model["lora"] = {key: value for key, value in model["lora"].items() if value is not False}
+            stated = config.lora.model_dump(mode="json", exclude={"dropout"})
+            model["lora"] = {key: value for key, value in stated.items() if value is not False}
         if config.model.quantize and base:
             model["quantize"] = base["quantize"] = config.model.quantize
         for name, each in self._frozen_starts.items():
             model[name] = origins.enter(name, each.source).fingerprint
-            each.source = origins.keep(name, each.source, "teacher")
+            self._frozen_starts[name] = replace(each, source=origins.keep(name, each.source, "teacher"))
+        with world.together():
+            self.start = with_image_path(start, setup.mesh.device)
         data = {
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             **(start.chat.fingerprint if start.chat else {}),
             **({"images.processor": config.images.processor} if config.images.processor else {}),
         }
-        carried = carry(start, self.model, setup) if setup.folder else Carried({}, {})
+        source_files, tensors = carry(self.start, self.model, setup)
         base, reference = (base, None) if config.lora.rank else (None, base)
-        files = carried.files | files
-        return Identity(model, data, files, base, reference, origins.state(), tensors=carried.tensors)
-
-    def _check_start(self, resumed: Checkpoint | None) -> None:
-        # An imported checkpoint brings the trained weights, but not a reference's.
-        if resumed is None or (self.uses_reference and "config" not in resumed.state):
-            require_weights(self.start, self.describe_stage())
-        if resumed is None:
-            require_fitting_settings(self.start, self.scalar_head)
+        return Identity(model, data, source_files | files, base, reference, origins.state(), tensors=tensors)
 
     def build_model_spec(self, setup: Setup) -> ModelSpec:
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.
@@ -364,11 +382,6 @@ class LanguageTask(Task):
             )
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
-        with runtime.mesh.world.together():
-            for start in self._frozen_starts.values():
-                require_weights(start)
-            if self.config.parallel.expert > 1:
-                _require_experts([self.start, *self._frozen_starts.values()])
         learner = runtime.learner(self, stage=self.describe_stage())
         self.forward = learner.model
         if prompts := self.config.log.prompts:
@@ -415,10 +428,3 @@ class LanguageTask(Task):
         spec = language_spec(model, start, setup.mesh.device, has_values=setup.has_values)
         built = build(replace(spec, shares_prompts=self.shares_prompts), setup)
         return FrozenModel(built.spec.forward, built.engine)
-
-
-def _require_experts(starts: Sequence[StartingModel]) -> None:
-    """One of a run's models must have experts to share out. A dense one stays whole on those ranks."""
-    models = [start.construct() for start in starts]
-    if not any(mixture.router is not None for model in models for mixture in find_mixtures(model)):
-        raise UserError(f"parallel.expert: {type(models[0]).__name__} has no routed experts to share out")

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple, Self
 
@@ -227,7 +227,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     """
     start, notes = starting_model(config, task.chat)
     if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
-        start.has_new_tokens |= running.has_new_tokens
+        start = replace(start, has_new_tokens=start.has_new_tokens or running.has_new_tokens)
     task = task.for_planning(config, start)
     step = task.plan_step(rows)
 
@@ -279,8 +279,8 @@ def starting_model(config: Config, chat: bool) -> tuple[StartingModel, list[str]
         load_tokenizer(settings.tokenizer or source.location, revision, settings.trust_remote_code)
     except UserError:
         note = "The tokenizer can't be loaded here, and is taken to add no tokens."
-        return StartingModel(config, chat, source, tokenizes=False), [note]
-    return StartingModel(config, chat, source), []
+        return StartingModel.of(config, chat, source, tokenizes=False), [note]
+    return StartingModel.of(config, chat, source), []
 
 
 def _forward_path(architecture: PreTrainedConfig, scalar_head: bool, settings: ModelConfig) -> ForwardPath:

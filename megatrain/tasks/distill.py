@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from megatrain.building.checks import require_trained_tokens
-from megatrain.building.setup import Setup
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.data import DataConfig
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
@@ -29,7 +29,7 @@ from megatrain.kernels.packing import Ids, Packed
 from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
 from megatrain.learning.learner import Learner
 from megatrain.learning.runtime import Runtime
-from megatrain.learning.task import GlobalBatch, Identity, SkipCheck, Step, StepResult, count_of
+from megatrain.learning.task import GlobalBatch, SkipCheck, Step, StepResult, count_of
 from megatrain.models.hf.architecture import is_classifier
 from megatrain.models.language_model import LanguageModel
 
@@ -97,9 +97,9 @@ class Distill(LanguageTask):
             *batch, Divergence(settings.divergence, settings.temperature, settings.sft_weight)
         )
 
-    def identify_run(self, setup: Setup) -> Identity:
-        require_trained_tokens(self._frozen_starts[TEACHER], is_resumed=bool(setup.resumed))
-        return super().identify_run(setup)
+    def check_start(self, resumed: Checkpoint | None) -> None:
+        require_trained_tokens(self._frozen_starts[TEACHER], is_resumed=bool(resumed))
+        super().check_start(resumed)
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         learners, rl = super().build_learners(runtime), self.config.rl
@@ -190,8 +190,9 @@ class Distill(LanguageTask):
             task.chat = _reads_conversations(config)
         if start.tokenizer is not None:
             task.config = _with_teachers_template(config) if task.chat else config
-            task.start = StartingModel(task.config, task.chat, start.source)
-            task.start.has_new_tokens |= task.chat and start.has_new_tokens
+            task.start = StartingModel.of(task.config, task.chat, start.source)
+            if task.chat and start.has_new_tokens:
+                task.start = replace(task.start, has_new_tokens=True)
         return task
 
     def plan_step(self, rows: int) -> StepPlan:

@@ -1,11 +1,14 @@
 """Scoring a model on data with a stage's loss, or on benchmarks, outside any run."""
 
 import logging
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from megatrain.building.checks import require_fitting_settings, require_weights
+from megatrain.building.images import with_image_path
 from megatrain.building.locations import configured
+from megatrain.building.settling import as_begun
 from megatrain.building.source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import Settings, flatten, merge, nest
@@ -50,11 +53,13 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
         runtime = Runtime.of(config, mesh, resumed=checkpoint if has_frozen else None)
         with mesh.world.together():
             if runtime.resumed:
-                task.start.source = ModelSource.frozen_in(runtime.resumed, config.model)
-                task.start.follow(runtime.resumed)
+                frozen = ModelSource.frozen_in(runtime.resumed, config.model)
+                task.start = as_begun(replace(task.start, source=frozen), runtime.resumed)
             require_weights(task.start)
             if not runtime.resumed:
                 require_fitting_settings(task.start, task.scalar_head)
+            task.check_frozen_models()
+            task.start = with_image_path(task.start, mesh.device)
         for key in ("max_batches", "benchmark_limit"):
             if (limit := getattr(config.eval, key)) and f"eval.{key}" not in flatten(explicit):
                 logger.warning("As in the run, eval.%s is %d; --eval.%s null scores all.", key, limit, key)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from megatrain.building.start import StartingModel
 from megatrain.config.data import DataConfig
@@ -28,6 +29,7 @@ from megatrain.data.tokenizer.training import train_tokenizer
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import is_classifier
+from megatrain.monitor.run_folder import RunFolder
 from megatrain.running.run import check_data
 from megatrain.tasks import load_task
 from megatrain.training.benchmarks import load_suite
@@ -99,6 +101,11 @@ def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_byt
     task.configure_run(config)
     if is_classifier(task.start.architecture) and not task.scalar_head:
         raise UserError("model.path names a reward model, which writes no text; name the stage before it")
+    has_begun = config.resume != "auto" or RunFolder(config.output_dir).has_run()
+    # A stand-in's ids aren't those that the real tokenizer will give.
+    if not (has_begun or Path(config.model.tokenizer or "").parent == stand_in.parent):
+        task.check_start(resumed=None)
+        task.model()  # It refuses a name in `lora.targets` that adapts nothing.
     Best(config, Ranks(), load_suite(task, config).higher_is_better if config.eval.benchmarks else {})
     bad_rows = BadRowBook(config.data.max_bad_rows, None)
     sets = {"data.train": (config.data, config.train.max_steps)}
@@ -119,6 +126,7 @@ def _write_stand_in(model: StartingModel, stand_in: Path, is_reward_model: bool)
     if is_reward_model:
         architecture.architectures, architecture.num_labels = ["StandInForSequenceClassification"], 1
     architecture.save_pretrained(stand_in)
+    save_file({}, stand_in / "model.safetensors")  # The checks ask for weights, and read none.
     files = tokenizer_files(model.tokenizer, architecture.model_type) | model.processor_files
     for name, content in files.items():
         (stand_in / name).parent.mkdir(exist_ok=True)

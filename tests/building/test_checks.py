@@ -18,7 +18,7 @@ from tests.runs import errors_of, settings_for, status, train_stages
 
 
 def start_of(path, **settings):
-    return StartingModel(Config(model={"path": str(path), **settings}, data={"seq_len": 16}), chat=False)
+    return StartingModel.of(Config(model={"path": str(path), **settings}, data={"seq_len": 16}), chat=False)
 
 
 @pytest.fixture

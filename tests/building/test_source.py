@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 def start_of(path, chat=False, **settings):
-    return StartingModel(Config(model={"path": str(path), **settings}, data={"seq_len": 16}), chat)
+    return StartingModel.of(Config(model={"path": str(path), **settings}, data={"seq_len": 16}), chat)
 
 
 def loaded(path, **settings):

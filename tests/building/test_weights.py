@@ -78,7 +78,7 @@ def test_a_model_whose_own_parameters_train_beside_adapters_is_not_its_own_refer
 
 def spec_of(assets, change=lambda model: None, **settings):
     config = Config(model={"path": str(assets / "llama"), **settings}, data={"seq_len": 16}, engine="fsdp")
-    start = StartingModel(config, chat=False)
+    start = StartingModel.of(config, chat=False)
     change(model := meta_model(start))
     return language_spec(model, start, CPU, has_values=False), Setup.of(config, Mesh(CPU))
 
@@ -144,7 +144,7 @@ def test_a_table_of_each_tokens_experts_grows_with_valid_entries(assets, tmp_pat
     table.copy_(torch.rand(known, 4).argsort()[:, :2])
     model.save_pretrained(tmp_path)
     config = Config(model={"path": str(tmp_path)}, data={"seq_len": 16}, chat={"special_tokens": ["<new>"]})
-    start = StartingModel(config, chat=True)
+    start = StartingModel.of(config, chat=True)
     ((_, grown),) = language_spec(meta_model(start), start, CPU, has_values=False).weights([name])
     assert grown.shape == (known + 1, 2) and grown[:known].equal(table)
     assert grown[known].tolist() in table.tolist()

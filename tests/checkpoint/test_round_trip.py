@@ -85,17 +85,38 @@ def test_what_did_not_train_passes_through_a_chain_of_stages_that_outlives_its_s
     torch.testing.assert_close({name: loaded[name] for name in trained}, trained, rtol=0, atol=0)
 
 
+def test_what_did_not_train_survives_resumes_in_other_precisions(assets, tmp_path):
+    runs, sources = [], {}
+    for name, dtype, precisions in (
+        ("wide", torch.float32, ("fp32", "amp_bf16", "fp32")),
+        ("narrow", torch.bfloat16, ("amp_bf16", "fp32")),
+    ):
+        base = tmp_path / f"{name}_base"
+        sources[name] = save_whole(assets, base, "gemma3", lambda key, each, to=dtype: (key, each.to(to)))
+        own = {"model.path": str(base), "train.batch_size": 1, "optim.lr_scales": {"*embed_tokens*": 0}}
+        runs += [
+            settings_for(assets, "sft", tmp_path / name, own | {"precision": each, "train.max_steps": step})
+            for step, each in enumerate(precisions, 1)
+        ]
+    train(1, "sft", *runs)
+    for name, source in sources.items():
+        untrained = [key for key in source if "vision" in key or "embed_tokens" in key or key == PLANTED]
+        assert_kept(tmp_path / name / "final", source, untrained)
+
+
 def test_stacked_experts_keep_their_keys_and_dropped_layers_stay_out(assets, tmp_path):
     source = save_whole(assets, tmp_path / "base", "qwen3_moe")
     changes = {"model.path": str(tmp_path / "base"), "train.max_steps": 1, "optim.lr": 0}
-    train(
-        1,
-        "sft",
-        settings_for(assets, "sft", tmp_path / "run", changes | {"model.overrides.num_hidden_layers": 2}),
-    )
+    changes["model.overrides.num_hidden_layers"] = 2
+    runs = {"full": ("sft", {}), "lora": ("sft", {"lora.rank": 2}), "reward": ("reward", {})}
+    stages = [
+        (kind, settings_for(assets, kind, tmp_path / n, changes | own)) for n, (kind, own) in runs.items()
+    ]
+    run_on_ranks(1, train_stages, stages)
     kept = {key: each for key, each in source.items() if ".layers.2." not in key and ".layers.3." not in key}
-    assert tensors_in(tmp_path / "run/final").keys() == kept.keys()
-    assert_kept(tmp_path / "run/final", kept, kept)
+    for name in runs:
+        assert tensors_in(tmp_path / name / "final").keys() - {"score.weight"} == kept.keys()
+        assert_kept(tmp_path / name / "final", kept, kept)
 
 
 def test_files_that_would_overrule_a_changed_tokenizer_are_left_behind(assets, tmp_path):

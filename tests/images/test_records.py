@@ -238,7 +238,7 @@ def test_processor_settings_take_effect_and_are_saved_and_other_pixels_give_anot
     smaller = {"images.processor": {"size": {"shortest_edge": 64, "longest_edge": 128}}}
     batch = first_batch(folder, records, smaller)
     assert batch.rows[0].images[0].tokens == 1 and len(set(batch.digests)) == 2
-    files = task_for("sft", config_for("sft", settings(folder, records, smaller))).start.describe(False)[1]
+    files = task_for("sft", config_for("sft", settings(folder, records, smaller))).start.processor_files
     assert json.loads(files["processor_config.json"])["image_processor"]["size"]["longest_edge"] == 128
     with pytest.raises(UserError, match="images.processor: it has no sise"):
         first_batch(folder, records, {"images.processor": {"sise": 3}})

@@ -27,6 +27,9 @@ from megatrain.models.hf.rotary import is_rotary_key, with_rotary_changes
 from megatrain.models.spec import build_on_meta, draw_initial_value
 
 _DROPOUT_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+_INCIDENTAL_KEYS = (
+    *("transformers_version", "_name_or_path", "dtype", "use_cache", "router_aux_loss_coef", "_token_id"),
+)
 # These also have a class for their text half, which is all that trains of the other models that have one.
 _WHOLE_OR_HALF = ("qwen3_5", "qwen3_5_moe")
 
@@ -39,7 +42,7 @@ def read_architecture(source: str, revision: str | None, trust_remote_code: bool
 
 
 def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
-    """Rebuilt rather than patched, so that what the constructor derives follows the new values."""
+    """The config is rebuilt and not patched, so that what the constructor derives follows the new values."""
     if not overrides:
         return config
     values = _changed_values(config, overrides)
@@ -80,7 +83,7 @@ def set_tied(config: PreTrainedConfig, tied: bool) -> None:
 
 
 def adopt_special_tokens(config: PreTrainedConfig, tokenizer: Any, trust_remote_code: bool = False) -> None:
-    """Those of another tokenizer. The old padding id goes, or the token that now has it would never train."""
+    """Take another tokenizer's ids. The old padding id goes, or the token that has it would never train."""
     text = config.get_text_config()
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     if not _computes_with_padding_id(build_model(config, trust_remote_code=trust_remote_code)):
@@ -119,6 +122,11 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
         if is_dropout_key(key) and isinstance(value, float):
             setattr(text_config, key, 0.0)
     return config
+
+
+def is_incidental_key(key: str) -> bool:
+    """Whether the weights mean the same whatever a config says under that key."""
+    return key.endswith(_INCIDENTAL_KEYS) or is_dropout_key(key)
 
 
 def is_dropout_key(key: str) -> bool:

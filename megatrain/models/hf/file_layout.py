@@ -1,12 +1,15 @@
 """How a model's tensors lie in its files, where they may be renamed, split, stacked or transposed."""
 
+from collections.abc import Collection
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.errors import UserError
+from megatrain.models.hf.architecture import meta_model_of, with_overrides
 from megatrain.models.hf.internals import LazyTensors, Route, find_routes
 from megatrain.models.hf.quantized_files import require_plain
 
@@ -44,8 +47,21 @@ class FileLayout:
         return first
 
 
+def dropped_keys(
+    stored: PreTrainedConfig, overrides: dict[str, Any], keys: Collection[str], trust_remote_code: bool
+) -> set[str]:
+    """The keys of the parts that `model.overrides` takes out of a stored model, such as its last layers."""
+    if not overrides:
+        return set()
+    models = (meta_model_of(each, trust_remote_code) for each in (stored, with_overrides(stored, overrides)))
+    before, after = (
+        {key for to in find_routes(each, keys) if to.names for key in to.keys} for each in models
+    )
+    return before - after
+
+
 def owner_names(model: torch.nn.Module) -> dict[str, str]:
-    """For each parameter and persistent buffer, the first name under which the model holds it."""
+    """The first name under which the model holds each parameter and persistent buffer."""
     first: dict[int, str] = {}
     tensors = model.state_dict(keep_vars=True)
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}

@@ -10,15 +10,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import file_exists, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
 from megatrain.io.storage import describe, is_busy, retried
-from megatrain.models.hf.file_layout import FileLayout
-from megatrain.models.hf.file_layout import owner_names as owner_names
+from megatrain.models.hf.file_layout import FileLayout, owner_names
 from megatrain.models.hf.internals import LazyTensors
 from megatrain.models.hf.quantized_files import dequantized
 
@@ -33,18 +32,31 @@ FINGERPRINT_SAMPLES = 256
 
 def find_weight_files(source: str, revision: str | None, allow_pickle: bool = False) -> list[Path]:
     """The weight files of a folder or hub model, downloaded if need be; none if it has no weights."""
-    place = _place(source, revision)
+    fetch, is_local = partial(fetch_file, source, revision), Path(source).is_dir()
     for name in SAFETENSORS + PICKLES if allow_pickle else SAFETENSORS:
-        if path := place.fetch(name):
-            return _files_of_index(path, place.fetch) if name.endswith(".json") else [path]
-    if any(place.has(name) for name in PICKLES):
+        if path := fetch(name):
+            return _files_of_index(path, fetch) if name.endswith(".json") else [path]
+    if has_weight_files(Path(source)) if is_local else _has_pickles_on_hub(source, revision):
         raise UserError(
             f"{source} has its weights only in PyTorch's pickle format; "
             "set model.allow_pickle to true if you trust it"
         )
-    if isinstance(place, _HubModel):
-        place.confirm_no_weights()
-    return []
+    if is_local:
+        return []
+    raise UserError(
+        f"{source} has no {' or '.join(SAFETENSORS)} on the hub; "
+        "set model.from_scratch to true to take only its architecture"
+    )
+
+
+def _has_pickles_on_hub(model: str, revision: str | None) -> bool:
+    try:
+        return any(file_exists(model, name, revision=revision) for name in PICKLES)
+    except Exception:  # Offline mode and the HTTP library each have their own errors.
+        raise UserError(
+            f"{model!r} is not a folder, its safetensors aren't in the local cache, "
+            "and the hub can't be reached; check the name and the connection"
+        ) from None
 
 
 def has_weight_files(folder: Path) -> bool:
@@ -52,7 +64,17 @@ def has_weight_files(folder: Path) -> bool:
 
 
 def fetch_file(source: str, revision: str | None, name: str) -> Path | None:
-    return _place(source, revision).fetch(name)
+    """A file of a folder or hub model, or None if it has none that can be had."""
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
+    try:
+        download = partial(hf_hub_download, source, name, revision=revision)
+        return Path(retried(download, f"{name} of {source}", is_busy))
+    except EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f"{source!r} is not a folder, and the hub didn't give it: {reason}") from None
 
 
 def folder_of(source: str, revision: str | None, without: Collection[str]) -> Path:
@@ -109,54 +131,6 @@ def tensor_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
     """The shapes that a checkpoint holds: parameters and persistent buffers, tied ones once."""
     tensors = model.state_dict()
     return {name: tuple(tensors[name].shape) for name in owner_names(model).values()}
-
-
-class _LocalModel:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
-
-    def fetch(self, name: str) -> Path | None:
-        return self.folder / name if self.has(name) else None
-
-
-class _HubModel:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self.revision = name, revision
-        self.is_reachable = True
-
-    def has(self, name: str) -> bool:
-        return self.is_reachable and file_exists(self.name, name, revision=self.revision)
-
-    def fetch(self, name: str) -> Path | None:
-        try:
-            download = partial(hf_hub_download, self.name, name, revision=self.revision)
-            return Path(retried(download, f"{name} of {self.name}", is_busy))
-        except hub_errors.LocalEntryNotFoundError:
-            self.is_reachable = False
-        except hub_errors.EntryNotFoundError:
-            pass
-        except (OSError, ValueError) as error:
-            reason = " ".join(str(error).split())
-            raise UserError(f"{self.name!r} is not a folder, and the hub didn't give it: {reason}") from None
-        return None
-
-    def confirm_no_weights(self) -> None:
-        if not self.is_reachable:
-            raise UserError(
-                f"{self.name!r} is not a folder, its safetensors aren't in the local cache, "
-                "and the hub can't be reached; check the name and the connection"
-            )
-        raise UserError(
-            f"{self.name} has no {' or '.join(SAFETENSORS)} on the hub; "
-            "set model.from_scratch to true to take only its architecture"
-        )
-
-
-def _place(source: str, revision: str | None) -> _LocalModel | _HubModel:
-    return _LocalModel(Path(source)) if Path(source).is_dir() else _HubModel(source, revision)
 
 
 def _files_of_index(index: Path, fetch: Callable[[str], Path | None]) -> list[Path]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from megatrain.building.checks import require_trained_tokens
 from megatrain.building.setup import Setup
-from megatrain.building.start import StartingModel
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.data import DataConfig, EvalData, listed
 from megatrain.config.schema import Config
 from megatrain.config.stages import STAGES, Stage
@@ -116,29 +116,32 @@ class Rl(Policy):
         loss = {"loss": -sums["reward"], count_of("loss"): sums[count_of("reward")]}
         return loss | sums | {"tokens": sums["length"]}
 
+    def check_start(self, resumed: Checkpoint | None) -> None:
+        require_trained_tokens(self.start, is_resumed=bool(resumed))
+        super().check_start(resumed)
+
     def identify_run(self, setup: Setup) -> Identity:
-        require_trained_tokens(self.start, is_resumed=bool(setup.resumed))
         identity = super().identify_run(setup)
         self._model_files = identity.files
         self._rewards.keep_models(self._origins)
-        model = {} if self._value is None else {"value model": self._describe_value_model(self._value.start)}
+        model = {} if self._value is None else {"value model": self._describe_value_model(self._value)}
         return replace(identity, model=identity.model | model, origins=self._origins.state())
 
-    def _describe_value_model(self, value: StartingModel) -> str:
-        if value is self.start:
+    def _describe_value_model(self, value: ValueModel) -> str:
+        if not self.config.rl.ppo.value_model:
             return "from the policy"
-        self._origins.enter(_VALUE_MODEL, value.source)
-        value.source = self._origins.keep(_VALUE_MODEL, value.source, "value_base")
-        described = f"a {value.architecture.model_type} model"
-        if self.config.lora.rank:
-            described += f" with frozen weights {value.source.record()['fingerprint']}"
-        return described
+        self._origins.enter(_VALUE_MODEL, value.start.source)
+        source = self._origins.keep(_VALUE_MODEL, value.start.source, "value_base")
+        value.start = replace(value.start, source=source)
+        frozen = f" with frozen weights {source.record()['fingerprint']}" if self.config.lora.rank else ""
+        return f"a {value.start.architecture.model_type} model{frozen}"
 
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         config, learners = self.config, super().build_learners(runtime)
         self.learner = learners[""]
         self._algorithm: Grpo | Ppo = Grpo(self, config.rl)
-        if value := self._value:
+        # One that begins as the policy does has what the run has since settled about it.
+        if value := self._value if config.rl.ppo.value_model else self._value_model():
             lr_scale = config.rl.ppo.value_lr / config.optim.lr if config.rl.ppo.value_lr else 1.0
             learners["value/"] = value.learner = runtime.learner(value, lr_scale)
             self._algorithm = Ppo(self, value, runtime)
@@ -212,7 +215,7 @@ class Rl(Policy):
         if self.config.rl.algorithm != "ppo":
             return None
         path = self.config.rl.ppo.value_model
-        start = StartingModel.beside(self.start, path, _VALUE_MODEL) if path else self.start
+        start = self.start.beside(path, _VALUE_MODEL) if path else self.start
         return ValueModel(self.config, start)
 
     def _longest_prompt(self) -> int:
