@@ -1,1 +1,1 @@
-"""From the user's files to batches of rows."""
+"""The way from the user's files to batches of rows."""

@@ -23,7 +23,7 @@ class RowImage:
     """What stands for it in a row; `ids` are its tokens."""
     ids: NDArray[np.int64]
     token_id: int
-    """Of those among them that the model replaces with the image's features."""
+    """The id of those tokens that the model replaces with the image's features."""
     digest: bytes
 
     @property
@@ -37,13 +37,13 @@ class TokenRow:
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
-    """From 0 in each document; a 0 starts a document that attends to nothing before it."""
+    """Positions count from 0 in each document; a 0 starts a document that attends to nothing before it."""
     loss_mask: NDArray[np.bool_]
     """True where the token is a target, predicted from the one before it; never at position 0."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else a task keeps with the row."""
     images: tuple[RowImage, ...] = ()
-    """In the order of their tokens."""
+    """The images, in the order of their tokens."""
 
 
 @dataclass(frozen=True)
@@ -79,17 +79,17 @@ class Batch(Generic[Row]):
     epoch: int | None
     """Whole epochs behind this rank's slowest stream after the batch; None on a rank that reads nothing."""
     consumed: int
-    """Summed over ranks: the data consumed after the batch, in units of `EPOCH`."""
+    """The data consumed after the batch, in units of `EPOCH`, once it is summed over ranks."""
     last: bool
     """This rank has no row left after the batch. The data has ended when that holds on every rank."""
     counts: dict[str, int] = field(default_factory=dict)
     """Events in this batch. Each is counted on one rank only, so sums over ranks are exact."""
     source_epochs: dict[str, int] = field(default_factory=dict)
-    """Like `epoch`, for each source of a mix."""
+    """The whole passes over each source of a mix."""
     bad_rows: list[BadRow] = field(default_factory=list)
     """Rows skipped on the way to this batch, each reported by one rank only."""
     digests: list[bytes] = field(default_factory=list)
-    """Each row's, if the plan asks for them."""
+    """Each row's digest, if the plan asks for them."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class LoaderPlan:
     position: Position | None = None
     """The whole position to go on from; None starts at the beginning."""
     digest: Callable[[Any], bytes] | None = None
-    """Applied to each row in the background, since a row of images is slow to digest."""
+    """It digests each row in the background, since a row of images takes long."""
     catalog: Any = None
     """The files that the order was laid out over; by default those that are there now."""
     order: int | None = None

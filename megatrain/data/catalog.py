@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     """Its place among the source's parts; None once it is gone, and its units are empty."""
     units: Units
     record_units: Units | None = None
-    """Where a stream of whole records cuts it otherwise than pretraining does."""
+    """Its units in a stream of whole records, if those aren't pretraining's."""
     is_copied: bool = False
     """Its units are those of a `CopiedPart`."""
 
@@ -92,7 +92,7 @@ class Catalog:
 
 
 def paths_of(data: DataConfig) -> list[str]:
-    """As digests, since a URL may carry a secret."""
+    """The sources' paths as digests, since a URL may carry a secret."""
     return [layout.keyed_number(source.path).to_bytes(8).hex() for source in listed(data.train)]
 
 
@@ -163,10 +163,8 @@ class Cataloguer:
 
     def _without_large_units(self, index: int, entries: list[Entry]) -> list[Entry]:
         """A unit is read in order. One that outlasts a window is cut up, unless many such are mixed."""
-        budget, room = (
-            layout.window_budget(len(self.sources), self.order),
-            MOST_COPIED_BYTES // len(self.sources),
-        )
+        budget = layout.window_budget(len(self.sources), self.order)
+        room = MOST_COPIED_BYTES // len(self.sources)
         tables = [entry.table(packed=True) for entry in entries]
         sizes = np.concatenate(tables)[:, 2]
         least = sizes.sum() / layout.MOST_FILES_TO_CUT
@@ -177,7 +175,7 @@ class Cataloguer:
             part, size = self.sources[index].parts[entry.part or 0], int(table[:, 2].max())
             if size > least and _outlasts(part, size, budget):
                 if part.seekable and len(table) == 1 and len(part.spans(layout.UNIT_BYTES)) > 1:
-                    unit_bytes = layout.unit_bytes([part.size], len(self.sources), self.order)
+                    unit_bytes = self.unit_bytes([part.size], len(self.sources)) or layout.UNIT_BYTES
                     entry = self.entry(index, entry.part or 0, entry.file, unit_bytes)
                 elif (room := room - part.size) >= 0:
                     units = _packed(copied_spans(part.size, layout.copy_units(part.size)))
@@ -193,8 +191,11 @@ class Cataloguer:
 
 
 def _outlasts(part: Part, unit_size: int, budget: int) -> bool:
-    """Whether a unit of this stored size holds more than a window. An archive is read that far to see."""
-    if unit_size > budget or part.seekable:
+    """Whether a unit of this stored size holds more than a window.
+
+    The file is read that far to see, since an archive expands and short records take more than their size.
+    """
+    if unit_size > budget or (part.seekable and unit_size < budget // 8):
         return unit_size > budget
     sizes = accumulate(item.size + ITEM_OVERHEAD_BYTES for item in all_items(part))
     return any(size * unit_size > budget * part.size for size in sizes)

@@ -44,6 +44,15 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _rebuilt(value, {key: map_tensors(function, each) for key, each in inner.items()})
 
 
+class _TypeName(bytes):
+    """What a digest takes of an object whose content it can't read."""
+
+
+def whole_digest(row: Any) -> bytes | None:
+    """The row's digest, if a row with the same one is the same row."""
+    return None if any(isinstance(part, _TypeName) for part in _contents(row)) else digest(row)
+
+
 def digest(row: Any) -> bytes:
     hasher = hashlib.blake2b(digest_size=16)
     for part in _contents(row):
@@ -65,7 +74,7 @@ def _contents(value: Any) -> Iterator[bytes]:
     elif not (array := np.asarray(value)).dtype.hasobject:
         yield array.tobytes()
     else:  # Another object's text may hold its address, which differs between ranks.
-        yield type(value).__name__.encode()
+        yield _TypeName(type(value).__name__.encode())
 
 
 def _is_numeric(value: Any) -> bool:

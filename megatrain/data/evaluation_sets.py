@@ -1,6 +1,9 @@
 """The evaluation sets, and what keeps their records out of training."""
 
+from collections.abc import Iterator
+
 from megatrain.config.data import DataConfig, EvalData, Sources, listed
+from megatrain.data.batch import Record
 from megatrain.data.records.identity import Identify
 from megatrain.data.records.preparation import Preparer, Separation
 from megatrain.data.sources.source import Source, open_sources
@@ -9,23 +12,21 @@ from megatrain.errors import UserError
 _HELD_OUT_NAME = "held_out"
 
 
-def evaluated_keys(data: DataConfig, identify: Identify, packed: bool) -> set[int]:
-    """The `content_key` of each record of `data.eval`. Training leaves out the records that have one."""
+def evaluation_records(data: DataConfig, packed: bool) -> Iterator[tuple[Record, str]]:
+    """Each record of `data.eval` whose copies training leaves out, with its file's folder."""
     if data.train_on_eval or isinstance(data, EvalData):
-        return set()
-    return {
-        preparer.key_of(item, outcome.value)
-        for each in eval_sets(data.model_copy(update={"held_out": 0})).values()
-        for source in open_sources(each, packed)
-        for preparer in [Preparer(source, each, None, separation=Separation(identify))]
-        for item, outcome in preparer.records()
-        if outcome.value is not None
-    }
+        return
+    for each in eval_sets(data.model_copy(update={"held_out": 0})).values():
+        for source in open_sources(each, packed):
+            records = Preparer(source, each).records()
+            yield from (
+                (outcome.value, item.folder) for item, outcome in records if outcome.value is not None
+            )
 
 
 def require_held_out(data: DataConfig, sources: list[Source], identify: Identify) -> None:
     held_out = _eval_set(data, listed(data.train), data.held_out, data.shuffle)  # type: ignore[arg-type]
-    preparers = (Preparer(source, held_out, None, separation=Separation(identify)) for source in sources)
+    preparers = (Preparer(source, held_out, separation=Separation(identify)) for source in sources)
     if not any(outcome.value is not None for each in preparers for _, outcome in each.records()):
         raise UserError(f"data.held_out ({data.held_out}) holds out no readable record; raise it")
 

@@ -95,11 +95,10 @@ class EventWarnings:
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-        self._named = 0
 
     def due(self, events: Iterable[str]) -> list[str]:
-        """Those of the events that `warn` would speak of."""
-        names_more = self._named < _MOST_NAMED_FIELDS
+        """The events that `warn` would speak of."""
+        names_more = len(self._warned - _WARNINGS.keys()) < _MOST_NAMED_FIELDS
         return [
             key
             for key in events
@@ -112,7 +111,6 @@ class EventWarnings:
         for key in sorted(due & _WARNINGS.keys()):
             logger.warning("%s. They are counted as %s.", _WARNINGS[key], key)
         if fields := named_fields(due):
-            self._named += len(fields)
             logger.warning(
                 "These fields of the records are not used: %s. If one belongs in the rows, put it there with "
                 "data.fields or data.template.",

@@ -1,6 +1,7 @@
 """The data layer's entry points."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -56,7 +57,9 @@ def open_record_loader(
 def first_record(data: DataConfig) -> Record:
     """The first source's first record, after its fields and its transform; empty if it gives none."""
     source = open_sources(data, packed=True)[0]
-    prepare = Preparer(source, data, encoder=None)
+    if len(source.evaluated) == len(source.parts):  # The data is only scored, or an older run trains on it.
+        source = replace(source, evaluated=frozenset())
+    prepare = Preparer(source, data)
     return next(filter(None, (prepare([item])[0].value for item in islice(source.items(), _MOST_TRIED))), {})
 
 

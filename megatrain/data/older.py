@@ -39,6 +39,11 @@ def parts_not_listed_then(source: Source, order: int) -> set[int]:
     return {part for part, file in enumerate(source.files) if order < 3 and _NOT_LISTED.search(file.label)}
 
 
+def is_guessed_then(setting: str, value: Any, order: int) -> bool:
+    """Whether the setting only names what was guessed, so that a stopped run may be given it."""
+    return order < 3 and setting == "encoding" and value.startswith("utf-16")
+
+
 def held_out_place(record: Record) -> float:
     """A number from 0 to 1. The record, before its transform, is held out if that is under the share."""
     text = record.get("text")
@@ -97,7 +102,7 @@ class FirstTeam(Team):
 
 
 def catalog_of_order_1(fingerprint: Mapping[str, Any], now: Cataloguer) -> Catalog | None:
-    """For a checkpoint from before catalogs. None where its order rests on files that can't be seen now."""
+    """The catalog of a checkpoint that has none; None if its order rests on files that are gone."""
     described: dict[int, dict[str, Any]] = defaultdict(dict)
     for key, value in fingerprint.items():
         if is_source_key(key) and (found := _SOURCE_KEY.fullmatch(key)):

@@ -15,7 +15,7 @@ from megatrain.data.fingerprint import Sampled, sample_of, sampled_parts
 from megatrain.data.formats.json_file import JsonFile
 from megatrain.data.formats.part import Extent
 from megatrain.data.formats.text_file import SeparatedText
-from megatrain.data.older import parts_not_listed_then
+from megatrain.data.older import is_guessed_then, parts_not_listed_then
 from megatrain.data.sources.source import Source
 from megatrain.data.stream.cursor import CursorState
 from megatrain.data.stream.layout import UNIT_BYTES
@@ -139,7 +139,7 @@ class _Files:
             yield from (file for file in by_sample.get(sample, ()) if self.is_same(part, file))
 
     def _copies_of(self, file: Sampled) -> Iterator[int]:
-        """By its label, or by its name, as a wider glob gives other labels."""
+        """The same file, found by its label or by its name, as a wider glob gives other labels."""
         alike = self._by_name_and_size.get((posixpath.basename(file.label), file.size), ())
         parts = itertools.chain(self._by_label.get(file.label, ()), alike)
         return (part for part in parts if self.is_same(part, file))
@@ -158,7 +158,7 @@ class _Reviser:
             for file in files.kept:
                 self._holders[file].append(index)
         self._unclaimed = [set(range(len(files.sampled))) for files in self._files]
-        self._settings = [_without_mixing(now.settings(index)) for index in range(len(self._files))]
+        self._settings = [self._how_read(now.settings(index)) for index in range(len(self._files))]
         self._tails: dict[int, dict[int, Entry]] = defaultdict(dict)
         self._passes: dict[int, float] = {}
         self._is_exact = not catalog.is_revised
@@ -219,7 +219,7 @@ class _Reviser:
             same = sum(files.is_same(part, entry.file) for entry, part in found if part is not None)
             return same, sum(part is not None for _, part in found), index == file_set.source
 
-        settings = _without_mixing(file_set.settings)
+        settings = self._how_read(file_set.settings)
         holders = {
             index
             for entry in file_set.entries
@@ -230,6 +230,10 @@ class _Reviser:
         alike = alike or [index for index, each in enumerate(self._settings) if each == settings]
         scores = {index: score(index) for index in alike}
         return max((index for index in alike if scores[index][1]), key=scores.__getitem__, default=None)
+
+    def _how_read(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        order = self._old.order
+        return {k: v for k, v in settings.items() if k not in _MIXING and not is_guessed_then(k, v, order)}
 
     def _find(self, index: int, entry: Entry) -> int | None:
         is_tail, parts = entry.table(packed=True)[0, 0] > 0, self._files[index].successors(entry.file)
@@ -280,7 +284,7 @@ class _Reviser:
         )
 
     def _with_tail(self, index: int, part: int, entry: Entry, packed: bool) -> Entry | None:
-        """For a file of lines: what was there stays where it is, and the rest joins as new."""
+        """A grown file of lines keeps the units that it had, and the rest joins as new."""
         reader, size = self._now.sources[index].parts[part], entry.file.size
         file = self._files[index].sampled[part]
         if not (size and isinstance(reader, JsonFile | SeparatedText) and reader.spans(size)[0].stop == size):
@@ -389,7 +393,3 @@ def revise(catalog: Catalog, past: Past, now: Cataloguer) -> Revision:
 
 def _mixing(settings: Mapping[str, Any]) -> SourceConfig:
     return SourceConfig(path="-", **{key: settings[key] for key in _MIXING if key in settings})
-
-
-def _without_mixing(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in _MIXING}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megatrain.data.batch import Batch
 from megatrain.data.events import EventWarnings, without_notes
-from megatrain.data.records.accounting import is_too_much, loss_error, usable_and_lost
+from megatrain.data.records.accounting import losses, refuse_large_loss
 from megatrain.data.stream.background import BackgroundLoader
 from megatrain.distributed.agreement import MEETING_S
 from megatrain.distributed.mesh import Mesh
@@ -45,7 +45,6 @@ class _Report(NamedTuple):
     consumed: int = 0
     last: int = 1
     bad_rows: int = 0
-    usable_records: int = 0
     lost_records: int = 0
     warnings: int = 0
     waited_us: int = 0
@@ -66,7 +65,7 @@ class BatchTotals:
     waited_s: float
     """The longest that a rank waited for its data."""
     elapsed_s: float
-    """Since the intake was made, by the first rank's clock."""
+    """The time since the intake was made, by the first rank's clock."""
 
 
 Taken = tuple[Batch[Any], GlobalBatch, BatchTotals]
@@ -151,7 +150,7 @@ class Intake:
             try:
                 if error is None and batch is None and _is_ready(loader):
                     batch = next(loader)
-                    report = self._report(batch, counts or {}, time.monotonic() - began)
+                    report = self._report(batch, time.monotonic() - began)
                 elif batch is None:
                     report = _Report(waiting=1, waited_us=round((time.monotonic() - began) * 1e6))
             except Exception as caught:
@@ -172,9 +171,9 @@ class Intake:
             parts = self._mesh.data.gather([(row.origin, row.cause) for row in batch.bad_rows])
             with self._mesh.world.together():
                 self._bad_rows.enter(step, [(origin, cause) for part in parts for origin, cause in part])
-        if is_too_much(total.usable_records, total.lost_records, most_left_out):
+        if total.lost_records and most_left_out < 1:
             so_far = self._mesh.data.reduce_counts(Counter(counts) + Counter(batch.counts), "sum")
-            raise loss_error(so_far, most_left_out)
+            refuse_large_loss(so_far, most_left_out)
         if total.warnings:
             self._warnings.warn(chain(*self._mesh.data.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
@@ -195,18 +194,10 @@ class Intake:
         host, reads = self._mesh.world.broadcast(own, ranks[0])
         others = f" and {len(ranks) - 1} more" * (len(ranks) > 1)
         cause = f"no answer from {listed(reads)}" if reads else "still reading or transforming records"
-        logger.warning(
-            "Step %d has waited %.0f s for data on rank %d (%s)%s: %s",
-            step,
-            waited_s,
-            ranks[0],
-            host,
-            others,
-            cause,
-        )
+        where = f"rank {ranks[0]} ({host}){others}"
+        logger.warning("Step %d has waited %.0f s for data on %s: %s", step, waited_s, where, cause)
 
-    def _report(self, batch: Batch[Any], counts: Mapping[str, int], waited_s: float) -> _Report:
-        usable, lost = map(sum, zip(usable_and_lost(counts), usable_and_lost(batch.counts), strict=True))
+    def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
         sizes = [self._task.measure_row(row) for row in batch.rows]
         # A sum of digests that include each row's place is the same for any split of the batch.
         digests = (
@@ -224,8 +215,7 @@ class Intake:
             consumed=batch.consumed,
             last=int(batch.last),
             bad_rows=len(batch.bad_rows),
-            usable_records=usable,
-            lost_records=lost,
+            lost_records=losses(batch.counts).total(),
             warnings=len(self._warnings.due(batch.counts)),
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),

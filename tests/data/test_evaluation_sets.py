@@ -7,7 +7,7 @@ import pytest
 
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import Encoded
-from megatrain.data.loaders import eval_sets
+from megatrain.data.loaders import eval_sets, first_record
 from megatrain.data.records.identity import conversation_content, pair_content, prompt_content
 from megatrain.errors import UserError
 from tests.data.reading import jsonl, lane_documents, make_texts, records, rows_of, run, write
@@ -91,6 +91,48 @@ def test_where_any_field_may_reach_the_row_only_a_whole_record_is_a_copy(tmp_pat
         DataConfig(train=train, eval=held, shuffle=False), encode=Encoded, options={"identify": lambda r: r}
     )
     assert rows_of(steps) == captioned[1:]
+
+
+@pytest.mark.parametrize(("row_of", "kept"), [(lambda x: {"x": [x]}, 7), (lambda x: {"x": {x}}, 9)])
+def test_under_a_users_encode_records_that_give_the_same_row_are_copies(tmp_path, row_of, kept):
+    """A set is among the objects that no digest reads, so its rows must not all count as equal."""
+    train = write(tmp_path / "a.jsonl", jsonl({"x": n, "id": n} for n in range(9)))
+    data = DataConfig(train=train, eval=write(tmp_path / "b.jsonl", jsonl([{"x": 0}, {"x": 1, "id": "b"}])))
+    [step] = run(data, batch=9, ranks=2, encode=lambda r: Encoded(row_of(r["x"])))
+    assert sorted(min(row["x"]) for row in step.rows) == list(range(9 - kept, 9))
+    assert step.fates == Counter(trained=kept, copy_of_eval=9 - kept)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "is_copy"),
+    [
+        ("a.png", "../train/a.png", True),
+        ("https://example.com/a.png", {"url": "https://example.com/a.png"}, True),
+        ("data:;base64,AA==", "data:;base64,AA==", True),
+        ("a.png", "a.png", False),
+    ],
+)
+def test_an_image_is_the_same_from_whichever_folder_it_is_named(tmp_path, own, other, is_copy):
+    train, held = (
+        write(tmp_path / folder / "a.jsonl", jsonl([chat(0) | {"images": [image]}]))
+        for folder, image in (("train", own), ("valid", other))
+    )
+    steps = run(
+        DataConfig(train=train, eval=held), encode=Encoded, options={"identify": conversation_content}
+    )
+    assert len(rows_of(steps)) == 1 - is_copy
+
+
+def test_a_copy_of_an_evaluation_text_file_is_not_trained_on(tmp_path):
+    book = "\n".join(make_texts(99))
+    write(tmp_path / "data/a.txt", "a"), write(tmp_path / "data/copy.txt", book)
+    data = DataConfig(train=str(tmp_path / "data"), eval=write(tmp_path / "valid.txt", book), seq_len=16)
+    assert trained(data)[0] == ["a"]
+
+
+def test_data_that_is_only_scored_still_shows_its_kind_of_record(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl(["a"]))
+    assert first_record(DataConfig(train=path, eval=path)) == {"text": "a"}
 
 
 def test_records_are_held_out_by_what_the_transform_makes_of_them(tmp_path):

@@ -86,10 +86,8 @@ class CopiedPart:
         """`behind` is kept at the share of the span before the newest item."""
         blocks, count = self._blocks(), self._span_count
         for span in spans:
-            own, cursor = (
-                blocks[span * len(blocks) // count : (span + 1) * len(blocks) // count],
-                span * _STRIDE,
-            )
+            own = blocks[span * len(blocks) // count : (span + 1) * len(blocks) // count]
+            cursor = span * _STRIDE
             for number, block in enumerate(own):
                 rows = self._scratch.read(*block)
                 for index, row in enumerate(rows):

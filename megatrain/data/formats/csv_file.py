@@ -22,7 +22,7 @@ class _Header(NamedTuple):
     spaced: bool
     """A space follows each delimiter."""
     at: int
-    """Where the line after it starts."""
+    """The offset of the line after it."""
     line: int
 
 
@@ -30,7 +30,7 @@ class CsvFile(TextFile):
     """A cell may hold line ends, so the file can only be read in order; but it can from any row."""
 
     def __init__(self, text: Decoded, delimiter: str | None, usual: str) -> None:
-        """Without a delimiter the header tells it, and `usual` wins a tie."""
+        """The header tells the delimiter if none is given, and `usual` wins a tie."""
         super().__init__(text)
         self._delimiter, self._usual = delimiter, usual
         if delimiter is not None and (len(delimiter) > 1 or not delimiter.isascii() or delimiter in '"\r\n'):

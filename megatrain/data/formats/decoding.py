@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from megatrain.data.batch import BadRecord
 from megatrain.data.formats.part import Extent, Item, span_progress
@@ -32,6 +32,7 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
 
+Stream = io.BufferedReader
 Chunks = Iterator[tuple[bytes, int]]
 """Bytes, each with how far the stored file had been read when they came out."""
 
@@ -90,7 +91,7 @@ class Decoded:
     """Offsets count the UTF-8 bytes after any byte order mark."""
 
     def __init__(self, file: File, encoding: str | None, is_table: bool = False) -> None:
-        """In a table, the header's line end is the file's, whichever the cells hold."""
+        """A table's line end is its header's, whichever the cells hold."""
         self.file, self._is_table = file, is_table
         self.name, self.decompress = file.name, decompressed
         self._given_encoding = encoding
@@ -105,23 +106,25 @@ class Decoded:
     def seekable(self) -> bool:
         return self._compression is None and self._encoding == "utf-8" and not self._ends_lines_with_cr
 
-    def open(self, offset: int, line_feeds: bool = False, stop: int | None = None) -> "Stream":
-        """With `line_feeds`, CRLF becomes LF before offsets are counted, at the price of seeking.
+    def open(self, offset: int, line_feeds: bool = False, stop: int | None = None) -> Stream:
+        """A stream from `offset` to about `stop`.
 
-        `stop` is about where reading will end.
+        `line_feeds` makes CRLF an LF before offsets are counted, at the price of seeking.
         """
         if self.seekable and not line_feeds:
             mark = len(codecs.BOM_UTF8) if self._stored_head.startswith(codecs.BOM_UTF8) else 0
-            return Stream(_ChunkReader(self._stored(offset + mark, stop), offset, offset, marked=False))
+            return Stream(
+                _ChunkReader(self._stored(offset + mark, stop), offset, offset, marked=False), _CHUNK
+            )
         chunks = self._as_utf8(self._unpacked())
         if line_feeds or self._ends_lines_with_cr:
             chunks = _with_line_feeds(chunks, self._ends_lines_with_cr)
-        return Stream(_ChunkReader(chunks, 0, offset, marked=not self.seekable))
+        return Stream(_ChunkReader(chunks, 0, offset, marked=not self.seekable), _CHUNK)
 
-    def progress(self, stream: "Stream", span: Extent) -> Callable[[int], float]:
+    def progress(self, stream: Stream, span: Extent) -> Callable[[int], float]:
         if self.seekable:
             return span_progress(span, self.file.size)
-        return lambda at: stream.chunks.stored_before(at) / self.file.size
+        return lambda at: cast(_ChunkReader, stream.raw).stored_before(at) / self.file.size
 
     def locate(self, item: Item, exact: bool, lines_after: int = 0) -> str:
         too_far = self.file.remote is not None and item.at > _MOST_REMOTE_BYTES_FOR_A_LINE_NUMBER
@@ -168,12 +171,12 @@ class Decoded:
             if head.startswith(magic):
                 raise UserError(f"{self.name} is {kind}")
         # A byte order mark outranks the setting.
-        found = json.detect_encoding(head)
-        if found in ("utf-8-sig", "utf-16", "utf-32") or self._given_encoding is None:
+        found, given = json.detect_encoding(head), self._given_encoding or ""
+        if found in ("utf-8-sig", "utf-16", "utf-32") or found.startswith(given):
             encoding = found.removesuffix("-sig")
         else:
             unmarked = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-            encoding = unmarked.get(self._given_encoding, self._given_encoding)
+            encoding = unmarked.get(given, given)
         if encoding == "utf-8" and head.count(0) > len(head) / 16:
             raise UserError(
                 f"{self.name} isn't UTF-8 text; set the source's format, or its encoding, such as utf-16-le"
@@ -281,9 +284,3 @@ class _ChunkReader(io.RawIOBase):
         while len(self._marks) > 1 and self._marks[0][0] <= offset:
             self._marks.popleft()
         return self._marks[0][1]
-
-
-class Stream(io.BufferedReader):
-    def __init__(self, chunks: _ChunkReader) -> None:
-        super().__init__(chunks, _CHUNK)
-        self.chunks = chunks

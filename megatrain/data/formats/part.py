@@ -1,5 +1,6 @@
 """What every reader offers: items that can be read again from any one of them, and parsed later."""
 
+import posixpath
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -34,7 +35,12 @@ class Item(NamedTuple):
     """False for a piece that goes on from the one before."""
     closes: bool = True
     cut: tuple[int, int, int] | None = None
-    """For a piece of a long record: from which to which of so many equal slices."""
+    """The first and the end slice of a piece of a long record, and the record's number of slices."""
+
+    @property
+    def folder(self) -> str:
+        """The folder from which the record's relative paths start."""
+        return posixpath.dirname(self.part.name)
 
 
 class Reading(NamedTuple):
@@ -46,11 +52,8 @@ class Reading(NamedTuple):
 class Part(Protocol):
     """A file or dataset shard."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def size(self) -> int: ...
+    name: str
+    size: int
 
     @property
     def seekable(self) -> bool:
@@ -88,7 +91,7 @@ def span_progress(span: Extent, length: int) -> Callable[[int], float]:
 
 
 def value_size(value: Any) -> int:
-    """About the bytes of a parsed value."""
+    """The approximate size of a parsed value, in bytes."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict):

@@ -95,7 +95,7 @@ class ParquetFile(Table):
 
 
 class ArrowFile(Table):
-    """Either of Arrow's two layouts: the stream that `datasets` writes, or the file that is also Feather."""
+    """An Arrow stream, as `datasets` writes it, or an Arrow file, which is also Feather."""
 
     def __init__(self, file: File) -> None:
         self._file = file
@@ -155,11 +155,10 @@ def _through_a_file(batches: Iterator[Any], schema: Any) -> Iterator[Any]:
 def _rows(part: Part, batches: Iterator[Any], first: int, at: int, stop: int | None) -> Iterator[Item]:
     for batch in batches:
         end = first + batch.num_rows if stop is None else min(stop, first + batch.num_rows)
+        at_once = 1
         if end > at:
             batch.validate(full=True)  # damaged offsets would otherwise crash the process
-        at_once = (
-            min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * batch.num_rows // (batch.nbytes + 1) + 1) if end > at else 1
-        )
+            at_once = min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * batch.num_rows // (batch.nbytes + 1) + 1)
         for start in range(max(at, first), end, at_once):
             records = batch.slice(start - first, min(at_once, end - start)).to_pylist()
             for row, record in enumerate(records, start):

@@ -113,7 +113,7 @@ class SeparatedText(TextFile):
         return {"text": utf8(item.payload).replace("\r\n", "\n").strip("\n")}
 
     def _documents(self, stream: Stream, at: int, start: int, stop: int | None, line: int) -> Iterator[Item]:
-        """Those that start from `start` up to `stop`. The stream begins at `at`."""
+        """The documents that start from `start` up to `stop`. The stream begins at `at`."""
         held, index, ended = b"", 0, False
         while (stop is None or at < stop) and not (ended and index == len(held)):
             found = self._pattern.search(held, index)

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from megatrain.data.batch import BadRecord
 from megatrain.data.images.fetching import Fetcher
+from megatrain.data.images.marks import image_in
 from megatrain.errors import UserError
 from megatrain.io.storage import describe, shown_path
 
@@ -20,8 +21,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # We
 
 def decode(source: Any, folder: str, max_pixels: int, fetcher: Fetcher) -> Image.Image:
     """`source` is a path, a URL, bytes, `datasets`' pair of those, or a transform's own image."""
-    while isinstance(source, dict):
-        source = next((source[key] for key in ("bytes", "path", "url") if source.get(key)), None)
+    source = image_in(source)
     is_named = isinstance(source, str) and not source.startswith("data:")
     name = f"the image {shown_path(source)[:300]}" if is_named else "an image"
     try:

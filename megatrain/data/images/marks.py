@@ -50,6 +50,13 @@ def with_marks(record: Record) -> tuple[Record, list[Any]]:
     return {key: value for key, value in marked.items() if key != name or not column}, marker.sources
 
 
+def image_in(source: Any) -> Any:
+    """The image that a source names, without the mapping that `datasets` or an API puts around it."""
+    while isinstance(source, dict):
+        source = next((source[key] for key in ("bytes", "path", "url") if source.get(key)), None)
+    return source
+
+
 def _check_count(sources: list[Any]) -> None:
     if len(sources) > _MOST_IMAGES:
         raise BadRecord(f"it has more than {_MOST_IMAGES} images")

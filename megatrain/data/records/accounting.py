@@ -8,7 +8,9 @@ from typing import NamedTuple
 from megatrain.errors import UserError
 
 PREFIX = "records/"
-"""In a batch's counts, a fate's name follows this."""
+"""A fate's name follows this in a batch's counts."""
+SOURCE, LOST_BY_SOURCE = "source/", PREFIX + "lost/"
+"""A source's name follows these, for its rows or tokens and for its records that are lost."""
 TRAINED, CUT, HELD_OUT = "trained", "cut", "held_out"
 EVAL_COPY, BAD_ROW, SKIPPED_STEP, _OTHER = "copy_of_eval", "bad_row", "skipped_step", "left_out"
 _LEAST_LOST = 5
@@ -55,31 +57,38 @@ def as_skipped(counts: Mapping[str, int]) -> Counter[str]:
 
 
 def fates(counts: Mapping[str, int]) -> Counter[str]:
-    return +Counter({key.removeprefix(PREFIX): n for key, n in counts.items() if key.startswith(PREFIX)})
+    return +Counter({name: counts.get(PREFIX + name, 0) for name in (TRAINED, CUT, HELD_OUT, *_CAUSES)})
 
 
-def usable_and_lost(counts: Mapping[str, int]) -> tuple[int, int]:
-    """How many records the user meant to train on, and how many of those were left out."""
-    lost = sum(counts.get(PREFIX + name, 0) for name, cause in _CAUSES.items() if cause.advice)
-    return lost + sum(counts.get(PREFIX + name, 0) for name in (TRAINED, CUT, SKIPPED_STEP)), lost
+def is_loss(fate: str) -> bool:
+    """Whether the user meant to train on a record that met this fate, and it was left out."""
+    return fate in _CAUSES and _CAUSES[fate].advice is not None
 
 
-def is_too_much(usable: int, lost: int, limit: float) -> bool:
-    """Whether the share lost is over the limit by three standard deviations, and so not by chance."""
-    return lost >= _LEAST_LOST and lost > usable * limit + 3 * math.sqrt(usable * limit * (1 - limit))
+def losses(counts: Mapping[str, int]) -> Counter[str]:
+    return Counter({fate: n for fate, n in fates(counts).items() if is_loss(fate)})
 
 
-def loss_error(counts: Mapping[str, int], limit: float) -> UserError:
-    usable, lost = usable_and_lost(counts)
-    causes = [
-        f"\n  {count:,} {_CAUSES[name].description}: {_CAUSES[name].advice}"
-        for name, count in fates(counts).most_common()
-        if name in _CAUSES and _CAUSES[name].advice
-    ]
-    return UserError(
-        f"{lost:,} of the first {usable:,} records would be left out, and data.max_left_out allows "
-        f"{limit:.0%}:{''.join(causes)}\nTo accept the loss, set data.max_left_out: 1."
-    )
+def refuse_large_loss(counts: Mapping[str, int], limit: float) -> None:
+    """Raises if all the data, or one source of a mix, has lost more than that share of its records."""
+    lost = losses(counts)
+    shares = {"": (lost.total(), sum(fates(counts)[fate] for fate in (TRAINED, CUT, SKIPPED_STEP)))}
+    for name in (key.removeprefix(LOST_BY_SOURCE) for key in counts if key.startswith(LOST_BY_SOURCE)):
+        shares[f" of {name}"] = counts[LOST_BY_SOURCE + name], counts.get(SOURCE + name, 0)
+    for whose, (count, kept) in shares.items():
+        expected = (count + kept) * limit
+        # Three standard deviations over the limit are no chance.
+        if count >= (_LEAST_LOST if limit else 1) and count > expected + 3 * math.sqrt(
+            expected * (1 - limit)
+        ):
+            causes = [
+                f"\n  {n:,} {_CAUSES[c].description}: {_CAUSES[c].advice}" for c, n in lost.most_common()
+            ]
+            raise UserError(
+                f"{count:,} of the first {count + kept:,} records{whose} would be left out, and "
+                f"data.max_left_out allows {limit:.0%}. The causes, in all the data:{''.join(causes)}\n"
+                "To accept the loss, set data.max_left_out: 1."
+            )
 
 
 def table(counts: Mapping[str, int]) -> str:

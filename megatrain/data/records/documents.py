@@ -51,7 +51,7 @@ def text_of(record: Record) -> str:
 
 
 class DocumentEncoder:
-    """Safe to call from several threads."""
+    """It tokenizes documents, and several threads may call it."""
 
     def __init__(self, tokenizer: Any, seq_len: int = 0) -> None:
         self._seq_len = seq_len

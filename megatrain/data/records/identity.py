@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-import posixpath
+import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from megatrain.data.chat.records import (
     read_prompt,
     with_messages_parsed,
 )
-from megatrain.data.images.marks import with_marks
+from megatrain.data.images.marks import image_in, with_marks
 
 Identify = Callable[[Record], Any]
 """Gives a record's content as JSON values, or the record itself if that isn't known."""
@@ -33,20 +34,25 @@ def held_out_place(record: Record, identify: Identify) -> float:
 
 
 def _content(record: Record, identify: Identify, folder: str | None) -> bytes:
-    """Without `folder` it is for holding out, where it is safe to take too many records for copies."""
+    """The bytes to hash. `folder` is None for holding out, where too many may safely count as copies."""
     content: Any = record
     with suppress(BadRecord, RecursionError):  # The encoder will say what is wrong with it.
         marked, images = (record, []) if identify is document_content else with_marks(record)
         content = identify(marked)
-        if content is marked:
-            content = document_content(record) if folder is None else [record, folder if images else None]
+        if content is marked and folder is None:
+            content = document_content(record)
         elif images:
-            content = [
-                content,
-                [posixpath.join(folder or "", i) if isinstance(i, str) else i for i in images],
-            ]
+            content = [content, [_image(source, folder) for source in images]]
     text = content if isinstance(content, str) else json.dumps(content, sort_keys=True, default=_as_json)
     return text.encode(errors="surrogatepass")
+
+
+def _image(source: Any, folder: str | None) -> Any:
+    """An image's bytes, URL or whole path."""
+    source = image_in(source)
+    if folder is None or not isinstance(source, str) or re.match(r"\w+:", source):
+        return source
+    return os.path.normpath(os.path.join(os.path.realpath(folder), source))
 
 
 def document_content(record: Record) -> Any:

@@ -1,7 +1,6 @@
 """An item's way to a value that a loader can use: parse, shape, transform, hold out, encode."""
 
 import itertools
-import posixpath
 import threading
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
@@ -55,7 +54,7 @@ class Preparer:
         self,
         source: Source,
         data: DataConfig,
-        encoder: DocumentEncoder | None,
+        encoder: DocumentEncoder | None = None,
         processes: TransformProcesses | None = None,
         separation: Separation | None = None,
     ) -> None:
@@ -118,11 +117,9 @@ class Preparer:
     def _is_on_other_side(self, place: float) -> bool:
         return (place < self._data.held_out) != isinstance(self._data, EvalData)
 
-    def key_of(self, item: Item, record: Record) -> int:
-        return content_key(record, self._separation.identify, posixpath.dirname(item.part.name))
-
     def is_evaluated(self, item: Item, record: Record) -> bool:
-        return bool(self._separation.evaluated) and self.key_of(item, record) in self._separation.evaluated
+        keys = self._separation.evaluated
+        return bool(keys) and content_key(record, self._separation.identify, item.folder) in keys
 
     def records(self) -> Iterator[tuple[Item, Prepared]]:
         """The whole source in its own order, not yet tokenized."""

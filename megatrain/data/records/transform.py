@@ -1,6 +1,7 @@
 """The user's function over records, run in this process or in others."""
 
 import copy
+import functools
 import hashlib
 import multiprocessing
 import os
@@ -66,8 +67,12 @@ def _apply(function: Callable[[Record], Record | None], record: Record) -> Trans
     return BadRecord(f"the transform returned a {type(result).__name__}, not a dict or None")
 
 
+# A worker keeps the function that it began with, even if its file is edited during the run.
+_load_once = functools.cache(load_transform)
+
+
 def _load_and_apply(spec: str, records: list[Record]) -> list[Transformed]:
-    return apply_transform(load_transform(spec), records)
+    return apply_transform(_load_once(spec), records)
 
 
 def _follow_parent() -> None:

@@ -1,4 +1,4 @@
-"""From a path, glob, folder or URL to files in a fixed order."""
+"""The files of a path, glob, folder or URL, in a fixed order."""
 
 import functools
 import glob
@@ -128,7 +128,7 @@ def _outside_runs(paths: list[str], root: str, unread: Unread) -> list[str]:
 
 
 def _written_by_run(names: list[str]) -> set[str]:
-    """Where a run writes into the data's own folder, the entries that are the run's."""
+    """The entries that are a run's, if it writes into the data's own folder."""
     return set(filter(_RUN_ENTRY.fullmatch, names)) if is_run_folder(names) else set()
 
 
@@ -203,9 +203,8 @@ def _data_in_folder(
 
     def reason_against(label: str) -> str | None:
         folder, name = posixpath.split(label)
-        if re.search(r"(^|/)\.", label) or label.startswith(
-            runs
-        ):  # `_walk` has left these out of a local folder.
+        # `_walk` has left these out of a local folder.
+        if re.search(r"(^|/)\.", label) or label.startswith(runs):
             return _RUN if label.startswith(runs) else "hidden"
         if _NOT_DATA.fullmatch(name) or (name == "state.json" and "dataset_info.json" in entries[folder]):
             return "a README, licence or marker"

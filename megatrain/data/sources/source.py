@@ -1,5 +1,6 @@
 """The configured sources, opened."""
 
+import filecmp
 import logging
 import posixpath
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from functools import cached_property
 from megatrain.config.data import DataConfig, EvalData, SourceConfig, listed
 from megatrain.data.formats.choice import READERS_OF_OPTION, open_part
 from megatrain.data.formats.part import Item, Part, all_items
+from megatrain.data.formats.text_file import WholeText
 from megatrain.data.sources.hub import DatasetShard, dataset_name, open_dataset
 from megatrain.data.sources.listing import identity_of, list_files
 from megatrain.data.sources.sharing import Listing, keep_listing, known_listing
@@ -27,7 +29,7 @@ _MOST_NAMED_FILES = 100
 class Source:
     name: str
     config: SourceConfig
-    """With the `data` section's fields, template and transform filled in."""
+    """Its settings, with the `data` section's fields, template and transform filled in."""
     files: list[File]
     parts: list[Part]
     unread: Sequence[tuple[str, str]] = ()
@@ -53,13 +55,23 @@ class Source:
 
 
 def open_sources(data: DataConfig, packed: bool) -> list[Source]:
-    """With `packed`, long text files and token arrays come in pieces sized for `seq_len`."""
+    """The training sources. If `packed`, long text files and token arrays are cut to suit `seq_len`."""
     configs = [_with_defaults(config, data) for config in listed(data.train) if config.is_used]
     if not configs:
         raise UserError("data.train is not set; give it a file, glob, folder, URL or hf:// dataset")
     seq_len = data.seq_len if packed else None
     is_evaluation = isinstance(data, EvalData) and not data.held_out
-    evaluated = set() if is_evaluation else _evaluation_files(data)
+    apart = [] if is_evaluation or data.train_on_eval else _evaluation_files(data)
+    evaluated = set(map(identity_of, apart))
+    by_size: dict[int, list[str]] = defaultdict(list)
+    for file in (file for file in apart if not file.remote):
+        by_size[file.size].append(file.path)
+
+    def is_evaluated(file: File, part: Part) -> bool:
+        """A copy of a text file counts too, since it may be cut into other records than its original."""
+        alike = by_size.get(file.size, ()) if isinstance(part, WholeText) and not file.remote else ()
+        return identity_of(file) in evaluated or any(filecmp.cmp(file.path, o, shallow=False) for o in alike)
+
     sources = [
         _open(name, config, seq_len, is_evaluation, evaluated)
         for name, config in zip(_names(configs), configs, strict=True)
@@ -72,7 +84,7 @@ def open_sources(data: DataConfig, packed: bool) -> list[Source]:
     found, size = [], 0
     for source in sources:
         files = source.files if evaluated and source.has_own_readers else []
-        shared = frozenset(part for part, file in enumerate(files) if identity_of(file) in evaluated)
+        shared = frozenset(part for part, file in enumerate(files) if is_evaluated(file, source.parts[part]))
         found.append(replace(source, evaluated=shared, bytes_before=size))
         size += source.size
     return found
@@ -93,9 +105,9 @@ def name_unread_files(sources: Iterable[Source]) -> None:
         logger.log(level, "Not read as data (%s): %s", reason, in_one_line(shown, _MOST_NAMED_FILES))
 
 
-def _evaluation_files(data: DataConfig) -> set[object]:
-    configs = [] if data.train_on_eval else [c for each in data.eval_by_name.values() for c in listed(each)]
-    return {identity_of(file) for config in configs for file in _listing(config, True, set()).files}
+def _evaluation_files(data: DataConfig) -> list[File]:
+    configs = [config for each in data.eval_by_name.values() for config in listed(each)]
+    return [file for config in configs for file in _listing(config, True, set()).files]
 
 
 def _differ_only_in_path(configs: list[SourceConfig]) -> bool:

@@ -76,7 +76,7 @@ class CursorState(NamedTuple):
 
 
 BY_KEY = -1
-"""As `CursorState.items`: the window has lost a file, so only the key tells where to go on."""
+"""The `CursorState.items` of a window that has lost a file, where only the key tells where to go on."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class _Job(NamedTuple):
 
 
 class Cursor:
-    """After `skip_to_row` it stands at a record that gives a row, at a failure, or at the end."""
+    """A cursor stands at a record that gives a row, a failure or the end, once `skip_to_row` has run."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class Cursor:
 
     @property
     def previous_item(self) -> Item | None:
-        """In the same share."""
+        """The item before, if it is in the same share."""
         return self._share.items[self._index - 1] if self._share and self._index else None
 
     @property
@@ -167,7 +167,7 @@ class Cursor:
         return CursorState(self._address, self._index, self.tokens, self._consumed, key)
 
     def take_unread(self, most: int, events: Events) -> list[Item]:
-        """At least one item, where preparing leaves them as they are."""
+        """Takes at least one item, where preparing leaves them as they are."""
         if self._failure is not None:
             raise self._failure
         assert self._share is not None

@@ -2,9 +2,9 @@
 
 import heapq
 import itertools
-import posixpath
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from megatrain.config.data import DataConfig
 from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
+from megatrain.data.evaluation_sets import evaluation_records
 from megatrain.data.formats.part import Item
-from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, fate_of
+from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, LOST_BY_SOURCE, fate_of, is_loss
 from megatrain.data.records.identity import Identify
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.cursor import MOST_BAD_ROWS_IN_A_ROW, Events, bad_row_error, cheap_origin
@@ -32,7 +33,7 @@ class _Drawn(NamedTuple):
 
     items: list[Item]
     record: Record | None
-    """Of a lone item that is parsed already."""
+    """The record, for a lone item that is parsed already."""
     file_set: int
     passes: int
 
@@ -48,6 +49,12 @@ def deal(lengths: NDArray[np.int64], ranks: int, rank: int) -> list[int]:
     return sorted(own)
 
 
+def _row_key(row: object) -> bytes | None:
+    from megatrain.data.collate import whole_digest  # Reading records alone needn't import torch.
+
+    return whole_digest(row)
+
+
 class DealtBatches(Generic[Row]):
     def __init__(
         self,
@@ -58,15 +65,14 @@ class DealtBatches(Generic[Row]):
         identify: Identify,
     ) -> None:
         self._prepare, self._pool = prepare, ThreadPoolExecutor(data.workers, "megatrain-images")
-        self._data, self._encode, self._plan = data, encode, plan
+        self._data, self._encode, self._plan, self._identify = data, encode, plan, identify
         self._row: int = (plan.position or {}).get("row", 0)
         self._mix = Mix(data, plan, open_sources(data, packed=False), 1, [0], None, identify)
         self._bad_in_a_row = 0
 
     def __iter__(self) -> Iterator[Batch[Row]]:
-        self._mix.start()
-        events = Events(self._plan.exact_lines)
-        self._mix.skip_to_row(events)
+        self._mix.start(events := Events(self._plan.exact_lines))
+        self._evaluated = set(self._evaluated_rows()) if self._mix.order >= 3 else set()
         for step in itertools.count(self._plan.first_step):
             drawn = self._draw(step, events)
             # Every rank saw the same events while drawing, and one reports them.
@@ -76,6 +82,16 @@ class DealtBatches(Generic[Row]):
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._mix.close()
+
+    def _evaluated_rows(self) -> Iterator[bytes]:
+        """The digests of `data.eval`'s rows, if only `encode` knows which fields reach a row."""
+        for record, folder in evaluation_records(self._data, packed=False):
+            with suppress(BadRecord):  # Evaluation reports it.
+                if self._identify(record) is not record:
+                    return
+                row = self._encode(self._prepare(record, folder) if self._prepare else record).row
+                if row is not None and (key := _row_key(row)):
+                    yield key
 
     def _draw(self, step: int, events: Events) -> list[_Drawn]:
         drawn: list[_Drawn] = []
@@ -131,7 +147,7 @@ class DealtBatches(Generic[Row]):
             record = preparer.record_of(item) if drawn.record is None else drawn.record
             if preparer.is_evaluated(item, record):
                 return None
-            return prepare(record, posixpath.dirname(item.part.name)) if prepare else record
+            return prepare(record, item.folder) if prepare else record
 
         return self._pool.submit(read).result if prepare else read
 
@@ -139,10 +155,7 @@ class DealtBatches(Generic[Row]):
         self, item: Item, drawn: _Drawn, read: Callable[[], Record | None], events: Events
     ) -> Row | None:
         try:
-            if (record := read()) is None:
-                events.settle(EVAL_COPY)
-                return None
-            encoded = self._encode(record)
+            encoded = None if (record := read()) is None else self._encode(record)
         except BadRecord as error:
             self._bad_in_a_row += 1
             in_a_row = self._bad_in_a_row >= MOST_BAD_ROWS_IN_A_ROW
@@ -157,6 +170,12 @@ class DealtBatches(Generic[Row]):
             origin = item.part.locate(item, exact=True)
             raise UserError(f"{origin}: encoding this record failed with {describe(error)}") from error
         self._bad_in_a_row = 0
-        events.counts.update(encoded.counts)
-        events.settle(fate_of(encoded.row is not None, encoded.counts))
-        return encoded.row
+        if encoded is None or (self._evaluated and _row_key(encoded.row) in self._evaluated):
+            row, fate = None, EVAL_COPY
+        else:
+            row, fate = encoded.row, fate_of(encoded.row is not None, encoded.counts)
+            events.counts.update(encoded.counts)
+        events.settle(fate)
+        if is_loss(fate):
+            self._mix.count(events, drawn.file_set, 1, LOST_BY_SOURCE)
+        return row

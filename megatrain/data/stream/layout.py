@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 from megatrain.io.integer_table import Table
 
 ORDER_VERSION = 3
-"""Of new runs. Raise it with any change to the order of the data, the numbers below included."""
+"""The order of new runs. Raise it with any change to the order of the data, the numbers below included."""
 
 WINDOW_BYTES = 32 << 20
-"""About what the windows of all teams and sources hold together."""
+"""The windows of all teams and sources hold about this much together."""
 UNSHUFFLED_WINDOW_BYTES = 256 << 10
 UNIT_BYTES = 128 << 10
 MOST_FILES_TO_CUT = 256
@@ -37,7 +37,7 @@ class Run(NamedTuple):
     offsets: list[int]
     """The bytes of this pass, over all teams, before each group and after the last."""
     shared: dict[int, tuple[float, float]]
-    """For a unit that other teams read too, the range of each long record and of the short ones' hashes."""
+    """The team's range of each unit that others read too: of a long record, or of the short ones' hashes."""
 
 
 def keyed_number(*key: object) -> int:
@@ -121,7 +121,7 @@ class Layout:
         return Run(np.split(order[first:end], bounds[1:-1] - first), offsets, shared)
 
     def _units_in_a_group(self, fitting: int, source_count: int) -> int:
-        """At least three, so that a sliver of a shared unit is never scanned alone."""
+        """A group has at least three, so that a sliver of a shared unit is never scanned alone."""
         return max(3, max(LARGE_UNITS_OPEN // min(source_count, 8), fitting) // self.teams)
 
     def _exact_start(self, team: int) -> int:

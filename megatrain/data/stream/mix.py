@@ -14,11 +14,12 @@ from megatrain.config.data import DataConfig, EvalData
 from megatrain.data import older
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog, Cataloguer, FileSet, worths_of
-from megatrain.data.evaluation_sets import evaluated_keys, require_held_out
+from megatrain.data.evaluation_sets import evaluation_records, require_held_out
 from megatrain.data.formats.copied import CopiedPart
 from megatrain.data.formats.part import Part
+from megatrain.data.records.accounting import SOURCE
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.records.identity import Identify
+from megatrain.data.records.identity import Identify, content_key
 from megatrain.data.records.preparation import Preparer, Separation
 from megatrain.data.records.transform import TransformProcesses
 from megatrain.data.sources.source import Source, name_unread_files, open_sources, require_records
@@ -31,9 +32,9 @@ from megatrain.errors import UserError, one_line
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
 _MOST_IDLE_CURSORS = 1024
-"""Beyond so many, none reads ahead: one that does has its team deal to all the others."""
+"""No cursor reads ahead beyond so many, since one that does has its team deal to all the others."""
 SKIPS = "skips"
-"""In a position: for each `FILE_SET TEAM` whose window has lost a file, where its lanes go on."""
+"""A position's key for where the lanes go on, by each `FILE_SET TEAM` whose window has lost a file."""
 
 
 def order_of(plan: LoaderPlan) -> int:
@@ -45,7 +46,7 @@ class _Choices(NamedTuple):
 
     period: int
     file_sets: list[list[int]]
-    """Those of each source that have more to give."""
+    """Each source's file sets that have more to give."""
     bounds: list[float]
     """The running sum of those sources' weights."""
 
@@ -84,16 +85,18 @@ class Mix:
         self._worths: dict[int, int] = {}
         self._pool = ThreadPoolExecutor(data.workers, thread_name_prefix="megatrain-data")
 
-    def start(self) -> None:
-        """Reads the first windows, so it belongs in the background."""
+    def start(self, events: Events) -> None:
+        """Reads up to each cursor's first row, so it belongs in the background."""
         self._catalog = self._find_catalog()
+        self.order = self._catalog.order
         self._starts = {lane: self._stored_states(lane) for lane in self.cursors}
-        if self._catalog.order < 3:
+        if self.order < 3:
             separation = Separation(older_place=older.held_out_place)
             for source in self.sources:
                 older.read_archives_as_then(source)
         else:
-            keys = evaluated_keys(self._data, self._identify, packed=self._encoder is not None)
+            records = evaluation_records(self._data, packed=self._encoder is not None)
+            keys = {content_key(record, self._identify, folder) for record, folder in records}
             separation = Separation(self._identify, keys)
             if self._data.held_out and not (self._plan.position or isinstance(self._data, EvalData)):
                 require_held_out(self._data, self.sources, self._identify)
@@ -108,8 +111,6 @@ class Mix:
                 )
         sizes = [self._open_cursors(number) * self._repeat(number) for number in self.source_of]
         self._worths = dict(zip(self.source_of, worths_of(sizes), strict=True))
-
-    def skip_to_row(self, events: Events) -> None:
         for cursors in self.cursors.values():
             for cursor in cursors.values():
                 cursor.skip_to_row(events)
@@ -126,12 +127,8 @@ class Mix:
 
     def _drawn_by_weight(self, lane: int, row: int, step: int) -> list[int]:
         """The file sets of one source; none if no source that is left has any weight."""
-        cursors, period, last = (
-            self.cursors[lane],
-            bisect.bisect_right(self._changes, step),
-            self._chosen.get(lane),
-        )
-        choices = self._choices.get(lane)
+        cursors, period = self.cursors[lane], bisect.bisect_right(self._changes, step)
+        choices, last = self._choices.get(lane), self._chosen.get(lane)
         if choices is None or choices.period != period or (last is not None and cursors[last].ended):
             live: dict[int, list[int]] = defaultdict(list)
             for number in (number for number, cursor in cursors.items() if not cursor.ended):
@@ -157,7 +154,7 @@ class Mix:
         states = self._positions[lane] = list(self._positions[lane])
         for number in (number for number in moved if number is not None):
             states[number] = cursors[number].state().as_json()
-        return {f"lane {lane}": states, "order": self._catalog.order}
+        return {f"lane {lane}": states, "order": self.order}
 
     def consumed(self) -> int:
         total = 0
@@ -178,17 +175,15 @@ class Mix:
         """The whole epochs behind this rank's slowest lane, and in a mix each source's passes."""
         passes: dict[str, int] = {}
         for number, source in self.source_of.items():
-            least, name = (
-                min(each[number].passes for each in self.cursors.values()),
-                self.sources[source].name,
-            )
+            name = self.sources[source].name
+            least = min(each[number].passes for each in self.cursors.values())
             passes[name] = min(least, passes.get(name, least))
         epoch = min(passes[each.name] // each.config.repeat for each in self.sources if each.name in passes)
         return epoch, passes if len(self.sources) > 1 else {}
 
-    def count(self, events: Events, file_set: int, amount: int) -> None:
+    def count(self, events: Events, file_set: int, amount: int, prefix: str = SOURCE) -> None:
         if len(self.sources) > 1:
-            events.counts[f"source/{self.sources[self.source_of[file_set]].name}"] += amount
+            events.counts[prefix + self.sources[self.source_of[file_set]].name] += amount
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -247,7 +242,7 @@ class Mix:
         )
         end_pass = None if plan.epochs is None else plan.epochs * source.config.repeat
         workers = self._workers(has_transform=bool(source.config.transform))
-        team_class, parts = older.FirstTeam if self._catalog.order == 1 else Team, list(source.parts)
+        team_class, parts = older.FirstTeam if self.order == 1 else Team, list(source.parts)
         for entry in file_set.entries:
             if entry.is_copied and entry.part is not None:
                 part, config = parts[entry.part], source.config

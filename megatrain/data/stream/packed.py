@@ -25,14 +25,8 @@ def _lane_count(data: DataConfig, plan: LoaderPlan, sources: list[Source]) -> in
         return 1
     # By the set's size, so that its figures depend on neither the batch size nor the ranks.
     rows = sum(source.size for source in sources) * (data.held_out or 1) / (BYTES_PER_TOKEN * data.seq_len)
-    return max(
-        1,
-        min(
-            int(rows) // _EVALUATION_ROWS_PER_LANE,
-            plan.most_rows or _MOST_EVALUATION_LANES,
-            _MOST_EVALUATION_LANES,
-        ),
-    )
+    lanes = min(int(rows) // _EVALUATION_ROWS_PER_LANE, _MOST_EVALUATION_LANES)
+    return max(1, min(lanes, plan.most_rows or lanes))
 
 
 def _own_lanes(lanes: int, plan: LoaderPlan) -> list[int]:
@@ -45,7 +39,7 @@ def _own_lanes(lanes: int, plan: LoaderPlan) -> list[int]:
 
 
 class PackedBatches:
-    """With more ranks than lanes, several ranks pack the same lane and keep its rows in turn."""
+    """A rank's batches. If ranks outnumber lanes, several pack the same lane and keep its rows in turn."""
 
     def __init__(self, data: DataConfig, encoder: DocumentEncoder, plan: LoaderPlan) -> None:
         self._data, self._plan, self._end_id = data, plan, encoder.end_id
@@ -60,9 +54,7 @@ class PackedBatches:
         )
 
     def __iter__(self) -> Iterator[Batch[TokenRow]]:
-        self._mix.start()
-        events = Events(self._plan.exact_lines)
-        self._mix.skip_to_row(events)
+        self._mix.start(events := Events(self._plan.exact_lines))
         for step in itertools.count(self._plan.first_step):
             yield self._batch(step, events)
             events = Events(self._plan.exact_lines)

@@ -15,13 +15,13 @@ _LEAST_LONG_BYTES = 1 << 10
 
 
 class Address(NamedTuple):
-    """Where a window starts. Addresses of one team sort in reading order."""
+    """The start of a window. Addresses of one team sort in reading order."""
 
     passes: int = 0
     group: int = 0
     window: int = 0
     cursors: tuple[tuple[int, ...], ...] = ()
-    """After a group's first window: (place in the group, cursor, line) of each unit that has more."""
+    """The place in the group, cursor and line of each unit that has more after the group's first window."""
     turn: int = 0
     """How far dealing has gone round the team in this pass."""
 

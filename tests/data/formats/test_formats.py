@@ -69,6 +69,13 @@ def test_another_encoding_is_refused_at_its_line_until_it_is_named(tmp_path):
         assert texts({"path": path, "encoding": "cp1252"})[-1].endswith("café")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_named_without_its_byte_order_is_read_in_the_files_own(tmp_path, encoding):
+    assert texts({"path": write(tmp_path / "a.txt", "a café".encode(encoding)), "encoding": "utf-16"}) == [
+        "a café"
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [

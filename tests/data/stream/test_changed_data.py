@@ -251,3 +251,12 @@ def test_random_changes_repeat_no_record_and_lose_none_unless_they_say_so(tmp_pa
     seen = stream.read(batch=batch).seen()
     assert max(seen.values()) == 1
     assert costs or not {text for each in files.values() for text in each} - seen.keys()
+
+
+@pytest.mark.parametrize(("order", "goes_on"), [(2, True), (3, False)])
+def test_an_older_run_goes_on_when_the_encoding_that_it_guessed_is_named(tmp_path, order, goes_on):
+    texts = documents("a", 40)
+    path = write(tmp_path / "a.jsonl", jsonl(texts).decode().encode("utf-16-le"))
+    stream = Stream(path, RECORDS, order).read(2)
+    assert (not stream.change({"path": path, "encoding": "utf-16-le"}).others) == goes_on
+    assert (stream.read().seen() == Counter(texts)) == goes_on

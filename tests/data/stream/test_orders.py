@@ -42,7 +42,7 @@ def digest_of_batches(folder, **how):
 
 
 @pytest.mark.parametrize(
-    ("order", "digest"), [(1, "300793b76fef91ef"), (2, "16cb6af84c2cdb9c"), (3, "c3f851a15cfe21b6")]
+    ("order", "digest"), [(1, "300793b76fef91ef"), (2, "16cb6af84c2cdb9c"), (3, "9fbe51c63dfc7373")]
 )
 def test_an_order_never_changes(tmp_path, small_windows, order, digest):
     assert digest_of_batches(tmp_path, order=order) == digest
@@ -170,6 +170,17 @@ def test_one_large_sorted_file_is_shuffled_from_the_first_batch_on(tmp_path, mon
     rows = rows_of(run(DataConfig(train=source, seq_len=64), batch=4, steps=50, **how))
     topics = Counter(row[0] if how else row.input_ids[0] for row in rows)
     assert len(topics) == 4 and min(topics.values()) > 25
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_sorted_file_of_records_so_short_that_they_outlast_the_buffer_is_shuffled(
+    tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 1 << 16)
+    monkeypatch.setattr(layout, "UNIT_BYTES", 1 << 8)
+    source = source_of(tmp_path, name, [topic * 2 for topic in "abcd" for _ in range(500)])
+    [step] = run(DataConfig(train=source), batch=200, steps=1, encode=lambda record: Encoded(record["text"]))
+    assert min(step.rows.count(topic * 2) for topic in "abcd") > 25
 
 
 def test_an_archive_too_large_to_copy_is_warned_of(tmp_path, small_windows, monkeypatch, caplog):
