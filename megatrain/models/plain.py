@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from megatrain.distributed.seeds import seed_generators
 from megatrain.errors import UserError, listed
-from megatrain.models.spec import ModelSpec, persistent_buffers
+from megatrain.models.spec import ModelSpec, attach_hooks, gradient_hooks, persistent_buffers
 
 MOST_BYTES_IN_MEMORY = 2**30
 """A model's further parameters are built in temporary files, which the system pages out as it needs."""
@@ -114,6 +114,8 @@ def _move_to_meta(module: nn.Module) -> None:
         parameter: nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
         for parameter in module.parameters()
     }
+    for parameter, replacement in meta.items():
+        attach_hooks(replacement, gradient_hooks(parameter))
     for owner in module.modules():
         for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(owner, name, meta[parameter])
