@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint import carried
@@ -84,13 +86,13 @@ def carry(
     return files, {carried.SOURCE_PREFIX + key: Shard.whole(each) for key, each in tensors.items()}
 
 
-def _not_held_exactly(source: FileLayout, model: Any, setup: Setup) -> dict[str, Any]:
+def _not_held_exactly(source: FileLayout, model: Any, setup: Setup) -> dict[str, Tensor]:
     """This rank's share of the tensors that the model ignores, or holds untrained in another type."""
     owners, unrounded, ranks = owner_names(model), unrounded_names(model), setup.mesh.world
     optimized = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     trained = {name for name in optimized if rate_factor(setup.config.optim, name)}
     untrained = [route for route in source.routes if trained.isdisjoint(map(owners.get, route.names))]
-    found = {}
+    found: dict[str, Tensor] = {}
     for route in untrained[ranks.rank :: ranks.size]:
         tensors = {key: source.stored[key]() for key in route.keys}
         is_frozen = optimized.isdisjoint(map(owners.get, route.names))
