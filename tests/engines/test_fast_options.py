@@ -1,5 +1,7 @@
 """Compilation in real runs."""
 
+import os
+
 import pytest
 import torch
 
@@ -97,3 +99,14 @@ def test_one_pass_gives_the_plain_optimizers_update_and_resumes(assets, tmp_path
 def test_a_kernel_of_compiled_code_is_refused_in_an_uncompiled_run(assets, tmp_path):
     run = settings_for(assets, "pretrain", tmp_path, {"kernels": {"projections": "fused"}})
     assert "fused needs compile: true" in run_on_ranks(1, errors_of, [("pretrain", run)])[0][0]
+
+
+def errors_without_a_compiler_on_rank_1(run):
+    steps.has_compiler = lambda: os.environ["RANK"] != "1"
+    return errors_of([("pretrain", run)])
+
+
+def test_one_host_without_a_compiler_stops_every_rank_of_a_compiled_run(assets, tmp_path):
+    run = settings_for(assets, "pretrain", tmp_path, {"compile": True})
+    for (error,) in run_on_ranks(2, errors_without_a_compiler_on_rank_1, run):
+        assert "on every host" in error
