@@ -111,6 +111,7 @@ def test_a_run_saves_to_s3_and_resumes_from_there_in_an_empty_folder(assets, tmp
     first, second = (
         settings_for(assets, "pretrain", tmp_path / name, remote) for name in ("first", "second")
     )
+    second["resume"] = "required"  # Without it, they are another run's checkpoints.
     whole = settings_for(assets, "pretrain", tmp_path / "whole", ZERO[3])
     assert not any(attempt(2, partial(use_s3, s3_settings), first | {"train.stop_after": 2}, second, whole))
     assert column(tmp_path / "second", "loss") == column(tmp_path / "whole", "loss")[2:]
