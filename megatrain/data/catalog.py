@@ -50,7 +50,7 @@ class FileSet:
     """Files that are shuffled together: a source as it was at first, or those that joined it at one time."""
 
     source: int | None
-    """None if it has no file to train on, or once it is gone. Its place is kept, in case it comes back."""
+    """The source's index; None if it has nothing to train on. It keeps its place, as it may return."""
     settings: dict[str, Any]
     entries: list[Entry]
     source_count: int

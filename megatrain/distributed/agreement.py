@@ -75,7 +75,7 @@ class Ranks:
         return totals.tolist()
 
     def reduce_counts(self, counts: Mapping[str, int], how: Literal["sum", "max"]) -> dict[str, int]:
-        """Over the ranks that have each key. Unlike `add_up`, it parses no rank's values."""
+        """Each key's sum or maximum over the ranks that have it, with no rank's values parsed."""
         keys = self.broadcast(list(counts))
         others = [key for key in counts if key not in keys]
         if self.reduce_integers([len(others)], "max")[0]:

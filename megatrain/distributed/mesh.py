@@ -141,7 +141,7 @@ class Mesh:
         return self.world
 
     def by_data_rank(self, values: Sequence[T]) -> list[list[T]]:
-        """From a value for each rank of the world, those of each data rank's `replica` group."""
+        """The values of each data rank's `replica` group, out of a value for each rank of the world."""
         grid = np.arange(self.world.size).reshape(self.degrees).swapaxes(0, 1).reshape(self.degrees.data, -1)
         return [[values[rank] for rank in replica] for replica in grid.tolist()]
 

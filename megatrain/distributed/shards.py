@@ -55,7 +55,7 @@ class Placement:
     """They hold the same slice, each with a part of its gradient."""
     is_trained: bool
     is_held: bool
-    """False if the parameter is another pipeline stage's."""
+    """Whether this pipeline stage has the parameter."""
     dtype: torch.dtype | None = None
     """The type of a quantized parameter."""
 

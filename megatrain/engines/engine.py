@@ -60,7 +60,7 @@ class Update(NamedTuple):
     grad_norm: float
     """The norm before clipping."""
     applied: bool
-    """False where the gradient wasn't finite, and nothing changed but the loss scale."""
+    """Whether the gradient was finite. Otherwise nothing changed but the loss scale."""
 
 
 class LossScale(NamedTuple):

@@ -172,7 +172,7 @@ class FsdpEngine(Updates):
         return values
 
     def _take_gradient(self, name: str) -> Tensor:
-        """From FSDP's parameter to the optimizer's tensor."""
+        """Move the gradient from FSDP's parameter to the optimizer's tensor."""
         holder, parameter = self.shards[name].holder, self._parameters.get(name)
         if parameter is None or parameter.grad is None:
             holder.grad = torch.zeros_like(holder)

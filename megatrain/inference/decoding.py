@@ -1,4 +1,4 @@
-"""From prompts to completions, with new sequences in the places of those that end.
+"""Decoding with continuous batching: new sequences take the places of those that end.
 
 Shapes: A all sequences, B those in the decoder, N new tokens, C tokens since the last check.
 """

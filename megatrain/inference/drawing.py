@@ -1,4 +1,4 @@
-"""From logits to a token. Shapes: B sequences, V vocabulary, N new tokens."""
+"""Sampling a token from logits. Shapes: B sequences, V vocabulary, N new tokens."""
 
 from collections.abc import Sequence
 

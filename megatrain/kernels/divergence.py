@@ -21,7 +21,7 @@ class Prediction(NamedTuple):
 
     hidden_NE: Tensor
     head: Head | None
-    """None where the model's own output layer has run, and `hidden_NE` holds its logits."""
+    """The output layer. It is None where the model's own has run, and `hidden_NE` holds its logits."""
 
     @property
     def vocabulary(self) -> int:

@@ -59,7 +59,7 @@ class Verdict:
     problem: str | None = None
     """Why the candidate can't be used, as a phrase that follows its name."""
     error: float | None = None
-    """None if it didn't run."""
+    """The relative error against plain fp32, if the candidate ran."""
 
 
 class Trial:

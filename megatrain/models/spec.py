@@ -29,16 +29,16 @@ class ModelSpec:
     """Gathered, compiled and recomputed one by one. Every forward pass must run all of them, in one order."""
     weights: Weights
     shapes_vary: bool = False
-    """From one micro-batch to the next, so that a graph compiled for the first one's would be wasted."""
+    """Whether micro-batches differ in shape, so that a graph compiled for the first would be wasted."""
     shares_prompts: bool = False
     """Its micro-batches have several answers to one prompt."""
     compiled: bool = False
     forward: Any = None
     """What the task's loss is given in place of the module. None for a plain module."""
     placements: Mapping[str, Placement] = field(default_factory=dict)
-    """Where the model is split: of every parameter, those of other pipeline stages too."""
+    """Each parameter's place in the whole of a split model, those of other pipeline stages included."""
     stages: Any = None
-    """Of a pipeline. `blocks` are then this rank's."""
+    """The pipeline's stages, if there is one. `blocks` are then this rank's."""
     quantized: Collection[str] = ()
     """The frozen parameters that are to be kept in 4 bits."""
     tower_blocks: Collection[nn.Module] = ()

@@ -73,7 +73,7 @@ def muon_matrices(config: OptimConfig, spec: ModelSpec) -> Sides:
 
 
 def _is_linear_map(name: str, shape: tuple[int, ...], owner: nn.Module) -> bool:
-    """Not a table, a depthwise filter, or a grid of gains such as a state-space model's."""
+    """Whether it is a linear map, and not a table, a depthwise filter or a grid of gains."""
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or getattr(owner, "groups", 1) != 1:
         return False
     return is_decayed(name, shape) and (name.endswith(("weight", "proj")) or "expert" in name)

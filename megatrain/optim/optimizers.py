@@ -133,7 +133,7 @@ def optimizer_of(engine: Engine) -> GroupedOptimizer:
 
 
 def check_patterns(config: OptimConfig, engines: Sequence[Engine]) -> None:
-    """Over all of a run's models together, since a pattern may be meant for one of them."""
+    """Refuse a pattern that matches nothing in any of the run's models."""
     trained = dict.fromkeys(name for engine in engines for name in engine.shards)
     matrices = dict.fromkeys(name for engine in engines for name in optimizer_of(engine).matrices)
     require_matches("optim.lr_scales", config.lr_scales, trained, "trained parameter")

@@ -30,7 +30,7 @@ class Turn:
 
     stages: "Stages"
     stage: int | None
-    """None for a dry run, which finds what `blanks` a stage receives."""
+    """The stage that runs. It is None in a dry run, which finds what `blanks` a stage receives."""
     received: deque[Tensor] = field(default_factory=deque)
     outputs: list[Tensor] = field(default_factory=list)
     blanks: list[Tensor] = field(default_factory=list)

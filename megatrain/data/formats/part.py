@@ -32,7 +32,7 @@ class Item(NamedTuple):
     payload: Any
     size: int
     opens: bool = True
-    """False for a piece that goes on from the one before."""
+    """Whether it starts a record, and doesn't go on from the item before."""
     closes: bool = True
     cut: tuple[int, int, int] | None = None
     """The first and the end slice of a piece of a long record, and the record's number of slices."""

@@ -68,7 +68,7 @@ class Team:
         self._failure: UserError | None = None
 
     def next_share(self, lane: int) -> TeamShare | None:
-        """None at the end. A failure to read is raised for each lane when it gets that far."""
+        """The lane's next share, or None at the end. A read's failure is raised once the lane reaches it."""
         while not self._shares[lane]:
             if self._failure is not None:
                 raise self._failure

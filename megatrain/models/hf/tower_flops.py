@@ -26,7 +26,7 @@ class TowerFlops:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "TowerFlops | None":
-        """None unless the encoder is a transformer on patches."""
+        """The encoder's shape, if it is a transformer on patches."""
         vision: Any = getattr(model.config, "vision_config", None)
         layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", None)
         tower, encoder = frozen_towers(model, "frozen"), frozen_towers(model, "projector")
