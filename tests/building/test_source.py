@@ -10,6 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from megatrain.building.build import language_spec, meta_model
+from megatrain.building.carrying import describe
 from megatrain.building.source import ModelSource
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint.export import export_checkpoint
@@ -175,7 +176,7 @@ def test_stop_ids_come_from_either_config_and_follow_their_tokens_to_another_tok
     tiny_model("llama", eos_token_id=[pause, 1]).save_pretrained(tmp_path / "model")
 
     def exported(**settings):
-        files = start_of(tmp_path / "model", **settings).describe(scalar_head=False)[1]
+        files = describe(start_of(tmp_path / "model", **settings), scalar_head=False)[1]
         return json.loads(files["generation_config.json"])["eos_token_id"]
 
     assert exported() == [pause, 1]
