@@ -157,11 +157,11 @@ def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:
     """Collective. A run keeps its first day and its chat rules, so a resume gets the same rows."""
-    earlier, today = ranks.on_rank_zero(lambda: [_earlier_chat(config), datetime.date.today().isoformat()])
+    earlier = ranks.on_rank_zero(lambda: {"date": datetime.date.today().isoformat()} | _earlier_chat(config))
     kept = {
         key: value for key, value in chat_rules_in(earlier).items() if key not in config.chat.model_fields_set
     }
-    kept["date"] = config.chat.date or datetime.date.fromisoformat(earlier.get("date", today))
+    kept["date"] = config.chat.date or datetime.date.fromisoformat(earlier["date"])
     return config.model_copy(update={"chat": config.chat.model_copy(update=kept)})
 
 
