@@ -43,11 +43,12 @@ def open_record_loader(
     encode: Callable[[Record], Encoded[Row]],
     plan: LoaderPlan,
     prepare: Prepare | None = None,
-    identify: Identify = document_content,
+    identify: Identify | None = document_content,
 ) -> Loader[Row]:
     """A row for each record. A record that `encode` leaves out or refuses makes its batch one row shorter.
 
     A loader calls `encode` from one background thread, so two open loaders may call it at the same time.
+    Without `identify`, the files of `data.eval` are left out, but no copies of its records.
     """
     if data.lanes not in (None, 1):
         raise UserError("data.lanes is for pretraining; the other stages read one stream, so remove it")

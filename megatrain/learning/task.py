@@ -140,9 +140,9 @@ class Task(ABC):
         return
 
     def open_data_loader(self, data: DataConfig, plan: LoaderPlan) -> Loader[Any]:
-        return open_record_loader(
-            data, partial(_encoded, self), plan, self.record_preparer(), self.identify_record
-        )
+        # A model of the user's may learn from a small space of samples, where equal records are no leak.
+        identify = None if type(self).identify_record is Task.identify_record else self.identify_record
+        return open_record_loader(data, partial(_encoded, self), plan, self.record_preparer(), identify)
 
     def identify_record(self, record: Record) -> Any:
         """What of a record reaches its row, as JSON values. Records that agree in it are copies."""

@@ -91,6 +91,8 @@ def test_where_any_field_may_reach_the_row_only_a_whole_record_is_a_copy(tmp_pat
         DataConfig(train=train, eval=held, shuffle=False), encode=Encoded, options={"identify": lambda r: r}
     )
     assert rows_of(steps) == captioned[1:]
+    data = DataConfig(train=str(tmp_path), eval=held, shuffle=False)
+    assert rows_of(run(data, encode=Encoded, options={"identify": None})) == captioned
 
 
 @pytest.mark.parametrize(("row_of", "kept"), [(lambda x: {"x": [x]}, 7), (lambda x: {"x": {x}}, 9)])
@@ -98,7 +100,9 @@ def test_under_a_users_encode_records_that_give_the_same_row_are_copies(tmp_path
     """A set is among the objects that no digest reads, so its rows must not all count as equal."""
     train = write(tmp_path / "a.jsonl", jsonl({"x": n, "id": n} for n in range(9)))
     data = DataConfig(train=train, eval=write(tmp_path / "b.jsonl", jsonl([{"x": 0}, {"x": 1, "id": "b"}])))
-    [step] = run(data, batch=9, ranks=2, encode=lambda r: Encoded(row_of(r["x"])))
+    [step] = run(
+        data, batch=9, ranks=2, encode=lambda r: Encoded(row_of(r["x"])), options={"identify": lambda r: r}
+    )
     assert sorted(min(row["x"]) for row in step.rows) == list(range(9 - kept, 9))
     assert step.fates == Counter(trained=kept, copy_of_eval=9 - kept)
 

@@ -53,7 +53,8 @@ _DECOMPRESSORS: dict[str, tuple[bytes, Callable[[], Any]]] = {
 
 def decompressed(compression: str, stored: IO[bytes]) -> Iterator[bytes]:
     """An archive's content. Unlike `gzip.open`, this reads equally far ahead in every version of Python."""
-    frame, pending = None, b""
+    frame: Any = None
+    pending = b""
     while data := pending or stored.read(_FEED):
         pending = b""
         if frame is None and not (data := data.lstrip(b"\0")):  # Zeros may pad a frame.

@@ -62,7 +62,7 @@ class DealtBatches(Generic[Row]):
         encode: Callable[[Record], Encoded[Row]],
         plan: LoaderPlan,
         prepare: Prepare | None,
-        identify: Identify,
+        identify: Identify | None,
     ) -> None:
         self._prepare, self._pool = prepare, ThreadPoolExecutor(data.workers, "megatrain-images")
         self._data, self._encode, self._plan, self._identify = data, encode, plan, identify
@@ -87,7 +87,7 @@ class DealtBatches(Generic[Row]):
         """The digests of `data.eval`'s rows, if only `encode` knows which fields reach a row."""
         for record, folder in evaluation_records(self._data, packed=False):
             with suppress(BadRecord):  # Evaluation reports it.
-                if self._identify(record) is not record:
+                if self._identify is None or self._identify(record) is not record:
                     return
                 row = self._encode(self._prepare(record, folder) if self._prepare else record).row
                 if row is not None and (key := _row_key(row)):

@@ -19,7 +19,7 @@ from megatrain.data.formats.copied import CopiedPart
 from megatrain.data.formats.part import Part
 from megatrain.data.records.accounting import SOURCE
 from megatrain.data.records.documents import DocumentEncoder
-from megatrain.data.records.identity import Identify, content_key
+from megatrain.data.records.identity import Identify, content_key, document_content
 from megatrain.data.records.preparation import Preparer, Separation
 from megatrain.data.records.transform import TransformProcesses
 from megatrain.data.sources.source import Source, name_unread_files, open_sources, require_records
@@ -62,7 +62,7 @@ class Mix:
         lanes: int,
         own: list[int],
         encoder: DocumentEncoder | None,
-        identify: Identify,
+        identify: Identify | None,
     ) -> None:
         self.sources, self._identify = sources, identify
         self.cursors: dict[int, dict[int, Cursor]] = {lane: {} for lane in own}
@@ -95,11 +95,13 @@ class Mix:
             for source in self.sources:
                 older.read_archives_as_then(source)
         else:
-            records = evaluation_records(self._data, packed=self._encoder is not None)
-            keys = {content_key(record, self._identify, folder) for record, folder in records}
-            separation = Separation(self._identify, keys)
+            identify = self._identify or document_content
+            records = evaluation_records(self._data, self._encoder is not None) if self._identify else ()
+            separation = Separation(
+                identify, {content_key(each, identify, folder) for each, folder in records}
+            )
             if self._data.held_out and not (self._plan.position or isinstance(self._data, EvalData)):
-                require_held_out(self._data, self.sources, self._identify)
+                require_held_out(self._data, self.sources, identify)
         for number, file_set in enumerate(self._catalog.file_sets):
             if file_set.source is not None:
                 source = replace(
