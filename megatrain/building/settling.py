@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
-from megatrain.checkpoint.older import architecture_as_begun, began_without_adapter
+from megatrain.checkpoint.older import architecture_as_begun, began_without_adapter, trained_inner_towers
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.loading import flatten
 from megatrain.errors import listed
@@ -57,7 +57,7 @@ def as_begun(start: StartingModel, checkpoint: Checkpoint) -> StartingModel:
         logger.warning("This run began without the adapter in %s, and goes on so.", settings.path)
         start = replace(start, source=start.source.without_adapter())
     if "lora" not in state["model"]:
-        return start
+        return replace(start, trains_inner_towers=trained_inner_towers(checkpoint.shapes))
     trained = set(map(lora.name_in_base, checkpoint.weight_shapes()))
     model = start.construct(scalar_head="score.weight" in trained)
     return replace(

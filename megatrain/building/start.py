@@ -28,7 +28,7 @@ from megatrain.models.hf.architecture import (
     text_backbone,
     without_dropout,
 )
-from megatrain.models.hf.images import frozen_towers
+from megatrain.models.hf.images import frozen_towers, inner_towers
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
 from megatrain.models.quantization import quantizable
@@ -56,6 +56,7 @@ class StartingModel:
     has_grown_further_tables: bool = False
     earlier_adapters: bytes | None = None
     """The `adapter_config.json` that a resumed run began with."""
+    trains_inner_towers: bool = False
     images: ImageProcessor | None = None
     image_refusal: str | None = "this model doesn't take them"
     """Why records with images can't be trained on, if they can't."""
@@ -198,7 +199,8 @@ class StartingModel:
         return [*ends, *(each for each in tables if each.num_embeddings == len(self.tokenizer))]
 
     def frozen_towers(self, model: PreTrainedModel) -> re.Pattern[str] | None:
-        return frozen_towers(model, self.config.images.tower) if sees_images(self.architecture) else None
+        is_whole = sees_images(self.architecture)
+        return frozen_towers(model, self.config.images.tower) if is_whole else inner_towers(model)
 
     def add_adapters(self, model: PreTrainedModel) -> bytes:
         return lora.add_adapters(model, self.config.lora, self.frozen_towers(model), self.earlier_adapters)

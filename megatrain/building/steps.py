@@ -24,6 +24,7 @@ from megatrain.models import lora
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import choose_float8, use_float8
 from megatrain.models.hf.architecture import find_blocks, text_backbone
+from megatrain.models.hf.images import inner_towers
 from megatrain.models.hf.path_check import confirm_path
 from megatrain.models.hf.recurrent_layers import choose_recurrence
 from megatrain.models.language_model import ForwardPath, LanguageModel
@@ -52,6 +53,10 @@ def add_adapters(model: Any, start: StartingModel) -> Any:
 def freeze_towers(model: Any, start: StartingModel) -> Any:
     """Text gives the other towers no gradient, only weight decay, so they train only where images do."""
     if text_backbone(model) is model.base_model:
+        inner = None if start.trains_inner_towers else inner_towers(model)
+        for name, parameter in model.named_parameters():
+            if inner and inner.fullmatch(name):
+                parameter.requires_grad_(False)
         return model
     model.requires_grad_(False)
     trained = [text_backbone(model), *_scalar_head(model), *start.token_tables(model)]

@@ -139,7 +139,9 @@ def _write_parts(
     shard_bytes: int,
 ) -> list[_Part]:
     stored, parts = weights.stored(dtype), []
-    for number, batch in enumerate(in_batches(((key, stored[key]()) for key in keys), shard_bytes)):
+    # Copied, as each of a source's tensors would keep a mapping of its whole file.
+    tensors = ((key, stored[key]().clone()) for key in keys)
+    for number, batch in enumerate(in_batches(tensors, shard_bytes)):
         write_safetensors(folder, f"{writer}-{number}.part", batch)
         parts.append((f"{writer}-{number}.part", {key: tensor.nbytes for key, tensor in batch.items()}))
     return parts

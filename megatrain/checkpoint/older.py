@@ -2,13 +2,14 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import yaml
 
 from megatrain.config.chat import Dropped
+from megatrain.models.hf.images import INNER_TOWER
 from megatrain.monitor.run_folder import CONFIG_HEADER, LOGS, RunFolder, is_record_up_to
 
 if TYPE_CHECKING:
@@ -108,6 +109,11 @@ def architecture_as_begun(architecture: "PreTrainedConfig", state: Mapping[str, 
     if stated := saved.get("quantization_config"):
         architecture.quantization_config = stated
     return architecture
+
+
+def trained_inner_towers(keys: Iterable[str]) -> bool:
+    """Whether the run has optimizer state for encoders inside its decoder, which new runs freeze."""
+    return any(key.startswith("optimizer/") and INNER_TOWER.fullmatch(key) for key in keys)
 
 
 def began_without_adapter(state: Mapping[str, Any], base_fingerprint: str) -> bool:

@@ -132,12 +132,13 @@ class ModelWeights:
 
         @lru_cache(1)
         def convert(route: Route) -> dict[str, Tensor]:
-            if not route.names:
-                return {key: self.originals[key]() for key in route.keys}
             tensors = {
                 name: cast(name, self.read(self._owners[name]), None if name in unrounded else dtype)
                 for name in route.names
             }
+            # A conversion may cast a tensor or cut off its padding, so an unchanged one isn't converted back.
+            if not tensors or (route.converter and dtype is None and self._are_original(route, tensors)):
+                return {key: self.originals[key]() for key in route.keys}
             return route.to_file(self.model, tensors)
 
         def read(route: Route, key: str) -> Tensor:
@@ -146,6 +147,11 @@ class ModelWeights:
             return tensor.mT if shape and list(tensor.shape) != shape == list(tensor.mT.shape) else tensor
 
         return {key: partial(read, route, key) for route in self.routes for key in route.keys}
+
+    def _are_original(self, route: Route, tensors: dict[str, Tensor]) -> bool:
+        return all(key in self.originals for key in route.keys) and all(
+            torch.equal(self._original_layout.read(name), tensor) for name, tensor in tensors.items()
+        )
 
     def change_config(self, **changes: Any) -> None:
         """Parts of the model have configs of their own, which change too if they state such a key."""

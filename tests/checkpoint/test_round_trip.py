@@ -31,7 +31,8 @@ def round_trips(shared, names):
 
 def test_the_main_families_come_out_of_a_run_at_rate_0_as_they_went_in(tmp_path):
     names = [WITH_TOWERS.get(name, name) for name in MAIN_FAMILIES]
-    names.append("deepseek_v4")  # It keeps linear layers in fp32.
+    # These keep linear layers in fp32, have a tower inside the decoder, and cast a tensor as it loads.
+    names += ["deepseek_v4", "git", "inkling2_text"]
     run_on_ranks(1, round_trips, tmp_path, names, timeout_s=1200)
 
 

@@ -15,6 +15,7 @@ from megatrain.models.hf.architecture import base_model, text_backbone
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 _PROJECTOR_IN_THE_ENCODER = "merger"
+INNER_TOWER = re.compile(r".*\.(image|visual|vision|audio)_.*")
 
 
 def frozen_towers(model: PreTrainedModel, trained: str) -> re.Pattern[str] | None:
@@ -32,6 +33,12 @@ def frozen_towers(model: PreTrainedModel, trained: str) -> re.Pattern[str] | Non
         elif trained == "projector" and part is encoder:
             frozen.append(re.escape(paths[part]) + rf"(?!.*{_PROJECTOR_IN_THE_ENCODER})(\..*)?")
     return re.compile("|".join(frozen) or "(?!)")
+
+
+def inner_towers(model: PreTrainedModel) -> re.Pattern[str] | None:
+    """It matches the encoders that a few models, such as GIT, keep inside their decoder."""
+    has_encoders = any(re.match("vision|audio", name) for name in model.config.sub_configs)
+    return INNER_TOWER if has_encoders and text_backbone(model) is base_model(model) else None
 
 
 def tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
