@@ -3,6 +3,7 @@
 A task changes its model between `meta_model` and `language_spec`. A plain PyTorch module joins at `build`.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from megatrain.optim.muon import muon_matrices
 class Built(NamedTuple):
     spec: ModelSpec
     engine: Engine
+    parameters: int
+    """Their number in the whole model, frozen ones included."""
     restores_frozen: bool = False
     """The frozen parameters come from the resumed checkpoint, as the trained ones do."""
 
@@ -45,7 +48,7 @@ def language_spec(
 
 def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built:
     """Collective. The model on its engine. With an `lr_scale` it trains, and without one it is frozen."""
-    trains = lr_scale is not None
+    trains, parameters = lr_scale is not None, sum(map(math.prod, spec.shapes.values()))
     spec = steps.check_trainable(spec, setup) if trains else spec
     matrices = muon_matrices(setup.config.optim, spec) if trains else {}
     spec = steps.check_recurrent_layers(spec, setup)
@@ -60,7 +63,7 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     # A resumed run restores what its checkpoint holds, so the source gives only the rest.
     if trains and setup.resumed and is_frozen_part_stored(spec, engine, setup.resumed):
         fill(engine, spec.weights, names=())  # A plain module lets go of its first values here.
-        return Built(spec, engine, restores_frozen=True)
+        return Built(spec, engine, parameters, restores_frozen=True)
     if setup.has_values:
         fill(engine, spec.weights, engine.frozen_shards if trains and setup.resumed else None)
-    return Built(spec, engine)
+    return Built(spec, engine, parameters)

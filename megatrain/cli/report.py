@@ -11,7 +11,9 @@ def report(arguments: list[str]) -> None:
     parser = Parser("report")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of runs")
     parser.add_argument("--out", default="report.html", help="report.html by default")
-    parser.add_argument("--x", choices=["step", "tokens"], default="step", help="the horizontal axis")
+    parser.add_argument(
+        "--x", choices=["step", "tokens", "flops"], default="step", help="the horizontal axis"
+    )
     options = parser.parse_args(arguments)
     if (out := local_path(options.out)).suffix not in (".html", ".htm"):
         raise UserError(f"--out: {options.out} would be replaced by a page; give a name that ends in .html")

@@ -111,7 +111,7 @@ class Learner(Generic[Own]):
     def __init__(
         self, task: Own, built: Built, setup: Setup, limits: MicroBatchLimits, balancer: Balancer | None
     ) -> None:
-        spec, self.engine, self._restores_frozen = built
+        spec, self.engine, self.parameters, self._restores_frozen = built
         self.task, self.limits, self.balancer = task, limits, balancer
         self.is_plain = spec.forward is None
         """No source holds a plain module's frozen weights, so checkpoints do."""

@@ -36,6 +36,8 @@ class Progress:
     consumed: int = 0
     seconds: float = 0.0
     """Training time, over all launches."""
+    flops: int = 0
+    """The model FLOPs of training on `tokens`; 0 if the task can't count them."""
 
     @property
     def clock(self) -> Clock:

@@ -26,6 +26,7 @@ MOST_POINTS = 2000
 _SPREAD_FOR_LOG_SCALE = 30
 _FIRST = ("loss", "eval_loss", "reward", "eval_reward", "accuracy", "eval_accuracy", "lr", "grad_norm")
 _SPEED = ("tokens_per_s", "mfu", "tflops", "data_wait", "peak_memory_gib")
+_SIZES = ("parameters", "flops")
 _SUMMARY = ("tokens", "loss", "eval_loss", "reward", "eval_reward", "eval_accuracy", "tokens_per_s", "mfu")
 _SECTIONS = ("Learning", "Benchmarks", "More on training", "More on evaluation", "Speed and memory", "Data")
 
@@ -94,7 +95,7 @@ def _expert_loads(path: Path) -> dict[str, Any] | None:
 
 
 def write_report(runs: list[History], out: Path, x: str = "step") -> None:
-    """`x` is `step` or `tokens`."""
+    """`x` is `step`, `tokens` or `flops`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -108,7 +109,7 @@ def write_report(runs: list[History], out: Path, x: str = "step") -> None:
         x=x,
         plotly=get_plotlyjs(),
         most_points=MOST_POINTS,
-        summary=[metric for metric in _SUMMARY if any(metric in run.series for run in runs)],
+        summary=[metric for metric in _SIZES + _SUMMARY if any(metric in run.series for run in runs)],
         sections=_sections(runs, x),
         differences=_differences(runs),
     )
@@ -126,7 +127,7 @@ def _sections(runs: list[History], x: str) -> dict[str, list[dict[str, Any]]]:
         says_something = (
             metric in _FIRST or metric.startswith(BENCHMARK) or any(y.any() for _, y in curves.values())
         )
-        if curves and says_something and metric != x:
+        if curves and says_something and metric not in (x, *_SIZES):
             sections[_section_of(metric)].append(_chart(metric, curves))
     return {title: drawn for title, drawn in sections.items() if drawn}
 
@@ -149,7 +150,8 @@ def _curve(run: History, metric: str, x: str) -> tuple[Floats, Floats]:
         return steps, values
     if x not in run.series:
         raise UserError(f"{run.name} has logged no {x}; draw it against the step")
-    return np.interp(steps, run.series[x].steps, run.series[x].values), values
+    # From the origin, since a run that an earlier version began has no `flops` on its first lines.
+    return np.interp(steps, [0, *run.series[x].steps], [0, *run.series[x].values]), values
 
 
 def _chart(metric: str, curves: dict[int, tuple[Floats, Floats]]) -> dict[str, Any]:

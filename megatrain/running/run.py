@@ -295,7 +295,7 @@ class _Run:
         intake = Intake(learner, self._mesh, state.bad_rows)
         intake.on_meeting = self._watchdog.met
         evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
-        reporter = Reporter(runtime, state, self._folder, self._task)
+        reporter = Reporter(runtime, state, self._folder, learner)
         constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
         constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
         saver = Saver(config, self._store, state, learners, identity, constants, best)

@@ -26,6 +26,7 @@ from megatrain.monitor.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _HASH_RANGE = 2**63
+_TERA = 10**12
 BAD_ROWS = "bad_rows.jsonl"
 
 
@@ -40,6 +41,9 @@ class _Report(NamedTuple):
     rows: int = 0
     tokens: int = 0
     targets: int = 0
+    teraflops: int = 0
+    flops: int = 0
+    """The remainder, since the whole count may not fit in 64 bits."""
     digest: int = 0
     epoch: int = -1
     consumed: int = 0
@@ -58,6 +62,7 @@ class BatchTotals:
     rows: int
     tokens: int
     targets: int
+    flops: int
     batch_hash: str
     epoch: int
     consumed: int
@@ -96,6 +101,7 @@ class StepData:
             rows=old.rows + new.rows,
             tokens=old.tokens + new.tokens,
             targets=old.targets + new.targets,
+            flops=old.flops + new.flops,
             batch_hash=old.batch_hash,
             waited_s=old.waited_s + new.waited_s,
         )
@@ -199,6 +205,7 @@ class Intake:
 
     def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
         sizes = [self._task.measure_row(row) for row in batch.rows]
+        teraflops, flops = divmod(round(self._task.count_row_flops(batch.rows) or 0), _TERA)
         # A sum of digests that include each row's place is the same for any split of the batch.
         digests = (
             hashlib.blake2b(digest, digest_size=8, salt=index.to_bytes(8)).digest()
@@ -210,6 +217,8 @@ class Intake:
             rows=len(sizes),
             tokens=sum(size.tokens for size in sizes),
             targets=sum(size.targets for size in sizes),
+            teraflops=teraflops,
+            flops=flops,
             digest=sum(map(int.from_bytes, digests)) % _HASH_RANGE,
             epoch=-1 if batch.epoch is None else batch.epoch,
             consumed=batch.consumed,
@@ -240,6 +249,7 @@ def _totals(reports: list[_Report], total: _Report, most: _Report) -> BatchTotal
         rows=total.rows,
         tokens=total.tokens,
         targets=total.targets,
+        flops=total.teraflops * _TERA + total.flops,
         batch_hash=f"{total.digest % _HASH_RANGE:016x}",
         epoch=min((report.epoch for report in reports if report.epoch >= 0), default=0),
         consumed=total.consumed,

@@ -149,6 +149,8 @@ def _covered(before: Progress, totals: BatchTotals) -> Clock:
 
 
 def _advanced(before: Progress, totals: BatchTotals, result: StepResult, earlier_s: float) -> Progress:
+    # A checkpoint of an earlier version or of another trainer has no count, so its tokens cost as these do.
+    flops = before.flops or totals.flops * before.tokens // max(1, totals.tokens)
     return Progress(
         step=before.step + 1,
         updates=before.updates + (not result.skipped),
@@ -158,4 +160,5 @@ def _advanced(before: Progress, totals: BatchTotals, result: StepResult, earlier
         batch_offset=before.batch_offset + 1 if totals.epoch == before.epoch else 0,
         consumed=totals.consumed,
         seconds=earlier_s + totals.elapsed_s,
+        flops=flops + totals.flops,
     )

@@ -11,6 +11,7 @@ from typing import Any
 from megatrain.data.batch import Batch
 from megatrain.data.records import accounting
 from megatrain.distributed.mesh import Mesh
+from megatrain.learning.learner import Learner
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import GlobalBatch, StepResult, Task
 from megatrain.monitor.console import ProgressBar
@@ -28,7 +29,7 @@ _SOURCE = "source/"
 
 
 class Reporter:
-    def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, task: Task) -> None:
+    def __init__(self, runtime: Runtime, state: RunState, folder: RunFolder, learner: Learner) -> None:
         settings, mesh, ranks = runtime.config.log, runtime.mesh, runtime.mesh.world
         self._config, self._ranks, self._metrics = runtime.config, ranks, runtime.metrics
         self._state, self._folder, self._data_ranks = state, folder, mesh.data
@@ -37,7 +38,8 @@ class Reporter:
         self._profiler = StepProfiler(settings.profile if ranks.is_first else None, folder.path / "profile")
         self._profiler.before(state.progress.step + 1)
         peak = settings.peak_tflops or peak_tflops(mesh.device, runtime.precision.working)
-        self._throughput = Throughput(task, mesh, peak)
+        self._throughput = Throughput(learner.task, mesh, peak)
+        self._parameters = learner.parameters
         self._started = time.monotonic()
 
     def step(
@@ -45,7 +47,7 @@ class Reporter:
     ) -> dict[str, Any]:
         """Collective. It gives what it logged, if anything."""
         state, progress = self._state, self._state.progress
-        self._throughput.add(batch.rows, totals, result)
+        self._throughput.add(totals, result)
         speed = self._throughput.tokens_per_s
         share = state.length.share(progress.clock)
         self._bar.show(share, f"step {progress.step}, loss {result.loss:.4f}, {speed:,.0f} tokens/s")
@@ -59,6 +61,8 @@ class Reporter:
             "grad_norm": result.grad_norm,
             "lr": lr,
             "tokens": progress.tokens,
+            "parameters": self._parameters,
+            **({"flops": float(progress.flops)} if progress.flops else {}),
             "skipped": result.skipped is not None,
             "batch_hash": totals.batch_hash,
             "epoch": progress.epoch,
@@ -149,16 +153,16 @@ class Throughput:
         self.restart()
 
     def restart(self) -> None:
-        self._start, self._tokens, self._waited_s, self._own_flops = time.monotonic(), 0, 0.0, 0.0
+        self._start, self._tokens, self._waited_s, self._flops = time.monotonic(), 0, 0.0, 0
 
     def leave_out(self, seconds: float) -> None:
         self._start += seconds
 
-    def add(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> None:
+    def add(self, totals: BatchTotals, result: StepResult) -> None:
         self._tokens += totals.tokens + result.generated_tokens
         self._waited_s += totals.waited_s
         if not math.isnan(result.loss):
-            self._own_flops += self._task.count_row_flops(rows) or 0
+            self._flops += totals.flops
 
     @property
     def tokens_per_s(self) -> float:
@@ -167,18 +171,15 @@ class Throughput:
     def metrics(self, rows: Sequence[Any], totals: BatchTotals, result: StepResult) -> dict[str, float]:
         """Collective. The arguments are those of the step that was added last."""
         seconds, mesh = time.monotonic() - self._start, self._mesh
-        own = [round(self._own_flops / 1e3), self._task.count_target_bytes(rows)]
-        own = own if mesh.replica.is_first else [0, 0]
-        kiloflops, text_bytes, memory = zip(
-            *mesh.world.gather_integers([*own, peak_memory_bytes(mesh.device)]), strict=True
-        )
+        own = [self._task.count_target_bytes(rows) * mesh.replica.is_first, peak_memory_bytes(mesh.device)]
+        text_bytes, memory = zip(*mesh.world.gather_integers(own), strict=True)
         metrics = {
             "tokens_per_s": self._tokens / seconds,
             "data_wait": min(1.0, self._waited_s / seconds),
             "peak_memory_gib": max(memory) / 2**30,
         }
         if self._task.count_row_flops([]) is not None:
-            metrics["tflops"] = sum(kiloflops) / 1e9 / seconds / mesh.world.size
+            metrics["tflops"] = self._flops / 1e12 / seconds / mesh.world.size
             metrics |= {"mfu": metrics["tflops"] / self._peak_tflops} if self._peak_tflops else {}
         if any(text_bytes):
             cross_entropy = result.metrics.get("cross_entropy", result.loss)

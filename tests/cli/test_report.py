@@ -96,6 +96,14 @@ def test_curves_are_drawn_against_each_runs_own_tokens(tmp_path):
     assert {"a/run", "b/run", "seed"} <= set(page.texts)
 
 
+def test_lines_from_before_flops_were_logged_are_drawn_at_their_share_of_them(tmp_path):
+    lines = [{"step": 1, "loss": 3.0}, {"step": 4, "loss": 2.0, "flops": 8e20, "parameters": 7 * 10**9}]
+    write_run(tmp_path / "run", lines, {})
+    page = report(tmp_path, tmp_path / "run", "--x", "flops")
+    assert {metric: lines[0]["x"] for metric, lines in page.charts.items()} == {"loss": [2e20, 8e20]}
+    assert {"7B", "8e+20"} <= set(page.texts)
+
+
 def test_a_long_run_is_thinned_to_logged_points_and_keeps_its_spikes_and_ends(tmp_path):
     losses = np.random.default_rng(0).uniform(2, 3, 30_000).round(4)
     losses[[12_345, 12_346]] = 9, 0.5

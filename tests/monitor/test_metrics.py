@@ -9,6 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
 
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets
@@ -72,12 +73,15 @@ def test_every_step_has_one_line_with_the_documented_fields(run):
 
 
 def test_utilisation_counts_every_ranks_real_documents(run):
+    so_far, parameters = 0, AutoModelForCausalLM.from_config(tiny_config("llama")).num_parameters()
     for line, rows in zip(metrics(run[0]), rows_of(run[1])[1], strict=True):
         documents = [
             part for row in rows for part in np.split(row.input_ids, np.flatnonzero(row.position_ids == 0))
         ]
         targets = sum(row.loss_mask.sum() for row in rows)
         flops = training_flops(tiny_config("llama"), [len(each) for each in documents], targets)
+        so_far += flops
+        assert (line["flops"], line["parameters"]) == (so_far, parameters)
         seconds = 160 / line["tokens_per_s"]
         assert line["tflops"] * 1e12 * seconds * 2 == pytest.approx(flops, rel=1e-4)
         assert line["mfu"] == line["tflops"] / PEAK

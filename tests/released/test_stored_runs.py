@@ -62,6 +62,13 @@ def test_a_stopped_run_goes_on_from_its_step_with_the_recorded_batches_and_figur
     assert read_lines(run / "metrics.jsonl")[: len(stored)] == stored
 
 
+def test_a_run_that_was_stopped_before_flops_were_counted_gets_those_of_its_earlier_tokens(gone_on):
+    own, moved = (figures(gone_on("d111625") / "runs" / name) for name in ("muon", "muon" + MOVED))
+    flops, tokens, parameters = (f"{STOP + 1} {key}" for key in ("flops", "tokens", "parameters"))
+    assert (own[flops], own[parameters]) == (moved[flops], moved[parameters])
+    assert 2 < own[flops] / own[tokens] / own[parameters] < 8
+
+
 @pytest.mark.parametrize(("release", "name"), [each for each in RESUMED if each[1] != OTHER_MASKS])
 def test_a_stopped_run_ends_with_the_recorded_weights(gone_on, release, name):
     folder, original = gone_on(release), name.removesuffix(MOVED)
