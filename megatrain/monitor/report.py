@@ -96,6 +96,19 @@ def _expert_loads(path: Path) -> dict[str, Any] | None:
 
 def write_report(runs: list[History], out: Path, x: str = "step") -> None:
     """`x` is `step`, `tokens` or `flops`."""
+    render_page(
+        "report.html.jinja",
+        out,
+        runs=runs,
+        x=x,
+        most_points=MOST_POINTS,
+        summary=[metric for metric in _SIZES + _SUMMARY if any(metric in run.series for run in runs)],
+        sections=_sections(runs, x),
+        differences=_differences(runs),
+    )
+
+
+def render_page(template: str, out: Path, **values: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -104,15 +117,7 @@ def write_report(runs: list[History], out: Path, x: str = "step") -> None:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"short": short, "plain": lambda value: printable(str(value))}
-    page = environment.get_template("report.html.jinja").render(
-        runs=runs,
-        x=x,
-        plotly=get_plotlyjs(),
-        most_points=MOST_POINTS,
-        summary=[metric for metric in _SIZES + _SUMMARY if any(metric in run.series for run in runs)],
-        sections=_sections(runs, x),
-        differences=_differences(runs),
-    )
+    page = environment.get_template(template).render(plotly=get_plotlyjs(), **values)
     try:
         write_page(out, page)
     except OSError as error:
