@@ -51,6 +51,7 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     trains, parameters = lr_scale is not None, sum(map(math.prod, spec.shapes.values()))
     spec = steps.check_trainable(spec, setup) if trains else spec
     matrices = muon_matrices(setup.config.optim, spec) if trains else {}
+    spec, scales = steps.scale(spec, setup, trains, matrices)
     spec = steps.check_recurrent_layers(spec, setup)
     spec = steps.split(spec, setup)
     spec = replace(spec, compiled=steps.compiles(spec, setup))
@@ -58,7 +59,7 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     spec = steps.choose_kernels(spec, setup)
     spec = steps.quantize(spec, setup)
     spec = steps.recompute_and_compile(spec, setup, trains)
-    engine = steps.shard(spec, setup, lr_scale, matrices)
+    engine = steps.shard(spec, setup, lr_scale, matrices, scales)
 
     # A resumed run restores what its checkpoint holds, so the source gives only the rest.
     if trains and setup.resumed and is_frozen_part_stored(spec, engine, setup.resumed):

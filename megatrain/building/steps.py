@@ -3,6 +3,7 @@
 import logging
 import math
 import sysconfig
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from megatrain.config.schema import Config
 from megatrain.data.loaders import stored_bytes
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import create_engine
-from megatrain.errors import UserError
+from megatrain.errors import UserError, listed
 from megatrain.kernels.cpu.build import has_compiler
 from megatrain.models import lora
 from megatrain.models.blocks import tune_block
@@ -27,11 +28,13 @@ from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.hf.images import inner_towers
 from megatrain.models.hf.path_check import confirm_path
 from megatrain.models.hf.recurrent_layers import choose_recurrence
+from megatrain.models.hf.roles import find_roles
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.quantization import quantized_spec
 from megatrain.models.spec import ModelSpec
 from megatrain.monitor.progress import RunLength
 from megatrain.optim.optimizers import build_optimizer, optimizer_of
+from megatrain.optim.scaling import Scale, scales_for
 from megatrain.parallel.splitting import split_model
 
 logger = logging.getLogger(__name__)
@@ -106,6 +109,32 @@ def check_trainable(spec: ModelSpec, setup: Setup) -> ModelSpec:
     if settings.float8 and not spec.blocks:
         raise UserError("model.float8: this model has no list of blocks, whose linear layers it converts")
     return spec
+
+
+def scale(
+    spec: ModelSpec, setup: Setup, trains: bool, matrices: Collection[str]
+) -> tuple[ModelSpec, dict[str, Scale]]:
+    """µP: the model with other initial values, and each parameter's scale. Stored weights are kept."""
+    optim, weights = setup.config.optim, spec.weights
+    # A frozen model is scaled if it is drawn, since a reference must start equal to its policy.
+    is_drawn = isinstance(weights, StartingWeights) and not weights.source.has_weights
+    if not (optim.base_width and setup.has_values and (trains or is_drawn)):
+        return spec, {}
+    if not isinstance(weights, StartingWeights):
+        raise UserError("optim.base_width: µP can't scale a plain PyTorch module or PPO's new value model")
+    model = weights.construct()
+    roles = find_roles(model, setup.mesh.device)
+    trained = [name for name, each in spec.module.named_parameters() if trains and each.requires_grad]
+    if unknown := [name for name in trained if name not in roles]:
+        raise UserError(
+            f"optim.base_width: µP can't tell the role of {listed(unknown)}. It scales the parameters that "
+            "text passes through in the architecture itself, and no adapter, image tower or task's addition"
+        )
+    if not is_drawn and not setup.resumed:
+        logger.info("µP sets the rates alone, which fit weights that were trained with the same base width.")
+    width, depth = model.config.get_text_config().hidden_size, len(find_blocks(text_backbone(model)))
+    scales = scales_for(optim, roles, width, depth, matrices)
+    return replace(spec, weights=replace(weights, scales=scales)), scales
 
 
 def check_recurrent_layers(spec: ModelSpec, setup: Setup) -> ModelSpec:
@@ -186,14 +215,21 @@ def _planned_tokens(config: Config) -> float:
     return min(limit * per_unit[unit] for unit, limit in limits.items())
 
 
-def shard(spec: ModelSpec, setup: Setup, lr_scale: float | None, matrices: Any) -> Engine:
+def shard(
+    spec: ModelSpec, setup: Setup, lr_scale: float | None, matrices: Any, scales: dict[str, Scale]
+) -> Engine:
     """The engine, with memory for this rank's shards. `matrices` are those that Muon updates."""
     if lr_scale is None:
         spec.module.requires_grad_(False).eval()
         return create_engine(spec, setup.engine_settings, None)
     in_one_pass = updates_in_one_pass(spec, setup, spec.compiled)
     optimizer = partial(
-        build_optimizer, setup.config.optim, lr_scale, matrices=matrices, in_one_pass=in_one_pass
+        build_optimizer,
+        setup.config.optim,
+        lr_scale,
+        matrices=matrices,
+        in_one_pass=in_one_pass,
+        scales=scales,
     )
     engine = create_engine(spec, setup.engine_settings, optimizer)
     optimizer_of(engine).attach(engine)

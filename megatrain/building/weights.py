@@ -1,7 +1,7 @@
 """Filling every shard of a model from its source or an initializer, and proving that none was missed."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from megatrain.building.vocabulary import grown_table, table_sizes
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import Config
 from megatrain.distributed.mesh import Mesh
+from megatrain.distributed.seeds import seeded
 from megatrain.distributed.shards import Shard
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import weight_shards
@@ -22,6 +23,7 @@ from megatrain.models.hf.architecture import initial_weights, is_classifier
 from megatrain.models.hf.file_layout import owner_names
 from megatrain.models.quantization import as_quantized, quantizable
 from megatrain.models.spec import ModelSpec, Weights, persistent_buffers, set_storage
+from megatrain.optim.scaling import Scale
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class StartingWeights:
     device: torch.device
     key: str
     """The setting that names the source, for errors."""
+    scales: Mapping[str, Scale] = field(default_factory=dict)
+    """µP's changes to what the initializer draws."""
 
     @classmethod
     def of(
@@ -82,6 +86,9 @@ class StartingWeights:
             model = self.construct()
             self._require_initializer(model, [each for each in waiting if waiting[each] in self.parameters])
             for plain, tensor in initial_weights(model, waiting, seed, self.device):
+                if plain in self.scales:
+                    with seeded(self.device, seed, "scaled", plain):
+                        self.scales[plain].initialize(tensor)
                 yield waiting[plain], tensor
 
     def fill(self, shards: Mapping[str, Shard]) -> list[str]:

@@ -218,6 +218,10 @@ class OptimConfig(Section):
     """The peak learning rate."""
     lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """Factors of the rate by pattern of parameter names, such as `{"*embed*": 0.1}`."""
+    base_width: PositiveInt | None = None
+    """Turns on µP: `lr` and `weight_decay` then mean at any hidden size what they mean at this one."""
+    base_depth: PositiveInt | None = None
+    """With `base_width`, they also mean at any number of blocks what they mean at this one."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """Decay rates of Adam's two moments."""
     eps: PositiveFloat = 1e-8
@@ -246,6 +250,14 @@ class OptimConfig(Section):
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
         check_options(self.name, self.options)
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_scaled(self) -> Self:
+        if self.base_depth and not self.base_width:
+            raise ValueError("base_depth is part of µP; set base_width too")
+        if self.base_width and self.name not in DECOUPLED_DECAY:
+            raise ValueError(f"base_width has rules for adamw and muon, and none for {self.name}")
         return self
 
     @model_validator(mode="after")

@@ -7,8 +7,8 @@ kind runs uncompiled. So the check compiles nothing that training wouldn't, and 
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatrain.building.setup import Setup
 from megatrain.engines.engine import Engine
+from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError, listed
 
 _SAMPLE = 4096
@@ -39,8 +40,9 @@ def check_compiled_blocks(
     is_exact = setup.precision.working == torch.float32 and not (on_gpu and config.tf32)
     names = {module: name for name, module in engine.module.named_modules()}
     checked = {names[block]: block for block in _one_of_each_kind(blocks)}
-    compiled, _ = _observe(engine, checked, prepare, "default")
-    plain, draws = _observe(engine, checked, prepare, "force_eager")
+    with _without_zeros(engine, checked) if config.optim.base_width else nullcontext():
+        compiled, _ = _observe(engine, checked, prepare, "default")
+        plain, draws = _observe(engine, checked, prepare, "force_eager")
     # Compiled code draws other dropout masks, and its rounding may send a token to another expert.
     is_noisy = draws or config.model.float8 or (not is_exact and any("expert" in name for name in plain))
     wrong = _differing(compiled, plain, None if is_noisy else _TOLERANCES["fp32" if is_exact else "16 bits"])
@@ -59,6 +61,24 @@ def _one_of_each_kind(blocks: Sequence[nn.Module]) -> list[nn.Module]:
         windows = [getattr(module, "sliding_window", None) for module in block.modules()]
         kinds[repr([block, windows])].append(block)
     return [alike[(len(alike) - 1) // 2] for alike in kinds.values()]
+
+
+@contextmanager
+def _without_zeros(engine: Engine, blocks: Iterable[str]) -> Iterator[None]:
+    """µP starts each branch's end at zero, which would hide the gradient of everything before it."""
+    generator, prefixes, saved = torch.Generator().manual_seed(0), tuple(f"{name}." for name in blocks), []
+    for name, shard in weight_shards(engine).items():
+        for values in (box.values for box in shard.boxes if name.startswith(prefixes)):
+            # Some norms store their gain less 1.
+            if name in engine.shards and any((values == zero).all() for zero in (0, -1)):
+                saved.append((values, values.clone()))
+                size = max(shard.shape) ** -0.5 if len(shard.shape) > 1 else 0.5
+                values.add_(torch.randn(values.shape, generator=generator).to(values), alpha=size)
+    engine.refresh()
+    yield
+    for values, before in saved:
+        values.copy_(before)
+    engine.refresh()
 
 
 def _differing(compiled: Samples, plain: Samples, tolerance: float | None) -> list[str]:

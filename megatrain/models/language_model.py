@@ -60,6 +60,12 @@ def own_attention(model: PreTrainedModel) -> str:
     return "sdpa" if model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None) else "eager"
 
 
+def logit_scale(config: Any) -> float:
+    """The factor that a model applies to its output layer's product."""
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return scale * getattr(config, "lm_head_multiplier", 1.0)
+
+
 @dataclass(frozen=True)
 class AtTargets:
     """The model's output at the targets that this rank computes: all of them, unless the model is split."""
@@ -222,11 +228,7 @@ class LanguageModel:
     def _head(self, hidden_NE: Tensor, temperature: float = 1.0) -> tuple[Tensor, Head]:
         """The output layer as one matrix product, and its input."""
         layer, config = self.model.get_output_embeddings(), self._config
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (
-            getattr(config, "logits_scaling", None) or 1.0
-        )
-        scale *= getattr(config, "lm_head_multiplier", 1.0)
-        softcap = getattr(config, "final_logit_softcapping", None)
+        scale, softcap = logit_scale(config), getattr(config, "final_logit_softcapping", None)
         hidden_NE, weight_VE = as_one_product(layer, hidden_NE.to(layer.weight.dtype))
         return hidden_NE, Head(
             weight_VE, layer.bias, scale, softcap, temperature, self.compiled, matmul=self.matmul

@@ -13,6 +13,7 @@ from megatrain.engines.engine import Engine, Optimizer
 from megatrain.kernels import adamw
 from megatrain.optim.muon import MuonRule, Sides
 from megatrain.optim.parameter_groups import is_decayed, rate_factor, require_matches
+from megatrain.optim.scaling import Scale
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class ElementwiseRule:
     def update(self, group: dict[str, Any], state: MutableMapping[Tensor, Any], divisor: float) -> None:
         device = group["params"][0].device
         self._optimizer.grad_scale = None if divisor == 1 else torch.full((), divisor, device=device)
-        settings = {key: group[key] for key in ("params", "lr", "weight_decay")}
+        settings = {key: group[key] for key in ("params", "lr", "eps", "weight_decay")}
         self._optimizer.param_groups, self._optimizer.state = [self._optimizer.defaults | settings], state
         self._optimizer.step()
 
@@ -91,11 +92,11 @@ class GroupedOptimizer(Optimizer):
                 torch._foreach_copy_([copies[holder] for holder in copied], copied)
 
     def _update_in_one_pass(self, group: dict[str, Any], divisor: float, copies: list[Tensor]) -> None:
-        holders, config = group["params"], self._config
+        holders, betas = group["params"], self._config.betas
         for holder in holders:
             self.state[holder] = self.state[holder] or self._elementwise.blank_state(holder)
         means, squares, steps = ([self.state[holder][key] for holder in holders] for key in _ADAM_STATE)
-        settings = adamw.Settings(group["lr"], *config.betas, config.eps, group["weight_decay"], divisor)
+        settings = adamw.Settings(group["lr"], *betas, group["eps"], group["weight_decay"], divisor)
         adamw.in_one_pass(
             holders, [holder.grad for holder in holders], means, squares, steps, copies, settings
         )
@@ -108,16 +109,20 @@ def build_optimizer(
     shapes: Mapping[str, tuple[int, ...]],
     matrices: Sides | None = None,
     in_one_pass: bool = False,
+    scales: Mapping[str, Scale] | None = None,
 ) -> GroupedOptimizer:
     """`tensors` may be flat shards, so their parameters' true shapes decide the groups."""
-    members: dict[tuple[bool, float, float], list[Tensor]] = {}
+    members: dict[tuple[bool, float, float, float], list[Tensor]] = {}
     matrices = matrices or {}
     for name, tensor in tensors.items():
-        decay = config.weight_decay if is_decayed(name, shapes[name]) else 0.0
-        members.setdefault((name in matrices, decay, rate_factor(config, name)), []).append(tensor)
+        scale = scales[name] if scales else Scale()
+        # An update shrinks a weight by rate times decay, which µP leaves the same for all.
+        decay = config.weight_decay / scale.rate if is_decayed(name, shapes[name]) else 0.0
+        rate = lr_scale * rate_factor(config, name) * scale.rate
+        members.setdefault((name in matrices, decay, rate, config.eps * scale.eps), []).append(tensor)
     groups = [
-        {"params": params, "orthogonalized": is_matrix, "weight_decay": decay, "lr_scale": lr_scale * factor}
-        for (is_matrix, decay, factor), params in members.items()
+        {"params": params, "orthogonalized": is_matrix, "weight_decay": decay, "lr_scale": rate, "eps": eps}
+        for (is_matrix, decay, rate, eps), params in members.items()
     ]
     return GroupedOptimizer(groups, config, matrices, in_one_pass)
 

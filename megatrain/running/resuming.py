@@ -127,6 +127,7 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) 
             f"{in_lines(changed.values())}\n"
             "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
         )
+    _require_same_base(checkpoint, config)
     lines = in_lines(rotary.values())
     if rotary and not _asks_for_rotary_change(saved["config"], config):
         raise UserError(
@@ -138,6 +139,16 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) 
     if settings := differences(saved["config"], config.model_dump(mode="json")):
         logger.info(
             "Settings changed since the checkpoint:%s", "".join(f"\n  {line}" for line in settings.values())
+        )
+
+
+def _require_same_base(checkpoint: Checkpoint, config: Config) -> None:
+    """µP's rates fit only the initial values that were drawn for the same base."""
+    changed = differences(checkpoint.state["config"], config.model_dump(mode="json"))
+    if lines := [changed[key] for key in ("optim.base_width", "optim.base_depth") if key in changed]:
+        raise UserError(
+            f"can't resume from {checkpoint.path}, made with other µP settings:{in_lines(lines)}\n"
+            "Restore these, or start a new run in another output_dir (model.path may name this checkpoint)."
         )
 
 
