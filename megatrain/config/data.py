@@ -51,7 +51,7 @@ class SourceConfig(Section):
     name: str | None = None
     """The source's name in logs; the end of its path by default."""
     weight: NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat] | None = None
-    """Its relative share of tokens (of rows, outside pretraining), or `{first step: weight}`."""
+    """Its relative share of tokens (of rows, outside pretraining), or `{start: weight}`, as `{80%: 2}`."""
     repeat: PositiveInt = 1
     """Passes over this source in one epoch."""
     fields: dict[str, str] | None = None

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatrain.config.ds_config import load_ds_config, reconcile
 from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_settings
+from megatrain.config.mix_schedule import with_weights_by_step
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import Config
 from megatrain.config.stages import CUSTOM, Stage, stage_named
@@ -37,7 +39,8 @@ def resolve_config(
 ) -> Config:
     stage, given = stage_named(stage) if isinstance(stage, str) else stage, flatten(explicit)
     defaults = _defaults(stage, given) | (_demo_defaults(stage, given) if is_demo else {})
-    config = _layered(defaults, explicit, ranks)
+    resolve = partial(_layered, defaults, ranks=ranks)
+    config = resolve(with_weights_by_step(explicit, resolve, packs=stage.name == "pretrain"))
     _check(stage, config)
     return config
 

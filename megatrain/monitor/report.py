@@ -24,7 +24,10 @@ Floats = NDArray[np.floating]
 
 MOST_POINTS = 2000
 _SPREAD_FOR_LOG_SCALE = 30
-_FIRST = ("loss", "eval_loss", "reward", "eval_reward", "accuracy", "eval_accuracy", "lr", "grad_norm")
+_FIRST = (
+    *("loss", "eval_loss", "eval_loss_averaged", "reward", "eval_reward", "accuracy", "eval_accuracy"),
+    *("lr", "grad_norm"),
+)
 _SPEED = ("tokens_per_s", "mfu", "tflops", "data_wait", "peak_memory_gib")
 _SIZES = ("parameters", "flops")
 _SUMMARY = ("tokens", "loss", "eval_loss", "reward", "eval_reward", "eval_accuracy", "tokens_per_s", "mfu")
@@ -144,7 +147,7 @@ def _section_of(metric: str) -> str:
         return "Benchmarks"
     if metric in _SPEED:
         return "Speed and memory"
-    if metric.partition("/")[0] in ("data", "share", "epoch", "tokens", "eval_tokens"):
+    if metric.partition("/")[0] in ("data", "share", "recent_share", "epoch", "tokens", "eval_tokens"):
         return "Data"
     return "More on evaluation" if metric.startswith("eval_") else "More on training"
 

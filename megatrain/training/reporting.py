@@ -40,6 +40,7 @@ class Reporter:
         peak = settings.peak_tflops or peak_tflops(mesh.device, runtime.precision.working)
         self._throughput = Throughput(learner.task, mesh, peak)
         self._parameters = learner.parameters
+        self._logged_counts = state.gather_counts()
         self._started = time.monotonic()
 
     def step(
@@ -85,15 +86,20 @@ class Reporter:
         return values
 
     def _data_metrics(self, batch: Batch[Any]) -> dict[str, float]:
-        counts = self._state.gather_counts()
+        counts, before = self._state.gather_counts(), self._logged_counts
+        self._logged_counts = counts
         by_source = {
             key.removeprefix(_SOURCE): count for key, count in counts.items() if key.startswith(_SOURCE)
         }
+        recent = {name: count - before.get(_SOURCE + name, 0) for name, count in by_source.items()}
         metrics: dict[str, float] = {
             f"data/{key}": n for key, n in counts.items() if not key.startswith((_SOURCE, accounting.PREFIX))
         }
         if by_source:
             metrics |= {f"share/{name}": count / sum(by_source.values()) for name, count in by_source.items()}
+            metrics |= {
+                f"recent_share/{name}": n / max(1, sum(recent.values())) for name, n in recent.items()
+            }
             behind = {f"epoch/{name}": -epoch for name, epoch in batch.source_epochs.items()}
             metrics |= {key: -n for key, n in self._data_ranks.reduce_counts(behind, "max").items()}
         if self._state.bad_rows.origins:
