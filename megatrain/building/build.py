@@ -14,6 +14,7 @@ from megatrain.building.attention import choose_attention
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
 from megatrain.building.weights import fill, is_frozen_part_stored
+from megatrain.checkpoint.older import began_with_fused_matrices_whole
 from megatrain.engines.engine import Engine
 from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
@@ -50,7 +51,8 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     """Collective. The model on its engine. With an `lr_scale` it trains, and without one it is frozen."""
     trains, parameters = lr_scale is not None, sum(map(math.prod, spec.shapes.values()))
     spec = steps.check_trainable(spec, setup) if trains else spec
-    matrices = muon_matrices(setup.config.optim, spec) if trains else {}
+    in_parts = not (setup.resumed and began_with_fused_matrices_whole(setup.resumed.state))
+    matrices = muon_matrices(setup.config.optim, spec, in_parts) if trains else {}
     spec, scales = steps.scale(spec, setup, trains, matrices)
     spec = steps.check_recurrent_layers(spec, setup)
     spec = steps.split(spec, setup)

@@ -126,6 +126,12 @@ def began_without_balancing(state: Mapping[str, Any]) -> bool:
     return "config" in state and "moe" not in state
 
 
+def began_with_fused_matrices_whole(state: Mapping[str, Any]) -> bool:
+    """An older run's Muon orthogonalized a fused projection as one matrix."""
+    optimizers = [saved for key, saved in state.items() if key.endswith("optimizer") and saved]
+    return any(o["name"] == "muon" for o in optimizers) and not any("in_parts" in o for o in optimizers)
+
+
 def generators_in(state: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 lists each rank's random generators in the state that all ranks share."""
     return {str(rank): each for rank, each in enumerate(state.get("random", []))}

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, MutableMapping
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +14,27 @@ from megatrain.distributed.shards import LocalShard
 from megatrain.engines.precision import has_bf16
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec
+from megatrain.optim.fused_projections import Parts, fused_parts
 from megatrain.optim.parameter_groups import is_decayed, matches
 from megatrain.optim.whole_matrices import WholeMatrices
 
-Sides = dict[str, tuple[int, int]]
-"""The rows and columns of the matrix, or of each in the stack of matrices, that a parameter is."""
+
+class Matrix(NamedTuple):
+    """The matrix that a parameter is, or each in its stack of matrices."""
+
+    rows: int
+    columns: int
+    parts: Parts | None = None
+    """The projections that are fused in it, each of which is orthogonalized by itself."""
+
+    @property
+    def longest_side(self) -> int:
+        if self.parts is None:
+            return max(self.rows, self.columns)
+        return max(self.rows if self.parts.axis else self.columns, *self.parts.sizes)
+
+
+Sides = dict[str, Matrix]
 
 # The quintic of torch.optim.Muon, which takes singular values to about 1 in five steps.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -48,7 +63,7 @@ def orthogonalize(matrix: Tensor, steps: int) -> Tensor:
     return (wide.T if is_tall else wide).to(matrix.dtype)
 
 
-def muon_matrices(config: OptimConfig, spec: ModelSpec) -> Sides:
+def muon_matrices(config: OptimConfig, spec: ModelSpec, in_parts: bool = True) -> Sides:
     """The parameters that Muon updates. Call it before an engine shards them."""
     if config.name != "muon":
         return {}
@@ -63,7 +78,8 @@ def muon_matrices(config: OptimConfig, spec: ModelSpec) -> Sides:
         rows, columns = (shape[0], math.prod(shape[1:])) if is_kernel else shape[-2:]
         is_hidden = owner in in_blocks and _is_linear_map(name, shape, owner)
         if min(rows, columns) > 1 and (any(matches(name, p) for p in patterns) if patterns else is_hidden):
-            sides[name] = rows, columns
+            parts = fused_parts(spec.module, name) if in_parts and not is_kernel else None
+            sides[name] = Matrix(rows, columns, parts)
     if not sides and not patterns:
         raise UserError(
             "optim.name: muon updates the trained matrices in a model's blocks, and this model has none; "
@@ -83,8 +99,7 @@ class MuonRule:
     def __init__(self, config: OptimConfig, sides: Sides) -> None:
         options: dict[str, Any] = OPTIONS["muon"] | config.options
         self._momentum, self._nesterov = options["momentum"], options["nesterov"]
-        self._orthogonalize = partial(orthogonalize, steps=options["ns_steps"])
-        self._sides = sides
+        self._steps, self._sides = options["ns_steps"], sides
         self._plans: dict[tuple[int, ...], tuple[dict[str, LocalShard], WholeMatrices]] = {}
 
     def attach(self, shards: Mapping[str, LocalShard], mesh: Mesh) -> None:
@@ -103,9 +118,18 @@ class MuonRule:
             self._orthogonalize, {name: shards[name].boxed(directions[name]) for name in shards}
         )
         for name, shard in shards.items():
-            scale = _UPDATE_RMS * math.sqrt(max(self._sides[name]))
+            scale = _UPDATE_RMS * math.sqrt(self._sides[name].longest_side)
             weights = shard.within(shard.holder).mul_(1 - group["lr"] * group["weight_decay"])
             weights.add_(directions[name], alpha=-group["lr"] * scale)
+
+    def _orthogonalize(self, name: str, whole: Tensor) -> Tensor:
+        matrix = self._sides[name]
+
+        def of_part(part: Tensor) -> Tensor:
+            # `update` scales all parts as the largest needs it.
+            return orthogonalize(part, self._steps) * math.sqrt(max(part.shape) / matrix.longest_side)
+
+        return matrix.parts.map(of_part, whole) if matrix.parts else orthogonalize(whole, self._steps)
 
     def _direction(self, shard: LocalShard, state: dict[str, Tensor]) -> Tensor:
         assert shard.holder.grad is not None
@@ -119,7 +143,7 @@ class MuonRule:
         if key not in self._plans:
             wanted = set(key)
             shards = {name: shard for name, shard in self._shards.items() if id(shard.holder) in wanted}
-            sides = {name: self._sides[name] for name in shards}
+            sides = {name: self._sides[name][:2] for name in shards}
             layouts = {name: shard.layout for name, shard in shards.items()}
             self._plans[key] = shards, WholeMatrices(layouts, sides, self._mesh.world, self._mesh.device)
         return self._plans[key]

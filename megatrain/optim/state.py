@@ -32,7 +32,9 @@ def describe_optimizer(engine: Engine, config: OptimConfig) -> dict[str, Any]:
     scalars = {key: float(found[key]) for key in SCALAR_STATE if key in found}
     scalars |= {"step": int(scalars["step"])} if "step" in scalars else {}
     variant = _variant(config)
-    return {"name": config.name, "scalars": scalars} | ({"variant": variant} if variant else {})
+    described = {"name": config.name, "scalars": scalars} | ({"variant": variant} if variant else {})
+    has_parts = any(matrix.parts for matrix in optimizer_of(engine).matrices.values())
+    return described | ({"in_parts": True} if has_parts else {})
 
 
 def load_optimizer(engine: Engine, config: OptimConfig, checkpoint: Checkpoint, section: str) -> None:

@@ -71,8 +71,11 @@ class WholeMatrices:
         matrices = [each for name in sides for each in _matrices(name, layouts[name].shape, sides[name])]
         self._rounds = [self._plan(by_rank) for by_rank in _assign(matrices, ranks.size)]
 
-    def transform(self, function: Callable[[Tensor], Tensor], values: Mapping[str, Shard]) -> None:
-        """Collective. Replace this rank's bf16 boxes of each parameter by those of `function`'s results."""
+    def transform(self, function: Callable[[str, Tensor], Tensor], values: Mapping[str, Shard]) -> None:
+        """Collective. Replace this rank's bf16 boxes of each parameter by those of `function`'s results.
+
+        The function is given the parameter's name and one of its matrices.
+        """
         nothing = torch.empty(0, dtype=torch.bfloat16, device=self._device)
 
         def of_shards(route: Route) -> list[list[Tensor]]:
@@ -85,7 +88,7 @@ class WholeMatrices:
             wholes = {matrix: nothing.new_empty(matrix.shape) for matrix in plan.mine}
             _exchange(of_shards(plan.shards_out), of_wholes(plan.shards_in, wholes), nothing, self._ranks)
             for matrix, whole in wholes.items():
-                wholes[matrix] = function(whole.flatten(1)).reshape(matrix.shape)
+                wholes[matrix] = function(matrix.name, whole.flatten(1)).reshape(matrix.shape)
             _exchange(of_wholes(plan.results_out, wholes), of_shards(plan.results_in), nothing, self._ranks)
 
     def _plan(self, by_rank: list[list[_Matrix]]) -> _Round:

@@ -87,7 +87,7 @@ class GatherUnit:
 
 class OptimizerCost(NamedTuple):
     states: float = 0
-    """The optimizer's state, as a multiple of the master weights."""
+    """The optimizer's state and any moving average, as a multiple of the master weights."""
     muon_share: float = 0
     """Muon's share of the trained parameters."""
     largest_matrix: int = 0
@@ -99,7 +99,9 @@ class OptimizerCost(NamedTuple):
         sides = muon_matrices(config, spec)
         share = sum(sizes[name] for name in sides) / sum(sizes.values())
         states = sum(state.ndim for state in ElementwiseRule(config).blank_state(torch.zeros(2)).values())
-        return cls(share + (1 - share) * states, share, max(map(math.prod, sides.values()), default=0))
+        return cls(
+            share + (1 - share) * states, share, max((m.rows * m.columns for m in sides.values()), default=0)
+        )
 
 
 class PlannedModel:
