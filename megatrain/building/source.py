@@ -314,7 +314,7 @@ class ModelSource:
         # A host that a resume adds lacks the copy that the others have.
         keeps, exports, copies = ranks.reduce_integers([is_kept, is_lacking and is_merged, is_lacking], "max")
         if exports:
-            export_together(self._weights_to_keep, folder, ranks, is_lacking)
+            export_together(self.whole_with_files, folder, ranks, is_lacking)
         elif copies:
             writes = ranks_sharing(folder.parent, ranks)[0] == ranks.rank
             with ranks.patiently():
@@ -331,7 +331,8 @@ class ModelSource:
             for name, data in self.other_files().items():
                 Folder.at(aside).write(name, [data])
 
-    def _weights_to_keep(self) -> ModelWeights:
+    def whole_with_files(self) -> ModelWeights:
+        """The model with any adapter merged, and with all its other files."""
         weights = self._whole_model()
         if self.checkpoint is None:
             weights.files = self.other_files() | weights.files

@@ -1,10 +1,10 @@
-"""The mean of several checkpoints' weights."""
+"""The weighted mean of several checkpoints or Hugging Face models."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
@@ -21,35 +21,59 @@ from megatrain.models.hf.architecture import is_incidental_key
 _MAY_DIFFER = ("max_position_embeddings", "initializer_range")
 
 
+class ModelFolder(NamedTuple):
+    """A Hugging Face folder among the inputs."""
+
+    path: str
+    weights: ModelWeights
+
+
 def average_checkpoints(
-    checkpoints: Sequence[Checkpoint], out: Path, trust_remote_code: bool = False, allow_pickle: bool = False
+    inputs: Sequence[Checkpoint | ModelFolder],
+    out: Path,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    weights: Sequence[float] | None = None,
 ) -> None:
-    """Write a checkpoint of the mean weights. All that has no mean comes from the one of the highest step."""
-    ordered = sorted(checkpoints, key=_step_of)
+    """Write a checkpoint of the weighted mean. What has no mean comes from the input of the highest step."""
+    pairs = sorted(
+        zip(inputs, weights or [1.0] * len(inputs), strict=True), key=lambda pair: _step_of(pair[0])
+    )
+    ordered, shares = [each for each, _ in pairs], [share for _, share in pairs]
     newest = ordered[-1]
     # Adapters are merged first: the mean of their factors doesn't give the mean of their products.
-    models = [ModelWeights.of(checkpoint, trust_remote_code, allow_pickle) for checkpoint in ordered]
-    for checkpoint, model in zip(ordered[:-1], models, strict=False):
-        if unlike := _differences(model, checkpoint.path, models[-1], newest.path):
-            raise UserError(f"{checkpoint.path} and {newest.path} are too unlike to be averaged:{unlike}")
-        if _base_of(checkpoint) != _base_of(newest):
-            raise UserError(f"{checkpoint.path} and {newest.path} aren't adapters of the same base model")
-    state = _place_in_the_run(newest) | {"averaged": [each.path for each in ordered]}
-    entries = {key: value for key, value in newest.entries("").items() if not key.startswith("random/")}
-    write_checkpoint(out, _means(models), state, models[-1].files | table_file(models[-1].table), entries)
+    models = [
+        each.weights
+        if isinstance(each, ModelFolder)
+        else ModelWeights.of(each, trust_remote_code, allow_pickle)
+        for each in ordered
+    ]
+    for each, model in zip(ordered[:-1], models, strict=False):
+        if unlike := _differences(model, each.path, models[-1], newest.path):
+            raise UserError(f"{each.path} and {newest.path} are too unlike to be averaged:{unlike}")
+        if (
+            isinstance(each, Checkpoint)
+            and isinstance(newest, Checkpoint)
+            and _base_of(each) != _base_of(newest)
+        ):
+            raise UserError(f"{each.path} and {newest.path} aren't adapters of the same base model")
+    saved, entries = (newest.state, newest.entries("")) if isinstance(newest, Checkpoint) else ({}, {})
+    state = _place_in_the_run(saved) | {"averaged": [each.path for each in ordered], "shares": shares}
+    entries = {key: value for key, value in entries.items() if not key.startswith("random/")}
+    files = models[-1].files | table_file(models[-1].table)
+    write_checkpoint(out, _means(models, shares), state, files, entries)
 
 
-def _place_in_the_run(checkpoint: Checkpoint) -> dict[str, Any]:
+def _place_in_the_run(saved: dict[str, Any]) -> dict[str, Any]:
     """The counters, the schedule and the place in the data, from which a run goes on."""
-    saved = checkpoint.state
     kept = {key: saved[key] for key in ("progress", "schedule", "guard", "data", "moe") if key in saved}
     # A chat template may print the run's date, and the rows must stay the same.
     date = (saved.get("config") or saved).get("chat", {}).get("date")
     return {"progress": {"step": 0}, "chat": {"date": date}} | kept
 
 
-def _step_of(checkpoint: Checkpoint) -> int:
-    return checkpoint.state.get("progress", {}).get("step", 0)
+def _step_of(each: Checkpoint | ModelFolder) -> int:
+    return each.state.get("progress", {}).get("step", 0) if isinstance(each, Checkpoint) else -1
 
 
 def _base_of(checkpoint: Checkpoint) -> str | None:
@@ -76,21 +100,22 @@ def _vocabulary_of(weights: ModelWeights) -> dict[str, int]:
     return Tokenizer.from_buffer(text).get_vocab() if text else {}
 
 
-def _means(models: list[ModelWeights]) -> Iterator[tuple[str, torch.Tensor]]:
-    newest = models[-1]
+def _means(models: list[ModelWeights], shares: list[float]) -> Iterator[tuple[str, torch.Tensor]]:
+    newest, pairs = models[-1], list(zip(models, shares, strict=True))
     for name in newest.shapes:
-        yield f"model/{name}", _mean([partial(model.read, name) for model in models])
+        yield f"model/{name}", _mean([(partial(model.read, name), share) for model, share in pairs])
     for key in (route.keys[0] for route in newest.routes if not route.names):
-        yield SOURCE_PREFIX + key, _mean([each.originals[key] for each in models if key in each.originals])
+        terms = [(model.originals[key], share) for model, share in pairs if key in model.originals]
+        yield SOURCE_PREFIX + key, _mean(terms)
 
 
-def _mean(reads: list[Callable[[], torch.Tensor]]) -> torch.Tensor:
-    """The mean is in fp32, but a tensor that is the same in all checkpoints keeps its type."""
-    newest = reads[-1]()
+def _mean(terms: list[tuple[Callable[[], torch.Tensor], float]]) -> torch.Tensor:
+    """The mean is in fp32, but a tensor that is the same in all inputs keeps its type."""
+    newest = terms[-1][0]()
     if not newest.is_floating_point():
         return newest
-    total = newest.to(torch.float64, copy=True)
-    for read in reads[:-1]:
-        total += read()
-    mean = total.div_(len(reads))
-    return newest if torch.equal(mean, newest.double()) else mean.float()
+    total, is_same = newest.double() * terms[-1][1], True
+    for read, share in terms[:-1]:
+        total.add_(other := read(), alpha=share)
+        is_same = is_same and torch.equal(other.double(), newest.double())
+    return newest if is_same else total.div_(sum(share for _, share in terms)).float()

@@ -24,7 +24,7 @@ _SECTIONS = ("train", "optim", "lora", "dpo", "rl", "distill", "model.quantize",
 _ALWAYS = ("train.batch_size", "data.seq_len", "optim.name", "optim.lr", "optim.schedule", "seed")
 # The settings that take one of our own words. Any other text is the user's, and may be a path or a secret.
 _WORDS = (
-    *("optim.name", "optim.schedule", "optim.warmup", "optim.decay"),
+    *("optim.name", "optim.schedule", "optim.warmup", "optim.decay", "optim.average"),
     *("dpo.loss", "rl.algorithm", "rl.average", "distill.divergence", "model.quantize", "images.tower"),
 )
 _SCORES = ("eval_", "benchmark/")
@@ -99,6 +99,8 @@ def _scores(checkpoint: Checkpoint) -> dict[str, float]:
             scores |= {
                 key: each for key, each in record.items() if key.startswith(_SCORES) and is_number(each)
             }
+    if checkpoint.state.get("weights") == "averaged":
+        scores = {key: each for key, each in scores.items() if key.endswith("_averaged")}
     # A set's name may be a file's.
     return {key: each for key, each in scores.items() if "/" not in key or key.startswith("benchmark/")}
 

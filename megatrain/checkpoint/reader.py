@@ -1,6 +1,7 @@
 """Reading a checkpoint: any region of any tensor, whoever wrote it."""
 
 import atexit
+import copy
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,7 @@ from megatrain.io.owned import RECORD, sha256_of
 from megatrain.io.storage import Folder, storage_errors
 
 PARALLEL_READS = 8
+AVERAGE_PREFIX = "average/"
 
 
 class _Entries(Mapping[str, Any]):
@@ -130,6 +133,17 @@ class Checkpoint:
         return {
             key.removeprefix("model/"): self.shapes[key] for key in self.shapes if key.startswith("model/")
         }
+
+    def with_averaged_weights(self) -> "Checkpoint":
+        """The same checkpoint, with the moving average in place of the trained weights."""
+        tensors, view = self.manifest.tensors, copy.copy(self)
+        keys = [key for key in tensors if key.startswith(AVERAGE_PREFIX)]
+        if not keys:
+            raise UserError(f"{self.path} has no moving average, as its run didn't set optim.average")
+        averaged = {f"model/{key.removeprefix(AVERAGE_PREFIX)}": tensors[key] for key in keys}
+        view.manifest = replace(self.manifest, tensors=tensors | averaged)
+        view.state = self.state | {"weights": "averaged"}
+        return view
 
     def dtype_of(self, key: str) -> torch.dtype:
         return DTYPES[self.manifest.tensors[key].dtype]

@@ -1,5 +1,6 @@
 """`megatrain export`, `import` and `average`."""
 
+import math
 import re
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from megatrain.cli.main import Parser, say
 from megatrain.errors import UserError
 
 if TYPE_CHECKING:
+    from megatrain.checkpoint.average import ModelFolder
     from megatrain.checkpoint.reader import Checkpoint
 
 CHECKPOINT_HELP = "a checkpoint's path or URL, or a run folder, meaning its latest"
@@ -24,6 +26,7 @@ def export(arguments: list[str]) -> None:
     parser.add_argument(
         "--adapter", action="store_true", help="for LoRA: a folder for peft, not a merged model"
     )
+    parser.add_argument("--averaged", action="store_true", help="the moving average that optim.average kept")
     parser.add_model_switches("trust_remote_code", "allow_pickle")
     options = parser.parse_args(arguments)
     shard_bytes, is_upload = _bytes_in(options.shard_size), options.out.startswith("hf://")
@@ -31,6 +34,7 @@ def export(arguments: list[str]) -> None:
         raise UserError("--public is for an upload to hf://USER/NAME; remove it")
     out = options.out if is_upload else new_folder(options.out)
     checkpoint = _verified(options.checkpoint)
+    checkpoint = checkpoint.with_averaged_weights() if options.averaged else checkpoint
 
     from megatrain.checkpoint.export import export_checkpoint
     from megatrain.checkpoint.upload import upload
@@ -76,17 +80,47 @@ def import_(arguments: list[str]) -> None:
 
 def average(arguments: list[str]) -> None:
     parser = Parser("average")
-    parser.add_argument("checkpoints", nargs="+", help=CHECKPOINT_HELP)
+    parser.add_argument("checkpoints", nargs="+", help=f"{CHECKPOINT_HELP}; or a Hugging Face folder")
     parser.add_argument("out", help="the checkpoint folder to create")
+    parser.add_argument(
+        "--weights", nargs="+", type=float, metavar="W", help="each input's relative weight; equal by default"
+    )
     parser.add_model_switches("trust_remote_code", "allow_pickle")
     options = parser.parse_args(arguments)
-    out = new_folder(options.out)
-    checkpoints = [_verified(path) for path in options.checkpoints]
+    out, paths, weights = new_folder(options.out), options.checkpoints, options.weights
+    if weights and (len(weights) != len(paths) or not (min(weights) > 0 and math.isfinite(sum(weights)))):
+        raise UserError(f"--weights takes a number above 0 for each of the {len(paths)} inputs")
+    switches = options.trust_remote_code, options.allow_pickle
+    inputs = [_model_folder(path, *switches) or _verified(path) for path in paths]
 
     from megatrain.checkpoint.average import average_checkpoints
 
-    average_checkpoints(checkpoints, out, options.trust_remote_code, options.allow_pickle)
-    say(f"Averaged {len(checkpoints)} checkpoints into {out}")
+    average_checkpoints(inputs, out, options.trust_remote_code, options.allow_pickle, weights)
+    say(f"Averaged {len(inputs)} checkpoints into {out}")
+
+
+def _model_folder(path: str, trust_remote_code: bool, allow_pickle: bool) -> "ModelFolder | None":
+    """The Hugging Face model or adapter at the path, if that is what it holds."""
+    from megatrain.checkpoint.reader import Checkpoint
+
+    has_config = any(
+        Path(path, name).expanduser().is_file() for name in ("config.json", "adapter_config.json")
+    )
+    if not has_config or Checkpoint.find(path):
+        return None
+
+    from megatrain.building.source import ModelSource
+    from megatrain.building.start import named_by
+    from megatrain.checkpoint.average import ModelFolder
+    from megatrain.config.schema import ModelConfig
+
+    with named_by(path):
+        source = ModelSource(
+            path, ModelConfig(trust_remote_code=trust_remote_code, allow_pickle=allow_pickle)
+        )
+        if not source.has_weights:
+            raise UserError("it has no weights to average")
+        return ModelFolder(path, source.whole_with_files())
 
 
 def _bytes_in(size: str) -> int:

@@ -19,7 +19,7 @@ from pydantic import (
 from megatrain.config.chat import ChatConfig
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.config.data import DataConfig
-from megatrain.config.durations import ClockTime, Duration, Interval, Span, TokenCount
+from megatrain.config.durations import ClockTime, Duration, Interval, PositiveDuration, Span, TokenCount
 from megatrain.config.images import ImagesConfig
 from megatrain.config.kernels import KernelSetting
 from megatrain.config.optimizers import DECOUPLED_DECAY, check_options, known_optimizer
@@ -238,6 +238,8 @@ class OptimConfig(Section):
     """The length of the final fall under `wsd`."""
     min_lr: NonNegativeFloat = 0.0
     """The floor that the rate falls to."""
+    average: PositiveDuration | None = None
+    """Keep a moving average (EMA) of the weights over this duration, such as `5%`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from megatrain.config.schema import OptimConfig
 from megatrain.distributed.shards import Shard
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError
+from megatrain.optim.average import require_average_kept
 from megatrain.optim.optimizers import optimizer_of
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ def load_optimizer(engine: Engine, config: OptimConfig, checkpoint: Checkpoint, 
 
 def require_same_optimizer(checkpoint: Checkpoint, config: OptimConfig) -> None:
     """A slip in the command must not throw away the state in a run's own checkpoint."""
+    require_average_kept(checkpoint, config.average)
     saved = checkpoint.state.get("optimizer")
     if saved and (change := _change(saved, config)):
         raise UserError(

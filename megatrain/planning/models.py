@@ -254,6 +254,9 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     frozen = [frozen_model(each) for each in [start] * has_reference + [*task.frozen_starts().values()]]
     frozen += [_reward_model(path, config.model.trust_remote_code) for path in step.reward_models]
     policy, others = learner(task, step.output), [learner(each, "scores") for each in step.also_trained]
+    if config.optim.average:  # It is in fp32, whatever the master weights are in.
+        copies = 2 if config.precision == "pure_bf16" else 1
+        policy.optimizer = policy.optimizer._replace(states=policy.optimizer.states + copies)
     models = RunModels(policy, step, task.plan_step, others, frozen, task.policy_is_reference, notes)
     if task.takes_images and start.sees_images and (tower := TowerCost.of(start.architecture, config)):
         models.tower = tower

@@ -14,8 +14,8 @@ from megatrain.monitor.records import BENCHMARK, is_number
 logger = logging.getLogger(__name__)
 
 _BETTER_WAY = {
-    "min": r"(eval_)?(loss|bits_per_byte|cross_entropy|divergence|chosen_nll)(/.*)?",
-    "max": r"(eval_)?(reward|accuracy|margin)(/.*)?",
+    "min": r"(eval_)?(loss|bits_per_byte|cross_entropy|divergence|chosen_nll)(_averaged)?(/.*)?",
+    "max": r"(eval_)?(reward|accuracy|margin)(_averaged)?(/.*)?",
 }
 
 
@@ -30,6 +30,8 @@ class Best:
             raise UserError(f"checkpoint.keep_best: there is no figure {self._key}; {advice}")
         if self._setting and self._key.startswith("eval_") and not (config.data.eval or config.data.held_out):
             raise UserError("checkpoint.keep_best needs an evaluation set; set data.eval")
+        if "_averaged" in self._key.partition("/")[0] and not config.optim.average and way is None:
+            raise UserError(f"checkpoint.keep_best: {self._key} needs optim.average")
         way = way or {True: "max", False: "min", None: None}[benchmarks.get(self._key)]
         way = way or next((each for each, keys in _BETTER_WAY.items() if re.fullmatch(keys, self._key)), None)
         if way is None:

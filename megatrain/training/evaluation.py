@@ -1,7 +1,7 @@
 """Scoring the evaluation sets and benchmarks. The figures don't depend on the rank count."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count, islice
@@ -13,6 +13,7 @@ from megatrain.data.batch import LoaderPlan
 from megatrain.data.loaders import eval_sets, held_out_by_source
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.seeds import capture_generators, restore_generators
+from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.health.stopping import REASONS, StopAgreed
 from megatrain.learning.learner import Learner
@@ -47,6 +48,15 @@ class Evaluator:
             if self._benchmarks:
                 metrics |= self._benchmarks.scores(partial(self._check_stop, stop_request))
             return metrics
+
+    def run_averaged(
+        self, weights: Mapping[str, Shard], step: int, stop_request: Callable[[], str | None]
+    ) -> dict[str, Any]:
+        """Collective. The sets' figures for these weights, as `eval_loss_averaged/SET` and the like."""
+        with self._keeping_generators(), self._learner.with_weights(weights):
+            metrics = self._losses(step, stop_request)
+        del metrics["eval_tokens"]
+        return {"{}_averaged{}{}".format(*key.partition("/")): value for key, value in metrics.items()}
 
     def check_data(self, stop_request: Callable[[], str | None]) -> None:
         """Collective. It reads `data.eval` once, so that a bad record stops a run before it has trained."""

@@ -62,6 +62,8 @@ class Loop:
             batch, totals = data.batch, state.with_exact_end(data.totals)
             covered = _covered(before, totals) + Clock(tokens=result.generated_tokens)
             state.schedule.advance(covered, is_skipped=bool(result.skipped))
+            if state.average and not result.skipped:
+                state.average.update(covered)
             if result.skipped != LISTED:
                 state.guard.record(result.loss, applied=not result.skipped)
             state.progress = _advanced(before, totals, result, earlier_s)
@@ -116,6 +118,10 @@ class Loop:
             return {}
         try:
             metrics = self.evaluator.run(state.progress.step, self.watcher.urgent_request)
+            if state.average and self.evaluator.sets:
+                metrics |= self.evaluator.run_averaged(
+                    state.average.weights(), state.progress.step, self.watcher.urgent_request
+                )
         except StopAgreed as reason:
             logger.warning("The evaluation of step %d was cut short by %s.", state.progress.step, reason)
             return {}

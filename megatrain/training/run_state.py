@@ -22,6 +22,7 @@ from megatrain.engines.loading import weight_shards
 from megatrain.health.guard import SpikeGuard
 from megatrain.learning.learner import Learner
 from megatrain.monitor.progress import Progress, RunLength
+from megatrain.optim.average import MovingAverage
 from megatrain.optim.optimizers import check_patterns
 from megatrain.optim.schedule import Schedule
 from megatrain.optim.state import describe_optimizer, load_optimizer, optimizer_shards
@@ -51,6 +52,7 @@ class RunState:
         self.progress = Progress()
         self.schedule = Schedule(config.optim, self.length)
         self.guard = SpikeGuard(config.guard)
+        self.average: MovingAverage | None = None
         self.bad_rows = bad_rows
         self.catalog = Catalog(ORDER_VERSION, [])
         self.position: Position | None = None
@@ -95,7 +97,7 @@ class RunState:
             state[f"{prefix}scaler"] = scale and scale._asdict()
             if learner.balancer:
                 state[f"{prefix}moe"] = learner.balancer.state()
-        return state
+        return state | (self.average.state() if self.average else {})
 
     def own_entries(self) -> dict[str, Any]:
         """What each rank saves by itself, so that none has to hold or parse the others'."""
@@ -114,7 +116,7 @@ class RunState:
             tensors |= _keyed(f"{prefix}model/", weights)
             tensors |= _keyed(f"{prefix}optimizer/", optimizer_shards(learner.engine))
             tensors |= _keyed(prefix, learner.task.extra_checkpoint_shards())
-        return tensors
+        return tensors | (self.average.tensors() if self.average else {})
 
     def restore(self, checkpoint: Checkpoint, start: DataStart) -> None:
         """An imported checkpoint lacks most of this, which then starts afresh."""
@@ -151,6 +153,11 @@ class RunState:
         if checkpoint:
             for prefix, learner in learners.items():
                 self._restore_learner(learner, checkpoint, prefix)
+        if duration := self._config.optim.average:
+            self.average = MovingAverage(learners[""].engine, duration, self.length)
+            if checkpoint:
+                with self._mesh.world.patiently():
+                    self.average.load(checkpoint)
         ranks = self._mesh.activations
         seed_generators(self._config.seed, self.progress.step, ranks.rank)
         if checkpoint:

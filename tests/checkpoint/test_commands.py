@@ -2,6 +2,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 
@@ -35,6 +36,51 @@ def test_the_average_keeps_fp32_precision_and_the_newest_counters(tmp_path):
     main(["average", save(1, 1.0), save(4, 1 + 2**-7), str(tmp_path / "mean")])
     mean = Checkpoint.open(tmp_path / "mean")
     assert (mean.read("model/weight").item(), mean.read("model/count").item()) == (1 + 2**-8, 4)
+
+
+@pytest.mark.parametrize("kind", ["tied", "mixtral"])
+def test_folders_and_checkpoints_are_averaged_by_their_weights(tmp_path, kind):
+    models = [tiny_model(kind, seed) for seed in range(3)]
+    models[1].save_pretrained(tmp_path / "one")
+    models[2].bfloat16().save_pretrained(tmp_path / "two")
+    (tmp_path / "two/LICENSE").write_text("free")
+    paths = [
+        save_model(tmp_path / "run", models[0], step=7).path,
+        str(tmp_path / "one"),
+        str(tmp_path / "two"),
+    ]
+    for first, weights in ((0, [5, 1, 2]), (1, [0.25, 0.75])):
+        mean, out = tmp_path / f"mean{first}", tmp_path / f"out{first}"
+        main(["average", *paths[first:], str(mean), "--weights", *map(str, weights)])
+        main(["export", str(mean), str(out)])
+        for name, weight in load_whole(out).named_parameters():
+            terms = (
+                w * model.get_parameter(name).float()
+                for w, model in zip(weights, models[first:], strict=True)
+            )
+            torch.testing.assert_close(weight, sum(terms) / sum(weights))
+    assert Checkpoint.open(tmp_path / "mean0").state["progress"] == {"step": 7}
+    assert (tmp_path / "out1/LICENSE").read_text() == "free"
+
+
+def test_an_adapters_folder_is_merged_before_it_is_averaged(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(load_whole(tmp_path / "base"), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    main(["average", *(str(tmp_path / name) for name in ("base", "adapter", "mean"))])
+    main(["export", str(tmp_path / "mean"), str(tmp_path / "out")])
+    ends = adapted.merge_and_unload(), load_whole(tmp_path / "base")
+    for name, weight in load_whole(tmp_path / "out").named_parameters():
+        torch.testing.assert_close(weight, sum(end.get_parameter(name) for end in ends) / 2)
+
+
+def test_weights_that_dont_fit_and_a_folder_without_any_are_refused(tmp_path, capsys):
+    tiny_model("tied").config.save_pretrained(tmp_path / "empty")
+    words = ["average", tmp_path / "empty", tmp_path / "empty", tmp_path / "mean"]
+    assert "no weights" in refusal(capsys, *words)
+    for weights in ([1], [1, 0], [1, -1], [1, "nan"], ["inf", 1]):
+        assert "each of the 2 inputs" in refusal(capsys, *words, "--weights", *weights)
 
 
 def test_different_architectures_are_not_averaged(tmp_path, capsys):

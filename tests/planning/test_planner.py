@@ -152,6 +152,11 @@ def test_auto_shares_out_experts_that_outweigh_the_tokens_and_the_search_pairs_t
     }
 
 
+def test_a_moving_average_takes_four_bytes_for_each_trained_parameter(make_planner):
+    plain, averaged = (make_planner(changes={"optim.average": each}) for each in (None, "5%"))
+    assert checkpoint_size(averaged) - checkpoint_size(plain) == 4 * plain.models.policy.trained
+
+
 def test_muon_needs_room_for_one_experts_matrix_and_not_for_their_stack(make_planner):
     changes = {"optim.name": "muon", "model.overrides": {"intermediate_size": 4096}}
     assert (

@@ -274,6 +274,8 @@ def _check(config: Config) -> None:
             "rl.resample reads a varying number of batches in a step, so train.batch_ramp and a source's "
             "weights by step can't go with it"
         )
+    if config.optim.average and config.rl.server:
+        raise UserError("optim.average can't be evaluated on rl.server, which has only the trained weights")
     rl, limit_s = config.rl, config.distributed.timeout.amount
     if rl.uses_tools and not rl.server and (rl.max_turns - 1) * rl.tool_timeout.amount >= limit_s:
         raise UserError(
