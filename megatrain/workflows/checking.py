@@ -39,7 +39,7 @@ from megatrain.workflows.definition import TOKENIZER, Pipeline, PipelineStage, T
 
 logger = logging.getLogger(__name__)
 
-_READING_S = 10.0
+READING_S = 10.0
 """Each set of data is read for so long, as there is no time to read a whole corpus beforehand."""
 _TEXTS_TO_TRY = 1000
 
@@ -64,7 +64,7 @@ def check_pipeline(pipeline: Pipeline, pending: Collection[str]) -> None:
         with about(stage.name):
             if stage.kind != TOKENIZER and stage.name in pending:
                 configs[stage.name] = config_of(stage, results)
-            _check_launch(stage, configs)
+            check_launch(stage, configs)
     with tempfile.TemporaryDirectory() as scratch:
         is_bytewise = False
         for stage in pipeline.stages:
@@ -75,11 +75,11 @@ def check_pipeline(pipeline: Pipeline, pending: Collection[str]) -> None:
                         _check_tokenizer(stage, stand_in)
                         is_bytewise = True
                     else:
-                        _check_training(stage, config_of(stage, results), stand_in, is_bytewise)
+                        check_training(stage, config_of(stage, results), stand_in, is_bytewise)
                 results[stage.name] = stand_in
 
 
-def _check_launch(stage: PipelineStage, configs: dict[str, Config]) -> None:
+def check_launch(stage: PipelineStage, configs: dict[str, Config]) -> None:
     if stage.launcher and not shutil.which(stage.launcher[0]):
         raise UserError(f"launcher: there is no command {stage.launcher[0]!r}")
     places = [config.checkpoint.dir for config in configs.values() if config.checkpoint.dir]
@@ -95,7 +95,13 @@ def _check_tokenizer(stage: PipelineStage, stand_in: Path) -> None:
     logger.info("Checked %s", stage.name)
 
 
-def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_bytewise: bool) -> None:
+def check_training(
+    stage: PipelineStage,
+    config: Config,
+    stand_in: Path,
+    is_bytewise: bool = False,
+    seconds: float = READING_S,
+) -> None:
     check_data(config)
     task = load_task(stage.kind)
     task.configure_run(config)
@@ -113,7 +119,7 @@ def _check_training(stage: PipelineStage, config: Config, stand_in: Path, is_byt
         sets[f"data.eval.{name}".rstrip(".")] = (data, config.eval.max_batches)
     rows = 0
     for key, (data, batches) in sets.items():
-        read, weight, has_ended = _read(task, data, config, batches, bad_rows)
+        read, weight, has_ended = _read(task, data, config, batches, bad_rows, seconds)
         if has_ended and not weight and not is_bytewise:
             raise UserError(f"{key}: no row has a target; check the data and data.seq_len")
         rows += read
@@ -134,10 +140,10 @@ def _write_stand_in(model: StartingModel, stand_in: Path, is_reward_model: bool)
 
 
 def _read(
-    task: Any, data: DataConfig, config: Config, batches: int | None, bad_rows: BadRowBook
+    task: Any, data: DataConfig, config: Config, batches: int | None, bad_rows: BadRowBook, seconds: float
 ) -> tuple[int, int, bool]:
     """The rows read, their weight, and whether they are all that the stage will meet."""
-    deadline, rows, weight = time.monotonic() + _READING_S, 0, 0
+    deadline, rows, weight = time.monotonic() + seconds, 0, 0
     with closing(
         task.open_data_loader(data, LoaderPlan(config.seed, config.train.batch_size_at, epochs=1))
     ) as loader:

@@ -40,17 +40,20 @@ def _words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-class Heading(Section):
+class LaunchKeys(Section):
+    ranks: PositiveInt | None = None
+    """Processes to start on this host; by default one for each GPU in a pipeline, and one in a sweep."""
+    launcher: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
+    """A command that starts the ranks instead, up to the place for the module's name."""
+
+
+class Heading(LaunchKeys):
     """The keys of a stage's entry that are the pipeline's. The others are the stage's own settings."""
 
     stage: str
     """The stage's kind."""
     name: str | None = None
     """The stage's folder, and what `stage:NAME` refers to; its kind by default."""
-    ranks: PositiveInt | None = None
-    """Processes to start on this host; one for each GPU by default, or one."""
-    launcher: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
-    """A command that starts the ranks instead, up to the place for the module's name."""
 
 
 class TokenizerSettings(Section):
@@ -117,11 +120,11 @@ def read_pipeline(path: Path, output_dir: str | None = None) -> Pipeline:
 
 
 @contextmanager
-def about(name: str) -> Iterator[None]:
+def about(name: str, noun: str = "stage") -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"stage {name}: {error}") from None
+        raise UserError(f"{noun} {name}: {error}") from None
 
 
 def _read_stage(

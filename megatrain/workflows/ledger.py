@@ -25,11 +25,12 @@ class Decision:
     action: Literal["skip", "run", "redo"]
     """`run` starts, resumes or extends the stage; `redo` starts it afresh."""
     reason: str = ""
+    """Why what is in the folder no longer holds, if it doesn't."""
 
 
 def decide(stage: PipelineStage, pipeline: Pipeline) -> Decision:
     """It goes by what is on disk now, so it holds once the stages before have finished."""
-    old, folder = _record(stage), RunFolder(str(stage.folder))
+    old, folder = record_of(stage), RunFolder(str(stage.folder))
     if not old:
         return Decision("redo", "no pipeline made its run") if is_finished(stage) else Decision("run")
     if not (folder.status() or folder.final.exists()):
@@ -40,11 +41,12 @@ def decide(stage: PipelineStage, pipeline: Pipeline) -> Decision:
     before, after = (deciding(stage.kind, each["settings"]) for each in (old, new))
     changes = differences(before, after, exact=True)
     changes |= differences(old.get("contents", new["contents"]), new["contents"])
-    if changes and not has_steps_left(stage, pipeline):
-        return Decision("redo", f"its inputs have changed:{in_lines(changes.values())}")
+    if changes:
+        reason = f"its inputs have changed:{in_lines(changes.values())}"
+        return Decision("run" if has_steps_left(stage, pipeline) else "redo", reason)
     # An older record lacks the contents. A launch compares the data with the checkpoint's instead.
     is_unchecked = "contents" not in old and "data.train" in new["contents"] and _progress(stage, pipeline)
-    return Decision("run" if changes or is_unchecked or not is_finished(stage) else "skip")
+    return Decision("run" if is_unchecked or not is_finished(stage) else "skip")
 
 
 def has_steps_left(stage: PipelineStage, pipeline: Pipeline) -> bool:
@@ -70,7 +72,7 @@ def is_finished(stage: PipelineStage) -> bool:
 
 def describe(stage: PipelineStage, pipeline: Pipeline) -> dict[str, Any]:
     """The record of a result made now. Of an input that has been deleted, it keeps the last description."""
-    old = _record(stage)
+    old = record_of(stage)
     record = {
         "id": old.get("id") or secrets.token_hex(8),
         "kind": stage.kind,
@@ -105,19 +107,19 @@ def set_aside(stage: PipelineStage) -> Path:
 
 
 def _recorded_checkpoint_dir(stage: PipelineStage) -> Any:
-    return flatten(_record(stage).get("settings", stage.settings)).get("checkpoint.dir")
+    return flatten(record_of(stage).get("settings", stage.settings)).get("checkpoint.dir")
 
 
 def _inputs(stage: PipelineStage, pipeline: Pipeline) -> dict[str, list[Any]]:
     """A result is known by its run and its step, as a run can be redone or extended."""
     return {
-        each.name: [_record(each).get("id"), RunFolder(str(each.folder)).status().get("step")]
+        each.name: [record_of(each).get("id"), RunFolder(str(each.folder)).status().get("step")]
         for each in pipeline.stages
         if each.name in stage.inputs
     }
 
 
-def _record(stage: PipelineStage) -> dict[str, Any]:
+def record_of(stage: PipelineStage) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         record = json.loads((stage.folder / RECORD).read_bytes())
         if {"id", "kind", "inputs", "settings"} <= set(record):

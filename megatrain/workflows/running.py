@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -95,7 +96,8 @@ def _set_aside(stage: PipelineStage, reason: str) -> None:
     logger.info("The earlier run of %s is now in %s. It starts afresh, as %s", stage.name, aside, reason)
 
 
-def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> bool:
+def prepare_folder(stage: PipelineStage, pipeline: Pipeline) -> dict[str, Any]:
+    """It writes the settings that `command_of` names, and gives the ledger's record of them."""
     folder = RunFolder(str(stage.folder))
     folder.lock()  # Ranks of a pipeline that was killed may still be saving.
     try:
@@ -107,12 +109,22 @@ def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> 
         folder.replace(SETTINGS, yaml.safe_dump(without_secrets(settings), sort_keys=False))
     finally:
         folder.unlock()
+    return record
+
+
+def command_of(stage: PipelineStage, pipeline: Pipeline) -> list[str]:
+    secrets = _secret_flags(stage.settings_with(pipeline.results))
+    return ["megatrain", stage.kind, f"--config={stage.folder / SETTINGS}", *secrets]
+
+
+def _run_stage(stage: PipelineStage, pipeline: Pipeline, launcher: Launcher) -> bool:
+    record = prepare_folder(stage, pipeline)
     if stage.kind == TOKENIZER:
-        _train_tokenizer(TokenizerSettings(**settings), folder)
+        settings = TokenizerSettings(**stage.settings_with(pipeline.results))
+        _train_tokenizer(settings, RunFolder(str(stage.folder)))
         return True
     ranks = rank_count(stage, config_of(stage, pipeline.results).device)
-    command = ["megatrain", stage.kind, f"--config={folder.path / SETTINGS}", *_secret_flags(settings)]
-    status = launcher.run(command, ranks, stage.launcher)
+    status = launcher.run(command_of(stage, pipeline), ranks, stage.launcher)
     has_finished = not status and ledger.is_finished(stage) and not ledger.has_steps_left(stage, pipeline)
     if has_finished or not ledger.is_finished(stage):  # The launch has taken the folder over.
         ledger.enter(stage, record)

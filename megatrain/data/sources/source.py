@@ -74,7 +74,7 @@ def open_sources(data: DataConfig, packed: bool) -> list[Source]:
 
     sources = [
         _open(name, config, seq_len, is_evaluation, evaluated)
-        for name, config in zip(_names(configs), configs, strict=True)
+        for name, config in zip(source_names(configs), configs, strict=True)
     ]
     # A glob that the shell expanded is one source, and must not cost a shuffle window per file.
     if len(sources) > _MOST_SEPARATE_PATHS and _differ_only_in_path(configs):
@@ -120,7 +120,7 @@ def _with_defaults(config: SourceConfig, data: DataConfig) -> SourceConfig:
     return config.model_copy(update={key: getattr(data, key) for key in unset})
 
 
-def _names(configs: list[SourceConfig]) -> list[str]:
+def source_names(configs: list[SourceConfig]) -> list[str]:
     names: dict[str, None] = {}
     for number, config in enumerate(configs, 1):
         named_parts = [part for part in shown_path(config.path).split("/") if part and "*" not in part]
