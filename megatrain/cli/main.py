@@ -26,6 +26,7 @@ COMMANDS = {
     "distill": ("train:distill", "train a student to match a teacher's predictions"),
     "plan": ("plan:plan", "estimate a run's memory and time, and recommend a layout"),
     "run": ("run:run", "run a pipeline's stages in order, each from the one before"),
+    "sweep": ("sweep:sweep", "run a grid of settings, and fit the best rate, mix and scaling law"),
     "eval": ("evaluate:evaluate", "score a model on data or benchmarks"),
     "generate": ("generate:generate", "sample from a model, or chat with it"),
     "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),

@@ -1,0 +1,1 @@
+"""A grid of runs of one stage, and what their results say."""

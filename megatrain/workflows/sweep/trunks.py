@@ -1,0 +1,89 @@
+"""Runs that differ only in length under `wsd` train their common stable phase once.
+
+Each keeps a checkpoint from just before its cooldown, and the next longer one branches from that.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.series import Series
+from megatrain.errors import UserError
+from megatrain.io.storage import Folder
+from megatrain.monitor.progress import RunLength
+from megatrain.workflows.sweep.grid import Run
+
+_RECORDING = ("eval", "log", "checkpoint")
+_PROGRESS = {"steps": "step", "tokens": "tokens"}
+
+
+class Trunks:
+    def __init__(self, runs: list[Run]) -> None:
+        groups: dict[str, list[Run]] = defaultdict(list)
+        for run in runs:
+            if stable_phase(run):
+                others = _without_length(run), _length(run)[0], run.stage.ranks
+                groups[json.dumps(others, sort_keys=True)].append(run)
+        chains = [sorted(group, key=_length) for group in groups.values() if len(group) > 1]
+        self.shorter = {run.name: chain[:place] for chain in chains for place, run in enumerate(chain)}
+        """For each run that shares a trunk, those that must end before it starts."""
+
+    def flags(self, run: Run) -> list[str]:
+        """They stay out of the run's settings, since it gets the same weights without them."""
+        if run.name not in self.shorter:
+            return []
+        flags = [f"--checkpoint.permanent_every={stable_phase(run)} {_length(run)[0]}"]
+        if not any(_series(run).completed_steps()):
+            starts = (_trunk_end(each, _length(run)[1]) for each in reversed(self.shorter[run.name]))
+            flags += [f"--resume={start}"] if (start := next(filter(None, starts), None)) else []
+        return flags
+
+
+def stable_phase(run: Run) -> int:
+    """How far the run trains as any longer one would, in the unit of its length; 0 if that isn't certain."""
+    config, limits = run.config, RunLength(run.config.train).limits
+    (unit, length), decay = _length(run), config.optim.decay
+    if config.optim.schedule != "wsd" or len(limits) > 1 or unit not in _PROGRESS:
+        return 0
+    # RL's rewards and rollouts can read the length, and so does any other duration that is a share of it.
+    settings = {key: value for key, value in _without_length(run).items() if key not in _RECORDING}
+    del settings["optim"]["decay"]
+    if run.stage.kind == "rl" or re.search(r'"(?!0%)[\d.e+-]+%"', json.dumps(settings)):
+        return 0
+    if config.resume != "auto" or config.new_data or config.checkpoint.permanent_every:
+        return 0
+    cooldown = {"percent": length * decay.amount / 100, unit: decay.amount}.get(decay.unit, length)
+    # A shorter one would save little, and leave many permanent checkpoints.
+    return math.floor(length - cooldown) if cooldown <= 0.75 * length else 0
+
+
+def _length(run: Run) -> tuple[str, float]:
+    return next(iter(RunLength(run.config.train).limits.items()))
+
+
+def _without_length(run: Run) -> dict[str, Any]:
+    left_out: Any = {"output_dir": True, "checkpoint": {"dir"}, "train": {"max_steps", "max_tokens"}}
+    return run.config.model_dump(mode="json", exclude=left_out)
+
+
+def _series(run: Run) -> Series:
+    return Series(Folder.at(run.config.checkpoint.dir or run.stage.folder / "checkpoints"))
+
+
+def _trunk_end(run: Run, before: float) -> str | None:
+    """The checkpoint of the step that reached the end of the run's stable phase, if it still has that."""
+    (unit, _), stable, series = _length(run), stable_phase(run), _series(run)
+    for step in sorted(series.completed_steps()):
+        with suppress(UserError):
+            checkpoint = Checkpoint.open(series.folder_of(step).path)
+            state = checkpoint.state
+            is_marked = state["config"]["checkpoint"]["permanent_every"] in (stable, f"{stable} {unit}")
+            reached = state["progress"][_PROGRESS[unit]]
+            # Later permanent ones lie at multiples of it, in the cooldown.
+            if is_marked and state["permanent"] and reached < min(2 * stable, before):
+                return checkpoint.path
+    return None
