@@ -28,6 +28,7 @@ OTHERS = (
     "save",
     "plan",
     "optimizers",
+    "transfer",
     "balancing",
     "eval",
     "images",

@@ -25,6 +25,7 @@ COMMANDS = {
     "rl": ("train:rl", "raise a reward with GRPO or PPO"),
     "distill": ("train:distill", "train a student to match a teacher's predictions"),
     "plan": ("plan:plan", "estimate a run's memory and time, and recommend a layout"),
+    "coordcheck": ("coordcheck:coordcheck", "check that activations keep their size as width grows"),
     "run": ("run:run", "run a pipeline's stages in order, each from the one before"),
     "sweep": ("sweep:sweep", "run a grid of settings, and fit the best rate, mix and scaling law"),
     "eval": ("evaluate:evaluate", "score a model on data or benchmarks"),

@@ -107,7 +107,8 @@ def test_a_models_own_multipliers_change_nothing(assets, tmp_path):
 @pytest.mark.parametrize(
     ("family", "optimizer", "layouts"),
     [
-        ("mixtral", "adamw", [ZERO[3] | {"parallel.expert": 2}, split(tensor=2), split(pipeline=2)]),
+        ("mixtral", "adamw", [ZERO[3] | {"parallel.expert": 2}]),
+        pytest.param("mixtral", "adamw", [split(tensor=2), split(pipeline=2)], marks=pytest.mark.sweep),
         pytest.param("gemma2", "adamw", [ZERO[1], ZERO[2], split(context=2), {}], marks=pytest.mark.sweep),
         pytest.param("llama", "muon", [ZERO[3], split(tensor=2), split(pipeline=2)], marks=pytest.mark.sweep),
     ],

@@ -50,7 +50,8 @@ def find_roles(model: Any, device: torch.device) -> dict[str, Role]:
 
 
 def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
-    blocks, table = find_blocks(text_backbone(model)), model.get_input_embeddings().weight
+    backbone: Any = text_backbone(model)
+    blocks, table = find_blocks(backbone), model.get_input_embeddings().weight
     ids = torch.arange(len(table) // 2, len(table), device=device)[None, :8]
     with _Uses(model.parameters()) as uses:
         calls = _calls(model, ids)
@@ -71,6 +72,12 @@ def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
                 role = roles.get(each, Role("vector"))
                 roles[each] = replace(role, in_block=True, ends_branch=name in names, multiplier=factor)
 
+    for module, (args, kwargs) in calls.items():
+        if isinstance(module, nn.Embedding) and module.weight in roles and args and torch.is_tensor(args[0]):
+            rows = module.weight[args[0].long()]
+            roles[module.weight] = Role("table", multiplier=_ratio(module(*args, **kwargs), rows))
+    if factor := getattr(backbone, "per_layer_model_projection_scale", None):  # Gemma 4's falls with width.
+        roles[backbone.per_layer_model_projection.weight] = Role("matrix", multiplier=factor)
     with _holding({table: 0.0}):
         without_table = _calls(model, ids)[blocks[0]]
     into = _ratio(_first(calls[blocks[0]]) - _first(without_table), table[ids])
@@ -141,9 +148,9 @@ def _calls(model: Any, ids: Tensor) -> dict[nn.Module, Call]:
 
 def _zeros(calls: Mapping[nn.Module, Call]) -> dict[Tensor, float]:
     """The gains that silence their norm at -1."""
-    found = {}
+    found: dict[Tensor, float] = {}
     for module, (args, kwargs) in calls.items():
-        own = list(module.parameters(recurse=False))
+        own: list[Tensor] = list(module.parameters(recurse=False))
         if all(each.ndim == 1 for each in module.parameters()):
             for gain in own:
                 with _holding(dict.fromkeys(own, 0.0) | {gain: -1.0}):
@@ -157,7 +164,8 @@ def _branch_ends(block: nn.Module, call: Call, zeros: Mapping[Tensor, float]) ->
 
     All start at zero, and get their values back in the order of their use, unless the output then changes.
     """
-    (args, kwargs), names = call, {each: name for name, each in block.named_parameters()}
+    args, kwargs = call
+    names: dict[Tensor, str] = {each: name for name, each in block.named_parameters()}
     hidden, ends = _first(call), {each: zero for each, zero in zeros.items() if each in names}
 
     def is_identity(values: Mapping[Tensor, float]) -> bool:
