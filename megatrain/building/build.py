@@ -54,6 +54,7 @@ def build(spec: ModelSpec, setup: Setup, lr_scale: float | None = None) -> Built
     in_parts = not (setup.resumed and began_with_fused_matrices_whole(setup.resumed.state))
     matrices = muon_matrices(setup.config.optim, spec, in_parts) if trains else {}
     spec, scales = steps.scale(spec, setup, trains, matrices)
+    spec = steps.cast_tables(spec, setup)
     spec = steps.check_recurrent_layers(spec, setup)
     spec = steps.split(spec, setup)
     spec = replace(spec, compiled=steps.compiles(spec, setup))

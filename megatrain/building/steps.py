@@ -32,6 +32,7 @@ from megatrain.models.hf.roles import find_roles
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.quantization import quantized_spec
 from megatrain.models.spec import ModelSpec
+from megatrain.models.unrounded import kept_in_fp32
 from megatrain.monitor.progress import RunLength
 from megatrain.optim.optimizers import build_optimizer, optimizer_of
 from megatrain.optim.scaling import Scale, scales_for
@@ -141,6 +142,16 @@ def check_recurrent_layers(spec: ModelSpec, setup: Setup) -> ModelSpec:
     """A hybrid's layers take a packed micro-batch whole, where their kernels keep its documents apart."""
     if spec.forward is not None and setup.has_values:
         choose_recurrence(spec.forward, setup.kernels, setup.precision.working)
+    return spec
+
+
+def cast_tables(spec: ModelSpec, setup: Setup) -> ModelSpec:
+    """Fixed tables, such as sinusoids and decays, take the working type, or they would widen activations."""
+    buffers = dict(spec.module.named_buffers(remove_duplicate=False)) if spec.forward else {}
+    for name in buffers.keys() - set(kept_in_fp32(spec.module, buffers)):
+        if buffers[name].is_floating_point() and buffers[name].ndim > 1:
+            path, _, attribute = name.rpartition(".")
+            setattr(spec.module.get_submodule(path), attribute, buffers[name].to(setup.precision.working))
     return spec
 
 

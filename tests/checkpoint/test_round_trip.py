@@ -31,8 +31,8 @@ def round_trips(shared, names):
 
 def test_the_main_families_come_out_of_a_run_at_rate_0_as_they_went_in(tmp_path):
     names = [WITH_TOWERS.get(name, name) for name in MAIN_FAMILIES]
-    # These keep linear layers in fp32, have a tower inside the decoder, and cast a tensor as it loads.
-    names += ["deepseek_v4", "git", "inkling2_text"]
+    # These have linear layers in fp32, a tower inside the decoder, a cast as they load, and a fixed table.
+    names += ["deepseek_v4", "git", "inkling2_text", "xglm"]
     run_on_ranks(1, round_trips, tmp_path, names, timeout_s=1200)
 
 

@@ -76,7 +76,7 @@ def test_an_exported_adapter_and_the_merged_model_compute_what_was_trained(asset
     for family in (others := ("phi3", "gpt_oss", "llama4_text")):
         saved_model(assets, tmp_path / family, family)
     shared = {"lora.rank": 2, "lora.targets": USUAL, "optim.lr": 0.02, "train.max_steps": 2}
-    shared |= {"data.eval": str(assets / "chats.jsonl")}
+    shared |= {"data.eval": str(assets / "chats.jsonl"), "data.train_on_eval": True}
     runs = {
         name: settings_for(
             assets, "sft", tmp_path / name / "run", shared | {"model.path": str(tmp_path / name)}
