@@ -56,6 +56,14 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [2, 2, 4]}}},
+    **{
+        name: {"rope_parameters": _ROTARY | {"mrope_section": [2, 3, 3]}}
+        for name in ("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text")
+    },
+    **{
+        name: {"rope_parameters": _ROTARY | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}}
+        for name in ("glm4v_text", "glm4v_moe_text", "glm_ocr_text")
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     # Its selection of keys has a tie wherever a token repeats, so it stays out of reach.

@@ -259,8 +259,6 @@ class _Recorder(TemplateLM):
 
 def _load(settings: EvalConfig) -> Any:
     names, folder = settings.benchmarks, settings.benchmark_dir and Path(settings.benchmark_dir).expanduser()
-    if folder and not folder.is_dir():
-        raise UserError(f"eval.benchmark_dir: there is no folder {folder}")
     manager = TaskManager(include_path=folder, include_defaults=False)
     if not all(_is_within(manager, name) for name in names):  # Listing the harness's own tasks is slow.
         manager = TaskManager(include_path=folder)

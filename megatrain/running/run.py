@@ -53,7 +53,7 @@ from megatrain.running.resuming import (
     with_fixed_date,
 )
 from megatrain.running.sources import Survey, compare_hosts
-from megatrain.training.benchmarks import Benchmarks
+from megatrain.training.benchmarks import Benchmarks, check_benchmark_dir
 from megatrain.training.best import Best
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
@@ -91,8 +91,9 @@ def run_task(
 
 
 def check_data(config: Config) -> Survey:
-    """Find what is wrong with the sources and trackers before a model loads."""
+    """Find what is wrong with the sources, trackers and benchmarks before a model loads."""
     check_trackers(config)
+    check_benchmark_dir(config.eval)
     return Survey(config)
 
 

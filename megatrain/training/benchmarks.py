@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
 
-from megatrain.config.schema import Config
+from megatrain.config.schema import Config, EvalConfig
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.evaluation.requests import Answerer, Answers, Generation, Requests
@@ -22,11 +23,17 @@ _MOST_GATHERED = 4e9
 _FEWEST_TOKENS = 256
 
 
+def check_benchmark_dir(settings: EvalConfig) -> None:
+    if settings.benchmark_dir and not (folder := Path(settings.benchmark_dir).expanduser()).is_dir():
+        raise UserError(f"eval.benchmark_dir: there is no folder {folder}")
+
+
 def load_suite(task: Task, config: Config) -> "Suite":
     if not isinstance(task, LanguageTask) or task.scalar_head:
         raise UserError("eval.benchmarks are for a model that predicts tokens; remove the key")
     if find_spec("lm_eval") is None:
         raise UserError("eval.benchmarks need lm-evaluation-harness: pip install 'megatrain[benchmarks]'")
+    check_benchmark_dir(config.eval)
     from megatrain.evaluation.harness import Suite
 
     return Suite(config, task.tokenizer, task.start.architecture)

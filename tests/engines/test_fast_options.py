@@ -26,7 +26,7 @@ def test_compiled_blocks_and_loss_give_the_plain_update(assets, tmp_path):
         assert_matches(run, plain_run(run))
 
 
-def train_with_traced_graphs(runs):
+def train_with_traced_graphs(stage, runs):
     """On each rank. The rewritten graphs run as they are, since generating their kernels takes minutes."""
     fused = []
 
@@ -41,7 +41,7 @@ def train_with_traced_graphs(runs):
     for run in runs:
         torch._dynamo.reset()
         fused.clear()
-        train_here("sft", run)
+        train_here(stage, run)
         counts.append(len(fused))
     return counts
 
@@ -63,13 +63,14 @@ LORA, SWEEP = {"lora.rank": 2}, pytest.mark.sweep
     ids=str,
 )
 def test_fused_projections_give_the_update_of_plain_kernels(assets, tmp_path, ranks, layout, feature):
+    stage = "sft" if ranks == 1 else "pretrain"  # SFT's varying shapes take far longer to trace.
     shared = EXACTING | feature | {"train.max_steps": 2, "train.micro_batch_size": 2}
     if "model.quantize" in feature:
         shared |= saved_model(assets, tmp_path / "model", "llama", hidden_size=64, intermediate_size=64)
-    plain = settings_for(assets, "sft", tmp_path / "plain", shared | {"kernels": "plain"})
-    run = settings_for(assets, "sft", tmp_path / "fused", shared | layout | {"compile": True})
-    train(1, "sft", plain)
-    assert all(run_on_ranks(ranks, train_with_traced_graphs, [run])[0])
+    plain = settings_for(assets, stage, tmp_path / "plain", shared | {"kernels": "plain"})
+    run = settings_for(assets, stage, tmp_path / "fused", shared | layout | {"compile": True})
+    train(1, stage, plain)
+    assert all(run_on_ranks(ranks, train_with_traced_graphs, stage, [run])[0])
     # Muon rounds to bf16, where a difference in fp32's last place may flip a bit.
     assert_same_run(run, plain, limit=1e-2 if "optim.name" in feature else 1e-4)
 

@@ -61,7 +61,10 @@ def train_plainly(task, *layers):
     groups = [{"params": [each], "weight_decay": optim.weight_decay * (each.ndim > 1)} for each in trained]
     optimizer, logged = torch.optim.AdamW(groups, lr=optim.lr, betas=optim.betas, eps=optim.eps), []
     plan = LoaderPlan(config.seed, config.train.batch_size_at)
-    with closing(open_record_loader(config.data, Encoded, plan)) as loader:
+    data = config.data.model_copy(
+        update={"eval": None}
+    )  # A plain task keeps records that equal one of those.
+    with closing(open_record_loader(data, Encoded, plan)) as loader:
         batches = list(islice(loader, config.train.max_steps))
     for number, batch in enumerate(batches, 1):
         rows, sums = dict(_loadable_rows(task, batch)), Counter()

@@ -67,7 +67,9 @@ class Findings:
 
     def _note_edges(self, best: Result) -> None:
         for key, value in best.run.point.items():
-            tried = {each for result in self.results if is_number(each := result.run.point.get(key))}
+            tried: set[Any] = {
+                each for result in self.results if is_number(each := result.run.point.get(key))
+            }
             if f"{key}.".startswith(_NOT_TUNED) or isinstance(value, bool) or len(tried) < 2:
                 continue
             if value == max(tried) or (value and value == min(tried)):
