@@ -31,7 +31,7 @@ SHARED = {
     "log.tensorboard": False,
     "log.every": 10,
 }
-SFT = {"train.max_steps": 120, "train.batch_size": 32, "optim.lr": 3e-3}
+SFT = {"model.from_scratch": True, "train.max_steps": 120, "train.batch_size": 32, "optim.lr": 3e-3}
 ALGORITHMS: dict[str, dict[str, Any]] = {
     "grpo": {"train.batch_size": 8, "optim.lr": 5e-4},
     "ppo": {"train.batch_size": 32, "optim.lr": 5e-4, "rl.epochs": 2},
