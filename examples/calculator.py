@@ -101,7 +101,7 @@ def main() -> None:
     }
     sft = {
         "output_dir": folder / "sft",
-        "model.path": folder / "model",
+        "model": {"path": folder / "model", "from_scratch": True},
         "train": {"batch_size": 24, "max_steps": 500},
         "optim.lr": 3e-3,
         "log.every": 50,

@@ -77,6 +77,7 @@ def prepare(folder: Path) -> dict[str, Any]:
             print(json.dumps(record), file=file)
     return {
         "model.path": str(folder / "model"),
+        "model.from_scratch": True,
         "data.train": str(folder / "shapes.jsonl"),
         "images.tower": "trained",
         "train": {"batch_size": 16, "max_steps": 200},
