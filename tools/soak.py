@@ -138,7 +138,7 @@ def make_inputs(folder: Path, dropout: float) -> list[str]:
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     LlamaConfig(vocab_size=_VOCABULARY, attention_dropout=dropout, **sizes).save_pretrained(model)
     inputs = ["--model.path", str(model), "--data.train", str(corpus), "--data.eval", str(corpus)]
-    return inputs + _SETTINGS.split()
+    return [*inputs, "--data.train_on_eval", "true", *_SETTINGS.split()]
 
 
 class _Run:
