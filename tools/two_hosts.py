@@ -111,7 +111,7 @@ def main() -> None:
     pairs = ({"prompt": f"a {n}", "chosen": "b c", "rejected": f"d {n}"} for n in range(40))
     (first / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     shutil.copytree(first, folder / "host1")
-    on_pairs = ["--data.train", "pairs.jsonl", "--data.eval", "pairs.jsonl"]
+    on_pairs = ["--data.train", "pairs.jsonl", "--data.eval", "pairs.jsonl", "--data.train_on_eval", "true"]
     stages = {"pretrain": common, "dpo": [*common, *on_pairs, "--model.path", "runs/pretrain"]}
 
     with _hosts(folder) as names:
