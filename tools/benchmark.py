@@ -33,6 +33,7 @@ OTHERS = (
     "eval",
     "images",
     "records",
+    "sources",
     "overlap",
     "students",
     "sampler",

@@ -27,13 +27,13 @@ _WORDS = ["the", "a", "cat", "dog", "bird", "sees", "finds", "under", "over", "r
 _COLUMNS = ("survey s", "first batch s", "step ms", "revision s", "memory MB")
 
 
-def main() -> None:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sources", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--records", type=int, default=100, help="in each source")
     parser.add_argument("--batch_size", type=int, default=16)
     parser.add_argument("--steps", type=int, default=30)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     generator = random.Random(0)
     texts = [" ".join(generator.choices(_WORDS, k=60)) for _ in range(options.records)]
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +83,3 @@ def _measure(folder: str, count: int, is_packed: bool, options: argparse.Namespa
 
 def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-
-
-if __name__ == "__main__":
-    main()
