@@ -67,6 +67,7 @@ def test_the_readme_leads_from_own_data_to_a_chat_model(assets, tmp_path):
     assert load_plainly(tmp_path / "my-model").config.num_hidden_layers == 2
 
 
+@pytest.mark.sweep
 def test_the_readmes_make_targets_do_their_jobs(tmp_path):
     """In this environment, with two steps to a stage, and a suite of one test."""
     for name in ("Makefile", "launch"):

@@ -53,7 +53,7 @@ LORA, SWEEP = {"lora.rank": 2}, pytest.mark.sweep
     ("ranks", "layout", "feature"),
     [
         (2, FSDP, {"optim.name": "muon"}),
-        (2, ZERO[3] | split(tensor=2), LORA),
+        pytest.param(2, ZERO[3] | split(tensor=2), LORA, marks=SWEEP),
         pytest.param(1, FSDP, LORA | {"model.activation_checkpointing": "selective"}, marks=SWEEP),
         pytest.param(1, FSDP, LORA | {"model.quantize": "nf4"}, marks=SWEEP),
         pytest.param(2, ZERO[3], {"model.activation_checkpointing": "full"}, marks=SWEEP),

@@ -40,6 +40,7 @@ class ServerPool:
         """Those whose last request failed, with the cause."""
         self.may_have_restarted: set[int] = set()
         """Those that have failed since they were last given weights."""
+        self._failures = [0] * len(self.servers)
 
     async def load(self, weights: Weights, first: Sequence[int], eligible: Sequence[int]) -> list[int]:
         """Send the weights to the `first`, or while none of them takes them to any; give those that did."""
@@ -118,9 +119,12 @@ class ServerPool:
                     await server.load(again, in_flight="keep")
                     label = label and again.label
                     self.may_have_restarted.discard(place)
+        failures = self._failures[place]
         completion = await server.complete(transcript.ids, transcript.seed, rules, weights.is_adapter)
         if await server.label() != label:
             raise ServerError("its weights were changed during a completion; another run may be using it")
+        if label is None and self._failures[place] != failures:  # It may have come after a restart.
+            return await self._complete(place, transcript, rules)
         self.down.pop(place, None)
         return completion
 
@@ -134,6 +138,7 @@ class ServerPool:
             logger.warning("Leaving out %s until it answers: %s.", self.servers[place].name, error)
         self.down[place] = str(error)
         self.may_have_restarted.add(place)
+        self._failures[place] += 1
 
     def _none_left(self) -> NoServerLeft:
         return NoServerLeft(
