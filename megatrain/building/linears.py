@@ -16,28 +16,28 @@ _LARGEST_TIMED = {"cpu": 2**31, "cuda": 2**39}
 _UNCOMPILED = "needs compile: true"
 
 
-def choose_linears(spec: ModelSpec, setup: Setup, compiled: bool, trains: bool) -> Linears:
+def choose_linears(spec: ModelSpec, setup: Setup, trains: bool) -> Linears:
     """Collective. Candidates are timed on a block's largest layer, and on its first few of one width."""
     layers = [each for block in spec.blocks[:1] for each in block.modules() if isinstance(each, nn.Linear)]
     sizes = [(each.in_features, each.out_features) for each in layers] or [(1, 1)]
     width, outputs = max(sizes, key=math.prod)
     largest = _example(setup, width, (outputs,))
     first = _example(setup, sizes[0][0], tuple(out for size, out in sizes if size == sizes[0][0])[:3])
-    obstacle = None if compiled else _UNCOMPILED
-    matmul = _chosen(largest.matmul(obstacle), setup, compiled)
-    fused = _chosen(first.fusion(matmul, obstacle), setup, compiled) == "fused"
+    obstacle = None if spec.compiled else _UNCOMPILED
+    matmul = _chosen(largest.matmul(obstacle), setup, spec.compiled)
+    fused = _chosen(first.fusion(matmul, obstacle), setup, spec.compiled) == "fused"
     if not setup.engine_settings.is_single_device:
         obstacle = "is for one device under engine: fsdp; a sharding engine sums gradients itself"
     elif any(map(gradient_hooks, spec.module.parameters())):
         obstacle = "would pass over the hook on a parameter's gradient"
     summing = largest.weight_gradient(setup.precision.master, matmul, obstacle)
-    return Linears(matmul, fused, trains and _chosen(summing, setup, compiled) == "in_matmul")
+    return Linears(matmul, fused, trains and _chosen(summing, setup, spec.compiled) == "in_matmul")
 
 
-def updates_in_one_pass(spec: ModelSpec, setup: Setup, compiled: bool) -> bool:
+def updates_in_one_pass(spec: ModelSpec, setup: Setup) -> bool:
     """Collective. Whether the optimizer's own pass over the weights also writes their 16-bit copy."""
     precision, settings, obstacle = setup.precision, setup.engine_settings, None
-    if not compiled:
+    if not spec.compiled:
         obstacle = _UNCOMPILED
     elif precision.working == precision.master or not is_plain_adamw(setup.config.optim):
         obstacle = "is for AdamW without options, in mixed precision"
@@ -45,7 +45,7 @@ def updates_in_one_pass(spec: ModelSpec, setup: Setup, compiled: bool) -> bool:
         obstacle = "is for one device, or ZeRO-3 without offload"
     size = sum(each.numel() for each in spec.module.parameters() if each.requires_grad)
     operation = update_operation(setup.mesh.device, precision.working, size, obstacle)
-    return _chosen(operation, setup, compiled) == "one_pass"
+    return _chosen(operation, setup, spec.compiled) == "one_pass"
 
 
 def _example(setup: Setup, width: int, outputs: tuple[int, ...]) -> Projections:

@@ -189,7 +189,7 @@ def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelS
             "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
             "of tokens for model.activation_checkpointing."
         )
-    linears = choose_linears(spec, setup, compiled, trains)
+    linears = choose_linears(spec, setup, trains)
     if spec.forward is not None:
         spec.forward.compiled, spec.forward.matmul = compiled, linears.matmul
     for block in spec.blocks:
@@ -233,7 +233,7 @@ def shard(
     if lr_scale is None:
         spec.module.requires_grad_(False).eval()
         return create_engine(spec, setup.engine_settings, None)
-    in_one_pass = updates_in_one_pass(spec, setup, spec.compiled)
+    in_one_pass = updates_in_one_pass(spec, setup)
     optimizer = partial(
         build_optimizer,
         setup.config.optim,
