@@ -108,6 +108,13 @@ class MoeConfig(Section):
     """The weight of the router z-loss."""
 
 
+class MtpConfig(Section):
+    layers: NonNegativeInt | None = None
+    """The multi-token prediction layers that pretraining and SFT train; by default those the model has."""
+    weight: NonNegativeFloat = 0.3
+    """The weight of their mean cross-entropy in the loss; 0 carries them along untrained."""
+
+
 class FsdpConfig(Section):
     sharding: Literal["full", "hybrid", "replicate"] = "full"
     """Shard over all ranks (FSDP), within groups that replicate each other (HSDP), or not at all (DDP)."""
@@ -412,6 +419,7 @@ class Config(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     moe: MoeConfig = Field(default_factory=MoeConfig)
+    mtp: MtpConfig = Field(default_factory=MtpConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     chat: ChatConfig = Field(default_factory=ChatConfig)
     images: ImagesConfig = Field(default_factory=ImagesConfig)

@@ -164,7 +164,7 @@ CUSTOM = Stage(
     # Whether compiling pays is judged from tokens, which a plain task's rows don't have.
     defaults={"compile": False},
     refused={
-        **dict.fromkeys([*_MODEL_KEYS, "lora.", "moe."], "its model() builds the model"),
+        **dict.fromkeys([*_MODEL_KEYS, "lora.", "moe.", "mtp."], "its model() builds the model"),
         **dict.fromkeys(["chat.", "data.seq_len", "data.isolate_documents"], "its encode() makes the rows"),
         **dict.fromkeys(["dpo.", "rl.", "train.z_loss"], "its loss() is the whole loss"),
         "parallel.": "only a LanguageTask's model can be split",
