@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,14 @@ class BadRow:
     cause: str
 
 
+class DocumentSpan(NamedTuple):
+    """The part of a row that one record gave."""
+
+    item: Any
+    """The reader's `Item`, which can tell its file and line."""
+    tokens: slice = slice(None)
+
+
 @dataclass(frozen=True)
 class Batch(Generic[Row]):
     """One rank's share of a global batch, which may be no rows at all."""
@@ -90,6 +98,8 @@ class Batch(Generic[Row]):
     """Rows skipped on the way to this batch, each reported by one rank only."""
     digests: list[bytes] = field(default_factory=list)
     """Each row's digest, if the plan asks for them."""
+    documents: list[list[DocumentSpan]] = field(default_factory=list, compare=False, repr=False)
+    """Each row's documents. A loader of a task's own may give none."""
 
 
 @dataclass(frozen=True)

@@ -164,10 +164,18 @@ class DeepSpeedEngine:
         return self.mesh.loss.all_reduce(sums.double()).tolist()
 
     def apply(self) -> Update:
-        assert self._engine is not None
         self._updating = True
-        self._engine.step()
+        update = self._step()
         self._updating = False
+        return update
+
+    def discard(self) -> float:
+        # Only a whole step clears every buffer of every stage; `zero_grad` leaves ZeRO-2's behind.
+        return self._step().grad_norm
+
+    def _step(self) -> Update:
+        assert self._engine is not None
+        self._engine.step()
         if self._is_plain_data_parallel:
             return Update(self._grad_norm, math.isfinite(self._grad_norm))
         if not self._engine.was_step_applied():
@@ -175,24 +183,19 @@ class DeepSpeedEngine:
         norm = float(self._engine.get_global_grad_norm())
         return Update(norm / self._scale_in_reported_norm, True)
 
-    def discard(self) -> None:
-        # Only a whole step clears every buffer of every stage; `zero_grad` leaves ZeRO-2's behind.
-        assert self._engine is not None
-        self._engine.step()
-
     def _gated_step(self) -> None:
-        """The optimizer's step. It does nothing in `discard`, or when stage 0 tries it out at start-up."""
-        if not self._updating:
-            return
+        """The optimizer's step. It updates nothing in `discard`, or when stage 0 tries it at start-up."""
+        assert self.optimizer is not None
+        self.optimizer.show_gradients()
         if self._is_plain_data_parallel:
             gradients = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
             counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
             self._grad_norm = math.sqrt(
                 self.mesh.layer.all_reduce(squared_norm(counted, self.mesh.device)).item()
             )
-            if math.isfinite(self._grad_norm):
+            if self._updating and math.isfinite(self._grad_norm):
                 self._optimizer_step(divisor=excess_over(self._grad_norm, self._settings.clip))
-        else:
+        elif self._updating:
             self._optimizer_step(**internals.step_options(self._engine))
 
     @property

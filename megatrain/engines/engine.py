@@ -1,6 +1,6 @@
 """What the loop may ask of an engine. Every method is collective: all ranks call it, in one order."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -17,6 +17,13 @@ T = TypeVar("T")
 
 
 class Optimizer(torch.optim.Optimizer):
+    observers: Sequence[Callable[[list[Tensor]], None]] = ()
+
+    def show_gradients(self) -> None:
+        """An engine calls it when the groups' tensors have their finished gradients, all times one factor."""
+        for observer in self.observers:
+            observer([holder for group in self.param_groups for holder in group["params"]])
+
     def step(  # type: ignore[override]
         self, closure: None = None, divisor: float = 1.0, copies: Mapping[Tensor, Tensor] | None = None
     ) -> None:
@@ -96,8 +103,8 @@ class Engine(Protocol):
     def apply(self) -> Update:
         """Clip, update and clear the gradient. It follows `reduce`."""
 
-    def discard(self) -> None:
-        """Clear the gradient, leaving weights and optimizer as they were. It follows `reduce`."""
+    def discard(self) -> float:
+        """Clear the gradient and give its norm, with no update. It follows `reduce`."""
 
     def loss_scale(self) -> LossScale | None: ...
 

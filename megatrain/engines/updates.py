@@ -35,14 +35,21 @@ class Updates:
 
     def apply(self) -> Update:
         assert self.optimizer is not None
+        self.optimizer.show_gradients()
         finite = math.isfinite(self._grad_norm)
         if finite:
             divisor = excess_over(self._grad_norm, self._settings.clip)
             self.optimizer.step(divisor=divisor, copies=self._copies)
-        self.discard()
+        self._clear()
         return Update(self._grad_norm, finite)
 
-    def discard(self) -> None:
+    def discard(self) -> float:
+        assert self.optimizer is not None
+        self.optimizer.show_gradients()
+        self._clear()
+        return self._grad_norm
+
+    def _clear(self) -> None:
         self._scaler.update()
         for shard in self.shards.values():
             shard.holder.grad = None

@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from megatrain.config.schema import Config, ParallelConfig, TrainConfig
 from megatrain.data.batch import Loader, LoaderPlan
 from megatrain.data.collate import map_tensors
 from megatrain.data.loaders import eval_sets
+from megatrain.distributed.seeds import capture_generators, restore_generators
 from megatrain.distributed.shards import Box, Shard
 from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
@@ -54,6 +55,13 @@ class Objective(Protocol):
     def filler_row(self) -> Any: ...
     def collate(self, rows: list[Any]) -> Any: ...
     def loss(self, model: Any, batch: Any, step: Step) -> Tensor | Mapping[str, Tensor]: ...
+
+
+class Observer(Protocol):
+    """What a learner tells about each of its updates, whether that is applied or not."""
+
+    def before_update(self, batch: GlobalBatch) -> None: ...
+    def after_update(self, grad_norm: float) -> None: ...
 
 
 Own = TypeVar("Own", bound=Objective)
@@ -119,11 +127,20 @@ class Learner(Generic[Own]):
         if balancer:
             self.model.routing = balancer.routing
         self._setup, self._mesh, self._part_names = setup, setup.mesh, ["loss"]
-        self._stages = spec.stages
+        self.stages, self.placements, self._own_blocks = spec.stages, spec.placements, spec.blocks
+        self.observers: Sequence[Observer] = ()
         self._unchecked_blocks = spec.blocks if spec.compiled and setup.has_values else None
         self._checks = ModuleChecks(spec, self._mesh.shard, setup.first_step) if self.is_plain else None
         with self._mesh.world.together():
             self._filler = filler if (filler := task.filler_row()) is not None else self._first_row()
+
+    @cached_property
+    def blocks(self) -> list[str]:
+        """The names of the whole model's blocks, in its order."""
+        paths = {module: path for path, module in self.engine.module.named_modules()}
+        parts = self._mesh.pipeline.gather([paths[block] for block in self._own_blocks])
+        names = {name for part in parts for name in part}
+        return [path for path in paths.values() if path in names]
 
     def batch_of(self, rows: list[Any], indices: list[int], step: int) -> GlobalBatch:
         """A global batch of rows that the task made itself."""
@@ -177,6 +194,8 @@ class Learner(Generic[Own]):
         assert self.engine.optimizer is not None
         if self._unchecked_blocks is not None:  # A pipeline stage with no block takes part too.
             self._check_compiled_blocks(batch, self._unchecked_blocks)
+        for observer in self.observers:
+            observer.before_update(batch)
         sums: dict[str, Tensor] = {}
         with self._checks.same_buffers() if self._checks else nullcontext():
             for index, (collated, step, is_real) in enumerate(self._micro_batches(batch, training=True)):
@@ -190,20 +209,47 @@ class Learner(Generic[Own]):
         loss = parts.pop("loss")
         parts |= self.balancer.metrics() if self.balancer else {}
         if reason := skip_reason(loss):
-            self.engine.discard()
+            self._after_update(self.engine.discard())
             return StepResult(loss, math.nan, reason, parts)
         set_learning_rate(self.engine.optimizer, lr)
         update = self.engine.apply()
+        self._after_update(update.grad_norm)
         if self.balancer and update.applied:
             self.balancer.after_update()
         return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, parts)
+
+    def _after_update(self, grad_norm: float) -> None:
+        for observer in self.observers:
+            observer.after_update(grad_norm)
+
+    def infer_losses(
+        self,
+        batch: GlobalBatch,
+        slices: list[slice] | None = None,
+        watching: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> list[Tensor]:
+        """The loss of each micro-batch of a training step, in evaluation mode. It leaves no trace.
+
+        `slices` gives other micro-batches of the rows. A pipeline has the losses on its last stage.
+        """
+        if slices is not None:
+            batch = replace(batch, micro_batches=self._mesh.data.reduce_integers([len(slices)], "max")[0])
+        generators, losses = capture_generators(self._mesh.device), []
+        with evaluating(self.engine.module):
+            for collated, step, is_real in self._micro_batches(batch, True, slices):
+                compute = partial(self._loss, collated, replace(step, training=False), 1.0, {})
+                with results_on_last_stage(self.stages), watching() if is_real else nullcontext():
+                    loss = self.engine.infer(compute)
+                losses += [loss] if is_real else []
+        restore_generators(generators, self._mesh.device)
+        return losses
 
     def score(self, batch: GlobalBatch) -> dict[str, float]:
         """The loss and its parts in evaluation mode, summed over all ranks' rows."""
         sums: dict[str, Tensor] = {}
         with evaluating(self.engine.module):
             for collated, step, is_real in self._micro_batches(batch, training=False):
-                with results_on_last_stage(self._stages):
+                with results_on_last_stage(self.stages):
                     self.engine.infer(partial(self._loss, collated, step, is_real, sums))
         return self._reduced(sums, lambda own: self._mesh.loss.all_reduce(own).tolist())
 
@@ -221,10 +267,12 @@ class Learner(Generic[Own]):
         check_compiled_blocks(self.engine, blocks, first_loss, self._setup)
         self._unchecked_blocks = None
 
-    def _micro_batches(self, batch: GlobalBatch, training: bool) -> Iterator[tuple[Any, Step, bool]]:
+    def _micro_batches(
+        self, batch: GlobalBatch, training: bool, slices: list[slice] | None = None
+    ) -> Iterator[tuple[Any, Step, bool]]:
         """The agreed number on every rank, each with whether it is real or a filler."""
         task, seed, device = self.task, self._setup.config.seed, self._mesh.device
-        slices = self.limits.split([task.measure_row(row).tokens for row in batch.rows])
+        slices = slices or self.limits.split([task.measure_row(row).tokens for row in batch.rows])
         for part in slices + [None] * (batch.micro_batches - len(slices)):
             rows, indices = (batch.rows[part], batch.indices[part]) if part else ([self._filler], [0])
             keys = [
@@ -242,7 +290,7 @@ class Learner(Generic[Own]):
                 stack.enter_context(self._checks.same_block_calls(step.number))
                 stack.enter_context(autocast(self._mesh.device, self._setup.precision.working))
             named = _summed(self.task.loss(self.model, collated, step))
-        is_counted = factor and (self._stages is None or self._stages.has_loss)
+        is_counted = factor and (self.stages is None or self.stages.has_loss)
         for name, value in named.items() if is_counted else ():
             sums[name] = sums.get(name, 0) + value.detach().double()
         return named["loss"].float() * factor

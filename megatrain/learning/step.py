@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatrain.data.batch import DocumentSpan
 from megatrain.distributed.seeds import derive_seed
 
 SkipCheck = Callable[[float], str | None]
@@ -36,6 +37,8 @@ class GlobalBatch:
     """Each row's file and line, for people to read."""
     take_more: Callable[[], "GlobalBatch | None"] = lambda: None
     """Collective. The data's next batch as a further part of this step; None where the data has ended."""
+    documents: Sequence[Sequence[DocumentSpan]] = ()
+    """Each row's documents, where the loader names them."""
 
 
 @dataclass(frozen=True)

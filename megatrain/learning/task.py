@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -198,6 +199,16 @@ class Task(ABC):
     def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
         """Collective. Sums over all ranks' rows of `loss` and other figures, reported as means."""
         return learner.score(batch)
+
+    def has_loss_by_row(self) -> bool:
+        """Whether `loss` takes the data's rows as they are. A task with its own step may rewrite them."""
+        return type(self).train_global_batch is Task.train_global_batch
+
+    def score_rows(self, learner: Learner, batch: GlobalBatch) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Collective. The summed loss and the weight of each of this rank's rows: whole, or by token."""
+        losses = learner.infer_losses(batch, [slice(at, at + 1) for at in range(len(batch.rows))])
+        weights = [self.measure_row(row).weight for row in batch.rows]
+        return [(np.array([float(loss)]), np.array([n])) for loss, n in zip(losses, weights, strict=True)]
 
     def follow_logged_step(self, before: Progress, after: Progress) -> None:
         """Collective. It runs once a step is logged and saved, before the hooks."""

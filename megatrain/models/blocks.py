@@ -1,8 +1,10 @@
 """Activation checkpointing and compilation, block by block."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.kernels.linear import Linears
+from megatrain.models.extending import replacing
 
 _MATMULS = [
     torch.ops.aten.mm.default,
@@ -21,6 +24,12 @@ _MATMULS = [
     torch.ops.aten._scaled_mm.default,
     torch.ops.megatrain.project.default,
 ]
+_BLOCKS = SimpleNamespace(run_compiled=True)
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """A context in which blocks run as written. Kernels that are compiled by themselves stay so."""
+    return replacing(_BLOCKS, "run_compiled", False)
 
 
 def tune_block(
@@ -35,11 +44,19 @@ def tune_block(
     if checkpointing != "none":
         forward = _recomputed(forward, keep_matmuls=checkpointing == "selective")
     if compiled:
+        plain = forward
         forward = torch.compile(forward, backend=Backend(linears or Linears()))
         # The `kernels` package sets and restores a global in attention, which would split the graph.
         forward = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(forward)
         forward = _for_any_length(forward) if shapes_vary else forward
+        forward = partial(_compiled_or_plain, forward, plain)
     block.forward = forward
+
+
+def _compiled_or_plain(
+    compiled: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return (compiled if _BLOCKS.run_compiled else plain)(*args, **kwargs)
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ class LanguageModel:
         self.model, self.path = model, path
         self.compiled, self.matmul = False, "plain"
         self.routing: Routing | None = None
+        self.running: Packed | None = None
+        """The micro-batch of the latest forward pass, for hooks."""
         self._config = model.config.get_text_config()
         self._backbone = base_model(model)
         self.scaling = LengthScaling(model)
@@ -191,6 +193,7 @@ class LanguageModel:
 
     def _run(self, packed: Packed, backbone: bool, held: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
         """The hidden state (of the backbone) or logits of each token `held`, and the routers' sums."""
+        self.running = packed
         inputs, real_tokens = self._inputs(packed)
         with self.routing.watching() if self.routing else nullcontext():
             outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)

@@ -46,6 +46,8 @@ class Stages:
         self.own = range(ranks.rank, self.count, ranks.size)
         self._layers, self._embedding, self._output = layers, embedding, output
         self.dtype = torch.float32
+        self.running = 0
+        """The stage of the latest forward pass, for hooks."""
         self.rehearses = False
         """Every stage runs on this rank, for the check at start-up."""
         self.shares_results = True
@@ -106,6 +108,7 @@ class Stages:
     def _run_stage(self, stage: int, received: list[Tensor], forward: StageForward) -> list[Tensor]:
         own, is_last = self.shares[stage], stage == self.count - 1
         cut: list[Tensor] = []
+        self.running = stage
 
         def note_cut(_: nn.Module, __: Any, output: Any) -> None:
             cut.append(output if torch.is_tensor(output) else output[0])

@@ -112,6 +112,9 @@ class Distill(LanguageTask):
             )
         return learners
 
+    def has_loss_by_row(self) -> bool:
+        return not self.config.distill.on_policy
+
     def train_global_batch(
         self, learner: Learner, batch: GlobalBatch, lr: float, skip_reason: SkipCheck
     ) -> StepResult:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from megatrain.config.data import DataConfig
@@ -9,9 +11,11 @@ from megatrain.config.stages import STAGES, Stage
 from megatrain.data.batch import Loader, LoaderPlan, TokenRow
 from megatrain.data.loaders import open_packed_loader
 from megatrain.kernels.packing import Packed
-from megatrain.learning.language_task import SHORT_ROW, LanguageTask, StepPlan
-from megatrain.learning.task import Step
+from megatrain.learning.language_task import SHORT_ROW, FrozenModel, LanguageTask, StepPlan
+from megatrain.learning.learner import Learner
+from megatrain.learning.task import GlobalBatch, Step
 from megatrain.models.language_model import LanguageModel
+from megatrain.models.spec import evaluating
 
 
 class Pretrain(LanguageTask):
@@ -25,6 +29,17 @@ class Pretrain(LanguageTask):
 
     def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
         return model.next_token_loss(batch, self.config.train.z_loss)
+
+    def score_rows(self, learner: Learner, batch: GlobalBatch) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each token's cross-entropy, since a row holds several documents."""
+        with evaluating(learner.engine.module):
+            parts = learner.map(batch, FrozenModel.of(learner).log_probs)
+        masks = [row.loss_mask for row in batch.rows]
+        if not masks:
+            return []
+        losses = np.zeros(sum(map(len, masks)), np.float32)
+        losses[np.concatenate(masks)] = -torch.cat(parts).float().cpu().numpy()
+        return list(zip(np.split(losses, np.cumsum(list(map(len, masks)))[:-1]), masks, strict=True))
 
     def filler_row(self) -> TokenRow:
         return SHORT_ROW

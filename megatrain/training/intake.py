@@ -80,7 +80,7 @@ class StepData:
     """What a step has consumed: its batch, and any more that its task asked for."""
 
     def __init__(self, take: Callable[[], Taken], first: Taken, batch_size: int) -> None:
-        self._take, self._batch_size, self._count = take, batch_size, 1
+        self._take, self._batch_size, self.batches = take, batch_size, 1
         self.batch, agreed, self.totals = first
         self.agreed = replace(agreed, take_more=self._take_more)
 
@@ -88,7 +88,7 @@ class StepData:
         if self.totals.last:
             return None
         (batch, agreed, new), old = self._take(), self.totals
-        offset, self._count = self._count * self._batch_size, self._count + 1
+        offset, self.batches = self.batches * self._batch_size, self.batches + 1
         indices = [offset + index for index in agreed.indices]
         self.batch = replace(
             batch,
@@ -183,6 +183,7 @@ class Intake:
         if total.warnings:
             self._warnings.warn(chain(*self._mesh.data.gather(self._warnings.due(batch.counts))))
         agreed = GlobalBatch(step, batch.rows, batch.indices, total.weight, most.micro_batches, batch.origins)
+        agreed = replace(agreed, documents=batch.documents)
         return replace(batch, counts=without_notes(batch.counts)), agreed, _totals(reports, total, most)
 
     def _agree(self, report: _Report, stop: str | None, error: Exception | None) -> list[_Report]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatrain.config.data import DataConfig
-from megatrain.data.batch import BadRecord, Batch, Encoded, LoaderPlan, Record, Row
+from megatrain.data.batch import BadRecord, Batch, DocumentSpan, Encoded, LoaderPlan, Record, Row
 from megatrain.data.evaluation_sets import evaluation_records
 from megatrain.data.formats.part import Item
 from megatrain.data.records.accounting import BAD_ROW, EVAL_COPY, LOST_BY_SOURCE, fate_of, is_loss
@@ -137,6 +137,7 @@ class DealtBatches(Generic[Row]):
             counts=dict(events.counts),
             source_epochs=source_epochs,
             bad_rows=events.bad_rows,
+            documents=[[DocumentSpan(items[index])] for index in indices],
         )
 
     def _reader(self, item: Item, drawn: _Drawn) -> Callable[[], Record | None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatrain.config.data import DataConfig, EvalData
-from megatrain.data.batch import Batch, LoaderPlan, Position, TokenRow
+from megatrain.data.batch import Batch, DocumentSpan, LoaderPlan, Position, TokenRow
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.identity import document_content
 from megatrain.data.sources.source import Source, open_sources
@@ -38,6 +38,23 @@ def _own_lanes(lanes: int, plan: LoaderPlan) -> list[int]:
     return sorted(by_team[first:end])
 
 
+def _note_documents(spans: list[DocumentSpan], cursor: Cursor, starts: np.ndarray, taken: slice) -> None:
+    """Adds the documents of the tokens just taken. The first may go on from the one before."""
+    item, bounds, is_flat = cursor.item, [taken.start, taken.stop], cursor.value.holds_several
+    if is_flat:
+        bounds[1:1] = (np.flatnonzero(starts[taken][1:]) + taken.start + 1).tolist()
+    for start, stop in itertools.pairwise(bounds):
+        if not starts[start]:
+            spans[-1] = DocumentSpan(spans[-1].item, slice(spans[-1].tokens.start, stop))
+        else:
+            own = item._replace(at=item.at + cursor.tokens + start - taken.start) if is_flat else item
+            spans.append(DocumentSpan(own, slice(start, stop)))
+
+
+def _origins(spans: list[DocumentSpan]) -> str:
+    return ", ".join(dict.fromkeys(span.item.part.locate(span.item, exact=False) for span in spans))
+
+
 class PackedBatches:
     """A rank's batches. If ranks outnumber lanes, several pack the same lane and keep its rows in turn."""
 
@@ -64,14 +81,14 @@ class PackedBatches:
 
     def _batch(self, step: int, events: Events) -> Batch[TokenRow]:
         mix, size = self._mix, self._plan.batch_size_at(step)
-        rows, indices, origins = [], [], []
+        rows, indices, documents = [], [], []
         places = (range((lane - self._row) % self._lanes, size, self._lanes) for lane in mix.cursors)
         for index in sorted(itertools.chain(*places)):
             turn, lane = divmod(self._row + index, self._lanes)
             packed = self._pack(lane, self._row + index, step, events)
             if packed is not None and turn % self._turns == self._turn:
                 rows.append(packed[0])
-                origins.append(packed[1])
+                documents.append(packed[1])
                 indices.append(index)
         self._row += size
         position: Position = {"lanes": self._lanes, "row": self._row}
@@ -82,7 +99,7 @@ class PackedBatches:
         return Batch(
             rows,
             indices,
-            origins,
+            list(map(_origins, documents)),
             position,
             epoch=epoch,
             consumed=mix.consumed() if reports else 0,
@@ -90,18 +107,20 @@ class PackedBatches:
             counts=dict(events.counts) if reports else {},
             source_epochs=source_epochs,
             bad_rows=events.bad_rows if reports else [],
+            documents=documents,
         )
 
-    def _pack(self, lane: int, row: int, step: int, events: Events) -> tuple[TokenRow, str] | None:
+    def _pack(
+        self, lane: int, row: int, step: int, events: Events
+    ) -> tuple[TokenRow, list[DocumentSpan]] | None:
         length = self._data.seq_len
         ids, starts = np.empty(length, np.int64), np.zeros(length + 1, np.bool_)
         targets = np.ones(length, np.bool_)
         filled, previous = 0, None
-        origins: dict[str, None] = {}
+        spans: list[DocumentSpan] = []
         while filled < length and (source := self._mix.choose(lane, row, step)) is not None:
             cursor = self._mix.cursors[lane][source]
             document = cursor.value
-            origins[cursor.item.part.locate(cursor.item, exact=False)] = None
             if not cursor.tokens:
                 events.settle(cursor.fate)
             taken = document.ids[cursor.tokens : cursor.tokens + length - filled]
@@ -111,6 +130,7 @@ class PackedBatches:
             starts[filled] |= source != previous or not self._goes_on(cursor)
             if document.holds_several:
                 starts[filled + 1 : filled + len(taken) + 1] = taken == self._end_id
+            _note_documents(spans, cursor, starts, slice(filled, filled + len(taken)))
             self._mix.count(events, source, len(taken))
             filled, previous = filled + len(taken), source
             cursor.tokens += len(taken)
@@ -118,7 +138,7 @@ class PackedBatches:
                 cursor.advance(events)
         if not filled:
             return None
-        return self._row_of(ids[:filled], starts[:filled], targets[:filled]), ", ".join(origins)
+        return self._row_of(ids[:filled], starts[:filled], targets[:filled]), spans
 
     def _goes_on(self, cursor: Cursor) -> bool:
         """Whether this is a later piece of a record or file, and the lane has just had the one before."""
