@@ -32,8 +32,12 @@ class Built(NamedTuple):
 def meta_model(
     start: StartingModel, scalar_head: bool = False, dropout: bool = True, adapters: bool = True
 ) -> Any:
-    """The `transformers` model on the meta device, with `requires_grad` on what trains."""
+    """The `transformers` model on the meta device, with `requires_grad` on what trains.
+
+    Without `adapters` it has no prediction layers either, as a reference or a teacher needs none.
+    """
     model = start.construct(scalar_head, dropout)
+    model = steps.add_prediction_layers(model, start) if adapters else model
     if adapters and start.config.lora.rank:
         return steps.add_adapters(model, start)
     return steps.freeze_towers(model, start)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatrain.building.setup import Setup
 from megatrain.building.start import StartingModel
+from megatrain.building.steps import add_prediction_layers
 from megatrain.checkpoint import carried
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.weights import ModelWeights
@@ -37,7 +38,7 @@ def describe(start: StartingModel, scalar_head: bool) -> tuple[dict[str, Any], d
     files["config.json"] = config.to_json_string().encode()
     files |= tokenizer_files(start.tokenizer, config.model_type)
     if start.config.lora.rank:
-        files[ADAPTER_CONFIG] = start.add_adapters(model)
+        files[ADAPTER_CONFIG] = start.add_adapters(add_prediction_layers(model, start))
     return {key: value for key, value in described.items() if not is_incidental_key(key)}, files
 
 

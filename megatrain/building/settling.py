@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from megatrain.building.mtp import layers_in
 from megatrain.building.start import StartingModel
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
 from megatrain.checkpoint.older import architecture_as_begun, began_without_adapter, trained_inner_towers
@@ -43,7 +44,8 @@ def settled(
 def as_begun(start: StartingModel, checkpoint: Checkpoint) -> StartingModel:
     """The model as that checkpoint's run settled it."""
     state, settings, whole = checkpoint.state, start.config.model, copy.deepcopy(start.architecture)
-    start = replace(start, architecture=(begun := architecture_as_begun(whole, state)))
+    begun = architecture_as_begun(whole, state)
+    start = replace(start, architecture=begun, mtp=start.mtp or layers_in(checkpoint))
     if begun is not whole:
         refusal = "this run began on the model's text half; a new one takes them"
         start = replace(start, source_processor={}, images=None, image_refusal=refusal)

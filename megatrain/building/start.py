@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -32,6 +32,13 @@ from megatrain.models.hf.images import frozen_towers, inner_towers
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
 from megatrain.models.quantization import quantizable
+
+
+class Mtp(NamedTuple):
+    layers: int = 0
+    """The multi-token prediction layers that the run trains."""
+    stored: int = 0
+    """Those that its source has weights for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +69,8 @@ class StartingModel:
     """Why records with images can't be trained on, if they can't."""
     checked_path: ForwardPath | None = None
     """The language model's forward path, once it has been tried on images."""
+    mtp: Mtp | None = None
+    """It is None until that is settled, and in the stages that train no such layers."""
     _paths: dict[bool, ForwardPath] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -203,7 +212,11 @@ class StartingModel:
         return frozen_towers(model, self.config.images.tower) if is_whole else inner_towers(model)
 
     def add_adapters(self, model: PreTrainedModel) -> bytes:
-        return lora.add_adapters(model, self.config.lora, self.frozen_towers(model), self.earlier_adapters)
+        """Frozen towers get none, and neither do new prediction layers, which train whole."""
+        towers, (layers, stored) = self.frozen_towers(model), self.mtp or Mtp()
+        new = [rf"mtp\.layers\.{index}\..*" for index in range(stored, layers)]
+        left_out = re.compile("|".join([towers.pattern, *new] if towers else new)) if new else towers
+        return lora.add_adapters(model, self.config.lora, left_out, self.earlier_adapters)
 
     def forward_path(self, scalar_head: bool, device: torch.device) -> ForwardPath:
         """The fastest forward pass that agrees with the architecture's own."""

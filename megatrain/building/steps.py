@@ -24,6 +24,7 @@ from megatrain.kernels.cpu.build import has_compiler
 from megatrain.models import lora
 from megatrain.models.blocks import tune_block
 from megatrain.models.float8 import choose_float8, use_float8
+from megatrain.models.hf import mtp
 from megatrain.models.hf.architecture import find_blocks, text_backbone
 from megatrain.models.hf.images import inner_towers
 from megatrain.models.hf.path_check import confirm_path
@@ -45,9 +46,14 @@ _FLOPS_WORTH_COMPILING = {"cpu": 2e14, "cuda": 1e17}
 _BYTES_PER_TOKEN = 4
 
 
+def add_prediction_layers(model: Any, start: StartingModel) -> Any:
+    return mtp.add_layers(model, *start.mtp) if start.mtp else model
+
+
 def add_adapters(model: Any, start: StartingModel) -> Any:
-    """LoRA freezes the rest, except what it can't teach: a new scalar head, and new tokens' rows."""
+    """LoRA freezes the rest, except what it can't teach: a new head or layer, and new tokens' rows."""
     whole = [*_scalar_head(model), *(start.token_tables(model) if start.has_new_tokens else [])]
+    whole += [each for name, each in _trained_parameters(model) if mtp.is_new(model, name)]
     start.add_adapters(model)
     for module in whole:
         module.requires_grad_(True)
@@ -62,13 +68,18 @@ def freeze_towers(model: Any, start: StartingModel) -> Any:
             if inner and inner.fullmatch(name):
                 parameter.requires_grad_(False)
         return model
-    model.requires_grad_(False)
     trained = [text_backbone(model), *_scalar_head(model), *start.token_tables(model)]
+    trained += [each for name, each in _trained_parameters(model) if mtp.depth_of(name)]
+    model.requires_grad_(False)
     if start.config.images.tower != "frozen" and (frozen := start.frozen_towers(model)):
         trained += [each for name, each in model.named_parameters() if not frozen.fullmatch(name)]
     for each in trained:
         each.requires_grad_(True)
     return model
+
+
+def _trained_parameters(model: Any) -> list[tuple[str, Any]]:
+    return [(name, each) for name, each in model.named_parameters() if each.requires_grad]
 
 
 def _scalar_head(model: Any) -> list[Any]:
@@ -77,12 +88,17 @@ def _scalar_head(model: Any) -> list[Any]:
 
 def specify(model: Any, start: StartingModel, device: torch.device) -> ModelSpec:
     """The model with its blocks, and with the place where each parameter's first value comes from."""
-    construct = partial(start.construct, scalar_head=model.get_output_embeddings() is None)
+    further = mtp.prediction_layers(model)
+
+    def construct() -> Any:
+        own = start.construct(scalar_head=model.get_output_embeddings() is None)
+        return add_prediction_layers(own, start) if further else own
+
     weights = StartingWeights.of(model, start.source, construct, start.config, device, start.key)
     has_trained_tower = start.config.images.tower == "trained"
     return ModelSpec(
         model,
-        find_blocks(text_backbone(model)),
+        [*find_blocks(text_backbone(model)), *further],
         weights,
         shapes_vary=bool(start.chat),
         quantized=start.quantized_names(model),

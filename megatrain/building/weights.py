@@ -21,6 +21,7 @@ from megatrain.errors import UserError, listed
 from megatrain.models import lora
 from megatrain.models.hf.architecture import initial_weights, is_classifier
 from megatrain.models.hf.file_layout import owner_names
+from megatrain.models.hf.mtp import is_new
 from megatrain.models.quantization import as_quantized, quantizable
 from megatrain.models.spec import ModelSpec, Weights, persistent_buffers, set_storage
 from megatrain.optim.scaling import Scale
@@ -30,8 +31,8 @@ from megatrain.optim.scaling import Scale
 class StartingWeights:
     """The first value of each tensor of a `transformers` model, as a task has changed it.
 
-    The source gives what it has. Adapters and a new scalar head are drawn, and what the task added keeps the
-    task's value. The architecture's initializer runs on the rest only if the source has no weights at all.
+    The source gives what it has. Adapters, a new scalar head and new prediction layers are drawn, and what
+    the task added keeps the task's value. The rest is drawn only if the source has no weights at all.
     """
 
     source: ModelSource
@@ -154,7 +155,8 @@ class StartingWeights:
             )
         if names and self.source.has_weights:
             has_new_head = not is_classifier(self.source.architecture())
-            if missing := [name for name in names if not (has_new_head and name.startswith("score."))]:
+            stored = [name for name in names if not is_new(model, name)]
+            if missing := [name for name in stored if not (has_new_head and name.startswith("score."))]:
                 raise UserError(f"{self.key}: the model has no weights for {listed(missing)}")
 
 

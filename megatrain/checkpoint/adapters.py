@@ -18,6 +18,7 @@ from megatrain.errors import UserError, listed
 from megatrain.models.hf.architecture import read_architecture, sees_images
 from megatrain.models.hf.file_layout import FileLayout, owner_names
 from megatrain.models.hf.internals import LazyTensors, find_routes
+from megatrain.models.hf.mtp import with_layers_of
 from megatrain.models.hf.weight_files import (
     FINGERPRINT_KIND,
     find_weight_files,
@@ -109,6 +110,7 @@ class Merge:
     """An adapter fitted to a meta model. Making one reads nothing of the base."""
 
     def __init__(self, adapter: Adapter, model: PreTrainedModel) -> None:
+        model = with_layers_of(model, adapter.tensors)
         self._adapter, self.model, self._owners = adapter, model, owner_names(model)
         adapted, config = _adapted(adapter, model)
         self._factors, self._whole, self._rows = _sorted_tensors(adapter, model, adapted, config)

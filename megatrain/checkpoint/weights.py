@@ -18,6 +18,7 @@ from megatrain.errors import UserError
 from megatrain.models.hf.architecture import empty_model, read_architecture
 from megatrain.models.hf.file_layout import FileLayout, dropped_keys, owner_names
 from megatrain.models.hf.internals import LazyTensors, Route, find_routes, to_file_layout
+from megatrain.models.hf.mtp import copied_tables, with_layers_of
 from megatrain.models.hf.weight_files import stored_tensors, tensor_shapes
 from megatrain.models.unrounded import unrounded_names
 
@@ -120,6 +121,9 @@ class ModelWeights:
             keys = [key for key, _ in to_file_layout(self.model, new, empty)]
             routes += [route for route in find_routes(self.model, keys) if route.names]
             routes = [route for route in routes if route.names or route.keys[0] not in self.shapes]
+            copies = copied_tables(self.model, self.table)
+            routes = [route for route in routes if route.keys[0] not in copies]
+            routes += [Route([key], [name]) for key, name in copies.items()]
         return routes + [Route([name], [name]) for name in self._without_route(routes)]
 
     def _without_route(self, routes: list[Route]) -> list[str]:
@@ -176,7 +180,7 @@ def _matching_model(checkpoint: Checkpoint, files: dict[str, bytes]) -> PreTrain
     if "config.json" not in files:
         return None
     try:
-        model = empty_model(checkpoint.model_folder())
+        model = with_layers_of(empty_model(checkpoint.model_folder()), checkpoint.weight_shapes())
         expected = tensor_shapes(model)
         # A task may have added parameters of its own.
         stored = {name: shape for name, shape in checkpoint.weight_shapes().items() if name in expected}

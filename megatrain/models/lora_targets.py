@@ -55,6 +55,7 @@ def find_targets(model: nn.Module, names: list[str] | str, left_out: re.Pattern[
         )
     plain = {name for path in modules for name in naming(path)}
     stacks = [name for name, each in model.named_parameters() if each.ndim == 3 and ".experts." in name]
+    stacks = [name for name in stacks if not re.fullmatch("|".join(skipped), name)]
     targets, fused = Targets([], "|".join(skipped) or None), []
     used = plain | ({"lm_head"} if hasattr(model, "score") else set())  # PPO's two models share the list.
     for path in [*modules, *stacks]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from megatrain.kernels.packing import Packed, to_device
 from megatrain.models.hf.experts import Mixture
+from megatrain.models.hf.mtp import depth_of, tokens_left
 
 Rule = Literal["bias", "batch", "row", "none"]
 
@@ -24,7 +25,7 @@ class _Tap:
 
     def __init__(self, mixture: Mixture) -> None:
         assert mixture.router is not None
-        self.is_open = False
+        self.is_open, self.depth = False, depth_of(f"{mixture.name}.")
         # Zaya's router has one more choice, to skip the experts, and hands it on as expert 0 at weight 0.
         self._skip = getattr(mixture.router, "num_router_classes", 0) - 1
         self.chosen_TK: Tensor | None = None
@@ -88,11 +89,15 @@ class Routing:
         A layer that didn't run here has zeros, and so have all if no loss needs them.
         """
         device, experts, rows = self.loads_LX.device, self._experts, len(packed.spans)
-        rows_T, uses_T = (to_device(each[held], device) for each in _rows_and_uses(packed))
+        by_depth = {
+            depth: [to_device(each[held], device) for each in _rows_and_uses(packed, depth)]
+            for depth in {tap.depth for tap in self._taps}
+        }
         sums = [torch.zeros(rows + 1, 2 * experts + 1, device=device)] * len(self._taps)
         for layer, seen in enumerate(tap.take() for tap in self._taps):
             if seen is None:
                 continue
+            rows_T, uses_T = by_depth[self._taps[layer].depth]
             chosen_TK, logits_TX = (
                 each[: len(rows_T)] if real_tokens is None else each[real_tokens] for each in seen
             )
@@ -127,12 +132,18 @@ def _terms(logits_TX: Tensor, top: int) -> Tensor:
     return torch.cat([preferred_TX, logits_TX.softmax(-1), logits_TX.logsumexp(-1, keepdim=True).square()], 1)
 
 
-def _rows_and_uses(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's row (one past the last for a shared prompt), and how many sequences it is in."""
+def _rows_and_uses(packed: Packed, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's row (one past the last for a shared prompt), and how many sequences it is in.
+
+    In a prediction layer, a token counts only if its document goes on for so many tokens as the `depth`.
+    """
     tokens = packed.segments[-1].end
     rows, uses = np.full(tokens, len(packed.spans)), np.zeros(tokens, np.int64)
     for row, (start, end) in enumerate(packed.spans):
         rows[start:end], uses[start:end] = row, 1
     for segment in packed.segments:
         uses[segment.prefix_start : segment.prefix_end] += 1
+    if depth:
+        is_cut_off = tokens_left(packed) < depth
+        rows[is_cut_off], uses[is_cut_off] = len(packed.spans), 0
     return rows, uses

@@ -25,8 +25,13 @@ class Pass(NamedTuple):
         return self._replace(stage=self.stage + (-1 if self.is_backward else 1))
 
 
-def share_blocks(costs: Sequence[float], head_cost: float, stages: int) -> list[range]:
-    """Consecutive blocks for each stage, at the least sum of squared costs. The head may have one alone."""
+def share_blocks(costs: Sequence[float], head_cost: float, stages: int, with_head: int = 0) -> list[range]:
+    """Consecutive blocks for each stage, at the least sum of squared costs. The head may have one alone.
+
+    The last blocks, so many as `with_head`, stay with the head, as prediction layers must.
+    """
+    count, free = len(costs), len(costs) - with_head
+    costs, head_cost = costs[:free], head_cost + sum(costs[free:])
     before = np.cumsum([0.0, *costs])
     spans = before[None, :] - before[:, None]  # By a stage's first block and its end.
     squares = np.where(np.triu(np.ones_like(spans), 1) > 0, spans**2, np.inf)
@@ -35,7 +40,7 @@ def share_blocks(costs: Sequence[float], head_cost: float, stages: int) -> list[
     for _ in range(stages - 1):
         totals = best[:, None] + squares
         best, starts = totals.min(0), [totals.argmin(0), *starts]
-    cuts = [int((best + (spans[:, -1] + head_cost) ** 2).argmin()), len(costs)]
+    cuts = [int((best + (spans[:, -1] + head_cost) ** 2).argmin()), count]
     for start_by_end in starts:
         cuts.insert(0, int(start_by_end[cuts[0]]))
     return list(map(range, cuts, cuts[1:]))

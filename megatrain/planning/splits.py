@@ -13,6 +13,7 @@ from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError
 from megatrain.models.hf.flops import costs_by_block
+from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.language_model import LanguageModel
 from megatrain.parallel.schedule import passes_ahead, share_blocks
 from megatrain.parallel.splitting import block_list, require_splittable, split_model
@@ -162,7 +163,7 @@ class SplitModel:
 
     def _share_blocks(self, stages: int) -> list[range]:
         block_list(self.whole.spec, stages)
-        return share_blocks(*self._costs(), stages)
+        return share_blocks(*self._costs(), stages, len(prediction_layers(self.whole.model)))
 
     def _places(self, pipeline: int, virtual_stages: int) -> list[list[int]]:
         """The places of each pipeline rank's blocks."""

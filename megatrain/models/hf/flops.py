@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from megatrain.models.hf.architecture import build_model, layer_configs, text_backbone
+from megatrain.models.hf.mtp import prediction_layers, predictor_of
 
 Lengths = Sequence[int] | NDArray[np.int64]
 
@@ -28,8 +29,8 @@ class FlopCounter:
 
     per_token: float
     per_target: float
-    """The output layer, which runs only where there is a target."""
-    per_pair: dict[int | None, float]
+    """The output layer, which runs only where there is a target, and once more for each prediction layer."""
+    per_pair: dict[int | None, int]
     """The cost of a query and a key that it sees, by the layers' attention window."""
 
     @classmethod
@@ -37,9 +38,11 @@ class FlopCounter:
         meta_model: PreTrainedModel = model if isinstance(model, nn.Module) else build_model(model)
         config = meta_model.config.get_text_config()
         head = meta_model.get_output_embeddings() or meta_model.score
-        return cls(
-            _matmul_flops(text_backbone(meta_model), config), _matmul_flops(head, config), _pairs(config)
-        )
+        further, pairs = prediction_layers(meta_model), _pairs(config)
+        if predictor := predictor_of(meta_model):
+            pairs += _pairs(predictor.config)
+        per_token = sum(_matmul_flops(each, config) for each in (text_backbone(meta_model), *further))
+        return cls(per_token, _matmul_flops(head, config) * (1 + len(further)), dict(pairs))
 
     def count(self, document_lengths: Lengths, targets: int) -> float:
         lengths = np.asarray(document_lengths, dtype=np.float64)
@@ -115,8 +118,8 @@ def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
     return shapes
 
 
-def _pairs(config: PreTrainedConfig) -> dict[int | None, float]:
+def _pairs(config: PreTrainedConfig) -> Counter[int | None]:
     flops: Counter[int | None] = Counter()
     for shape in attention_shapes(config):
         flops[shape.window] += 6 * shape.heads * shape.key_and_value_size
-    return dict(flops)
+    return flops

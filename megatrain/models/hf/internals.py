@@ -24,6 +24,8 @@ from transformers.core_model_loading import (
 from transformers.integrations import moe
 from transformers.integrations.moe import _default_apply_gate, grouped_mm_experts_forward
 
+from megatrain.models.hf.mtp import predictor_of
+
 LazyTensors = Mapping[str, Callable[[], torch.Tensor]]
 
 
@@ -67,14 +69,19 @@ def find_routes(model: PreTrainedModel, keys: Iterable[str], peft_config: Any = 
         from peft.utils.transformers_weight_conversion import build_peft_weight_mapping
 
         steps = build_peft_weight_mapping(steps, "default", peft_config)
-    renamings, converters = _split(steps)
+    predictor = None if peft_config else predictor_of(model)
+    # The whole model's steps may be confined to its decoder's names, and a prediction layer lies outside.
+    of_model = _split(steps)
+    of_layers = _split(get_model_conversion_mapping(_decoder(model))) if predictor else of_model
     known, prefix = model.state_dict(), model.base_model_prefix
     routes: list[Route] = []
     converted: dict[str, Route] = {}
     for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, known)
+        ours = predictor.name_of(key) if predictor else None
+        renamings, converters = of_layers if ours else of_model
+        name, pattern = rename_source_key(ours or key, renamings, converters, prefix, known)
         if name not in known:
-            name, pattern = rename_source_key(key, [], [], prefix, known)
+            name, pattern = rename_source_key(ours or key, [], [], prefix, known)
         if name not in known or pattern is None:
             routes.append(Route([key], [name] if name in known else []))
             continue
@@ -98,23 +105,35 @@ def to_file_layout(
     model: PreTrainedModel, names: Iterable[str], tensors: Iterable[tuple[str, torch.Tensor]]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Convert a module's tensors as `save_pretrained` does, as they arrive. `names` says which will."""
-    renamings, converters = _split(_backward_steps(model))
-    routes = {name: apply_converters(name, converters) for name in names}
+    predictor = predictor_of(model)
+    of_model = _split(_backward_steps(model))
+    of_layers = _split(_backward_steps(_decoder(model))) if predictor else of_model
+
+    def steps_of(name: str) -> tuple[list[Any], list[Any]]:
+        return of_layers if predictor and predictor.key_of(name) else of_model
+
+    def renamed(name: str) -> str:
+        key = apply_renamings(name, steps_of(name)[0])
+        return (predictor.key_of(key) if predictor else None) or key
+
+    routes = {name: apply_converters(name, steps_of(name)[1]) for name in names}
     input_counts = Counter(key for key, _ in routes.values())
     arrived: dict[str, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors:
         key, pattern = routes[name]
         if pattern is None:
-            yield apply_renamings(name, renamings), tensor
+            yield renamed(name), tensor
             continue
         arrived.setdefault(key, {})[name] = tensor
         if len(arrived[key]) == input_counts[key]:
-            converter = _converter_of(pattern, converters)
+            converter = _converter_of(pattern, steps_of(name)[1])
             for source, value in sorted(arrived.pop(key).items(), key=lambda item: dot_natural_key(item[0])):
                 converter.add_tensor(key, source, routes[source][1], value)
-            yield from (
-                (apply_renamings(each, renamings), value) for each, value in _run(converter, key, model)
-            )
+            yield from ((renamed(each), value) for each, value in _run(converter, key, model))
+
+
+def _decoder(model: PreTrainedModel) -> Any:
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
 def _backward_steps(model: PreTrainedModel) -> list[Any]:

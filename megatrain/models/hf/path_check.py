@@ -15,6 +15,7 @@ from megatrain.kernels.packing import Group, Image
 from megatrain.models.hf.architecture import text_backbone
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
 from megatrain.models.hf.images import image_inputs
+from megatrain.models.hf.mtp import depth_of
 from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import ForwardPath, Isolation, LanguageModel
 
@@ -119,7 +120,7 @@ def unreached_parameters(model: LanguageModel, device: torch.device) -> list[str
         return [
             name
             for name, parameter in model.model.named_parameters()
-            if parameter.requires_grad and parameter not in reached and ".experts." not in name
+            if parameter.requires_grad and not (parameter in reached or ".experts." in name or depth_of(name))
         ]
 
 

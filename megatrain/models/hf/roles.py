@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import base_model, find_blocks, text_backbone
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
+from megatrain.models.hf.mtp import prediction_layers, run_with_layers
 from megatrain.models.language_model import logit_scale
 
 Kind = Literal["table", "matrix", "readout", "vector"]
@@ -57,8 +59,13 @@ def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
         calls = _calls(model, ids)
     if not blocks or not calls.keys() >= set(blocks) or uses.kinds.get(table) != "table":
         raise _refusal(model, "it has no table of embeddings followed by a list of blocks")
-    zeros = dict.fromkeys(uses.kinds, 0.0) | _zeros(calls)
-    roles = {each: Role(kind, zero=zeros[each]) for each, kind in uses.kinds.items()}
+    kinds, further = uses.kinds, list[Any](prediction_layers(model))
+    if further:  # In a pass of their own, so that the order in `uses` stays that of the model itself.
+        with _Uses(model.mtp.parameters()) as further_uses:
+            calls = _calls(model, ids, with_prediction_layers=True)
+        kinds, blocks = kinds | further_uses.kinds, [*blocks, *(layer.mtp_block for layer in further)]
+    zeros = dict.fromkeys(kinds, 0.0) | _zeros(calls)
+    roles = {each: Role(kind, zero=zeros[each]) for each, kind in kinds.items()}
 
     ends: dict[str, list[str]] = {}
     for block in blocks:
@@ -91,7 +98,7 @@ def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
         if {roles[each].kind for each in last} != {"vector"}:
             raise _refusal(model, "its output layer is tied, and no norm's gain comes just before it")
         roles |= {each: replace(roles[each], scales_logits=True, multiplier=out / into) for each in last}
-    return roles
+    return roles | {each.post_norm.weight: roles[backbone.norm.weight] for each in further if each.post_norm}
 
 
 def _refusal(model: nn.Module, reason: str) -> UserError:
@@ -132,7 +139,7 @@ def _kind(operation: str, parameter: Tensor, args: Any) -> Kind:
     return "readout" if 1 in parameter.shape[:2] else "matrix"
 
 
-def _calls(model: Any, ids: Tensor) -> dict[nn.Module, Call]:
+def _calls(model: Any, ids: Tensor, with_prediction_layers: bool = False) -> dict[nn.Module, Call]:
     """The arguments of each module's first call in a forward pass."""
     calls: dict[nn.Module, Call] = {}
 
@@ -142,7 +149,11 @@ def _calls(model: Any, ids: Tensor) -> dict[nn.Module, Call]:
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-        base_model(model)(input_ids=ids, use_cache=False)
+        forward = partial(base_model(model), input_ids=ids, use_cache=False)
+        if with_prediction_layers:
+            run_with_layers(model, forward, lambda _: model.get_input_embeddings()(ids))
+        else:
+            forward()
     return calls
 
 
