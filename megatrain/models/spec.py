@@ -68,15 +68,19 @@ def build_on_meta(construct: Callable[[], M]) -> M:
     with (
         register_module_parameter_registration_hook(hook),
         seeded(torch.device("cpu"), "buffers"),
-        _HugeOnMeta(),
+        _WithoutValues(),
     ):
         return construct()
 
 
-class _HugeOnMeta(TorchFunctionMode):
-    """A layer's stacked experts may not fit in memory even for a moment. No buffer is that large."""
-
+class _WithoutValues(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # PyTorch traces a draw into a meta tensor in Python, which would be most of a construction's time.
+        if getattr(function, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_", "constant_"):
+            target = args[0] if args else kwargs["tensor"]
+            if target.is_meta:
+                return target
+        # A layer's stacked experts may not fit in memory even for a moment. No buffer is that large.
         if function in (torch.empty, torch.zeros):
             blank = function(*args, **(kwargs or {}) | {"device": "meta"})
             if blank.ndim == 3 and blank.numel() > 2**27:
