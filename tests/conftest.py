@@ -34,6 +34,8 @@ _WORDS = [
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    # Otherwise each program that a test starts would compile the package's source again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Built C++ and kernel choices stay in the repository, out of the user's own cache.
     os.environ.setdefault("MEGATRAIN_CACHE", str(config.rootpath / ".pytest_cache" / "megatrain"))
 

@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
+from multiprocessing.connection import wait
 from pathlib import Path
 from unittest.mock import patch
 
@@ -45,9 +46,10 @@ def run_on_ranks(size, function, *arguments, timeout_s=200, on_gpu=False):
     """Each rank's result. `function` is a module-level function; an exception on any rank fails the test."""
     with started_ranks(size, function, *arguments, on_gpu=on_gpu) as (processes, folder):
         deadline = time.monotonic() + timeout_s
-        while any(process.is_alive() for process in processes) and not any(p.exitcode for p in processes):
-            assert time.monotonic() < deadline, "the ranks hang"
-            time.sleep(0.02)
+        while (alive := [p.sentinel for p in processes if p.is_alive()]) and not any(
+            process.exitcode for process in processes
+        ):
+            assert wait(alive, deadline - time.monotonic()), "the ranks hang"
         errors = [path.read_text() for path in sorted(folder.glob("*.error"), key=os.path.getmtime)]
         assert not errors, errors[0]
         assert [process.exitcode for process in processes] == [0] * size

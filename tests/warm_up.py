@@ -10,6 +10,8 @@ import megatrain.tasks.dpo
 import megatrain.tasks.rl.task
 import megatrain.tasks.sft  # noqa: F401
 from megatrain.config.loading import build_config
+from megatrain.models.lora import load_peft
 
 get_checkpoint_conversion_mapping("llama")
 build_config()
+load_peft()

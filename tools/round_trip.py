@@ -1,6 +1,7 @@
 """The model that goes in comes out: runs at rate 0, whose results must equal their sources."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,12 @@ def save_sources(name: str, shared: Path) -> None:
         (folder / "LICENSE").write_text("The source's licence.\n")
 
 
-def run_and_compare(name: str, shared: Path, changes: dict[str, Any] | None = None) -> None:
+def run_and_compare(
+    name: str, shared: Path, changes: dict[str, Any] | None = None, cases: Iterable[str] = CASES
+) -> None:
     """Collective. `save_sources` has made the sources."""
-    for index, (case, (dtype, own)) in enumerate(CASES.items()):
+    for index, case in enumerate(cases):
+        dtype, own = CASES[case]
         source = _source(shared / name, dtype)
         settings: dict[str, Any] = {
             "model.path": str(source),

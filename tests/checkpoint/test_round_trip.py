@@ -1,6 +1,7 @@
 """The model that goes in comes out."""
 
 import shutil
+from itertools import cycle
 
 import pytest
 import torch
@@ -22,18 +23,22 @@ from tools.round_trip import PLANTED, tensors_in
 WITH_TOWERS = {"gemma3_text": "gemma3", "llama4_text": "llama4", "qwen3_5_text": "qwen3_5"}
 
 
-def round_trips(shared, names):
+def round_trips(shared, cases_by_name):
     architectures.prepare(shared)
-    for name in names:
+    for name, cases in cases_by_name.items():
         round_trip.save_sources(name, shared)
-        round_trip.run_and_compare(name, shared, {"model.fast_path": False})
+        round_trip.run_and_compare(name, shared, {"model.fast_path": False}, cases)
 
 
-def test_the_main_families_come_out_of_a_run_at_rate_0_as_they_went_in(tmp_path):
+@pytest.mark.parametrize("in_every_case", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_the_main_families_come_out_of_a_run_at_rate_0_as_they_went_in(tmp_path, in_every_case):
     names = [WITH_TOWERS.get(name, name) for name in MAIN_FAMILIES]
+    cases = {name: [case] for name, case in zip(names, cycle(round_trip.CASES))}
     # These have linear layers in fp32, a tower inside the decoder, a cast as they load, and a fixed table.
-    names += ["deepseek_v4", "git", "inkling2_text", "xglm"]
-    run_on_ranks(1, round_trips, tmp_path, names, timeout_s=1200)
+    cases |= dict.fromkeys(("deepseek_v4", "git", "inkling2_text", "xglm"), ("full, bf16", "LoRA, fp32"))
+    if in_every_case:
+        cases = dict.fromkeys(cases, tuple(round_trip.CASES))
+    run_on_ranks(1, round_trips, tmp_path, cases, timeout_s=1200)
 
 
 def save_whole(assets, folder, name, change=lambda key, tensor: (key, tensor)):
