@@ -20,6 +20,14 @@ def _subclass(mixin: type, kind: type) -> type:
     return type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
 
 
+def variant(module: nn.Module, **attributes: Any) -> Any:
+    """A module of the library's own class that shares all with this one, but for those attributes."""
+    original = [kind for kind in type(module).__mro__ if kind.__name__ == type(module).__name__][-1]
+    other: Any = object.__new__(original)
+    vars(other).update(vars(module) | attributes)
+    return other
+
+
 @contextmanager
 def lending(slots: dict[str, Any], tensors: Mapping[str, Any]) -> Iterator[None]:
     """For a while, put other tensors among a module's parameters or buffers."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Heads(NamedTuple):
-    """One rank's attention heads."""
+    """One rank's attention heads. A recurrent layer's value heads are dealt like query heads."""
 
     queries: range
     keys: range
@@ -27,6 +27,17 @@ def deal_heads(heads: int, key_heads: int, ranks: int) -> list[Heads]:
         Heads(range(key * group + own.start, key * group + own.stop), range(key, key + 1))
         for key, sharers in enumerate(deal(ranks, key_heads))
         for own in deal(group, len(sharers))
+    ]
+
+
+def deal_heads_twice(heads: int, key_heads: int, tensor: int, context: int) -> list[list[Heads]]:
+    """Each tensor rank's heads, dealt among its context ranks."""
+    return [
+        [
+            Heads(queries[own.queries.start : own.queries.stop], keys[own.keys.start : own.keys.stop])
+            for own in deal_heads(len(queries), len(keys), context)
+        ]
+        for queries, keys in deal_heads(heads, key_heads, tensor)
     ]
 
 

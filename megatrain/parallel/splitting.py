@@ -18,11 +18,13 @@ from megatrain.errors import UserError
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
 from megatrain.models.hf.flops import costs_by_block
 from megatrain.models.hf.path_check import TOLERANCE, probe_output
+from megatrain.models.hf.recurrent_heads import head_counts
 from megatrain.models.language_model import LanguageModel
 from megatrain.models.spec import ModelSpec, set_storage
 from megatrain.parallel.collectives import Peers
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.heads import most_context_ranks
+from megatrain.parallel.recurrent import recurrent_layers_of, split_recurrent_layers
 from megatrain.parallel.schedule import share_blocks
 from megatrain.parallel.split_model import SplitLanguageModel
 from megatrain.parallel.stages import BlockOutput, Stages
@@ -52,6 +54,7 @@ def split_model(
         vocabulary = len((model.get_output_embeddings() or model.get_input_embeddings()).weight)
         stages = _stages(spec, mesh, config, output) if mesh.pipeline.size > 1 else None
         cuts = split_layers(model, spec.blocks, Peers.of(mesh.tensor)) if mesh.tensor.size > 1 else {}
+        cuts |= split_recurrent_layers(model, mesh) if mesh.sequence.size > 1 else {}
         cuts |= split_experts(model, Peers.of(mesh.expert)) if mesh.expert.size > 1 else {}
     placements = _place(model, cuts, stages, mesh)
     split = SplitLanguageModel(whole, mesh, stages, vocabulary)
@@ -86,21 +89,27 @@ def _refusing(model: nn.Module, mesh: Mesh) -> Iterator[None]:
 def require_splittable(whole: LanguageModel, mesh: Mesh) -> None:
     if mesh.sequence.size == 1:
         return
-    if whole.path.isolation != "packed":
-        cause = "has recurrent layers" if whole.path.isolation == "hybrid" else "isn't on the fast path"
+    if not whole.path.uses_our_attention:
         raise UserError(
-            f"it {cause}, so it needs a row's tokens on one rank; parallel.pipeline keeps them so"
+            "it isn't on the fast path, so it needs a row's tokens on one rank; "
+            "parallel.pipeline keeps them so"
         )
     if mesh.tensor.size > 1 and not whole.path.fused_head:
         raise UserError("its output layer can't be fused with the loss; parallel.context doesn't need that")
     config = whole.model.config.get_text_config()
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    counts = {("recurrent", *head_counts(layer)) for layer in recurrent_layers_of(whole.model)}
+    if heads := getattr(config, "num_attention_heads", None):
+        counts.add(("attention", heads, getattr(config, "num_key_value_heads", None) or heads))
+    heads, kind = min((heads, kind) for kind, heads, _ in counts)
     if mesh.tensor.size > heads:
-        raise UserError(f"it has {heads} attention heads, so parallel.tensor may be 1 to {heads}")
-    if mesh.context.size > (most := most_context_ranks(heads, key_heads, mesh.tensor.size)):
+        raise UserError(f"it has {heads} {kind} heads, so parallel.tensor may be 1 to {heads}")
+    most, kind, heads = min(
+        (most_context_ranks(heads, key_heads, mesh.tensor.size), kind, heads)
+        for kind, heads, key_heads in counts
+    )
+    if mesh.context.size > most:
         raise UserError(
-            f"each rank needs one of its {heads} attention heads, so parallel.context may be 1 to {most}"
+            f"each rank needs one of its {heads} {kind} heads, so parallel.context may be 1 to {most}"
         )
 
 

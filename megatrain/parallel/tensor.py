@@ -15,13 +15,15 @@ from transformers import PreTrainedModel
 
 from megatrain.errors import UserError
 from megatrain.models.extending import extend
+from megatrain.models.hf.packed_layers import Recurrent
 from megatrain.parallel.collectives import Peers, all_gather, reduce_scatter
 from megatrain.parallel.heads import deal, deal_heads
 
 _ROWWISE = ("rowwise", "rowwise_split_input")
 _KEY_VALUE_LAYERS = ("k_proj", "v_proj", "key", "value")
-# For plans that leave attention out, as gpt-oss's does. The check at start-up shows whether it fits.
+# For plans that leave out attention (gpt-oss) or the MLP (Nemotron-H). The start-up check shows if they fit.
 _USUAL_ATTENTION = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "colwise") | {"o_proj": "rowwise"}
+_USUAL_MLP = {"gate_proj": "colwise", "up_proj": "colwise", "down_proj": "rowwise"}
 _OUTPUTS, _INPUTS = 0, 1
 
 
@@ -46,26 +48,38 @@ def split_layers(model: PreTrainedModel, blocks: list[nn.Module], peers: Peers) 
         cuts |= _split_region(name, region, styles, model.config.get_text_config(), peers)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     cuts |= _split_embedding(embedding, peers)
-    return cuts | (_cut_linear(head, _OUTPUTS, deal(len(head.weight), peers.size), peers) if head else {})
+    return cuts | (cut_outputs(head, deal(len(head.weight), peers.size), peers) if head else {})
 
 
 def _regions(model: PreTrainedModel, blocks: list[nn.Module]) -> Iterator[tuple[str, Any, dict[str, str]]]:
     """Each with its layers' styles. What has none, such as experts, stays whole and works on own tokens."""
     plan, in_blocks = model.tp_plan or {}, {inner for block in blocks for inner in block.modules()}
+    branches = {branch for block in blocks for branch in block.children()}
     for name, module in model.named_modules():
+        if module not in in_blocks or isinstance(module, Recurrent):  # `recurrent.py` splits those.
+            continue
         pattern = re.sub(r"\.\d+\b", ".*", name)
         styles = {child: plan.get(f"{pattern}.{child}", "") for child, _ in module.named_children()}
         if not any(styles.values()) and styles.keys() >= _USUAL_ATTENTION.keys():
             styles |= _USUAL_ATTENTION
-        if module in in_blocks and any(style in _ROWWISE for style in styles.values()):
+        elif not any(styles.values()) and module in branches and _is_usual_mlp(module):
+            styles = {child: _USUAL_MLP.get(child, "") for child in styles}
+        if any(style in _ROWWISE for style in styles.values()):
             yield name.rpartition(".")[2], module, styles
+
+
+def _is_usual_mlp(module: nn.Module) -> bool:
+    owners = {name.partition(".")[0] for name, _ in module.named_parameters()}
+    return owners | {"gate_proj"} == _USUAL_MLP.keys() and all(
+        hasattr(getattr(module, name), "in_features") for name in owners
+    )
 
 
 def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, peers: Peers) -> Cuts:
     last_name = next(child for child, style in styles.items() if style in _ROWWISE)
     last, cuts = getattr(region, last_name), Cuts()
     width = last.weight.shape[1]
-    if styles[last_name] == "rowwise" and re.search("attn|attention", name):
+    if styles[last_name] == "rowwise" and re.search("attn|[aA]ttention", name + type(region).__name__):
         shares, key_shares = _share_heads(region, width, config, peers)
         by_head = (each for each in region.parameters(recurse=False) if each.shape == (shares[-1].stop,))
         cuts |= {each: Cut(0, tuple(shares)) for each in by_head}
@@ -75,22 +89,30 @@ def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, p
         layer = getattr(region, child)
         if style == "colwise":
             own = key_shares if child.startswith(_KEY_VALUE_LAYERS) else shares
-            cuts |= _cut_linear(layer, _OUTPUTS, _scaled(own, len(layer.weight)), peers)
+            cuts |= cut_outputs(layer, _scaled(own, len(layer.weight)), peers)
         elif style == "colwise_gather_output":
             if (outputs := len(layer.weight)) % peers.size:
                 degrees = [size for size in range(2, 17) if outputs % size == 0]
                 raise UserError(f"its {child} has {outputs} outputs, which need one of the degrees {degrees}")
-            cuts |= _cut_linear(layer, _OUTPUTS, deal(outputs, peers.size), peers)
+            cuts |= cut_outputs(layer, deal(outputs, peers.size), peers)
             layer.register_forward_hook(partial(_gather_features, peers))
     features = _scaled(shares, width)
-    cuts |= _cut_linear(last, _INPUTS, features, peers)
     if styles[last_name] == "rowwise_split_input":
         last.register_forward_pre_hook(
             partial(_own_features, features[peers.rank].start, features[peers.rank].stop)
         )
-    last.register_forward_hook(partial(_scatter_tokens, peers))
+    return cuts | end_region(region, last, features, peers)
+
+
+def end_region(region: nn.Module, last: nn.Module, features: list[range], peers: Peers) -> Cuts:
+    """The region gathers the tokens. Its last layer takes this rank's features, and scatters the tokens."""
     region.register_forward_pre_hook(partial(_gather_tokens, peers), with_kwargs=True)
-    return cuts
+    last.register_forward_hook(partial(_scatter_tokens, peers))
+    return _cut_linear(last, _INPUTS, features, peers)
+
+
+def cut_outputs(layer: nn.Module, shares: list[range], peers: Peers) -> Cuts:
+    return _cut_linear(layer, _OUTPUTS, shares, peers)
 
 
 def _share_heads(attention: Any, width: int, config: Any, peers: Peers) -> tuple[list[range], list[range]]:

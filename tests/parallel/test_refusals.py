@@ -69,7 +69,7 @@ def test_models_and_degrees_that_do_not_fit(assets, tmp_path):
         ("sft", split(context=2) | one_head, "parallel.context may be 1 to 1"),
         ("sft", split(tensor=2) | one_head, "parallel.tensor may be 1 to 1"),
         ("sft", split(pipeline=2, virtual_stages=2), "make 3 stages at most"),
-        ("sft", split(context=2) | model("bamba"), "has recurrent layers"),
+        ("sft", split(context=2) | model("jamba"), "JambaMambaMixer is no gated delta rule or Mamba-2 layer"),
         ("sft", split(tensor=2) | {"model.path": str(assets / "gpt2")}, "has no tensor plan"),
         (ScalesByHead(), split(tensor=2), "its output would change"),
         (DiffersByRank(), split(context=2), "ranks that split the same rows read different ones"),

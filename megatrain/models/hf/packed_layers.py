@@ -99,8 +99,11 @@ class Recurrent(nn.Module):
         vars(self)["training"] = mode
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        own, documents = super().forward, self.current[0]
-        if documents is None:
+        return self.on_documents(super().forward, hidden_states, *args, **kwargs)
+
+    def on_documents(self, own: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Call the layer's forward pass, or a part of it, so that each document starts from no state."""
+        if (documents := self.current[0]) is None:
             return own(hidden_states, *args, **kwargs)
         if self.bounds_argument:
             bounds = {"seq_idx": documents.numbers_BT, self.bounds_argument: documents.bounds}
