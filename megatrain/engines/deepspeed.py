@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.config.ds_config import describe_layout, zero_stage
+from megatrain.distributed import fingerprints
 from megatrain.engines import deepspeed_internals as internals
 from megatrain.engines.deepspeed_config import runtime_config
 from megatrain.engines.engine import EngineSettings, LossScale, OptimizerFactory, Update
 from megatrain.engines.model_parallel import counts_here, joined, sum_in_backward
 from megatrain.engines.root import Root, infer_through, run_backward_through
-from megatrain.engines.updates import excess_over, squared_norm
+from megatrain.engines.updates import excess_over, is_within, squared_norm
 from megatrain.errors import UserError
 from megatrain.models.spec import ModelSpec, move_buffers, set_storage, stored_as
 
@@ -43,7 +44,7 @@ class DeepSpeedEngine:
             internals.count_in_norm(trained[name], counts_here(self._placements[name]))
 
         self.optimizer = make_optimizer(dict(trained), shapes) if make_optimizer else None
-        self._updating = False
+        self._most_norm: float | None = None
         self._grad_norm = math.nan
         self._earlier_gradients: dict[Tensor, Tensor] = {}
         if self.optimizer is not None:
@@ -123,7 +124,8 @@ class DeepSpeedEngine:
         if self._stage == 0 and (state := self.loss_scale()):
             # Stage 0 divides the gradient by the loss scale, but doesn't multiply the loss by it.
             loss.register_hook(lambda grad: torch.full_like(grad, state.scale))
-        self._engine.backward(loss, scale_wrt_gas=False)
+        with fingerprints.of_backward(loss):
+            self._engine.backward(loss, scale_wrt_gas=False)
         if self._stage == 0 and self._settings.precision.working != torch.float32:
             self._accumulate_in_fp32(last)
             for name, placement in self._placements.items():
@@ -163,28 +165,21 @@ class DeepSpeedEngine:
     def reduce(self, sums: Tensor) -> list[float]:
         return self.mesh.loss.all_reduce(sums.double()).tolist()
 
-    def apply(self) -> Update:
-        self._updating = True
-        update = self._step()
-        self._updating = False
-        return update
+    def apply(self, most_norm: float = math.inf) -> Update:
+        assert self._engine is not None
+        self._most_norm, self._grad_norm = most_norm, math.inf  # After an overflow, no step measures it.
+        self._engine.step()
+        self._most_norm = None
+        return Update(self._grad_norm, is_within(self._grad_norm, most_norm))
 
     def discard(self) -> float:
         # Only a whole step clears every buffer of every stage; `zero_grad` leaves ZeRO-2's behind.
-        return self._step().grad_norm
-
-    def _step(self) -> Update:
-        assert self._engine is not None
-        self._engine.step()
-        if self._is_plain_data_parallel:
-            return Update(self._grad_norm, math.isfinite(self._grad_norm))
-        if not self._engine.was_step_applied():
-            return Update(math.inf, False)
-        norm = float(self._engine.get_global_grad_norm())
-        return Update(norm / self._scale_in_reported_norm, True)
+        return self.apply(-math.inf).grad_norm
 
     def _gated_step(self) -> None:
-        """The optimizer's step. It updates nothing in `discard`, or when stage 0 tries it at start-up."""
+        """The optimizer's step, which DeepSpeed calls once it has the norm, and may call for each group."""
+        if self._most_norm is None:  # Stage 0 tries it out at start-up.
+            return
         assert self.optimizer is not None
         self.optimizer.show_gradients()
         if self._is_plain_data_parallel:
@@ -193,10 +188,13 @@ class DeepSpeedEngine:
             self._grad_norm = math.sqrt(
                 self.mesh.layer.all_reduce(squared_norm(counted, self.mesh.device)).item()
             )
-            if self._updating and math.isfinite(self._grad_norm):
-                self._optimizer_step(divisor=excess_over(self._grad_norm, self._settings.clip))
-        elif self._updating:
-            self._optimizer_step(**internals.step_options(self._engine))
+            options = {"divisor": excess_over(self._grad_norm, self._settings.clip)}
+        else:
+            if math.isinf(self._grad_norm):
+                self._grad_norm = internals.grad_norm(self._engine) / self._scale_in_reported_norm
+            options = internals.step_options(self._engine)
+        if is_within(self._grad_norm, self._most_norm):
+            self._optimizer_step(**options)
 
     @property
     def _is_plain_data_parallel(self) -> bool:

@@ -154,6 +154,11 @@ def spare_passes(engine: Any) -> None:
         wrapper.step_options = {}
 
 
+def grad_norm(engine: Any) -> float:
+    """The norm during a step, which the engine itself learns only when the update is made."""
+    return float(engine.optimizer._global_grad_norm)
+
+
 def step_options(engine: Any) -> dict[str, Any]:
     return getattr(engine.optimizer, "step_options", {})
 

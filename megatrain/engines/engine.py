@@ -1,5 +1,6 @@
 """What the loop may ask of an engine. Every method is collective: all ranks call it, in one order."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -67,7 +68,7 @@ class Update(NamedTuple):
     grad_norm: float
     """The norm before clipping."""
     applied: bool
-    """Whether the gradient was finite. Otherwise nothing changed but the loss scale."""
+    """Whether the gradient was finite and small enough. Otherwise nothing changed but the loss scale."""
 
 
 class LossScale(NamedTuple):
@@ -100,8 +101,8 @@ class Engine(Protocol):
     def reduce(self, sums: Tensor) -> list[float]:
         """Add `sums` over the loss group and read them, which waits. It follows the last `accumulate`."""
 
-    def apply(self) -> Update:
-        """Clip, update and clear the gradient. It follows `reduce`."""
+    def apply(self, most_norm: float = math.inf) -> Update:
+        """Clip, update and clear the gradient, or over that norm only clear it. It follows `reduce`."""
 
     def discard(self) -> float:
         """Clear the gradient and give its norm, with no update. It follows `reduce`."""

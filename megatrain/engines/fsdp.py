@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor, Shard
 
 from megatrain.config.schema import FsdpConfig
+from megatrain.distributed import fingerprints
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, OptimizerFactory
 from megatrain.engines.float8_gathers import gather_in_float8
@@ -136,7 +137,8 @@ class FsdpEngine(Updates):
         self._backward(self._root(compute))
 
     def _backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss * self._grid.size()).backward()
+        with fingerprints.of_backward(loss):
+            self._scaler.scale(loss * self._grid.size()).backward()
 
     def _run_pipeline(self) -> None:
         """Weights are gathered once for the step, and a stage is reduced in its last backward pass."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.fingerprints import exchanged
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import Placement
 
@@ -51,7 +52,7 @@ def sum_in_backward(parameter: Tensor, copies: Ranks, is_last: Callable[[], bool
         if gradient.ndim < 2 and not is_last():
             kept.append(exact)
             return torch.zeros_like(gradient)
-        return copies.all_reduce(exact).to(gradient.dtype)
+        return exchanged(copies.all_reduce, exact).to(gradient.dtype)
 
     if copies.size > 1:
         parameter.register_hook(summed)

@@ -1,5 +1,6 @@
 """Parameters that stay in fp32 under a 16-bit precision, on engines that have one type for all."""
 
+import math
 from collections.abc import Collection, Iterator
 from functools import cache, partial
 from typing import Any
@@ -38,10 +39,10 @@ class WithUnrounded:
             shard.fill_from(self.unrounded[name])
         self._engine.refresh()
 
-    def apply(self) -> Update:
-        update = self._engine.apply()
+    def apply(self, most_norm: float = math.inf) -> Update:
+        update = self._engine.apply(most_norm)
         trained = {name: each for name, each in self.unrounded.items() if name in self._engine.shards}
-        if not trained:
+        if not (trained and update.applied):
             return update
         sizes = [each.numel() for each in trained.values()]
         flat = torch.zeros(sum(sizes), device=self._engine.mesh.device)

@@ -33,15 +33,14 @@ class Updates:
         self._copies: dict[Tensor, Tensor] = {}
         """The 16-bit working weights by their master weights, where an update has to renew them."""
 
-    def apply(self) -> Update:
+    def apply(self, most_norm: float = math.inf) -> Update:
         assert self.optimizer is not None
         self.optimizer.show_gradients()
-        finite = math.isfinite(self._grad_norm)
-        if finite:
+        if applied := is_within(self._grad_norm, most_norm):
             divisor = excess_over(self._grad_norm, self._settings.clip)
             self.optimizer.step(divisor=divisor, copies=self._copies)
         self._clear()
-        return Update(self._grad_norm, finite)
+        return Update(self._grad_norm, applied)
 
     def discard(self) -> float:
         assert self.optimizer is not None
@@ -73,6 +72,10 @@ def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     # On the CPU a dot product is several times faster than `norm`, and in short runs as exact.
     parts = (part.float() for tensor in tensors for part in tensor.reshape(-1).split(2**20))
     return torch.stack([torch.dot(part, part) for part in parts]).double().sum().to(device)
+
+
+def is_within(norm: float, most: float) -> bool:
+    return math.isfinite(norm) and norm <= most
 
 
 def excess_over(norm: float, limit: float) -> float:

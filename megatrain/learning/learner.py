@@ -34,6 +34,7 @@ from megatrain.optim.optimizers import set_learning_rate
 from megatrain.parallel.stages import results_on_last_stage
 
 NOT_FINITE = "the gradient is not finite"
+TOO_LARGE = "the loss or the gradient is too large"
 _TAKEN_NAMES = (
     *("step", "grad_norm", "lr", "tokens", "tokens_per_s", "skipped", "batch_hash", "epoch", "data_wait"),
     "weight",
@@ -129,6 +130,8 @@ class Learner(Generic[Own]):
         self._setup, self._mesh, self._part_names = setup, setup.mesh, ["loss"]
         self.stages, self.placements, self._own_blocks = spec.stages, spec.placements, spec.blocks
         self.observers: Sequence[Observer] = ()
+        self.most_grad_norm = math.inf
+        """A larger gradient makes no update. The guard sets it for a step."""
         self._unchecked_blocks = spec.blocks if spec.compiled and setup.has_values else None
         self._checks = ModuleChecks(spec, self._mesh.shard, setup.first_step) if self.is_plain else None
         with self._mesh.world.together():
@@ -209,14 +212,15 @@ class Learner(Generic[Own]):
         loss = parts.pop("loss")
         parts |= self.balancer.metrics() if self.balancer else {}
         if reason := skip_reason(loss):
-            self._after_update(self.engine.discard())
-            return StepResult(loss, math.nan, reason, parts)
+            self._after_update(grad_norm := self.engine.discard())
+            return StepResult(loss, grad_norm, reason, parts)
         set_learning_rate(self.engine.optimizer, lr)
-        update = self.engine.apply()
+        update = self.engine.apply(self.most_grad_norm)
         self._after_update(update.grad_norm)
         if self.balancer and update.applied:
             self.balancer.after_update()
-        return StepResult(loss, update.grad_norm, None if update.applied else NOT_FINITE, parts)
+        reason = TOO_LARGE if math.isfinite(update.grad_norm) else NOT_FINITE
+        return StepResult(loss, update.grad_norm, None if update.applied else reason, parts)
 
     def _after_update(self, grad_norm: float) -> None:
         for observer in self.observers:

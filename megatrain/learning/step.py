@@ -54,6 +54,8 @@ class StepResult:
     """Examples of what the model wrote, which are recorded if the step is logged."""
     advice: str = ""
     """The way out, if the step had nothing to learn from. A run that has only such steps fails with it."""
+    findings: Mapping[str, Any] = field(default_factory=dict)
+    """What the guard has found out about a step that it skipped, for `skipped.jsonl`."""
 
 
 @dataclass(frozen=True, kw_only=True)

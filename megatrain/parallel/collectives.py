@@ -11,6 +11,7 @@ import torch.distributed._functional_collectives  # It gives each operator its a
 from torch import Tensor
 
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.fingerprints import exchanged
 
 _ops = torch.ops._c10d_functional
 
@@ -30,21 +31,25 @@ class Peers(NamedTuple):
 def all_gather(part: Tensor, dim: int, peers: Peers) -> Tensor:
     if peers.size == 1:
         return part
-    rows = _ops.all_gather_into_tensor(part.transpose(0, dim).contiguous(), peers.size, peers.name)
-    return _ops.wait_tensor(rows).transpose(0, dim).contiguous()
+    rows = _exchange(_ops.all_gather_into_tensor, part.transpose(0, dim), peers.size, peers.name)
+    return rows.transpose(0, dim).contiguous()
 
 
 def reduce_scatter(whole: Tensor, dim: int, peers: Peers) -> Tensor:
-    rows = _ops.reduce_scatter_tensor(whole.transpose(0, dim).contiguous(), "sum", peers.size, peers.name)
-    return _ops.wait_tensor(rows).transpose(0, dim).contiguous()
+    rows = _exchange(_ops.reduce_scatter_tensor, whole.transpose(0, dim), "sum", peers.size, peers.name)
+    return rows.transpose(0, dim).contiguous()
 
 
 def all_to_all(flat: Tensor, sent: list[int], received: list[int], peers: Peers) -> Tensor:
-    return _ops.wait_tensor(_ops.all_to_all_single(flat.contiguous(), received, sent, peers.name))
+    return _exchange(_ops.all_to_all_single, flat, received, sent, peers.name)
 
 
 def add_results(part: Tensor, peers: Peers) -> Tensor:
-    return part if peers.size == 1 else _AddResults.apply(part, peers.name)
+    return part if peers.size == 1 else exchanged(lambda own: _AddResults.apply(own, peers.name), part)
+
+
+def _exchange(operator: Any, sent: Tensor, *arguments: Any) -> Tensor:
+    return exchanged(lambda own: _ops.wait_tensor(operator(own, *arguments)), sent.contiguous())
 
 
 # Where Dynamo traces a `Function` whose result is also one of its intermediates, as after a `contiguous()`

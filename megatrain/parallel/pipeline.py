@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatrain.distributed import fingerprints
 from megatrain.parallel.schedule import Pass, timetable
 from megatrain.parallel.stages import Stages, Turn
 
@@ -49,7 +50,7 @@ class PipelineStep:
         return turn.blanks
 
     def _forward(self, own: Pass, forward: Callable[[Compute], Tensor]) -> list[Tensor]:
-        received = [tensor.requires_grad_() for tensor in _arrived(self._inbox.pop(own, []))]
+        received = [tensor.requires_grad_() for tensor in self._take(own)]
         turn, gradients = Turn(self._stages, own.stage, deque(received)), list[Tensor]()
         with self._stages.taking(turn):
             loss = forward(partial(self._stage_loss, self._computes[own.micro_batch], turn, gradients))
@@ -62,12 +63,19 @@ class PipelineStep:
 
     def _backward(self, own: Pass, backward: Callable[[Tensor, Pass], None]) -> list[Tensor]:
         loss, received, gradients = self._in_flight.pop(own._replace(is_backward=False))
-        gradients += _arrived(self._inbox.pop(own, []))
+        gradients += self._take(own)
         backward(loss, own)
         return [torch.zeros_like(each) if each.grad is None else each.grad.contiguous() for each in received]
 
+    def _take(self, own: Pass) -> list[Tensor]:
+        for tensor in (tensors := _arrived(self._inbox.pop(own, []))):
+            fingerprints.note(tensor, is_received=True)
+        return tensors
+
     def _send(self, tensors: list[Tensor], to: Pass) -> None:
         ranks = self._stages.ranks
+        for tensor in tensors:
+            fingerprints.note(tensor)
         if len(self._sends) == _SENDS_IN_FLIGHT:
             _arrived(self._sends.popleft())
         peer = to.stage % ranks.size
