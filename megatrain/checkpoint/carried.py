@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+from megatrain.checkpoint.manifest import GROWN_FROM
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.errors import listed
 from megatrain.io.owned import is_run_folder
@@ -48,7 +49,7 @@ VOCABULARY_FILES = (
 TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 _ABOUT_THE_WEIGHTS = (
     *("adapter_config.json", "trained_config.json", "*quant*config.json", SOURCE_TABLE, "copied_from.txt"),
-    *("optimizer.*", "scheduler.pt", "scaler.pt", "training_args.bin", "trainer_state.json"),
+    *("optimizer.*", "scheduler.pt", "scaler.pt", "training_args.bin", "trainer_state.json", GROWN_FROM),
 )
 _MOST_FILE_BYTES = 2 * 10**9
 

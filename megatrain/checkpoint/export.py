@@ -59,9 +59,13 @@ def export_checkpoint(
             for name, data in _write_adapter(checkpoint, folder, target).items():
                 folder.write(name, [data])
         else:
-            weights = ModelWeights.of(checkpoint, trust_remote_code, allow_pickle)
-            keys = [key for route in weights.routes for key in route.keys]
-            _complete(weights, folder, target, _write_parts(weights, keys, folder, 0, target, shard_bytes))
+            write_model(ModelWeights.of(checkpoint, trust_remote_code, allow_pickle), folder, target, shard_bytes)
+
+
+def write_model(weights: ModelWeights, folder: Folder, dtype: torch.dtype | None, shard_bytes: int) -> None:
+    """Write a model's files from one process, which holds one file's tensors at a time."""
+    keys = [key for route in weights.routes for key in route.keys]
+    _complete(weights, folder, dtype, _write_parts(weights, keys, folder, 0, dtype, shard_bytes))
 
 
 def export_together(

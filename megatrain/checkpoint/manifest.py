@@ -21,6 +21,8 @@ from megatrain.io.integer_table import Table, pack_table, unpack_table
 MANIFEST = "manifest.json"
 STATE = "state.json"
 MODEL_FOLDER = "model"
+GROWN_FROM = "grown_from"
+"""The checkpoint without tensors that a grown model's folder has: its run's place in the data."""
 FORMAT = "megatrain"
 VERSION = 2
 _BOXES_AT_ONCE = 1 << 18

@@ -19,6 +19,7 @@ import torch
 import yaml
 
 from megatrain.checkpoint.manifest import (
+    GROWN_FROM,
     MANIFEST,
     MODEL_FOLDER,
     STATE,
@@ -91,6 +92,8 @@ class Checkpoint:
             names = folder.names()
             if {MANIFEST, STATE} <= set(names) or "rank_00000_0.safetensors" in names:
                 return cls(folder, run=run)
+            if GROWN_FROM in names and not may_be_model:
+                return cls(folder / GROWN_FROM)
             root = None if may_be_model and "config.json" in names else _checkpoints_root(folder, names)
             if root is None:
                 return None

@@ -33,6 +33,7 @@ COMMANDS = {
     "export": ("convert:export", "write a checkpoint as a Hugging Face folder"),
     "import": ("convert:import_", "turn another trainer's DeepSpeed or FSDP checkpoint into one of ours"),
     "average": ("convert:average", "average the weights of checkpoints"),
+    "grow": ("grow:grow", "make a larger model that computes the same: experts, more or wider layers"),
     "inspect": ("inspect:inspect", "describe a checkpoint, and verify it"),
     "data": ("data:data", "show the rows that a stage trains on, or their statistics"),
     "tokenizer": ("tokenizer:tokenizer", "train a SentencePiece tokenizer"),

@@ -1,0 +1,1 @@
+"""Making a larger model that computes what its source does."""
