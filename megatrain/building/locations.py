@@ -124,7 +124,7 @@ def asking_hub_once(work: Callable[[], object], paths: Iterable[str | None], ran
 
 def find(config: Config) -> dict[str, list[str]]:
     """The places of each path that may name a model. A host takes the first that it has."""
-    folder, resumed = RunFolder(config.output_dir), _resumed(config)
+    folder, resumed = RunFolder(config.output_dir), checkpoint_to_resume(config)
     origins, found = origins_of(resumed), {}
     for spelled in _texts(config.model_dump(mode="json", exclude=_NO_MODELS)):
         path = os.path.expanduser(spelled)
@@ -164,7 +164,7 @@ def _own_places(
     return [resumed.path] if is_lost else []
 
 
-def _resumed(config: Config) -> Checkpoint | None:
+def checkpoint_to_resume(config: Config) -> Checkpoint | None:
     """The checkpoint that the run is about to go on from, or one just like it."""
     folder = RunFolder(config.output_dir)
     if config.resume == "never" or folder.is_half_moved():

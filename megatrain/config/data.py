@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    PrivateAttr,
     TypeAdapter,
     model_validator,
 )
@@ -156,6 +157,8 @@ class DataConfig(Section):
     """Run the transform in `workers` processes, which helps when it is slow Python."""
     queue_size: PositiveInt = 4
     """Batches that each rank prepares ahead."""
+    _written_weights: dict[int, dict[Any, Any]] = PrivateAttr(default_factory=dict)
+    """By the source's index, the weights that were given with durations and have been turned into steps."""
 
     @property
     def eval_by_name(self) -> dict[str, Sources]:
@@ -174,3 +177,6 @@ class DataConfig(Section):
 
 class EvalData(DataConfig):
     """An evaluation set, with its sources in `train`. With `held_out` set it is the held-out records."""
+
+    first_seq_len: int | None = None
+    """The length for which training cuts the files, if it isn't `seq_len`."""

@@ -40,7 +40,7 @@ def resolve_config(
     stage, given = stage_named(stage) if isinstance(stage, str) else stage, flatten(explicit)
     defaults = _defaults(stage, given) | (_demo_defaults(stage, given) if is_demo else {})
     resolve = partial(_layered, defaults, ranks=ranks)
-    config = resolve(with_weights_by_step(explicit, resolve, packs=stage.name == "pretrain"))
+    config = with_weights_by_step(explicit, resolve, packs=stage.name == "pretrain")
     _check(stage, config)
     return config
 

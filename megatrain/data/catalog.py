@@ -75,6 +75,10 @@ class Catalog:
     is_revised: bool = False
     """The data has changed under the run, so the share consumed is an estimate."""
     paths: list[str] = field(default_factory=list)
+    first_seq_len: int | None = None
+    """The length for which files are cut and windows are filled, if `data.seq_len` has changed since."""
+    later_seq_lens: list[tuple[int, dict[str, list[int]]]] = field(default_factory=list)
+    """Each later length, and by `FILE_SET TEAM` the last window that had been dealt before it."""
 
     def describes(self, data: DataConfig) -> bool:
         return self.paths == paths_of(data)

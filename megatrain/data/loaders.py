@@ -15,6 +15,7 @@ from megatrain.data.records.preparation import Preparer
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream.background import BackgroundLoader
 from megatrain.data.stream.dealt import DealtBatches, Prepare
+from megatrain.data.stream.mix import as_first_cut
 from megatrain.data.stream.packed import PackedBatches
 from megatrain.errors import UserError
 
@@ -33,9 +34,8 @@ _MOST_TRIED = 10_000
 
 def open_packed_loader(data: DataConfig, tokenizer: Any, plan: LoaderPlan) -> Loader[TokenRow]:
     """Rows of `seq_len` tokens for pretraining, from a `transformers` tokenizer."""
-    return BackgroundLoader(
-        PackedBatches(data, DocumentEncoder(tokenizer, data.seq_len), plan), data.queue_size, plan.digest
-    )
+    encoder = DocumentEncoder(tokenizer, as_first_cut(data, plan).seq_len)
+    return BackgroundLoader(PackedBatches(data, encoder, plan), data.queue_size, plan.digest)
 
 
 def open_record_loader(

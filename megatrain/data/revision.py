@@ -168,10 +168,21 @@ class _Reviser:
         added = [each for index in range(len(self._files)) if (each := self._newcomers(index))]
         self._compare_mixing(kept)
         is_exact = self._is_exact and not added and not self._revision.others
-        self._revision.catalog = Catalog(
-            self._old.order, kept + added, not is_exact, paths_of(self._now.data)
+        self._revision.catalog = replace(
+            self._old, file_sets=kept + added, is_revised=not is_exact, paths=paths_of(self._now.data)
         )
         return self._revision
+
+    def change_seq_len(self, before: int, after: int) -> None:
+        """Windows that a lane has reached stay dealt as they are, so every cursor means what it did."""
+        reached = {}
+        for number in range(len(self._old.file_sets)):
+            reading = _Reading(self._old, number, self._past, self._now)
+            teams = range(reading.layout.teams)
+            reached |= {f"{number} {team}": list(reading.furthest(team).address[:3]) for team in teams}
+        revision, later = self._revision, [*self._old.later_seq_lens, (after, reached)]
+        revision.catalog = replace(revision.catalog, first_seq_len=self._now.data.seq_len, later_seq_lens=later)
+        revision.others.insert(0, f"data.seq_len: {before} -> {after}")
 
     def _fit(self, number: int, file_set: FileSet) -> FileSet:
         index, revision = self._source_of(file_set), self._revision
@@ -387,8 +398,13 @@ class _Reviser:
             )
 
 
-def revise(catalog: Catalog, past: Past, now: Cataloguer) -> Revision:
-    return _Reviser(catalog, past, now).revise()
+def revise(catalog: Catalog, past: Past, now: Cataloguer, seq_lens: tuple[int, int] | None = None) -> Revision:
+    """`now` has the run's first `seq_len`. `seq_lens` are the checkpoint's and the new one, if they differ."""
+    reviser = _Reviser(catalog, past, now)
+    revision = reviser.revise()
+    if seq_lens:
+        reviser.change_seq_len(*seq_lens)
+    return revision
 
 
 def _mixing(settings: Mapping[str, Any]) -> SourceConfig:

@@ -19,6 +19,9 @@ class Clock:
     def __add__(self, other: "Clock") -> "Clock":
         return Clock(self.steps + other.steps, self.tokens + other.tokens, self.consumed + other.consumed)
 
+    def __sub__(self, other: "Clock") -> "Clock":
+        return Clock(self.steps - other.steps, self.tokens - other.tokens, self.consumed - other.consumed)
+
     def read(self, unit: str) -> float:
         return {"steps": self.steps, "tokens": self.tokens, "epochs": self.consumed / EPOCH}[unit]
 

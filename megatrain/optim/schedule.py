@@ -17,6 +17,8 @@ class Schedule:
         self._counts_skips = True
         # Where warmup ended, in every unit: it may be set in one unit and the run's length in another.
         self._warmup = Clock()
+        self._since = Clock()
+        """Where rows got their present length. One unit is extrapolated from another over the steps since."""
 
     def rate(self, batch: Clock) -> float:
         """The rate of the next update, which covers `batch`."""
@@ -40,7 +42,7 @@ class Schedule:
                 return left
             case "wsd" if self._config.decay.amount:
                 # The run's length in the decay's unit is exact or, in another unit, extrapolated.
-                decay, after = self._config.decay, self._clock + batch
+                decay, after = self._config.decay, self._clock + batch - self._since
                 decay_share = (
                     decay.amount
                     * self._length.share(after)
@@ -60,18 +62,22 @@ class Schedule:
         warmup = self._config.warmup
         return self._length.read(self._clock, warmup.unit) < warmup.amount * (1 - 1e-9)
 
+    def change_pace(self) -> None:
+        self._since = self._clock
+
     def restart_epochs(self) -> None:
+        self._since = replace(self._since, consumed=0)
         self._clock, self._warmup = replace(self._clock, consumed=0), replace(self._warmup, consumed=0)
 
     def state(self) -> dict[str, Any]:
-        clocks = {"applied": asdict(self._clock), "warmup": asdict(self._warmup)}
+        clocks = {"applied": asdict(self._clock), "warmup": asdict(self._warmup), "since": asdict(self._since)}
         return clocks | {"counts_skips": self._counts_skips}
 
     def load(self, state: dict[str, Any], now: Clock, is_same: bool) -> None:
         """A run from version 0.1 left skipped steps out, and goes on so while its schedule is the same."""
         self._counts_skips = state.get("counts_skips", False) or not is_same
         self._clock = now if self._counts_skips else Clock(**state["applied"])
-        self._warmup = Clock(**state["warmup"])
+        self._warmup, self._since = Clock(**state["warmup"]), Clock(**state.get("since", {}))
 
     def jump_to(self, steps: int) -> None:
         """A checkpoint from another trainer has a step, but none of our state."""

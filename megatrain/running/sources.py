@@ -22,7 +22,7 @@ from megatrain.training.run_state import DataStart
 
 logger = logging.getLogger(__name__)
 
-_ORDER = "data order version"
+_ORDER, _SEQ_LEN = "data order version", "data.seq_len"
 
 
 class Survey:
@@ -60,7 +60,8 @@ class Survey:
             return self._afresh()
         before, mode = saved["data"]["fingerprint"], self._config.new_data
         stored = checkpoint.entries("data/").get("catalog")
-        now = self._cataloguer(stored["order"] if stored else 1)
+        seq_lens = before.get(_SEQ_LEN), self._config.data.seq_len
+        now = self._cataloguer(stored["order"] if stored else 1, (stored or {}).get("first_seq_len") or seq_lens[0])
         if now.order > ORDER_VERSION:
             raise UserError(f"{checkpoint.path} has data order {now.order}; upgrade megatrain")
         before = {key: before[key] for key in before if key != _ORDER}
@@ -73,10 +74,15 @@ class Survey:
             _describe(fresh, now, catalog)
             return DataStart(fresh, is_afresh=False)
         tasks_own = flatten(identity).keys() - flatten(self.fingerprint).keys()
-        obstacles = [line for key, line in changed.items() if key in tasks_own or not is_source_key(key)]
+        obstacles = [
+            line
+            for key, line in changed.items()
+            if key in tasks_own or not (is_source_key(key) or key == _SEQ_LEN)
+        ]
         if not (obstacles or saved["progress"]["step"]):
             return self._afresh()
-        revision = None if obstacles or catalog is None else self._revise(catalog, checkpoint, now)
+        new_length = seq_lens if _SEQ_LEN in changed else None
+        revision = None if obstacles or catalog is None else self._revise(catalog, checkpoint, now, new_length)
         lines = revision.others + revision.harmless if revision else obstacles or list(changed.values())
         if revision and (mode == "continue" or not revision.others):
             _announce(revision, changed.values())
@@ -93,11 +99,14 @@ class Survey:
             "new data from its start, or pass --resume never to start afresh."
         )
 
-    def _revise(self, catalog: Catalog, checkpoint: Checkpoint, now: Cataloguer) -> Revision | None:
+    def _revise(
+        self, catalog: Catalog, checkpoint: Checkpoint, now: Cataloguer, seq_lens: tuple[int, int] | None
+    ) -> Revision | None:
         position, progress = checkpoint.data_position(), checkpoint.state["progress"]
         if not position or "lane 0" not in position:  # A loader of the task's own.
             return None
-        return revise(catalog, Past(position, progress["step"], progress["consumed"], self._config.seed), now)
+        past = Past(position, progress["step"], progress["consumed"], self._config.seed)
+        return revise(catalog, past, now, seq_lens)
 
     def _afresh(self) -> DataStart:
         now = self._cataloguer(ORDER_VERSION)
@@ -105,8 +114,12 @@ class Survey:
         _describe(catalog, now)
         return DataStart(catalog)
 
-    def _cataloguer(self, order: int) -> Cataloguer:
-        return Cataloguer(self._config.data, self._sources["data.train"], order)
+    def _cataloguer(self, order: int, first_seq_len: int | None = None) -> Cataloguer:
+        data, sources = self._config.data, self._sources["data.train"]
+        if first_seq_len not in (None, data.seq_len):
+            data = data.model_copy(update={"seq_len": first_seq_len})
+            sources = open_sources(data, packed=True)
+        return Cataloguer(data, sources, order)
 
 
 def _describe(catalog: Catalog, now: Cataloguer, earlier: Catalog | None = None) -> None:

@@ -27,7 +27,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys(["npy", "bin"], "tokens"),
     "csv": "csv",
 }
-_PIECE_BYTES_PER_TOKEN = 16  # about four rows
+PIECE_BYTES_PER_TOKEN = 16  # about four rows
 _ROWS_PER_TOKEN_PIECE = 4
 
 
@@ -50,7 +50,7 @@ def open_part(file: File, source: SourceConfig, seq_len: int | None, alone: bool
         return SeparatedText(text, source.separator)
     # A lone file must fill every lane, while small files among others are better left whole.
     least = 1 << 10 if alone else 8 << 10
-    return WholeText(text, seq_len and max(least, _PIECE_BYTES_PER_TOKEN * seq_len))
+    return WholeText(text, seq_len and max(least, PIECE_BYTES_PER_TOKEN * seq_len))
 
 
 def is_compressed(name: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from megatrain.data.batch import Record
 from megatrain.data.formats.decoding import Decoded, Stream, TextFile, utf8
@@ -21,21 +22,22 @@ class WholeText(TextFile):
 
     def __init__(self, text: Decoded, piece_bytes: int | None) -> None:
         super().__init__(text)
-        self._piece_bytes = piece_bytes
+        self.step = piece_bytes
+        """How far apart the cursors of its pieces are."""
 
     def spans(self, span_bytes: int) -> list[Extent]:
-        if self._piece_bytes is None or not self.seekable or self.size <= span_bytes:
+        if self.step is None or not self.seekable or self.size <= span_bytes:
             return [Extent(0, None, self.size)]
-        return even_spans(self.size, math.ceil(span_bytes / self._piece_bytes) * self._piece_bytes, self.size)
+        return even_spans(self.size, math.ceil(span_bytes / self.step) * self.step, self.size)
 
     def read(self, span: Extent, at: int, line: int) -> Reading:
         # Where it costs little, CRLF goes first, so that the cuts fall as in a file without it.
         from_start = span.stop is None and (self.size <= _MOST_BYTES_TO_READ_AGAIN or not self.seekable)
         stream = self.text.open(at, line_feeds=from_start)
-        if self._piece_bytes is None:
+        if self.step is None:
             items = self._whole(stream)
         else:
-            items = self._pieces(stream, at, span.stop, line, self._piece_bytes)
+            items = self._pieces(stream, at, span.stop, line, self.step)
         return Reading(items, self.text.progress(stream, span))
 
     def parse(self, item: Item) -> Record:
@@ -52,6 +54,9 @@ class WholeText(TextFile):
         except UnicodeDecodeError as error:
             valid = error.start
         return self.text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, valid))
+
+    def join(self, payloads: list[Any]) -> Any:
+        return payloads[0][0], b"".join(piece for _, piece in payloads)
 
     def _whole(self, stream: Stream) -> Iterator[Item]:
         content = b""

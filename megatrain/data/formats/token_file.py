@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from tokenize import TokenError
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,14 @@ class TokenFile:
     seekable = True
 
     def __init__(self, file: File, dtype: str | None, piece_tokens: int) -> None:
-        self._file, self._dtype, self._piece_tokens = file, dtype, piece_tokens
+        self._file, self._dtype = file, dtype
+        self.step = piece_tokens
+        """How far apart the cursors of its pieces are."""
         self.name, self.size = file.name, file.size
 
     def spans(self, span_bytes: int) -> list[Extent]:
-        pieces = math.ceil(span_bytes / (self._piece_tokens * self._layout.dtype.itemsize))
-        return even_spans(self._layout.tokens, pieces * self._piece_tokens, self.size)
+        pieces = math.ceil(span_bytes / (self.step * self._layout.dtype.itemsize))
+        return even_spans(self._layout.tokens, pieces * self.step, self.size)
 
     def read(self, span: Extent, at: int, line: int) -> Reading:
         stop = self._layout.tokens if span.stop is None else span.stop
@@ -47,9 +49,12 @@ class TokenFile:
     def locate(self, item: Item, exact: bool) -> str:
         return f"{self.name} at token {item.at}"
 
+    def join(self, payloads: list[Any]) -> Any:
+        return np.concatenate(payloads)
+
     def _pieces(self, at: int, stop: int) -> Iterator[Item]:
         dtype, offset, _ = self._layout
-        step = self._piece_tokens
+        step = self.step
         block = step * math.ceil((1 << 16) / step)
         for first in range(at, stop, block):
             data = self._file.read(offset + first * dtype.itemsize, min(block, stop - first) * dtype.itemsize)

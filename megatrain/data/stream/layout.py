@@ -4,7 +4,9 @@ Lanes form teams. Each epoch the units are permuted and cut into one run per tea
 groups of units, a window at a time, and deals each window to its lanes.
 """
 
+import copy
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +90,10 @@ class Layout:
         """`key` seeds the shuffle; None keeps the files' order. Without `seq_len`, records stay whole."""
         self.units, self.lanes, self.key = units, lanes, key
         self.row_bytes = seq_len and BYTES_PER_TOKEN * seq_len
+        self.joined_bytes = 0
+        """A file's pieces were cut for shorter rows, and neighbours are joined up to this size."""
+        self.later: Sequence[tuple[int, int, dict[int, list[int]]]] = ()
+        """Each later `seq_len`, with its `joined_bytes` and each team's last window before it."""
         self.sizes = np.maximum(1, units[:, 3])
         self.size = int(self.sizes.sum())
         budget = window_budget(source_count, order)
@@ -101,6 +107,15 @@ class Layout:
 
     def lanes_of(self, team: int) -> int:
         return len(range(team, self.lanes, self.teams))
+
+    def for_dealing(self, team: int, window: Sequence[int]) -> "Layout":
+        """The layout for the length that held when the team reached the window, which is dealt only once."""
+        for seq_len, joined_bytes, reached in reversed(self.later):
+            if list(window) > reached.get(team, []):
+                layout = copy.copy(self)
+                layout.row_bytes, layout.joined_bytes = self.row_bytes and BYTES_PER_TOKEN * seq_len, joined_bytes
+                return layout
+        return self
 
     def run(self, team: int, passes: int) -> Run:
         if self.key and self._newest_order[0] != passes:

@@ -15,6 +15,7 @@ from megatrain.data import older
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog, Cataloguer, FileSet, worths_of
 from megatrain.data.evaluation_sets import evaluation_records, require_held_out
+from megatrain.data.formats.choice import PIECE_BYTES_PER_TOKEN
 from megatrain.data.formats.copied import CopiedPart
 from megatrain.data.formats.part import Part
 from megatrain.data.records.accounting import SOURCE
@@ -41,6 +42,12 @@ def order_of(plan: LoaderPlan) -> int:
     return plan.order or (plan.position.get("order", 1) if plan.position else ORDER_VERSION)
 
 
+def as_first_cut(data: DataConfig, plan: LoaderPlan) -> DataConfig:
+    """The data at the run's first `seq_len`. A place in the files, and what is held out, depend on that."""
+    first = data.first_seq_len if isinstance(data, EvalData) else plan.catalog and plan.catalog.first_seq_len
+    return data.model_copy(update={"seq_len": first}) if first else data
+
+
 class _Choices(NamedTuple):
     """What a lane draws from. It holds until a weight changes or one of the lane's cursors ends."""
 
@@ -64,6 +71,9 @@ class Mix:
         encoder: DocumentEncoder | None,
         identify: Identify | None,
     ) -> None:
+        self._seq_len, data = data.seq_len, as_first_cut(data, plan)
+        if encoder and data.seq_len != self._seq_len:
+            sources = open_sources(data, packed=True)
         self.sources, self._identify = sources, identify
         self.cursors: dict[int, dict[int, Cursor]] = {lane: {} for lane in own}
         self.source_of: dict[int, int] = {}
@@ -242,6 +252,7 @@ class Mix:
         layout = layout_of(
             self._catalog, number, self._lanes, plan.seed if self._data.shuffle else None, seq_len
         )
+        layout.later = self._later_seq_lens(number, layout.teams) if seq_len else ()
         end_pass = None if plan.epochs is None else plan.epochs * source.config.repeat
         workers = self._workers(has_transform=bool(source.config.transform))
         team_class, parts = older.FirstTeam if self.order == 1 else Team, list(source.parts)
@@ -264,6 +275,16 @@ class Mix:
                 shares = functools.partial(team.next_share, lane // layout.teams)
                 self.cursors[lane][number] = Cursor(shares, self.preparers[number], workers, start, end_pass)
         return int(layout.sizes[layout.units[:, 0] >= 0].sum())
+
+    def _later_seq_lens(self, number: int, teams: int) -> list[tuple[int, int, dict[int, list[int]]]]:
+        data, found = self._data, []
+        later = [(self._seq_len, {})] if isinstance(data, EvalData) else self._catalog.later_seq_lens
+        for seq_len, reached in later:
+            # A piece is held out by its content, so it must then stay as it is.
+            joins = seq_len > data.seq_len and not data.held_out
+            own = {team: reached.get(f"{number} {team}", []) for team in range(teams)}
+            found.append((seq_len, joins * PIECE_BYTES_PER_TOKEN * seq_len, own))
+        return found
 
     def _workers(self, has_transform: bool) -> Workers:
         data, lanes = self._data, len(self.cursors)

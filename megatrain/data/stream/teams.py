@@ -13,6 +13,7 @@ from megatrain.data.stream.windows import (
     SLICES_PER_ROW,
     Address,
     Window,
+    joined,
     long_bytes,
     piece,
     read_windows,
@@ -61,6 +62,7 @@ class Team:
         `worth` is an amount of progress, and the passes that make it.
         """
         self._layout, self._team, self._starts, self._worth = layout, team, starts, worth
+        self._first_layout = layout
         self._lanes, start = layout.lanes_of(team), min(starts.values())
         self._windows = read_windows(layout, parts, team, start, end_pass)
         self._pass, self._turn = start.passes, start.turn
@@ -87,6 +89,8 @@ class Team:
         if window.address.passes != self._pass:
             self._pass, self._turn = window.address.passes, 0
         address = window.address._replace(turn=self._turn)
+        self._layout = self._first_layout.for_dealing(self._team, address[:3])
+        window = joined(window, most) if (most := self._layout.joined_bytes) else window
         low, high = (self._mark(address.passes, offset) for offset in (window.start, window.stop))
         for lane, items, marks, keys in self._divide(window, low, high):
             if lane not in self._starts or address < self._starts[lane]:

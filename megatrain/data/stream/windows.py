@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from megatrain.data.formats.part import Extent, Item, Part, Reading
+from megatrain.data.formats.text_file import WholeText
+from megatrain.data.formats.token_file import TokenFile
 from megatrain.data.stream.layout import Layout, Run, keyed_hashes, keyed_number
 
 ITEM_OVERHEAD_BYTES = 64
@@ -58,6 +61,37 @@ def piece(item: Item, slices: tuple[int, int, int], first: int, end: int) -> Ite
     return item._replace(
         cut=(first, end, slices[2]), size=item.size * (end - first) // (slices[1] - slices[0])
     )
+
+
+def joined(window: Window, most_bytes: int) -> Window:
+    """The window with the pieces that follow each other in a file joined, up to that size."""
+    items, takes, rest = list[Item](), [], iter(window.items)
+    for unit, count in window.takes:
+        runs, size = list[list[Item]](), 0
+        for item in islice(rest, count):
+            if runs and size + item.size <= most_bytes and _follows(runs[-1][-1], item):
+                runs[-1].append(item)
+                size += item.size
+            else:
+                runs.append([item])
+                size = item.size
+        items += map(_as_one, runs)
+        takes.append((unit, len(runs)))
+    return window._replace(items=items, takes=takes)
+
+
+def _follows(before: Item, item: Item) -> bool:
+    is_piece = isinstance(item.part, WholeText | TokenFile) and item.at - before.at == item.part.step
+    return is_piece and before.cut is None and item.cut is None
+
+
+def _as_one(pieces: list[Item]) -> Item:
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    assert isinstance(first.part, WholeText | TokenFile)
+    payload = first.part.join([each.payload for each in pieces])
+    return first._replace(payload=payload, size=sum(each.size for each in pieces), closes=pieces[-1].closes)
 
 
 class _OpenUnit:
