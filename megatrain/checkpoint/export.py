@@ -59,7 +59,9 @@ def export_checkpoint(
             for name, data in _write_adapter(checkpoint, folder, target).items():
                 folder.write(name, [data])
         else:
-            write_model(ModelWeights.of(checkpoint, trust_remote_code, allow_pickle), folder, target, shard_bytes)
+            write_model(
+                ModelWeights.of(checkpoint, trust_remote_code, allow_pickle), folder, target, shard_bytes
+            )
 
 
 def write_model(weights: ModelWeights, folder: Folder, dtype: torch.dtype | None, shard_bytes: int) -> None:

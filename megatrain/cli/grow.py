@@ -9,7 +9,9 @@ def grow(arguments: list[str]) -> None:
     parser = Parser("grow")
     parser.add_argument("model", help="a Hugging Face folder or hub id, a run folder or a checkpoint")
     parser.add_argument("out", help="the Hugging Face folder to create")
-    parser.add_argument("--experts", type=int, metavar="N", help="make a mixture with N experts in each layer")
+    parser.add_argument(
+        "--experts", type=int, metavar="N", help="make a mixture with N experts in each layer"
+    )
     parser.add_argument("--top_k", type=int, metavar="K", help="the experts that each token goes to (2)")
     parser.add_argument("--layers", type=int, metavar="N", help="the new number of layers")
     parser.add_argument(

@@ -42,13 +42,19 @@ def with_weights_from(config: Config, step: int, tokens: int, earlier: Any) -> C
 
     `earlier` is the checkpoint's `data.train`, which tells the steps of the changes that are past.
     """
-    if not (config.data._written_weights and tokens) or math.isclose(_steps_in(tokens, config, _Start()), step):
+    if not (config.data._written_weights and tokens) or math.isclose(
+        _steps_in(tokens, config, _Start()), step
+    ):
         return config
     sources = listed(config.data.train).copy()
     before = {each["path"]: each["weight"] for each in earlier} if isinstance(earlier, list) else {}
     for index, written in config.data._written_weights.items():
         weights, was = _by_step(written, config, True, _Start(step, tokens)), before.get(sources[index].path)
-        past = {int(at): weight for at, weight in was.items() if int(at) <= step} if isinstance(was, dict) else {}
+        past = (
+            {int(at): weight for at, weight in was.items() if int(at) <= step}
+            if isinstance(was, dict)
+            else {}
+        )
         if list(past.values()) == [weight for at, weight in weights.items() if at <= step]:
             weights = past | {at: weight for at, weight in weights.items() if at > step}
         sources[index] = SourceConfig.model_validate(dict(sources[index]) | {"weight": weights})
@@ -77,7 +83,9 @@ def _steps_before(key: Any, config: Config, packs: bool, start: _Start) -> float
     if span.unit == "tokens" and packs:
         return _steps_in(span.amount, config, start)
     if span.unit == "percent" and not train.epochs and (packs or not train.max_tokens):
-        by_tokens = _steps_in(train.max_tokens * span.amount / 100, config, start) if train.max_tokens else math.inf
+        by_tokens = (
+            _steps_in(train.max_tokens * span.amount / 100, config, start) if train.max_tokens else math.inf
+        )
         by_steps = train.max_steps * span.amount / 100 if train.max_steps else math.inf
         if math.isfinite(steps := min(by_tokens, by_steps)):
             return steps

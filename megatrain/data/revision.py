@@ -181,7 +181,9 @@ class _Reviser:
             teams = range(reading.layout.teams)
             reached |= {f"{number} {team}": list(reading.furthest(team).address[:3]) for team in teams}
         revision, later = self._revision, [*self._old.later_seq_lens, (after, reached)]
-        revision.catalog = replace(revision.catalog, first_seq_len=self._now.data.seq_len, later_seq_lens=later)
+        revision.catalog = replace(
+            revision.catalog, first_seq_len=self._now.data.seq_len, later_seq_lens=later
+        )
         revision.others.insert(0, f"data.seq_len: {before} -> {after}")
 
     def _fit(self, number: int, file_set: FileSet) -> FileSet:
@@ -398,8 +400,10 @@ class _Reviser:
             )
 
 
-def revise(catalog: Catalog, past: Past, now: Cataloguer, seq_lens: tuple[int, int] | None = None) -> Revision:
-    """`now` has the run's first `seq_len`. `seq_lens` are the checkpoint's and the new one, if they differ."""
+def revise(
+    catalog: Catalog, past: Past, now: Cataloguer, seq_lens: tuple[int, int] | None = None
+) -> Revision:
+    """`now` has the run's first `seq_len`. `seq_lens` are the checkpoint's and a new one, if any."""
     reviser = _Reviser(catalog, past, now)
     revision = reviser.revise()
     if seq_lens:

@@ -60,7 +60,9 @@ def with_experts(stored: Stored, count: int, top_k: int) -> Stored:
 def _settings_for(stored: Stored, mixture: _Mixture) -> dict[str, Any]:
     """The source's every value is stated, since the two families have other defaults."""
     config, values = stored.config, stored.settings
-    own, theirs = ({each.name for each in fields(kind)} for kind in (config, CONFIG_MAPPING[mixture.model_type]))
+    own, theirs = (
+        {each.name for each in fields(kind)} for kind in (config, CONFIG_MAPPING[mixture.model_type])
+    )
     for key in ("attention_bias", "mlp_bias"):
         if key in own - theirs and values[key]:
             raise CannotGrow(f"it has {key}, which {mixture.model_type} lacks")

@@ -3,7 +3,7 @@
 Copies of the old features would need their outgoing weights divided, which 16 bits can't hold exactly.
 """
 
-import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -88,7 +88,8 @@ def _proven_layout(narrow: Any, wide: Any) -> bool:
     """Whether fused tensors are interleaved. Layers share their stand-in weights, to take one's memory."""
     cheap, firsts = cheap_weights(narrow, CPU), dict[Any, str]()
     alike = {
-        name: firsts.setdefault((NUMBERED.sub(r"\1\3", name), each.shape), name) for name, each in cheap.items()
+        name: firsts.setdefault((NUMBERED.sub(r"\1\3", name), each.shape), name)
+        for name, each in cheap.items()
     }
     expected = logits_of(narrow, {name: cheap[first] for name, first in alike.items()})
     for is_interleaved in (False, True):
@@ -103,7 +104,9 @@ def _widenings(model: Any, grown: Any, is_interleaved: bool) -> dict[str, Wideni
     before, after = ({name: p.shape for name, p in each.named_parameters()} for each in (model, grown))
     if before.keys() != after.keys():
         raise CannotGrow("it has other parameters at that size")
-    axes = {name: _grown_axis(name, before[name], after[name]) for name in before if before[name] != after[name]}
+    axes = {
+        name: _grown_axis(name, before[name], after[name]) for name in before if before[name] != after[name]
+    }
     writers = []
     for name, axis in axes.items():
         owner = model.get_submodule(path := name.rpartition(".")[0])
@@ -117,7 +120,10 @@ def _widenings(model: Any, grown: Any, is_interleaved: bool) -> dict[str, Wideni
         raise CannotGrow("no matrix takes its feed-forward features back to the residual stream")
 
     def features(name: str) -> int:
-        nearest = max(writers, key=lambda writer: len(os.path.commonprefix([name, writer])))
+        nearest = max(
+            writers,
+            key=lambda writer: len(posixpath.commonpath([each.replace(".", "/") for each in (name, writer)])),
+        )
         return before[nearest][axes[nearest]]
 
     return {name: Widening(after[name], features(name), name in writers, is_interleaved) for name in axes}

@@ -1,4 +1,4 @@
-"""More layers. A new one copies an earlier one, but adds nothing to the residual stream until it has trained."""
+"""More layers. A new one copies an earlier one, but adds nothing to the residual stream at first."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from megatrain.models.hf.roles import find_roles
 
 _ABOUT_LAYERS = re.compile(r"layer|block|pattern|_idxs")
 _NOT_ABOUT_LAYERS = re.compile(r"^mtp_|token|^vision_|^architectures")
+_LAST_LAYER_KEYS = ("moe_layer_end_index",)
 _LONGEST_OTHER_LIST = 8
 
 
@@ -117,6 +118,7 @@ def _settings_for(stored: Stored, layers: list[Layer]) -> dict[str, Any]:
         changes[key] = [values[origin] for origin in origins]
     for key, named in _lists_of_indices(settings, depth).items():
         changes[key] = [index for index, origin in enumerate(origins) if origin in named]
+    changes |= {key: len(layers) - 1 for key in _LAST_LAYER_KEYS if settings.get(key) == depth - 1}
     if own := {int(index): each for index, each in (settings.get("per_layer_config") or {}).items()}:
         changes["per_layer_config"] = {at: own[origin] for at, origin in enumerate(origins) if origin in own}
     return changes

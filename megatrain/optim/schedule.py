@@ -70,7 +70,11 @@ class Schedule:
         self._clock, self._warmup = replace(self._clock, consumed=0), replace(self._warmup, consumed=0)
 
     def state(self) -> dict[str, Any]:
-        clocks = {"applied": asdict(self._clock), "warmup": asdict(self._warmup), "since": asdict(self._since)}
+        clocks = {
+            "applied": asdict(self._clock),
+            "warmup": asdict(self._warmup),
+            "since": asdict(self._since),
+        }
         return clocks | {"counts_skips": self._counts_skips}
 
     def load(self, state: dict[str, Any], now: Clock, is_same: bool) -> None:

@@ -8,10 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatrain.building.locations import START, checkpoint_to_resume
 from megatrain.checkpoint.older import chat_rules_in, is_older_id, run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
+from megatrain.config.mix_schedule import with_weights_from
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError, in_lines
@@ -142,6 +144,16 @@ def check_resume(checkpoint: Checkpoint, config: Config, model: dict[str, Any]) 
         )
 
 
+def require_grown_model(place: Checkpoint, origins: dict[str, Any]) -> None:
+    """The place has no weights, so a slip in the command would go on from any others."""
+    if origins.get(START, {}).get("fingerprint") != place.state["grown"]:
+        raise UserError(
+            f"resume: {place.path} is the place of a grown model, and model.path gives other weights. Set it "
+            f"to {os.path.dirname(place.path)}, without model.from_scratch"
+        )
+    logger.info("The grown model starts with a new optimizer state.")
+
+
 def _require_same_base(checkpoint: Checkpoint, config: Config) -> None:
     """µP's rates fit only the initial values that were drawn for the same base."""
     changed = differences(checkpoint.state["config"], config.model_dump(mode="json"))
@@ -164,6 +176,17 @@ def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
         for overrides in (saved["model"]["overrides"], config.model.overrides)
     )
     return now or (bool(config.new_data) and not before)
+
+
+def with_weights_at_resume(config: Config, ranks: Ranks) -> Config:
+    """Collective. A weight that starts at some number of tokens still does if steps change in size."""
+
+    def look() -> list[Any]:
+        state = resumed.state if (resumed := checkpoint_to_resume(config)) else {}
+        progress, settings = state.get("progress", {}), state.get("config") or state.get("settings") or {}
+        return [progress.get("step", 0), progress.get("tokens", 0), settings.get("data", {}).get("train")]
+
+    return with_weights_from(config, *ranks.on_rank_zero(look)) if config.data._written_weights else config
 
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:

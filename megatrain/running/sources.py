@@ -61,7 +61,9 @@ class Survey:
         before, mode = saved["data"]["fingerprint"], self._config.new_data
         stored = checkpoint.entries("data/").get("catalog")
         seq_lens = before.get(_SEQ_LEN), self._config.data.seq_len
-        now = self._cataloguer(stored["order"] if stored else 1, (stored or {}).get("first_seq_len") or seq_lens[0])
+        now = self._cataloguer(
+            stored["order"] if stored else 1, (stored or {}).get("first_seq_len") or seq_lens[0]
+        )
         if now.order > ORDER_VERSION:
             raise UserError(f"{checkpoint.path} has data order {now.order}; upgrade megatrain")
         before = {key: before[key] for key in before if key != _ORDER}
@@ -82,7 +84,9 @@ class Survey:
         if not (obstacles or saved["progress"]["step"]):
             return self._afresh()
         new_length = seq_lens if _SEQ_LEN in changed else None
-        revision = None if obstacles or catalog is None else self._revise(catalog, checkpoint, now, new_length)
+        revision = (
+            None if obstacles or catalog is None else self._revise(catalog, checkpoint, now, new_length)
+        )
         lines = revision.others + revision.harmless if revision else obstacles or list(changed.values())
         if revision and (mode == "continue" or not revision.others):
             _announce(revision, changed.values())

@@ -71,14 +71,19 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
             benchmarks.attach(learner)
         seed_generators(config.seed, 0, mesh.activations.rank)
         intake = Intake(learner, mesh, BadRowBook(config.data.max_bad_rows, None))
-        metrics = Evaluator(learner, intake, config, mesh, benchmarks, _data_order(checkpoint)).run(step=0)
+        metrics = Evaluator(learner, intake, config, mesh, benchmarks, *_data_order(checkpoint)).run(step=0)
     return metrics if mesh.world.is_first else None
 
 
-def _data_order(checkpoint: Checkpoint | None) -> int | None:
-    """The run's own data order, since that chose its held-out records. Orders 1 and 2 chose the same."""
+def _data_order(checkpoint: Checkpoint | None) -> tuple[int | None, int | None]:
+    """The run's data order and first `seq_len`, which chose its held-out records. Orders 1 and 2 agree."""
     position = checkpoint.data_position() if checkpoint else None
-    return max(2, position.get("order", 1)) if position else None
+    if not (checkpoint and position):
+        return None, None
+    first = checkpoint.entries("data/").get("catalog", {}).get("first_seq_len")
+    return max(2, position.get("order", 1)), first or checkpoint.state["data"]["fingerprint"].get(
+        "data.seq_len"
+    )
 
 
 def _configured(

@@ -34,8 +34,9 @@ class Evaluator:
         mesh: Mesh,
         benchmarks: Benchmarks | None,
         order: int | None = None,
+        first_seq_len: int | None = None,
     ) -> None:
-        self._order = order
+        self._order, self._first_seq_len = order, first_seq_len
         self._learner, self._intake, self._config, self._mesh = learner, intake, config, mesh
         self.sets, self._benchmarks = eval_sets(config.data), benchmarks
         with mesh.world.together():
@@ -120,6 +121,10 @@ class Evaluator:
             order=self._order,
             most_rows=config.eval.max_batches and config.eval.max_batches * config.train.batch_size,
         )
+        if (
+            data.held_out
+        ):  # Cut otherwise, a file would give other pieces than those that training leaves out.
+            data = data.model_copy(update={"first_seq_len": self._first_seq_len})
         with mesh.world.together():
             loader = task.open_data_loader(data, plan)
         with closing(loader):

@@ -130,6 +130,8 @@ class RunState:
         before, now = flatten(saved.get("config") or {}), flatten(self._config.model_dump(mode="json"))
         is_same = all(before.get(key) == now[key] for key in _SHAPE_OF_SCHEDULE)
         self.schedule.load(saved["schedule"], self.progress.clock, is_same)
+        if saved["data"].get("fingerprint", {}).get("data.seq_len") not in (None, self._config.data.seq_len):
+            self.schedule.change_pace()
         self.guard.load(saved["guard"])
         if start.is_afresh:
             self.progress = self.progress.at_start_of_data()

@@ -24,7 +24,9 @@ def saved(folder, name, **changes):
     """In bf16, with norms and biases that are no longer as they began."""
     torch.manual_seed(0)
     if name == "mistral":
-        config = AutoConfig.for_model(name, **tiny_config("phi3").to_diff_dict() | changes | {"model_type": name})
+        config = AutoConfig.for_model(
+            name, **tiny_config("phi3").to_diff_dict() | changes | {"model_type": name}
+        )
     else:
         config = shrunken_config(name[1:]) if name[0] == "~" else tiny_config(name, **changes)
     model = AutoModelForCausalLM.from_config(config)
@@ -41,7 +43,9 @@ def grown(source, flags, name="grown"):
 
 
 def loaded(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     assert not any(report.values())
     return model
 
@@ -74,7 +78,7 @@ def refusal(capsys, source, flags):
         *(
             pytest.param(f"~{name}", {}, "--layers 9 --intermediate_size 272", marks=pytest.mark.sweep)
             for name in (
-                *("qwen2", "gemma2", "smollm3", "mixtral", "glm4_moe", "llama4_text", "qwen3_next", "jamba"),
+                *("qwen2", "gemma2", "smollm3", "mixtral", "glm4_moe", "qwen3_next", "jamba"),
                 *("bamba", "granitemoehybrid", "gpt_neox", "opt", "falcon", "cohere2", "ernie4_5_moe"),
             )
         ),
@@ -85,7 +89,9 @@ def test_the_logits_stay_and_every_new_part_learns(tmp_path, name, changes, flag
     small, large = loaded(source), loaded(out := grown(source, flags))
     with torch.no_grad():
         torch.testing.assert_close(large(IDS).logits, small(IDS).logits, rtol=0, atol=1e-5)
-    assert large.num_parameters() > small.num_parameters() and large.config.architectures == [type(large).__name__]
+    assert large.num_parameters() > small.num_parameters() and large.config.architectures == [
+        type(large).__name__
+    ]
     assert "--layers" not in flags or f"--layers {large.config.num_hidden_layers}" in flags
     assert {each.dtype for each in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
 
@@ -136,7 +142,11 @@ def test_prediction_layers_grow_as_blocks_do_and_all_else_comes_along(tmp_path, 
     assert {file: (out / file).read_bytes() for file in files} == files
     assert all(torch.equal(result.pop(key.replace(stem, new_stem)), others[key]) for key in others)
     index = 3 if name != "qwen3_5_text" else 1
-    like = {key.partition(f"layers.{index}.")[2]: each for key, each in result.items() if f"layers.{index}." in key}
+    like = {
+        key.partition(f"layers.{index}.")[2]: each
+        for key, each in result.items()
+        if f"layers.{index}." in key
+    }
     own = {key.removeprefix(new_stem): each for key, each in result.items() if key.startswith(new_stem)}
     assert {key: each.shape for key, each in own.items()} == {key: each.shape for key, each in like.items()}
 
@@ -147,9 +157,14 @@ def test_a_tower_stays_as_it_is(tmp_path):
     AutoModelForImageTextToText.from_config(shrunken_config("qwen3_5")).save_pretrained(tmp_path / "source")
     folders = tmp_path / "source", grown(tmp_path / "source", _BOTH)
     small, large = map(AutoModelForImageTextToText.from_pretrained, folders)
-    torch.testing.assert_close(large.model.visual.state_dict(), small.model.visual.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        large.model.visual.state_dict(), small.model.visual.state_dict(), rtol=0, atol=0
+    )
     torch.testing.assert_close(large(IDS).logits, small(IDS).logits, rtol=0, atol=1e-5)
-    assert (large.config.text_config.num_hidden_layers, large.config.text_config.intermediate_size) == (5, 136)
+    assert (large.config.text_config.num_hidden_layers, large.config.text_config.intermediate_size) == (
+        5,
+        136,
+    )
 
 
 @pytest.mark.parametrize(

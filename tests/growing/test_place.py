@@ -38,7 +38,9 @@ def test_the_printed_command_goes_on_with_the_next_batch_rate_and_loss(assets, t
         unbroken, run = tmp_path / f"{stage}None", tmp_path / f"{stage}-run"
         for key in ("step", "batch_hash", "lr", "tokens"):
             assert column(run, key)[-3:] == column(unbroken, key)[-3:]
-        assert metrics(run)[0]["loss"] == pytest.approx(metrics(unbroken)[3]["loss"], abs=1e-5 + 0.01 * (stage != "sft"))
+        assert metrics(run)[0]["loss"] == pytest.approx(
+            metrics(unbroken)[3]["loss"], abs=1e-5 + 0.01 * (stage != "sft")
+        )
         assert metrics(run)[0]["flops"] > metrics(unbroken)[3]["flops"]
         assert not (run / "final/grown_from").exists()
     weights = tensors(tmp_path / "pretrain-run")

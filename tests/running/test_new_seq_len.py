@@ -47,9 +47,13 @@ def test_a_release_s_run_takes_a_new_length(tmp_path, release):
     epoch = {"train.max_steps": None, "train.epochs": 1, "eval.every": None, "train.micro_batch_size": 64}
     mix = stopped["mix"].but(epoch | {"engine": "fsdp", "ds_config": None, "train.batch_size": 64}, ranks=1)
     shutil.copytree(folder / "runs/mix", folder / "runs/longer")
-    tuning = stopped["sft_lora"].but(ONWARD | {"data.seq_len": 64, "engine": "fsdp", "ds_config": None}, ranks=1)
+    tuning = stopped["sft_lora"].but(
+        ONWARD | {"data.seq_len": 64, "engine": "fsdp", "ds_config": None}, ranks=1
+    )
     train_all(folder, {"mix": mix, "longer": mix.but(ONWARD | {"data.seq_len": 100}), "sft_lora": tuning})
     same, longer = (Checkpoint.open(folder / "runs" / name).state for name in ("mix", "longer"))
-    by_source = [{key: n for key, n in each["data"]["counts"].items() if "source" in key} for each in (same, longer)]
+    by_source = [
+        {key: n for key, n in each["data"]["counts"].items() if "source" in key} for each in (same, longer)
+    ]
     assert by_source[0] == by_source[1] != {} and same["progress"]["tokens"] == longer["progress"]["tokens"]
     assert column(folder / "runs/sft_lora", "samples") == column(folder / "unbroken/sft_lora", "samples")

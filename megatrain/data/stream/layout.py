@@ -113,7 +113,10 @@ class Layout:
         for seq_len, joined_bytes, reached in reversed(self.later):
             if list(window) > reached.get(team, []):
                 layout = copy.copy(self)
-                layout.row_bytes, layout.joined_bytes = self.row_bytes and BYTES_PER_TOKEN * seq_len, joined_bytes
+                layout.row_bytes, layout.joined_bytes = (
+                    self.row_bytes and BYTES_PER_TOKEN * seq_len,
+                    joined_bytes,
+                )
                 return layout
         return self
 

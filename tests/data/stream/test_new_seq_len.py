@@ -1,4 +1,4 @@
-"""A run keeps its place when `data.seq_len` changes. Every token of the corpus is another, so each is counted."""
+"""A run keeps its place when `data.seq_len` changes. No two tokens of the corpus are the same."""
 
 import functools
 import gzip
