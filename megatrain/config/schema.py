@@ -316,6 +316,8 @@ class EvalConfig(Section):
 class LogConfig(Section):
     every: Interval = Span(10, "steps")
     """How often to log. The first and last step, and skipped steps, are always logged."""
+    layers_every: Interval | None = None
+    """How often to write each block's and matrix's gradient norm and weight, update and output sizes."""
     tensorboard: bool = True
     """Write TensorBoard events."""
     sample_every: Interval | None = Span(500, "steps")

@@ -152,15 +152,16 @@ class _Version(NamedTuple):
     modified_ns: int | None = None
 
     @classmethod
-    def of(cls, path: Path) -> "_Version":
+    def of(cls, path: Path, size: int | None = None) -> "_Version":
+        """With a `size`, the file as it would be if it were cut there."""
         status = path.stat()
         if status.st_size > _MOST_CHECKSUMMED_BYTES and path.suffix == ".safetensors":
             return cls(status.st_size, None, status.st_mtime_ns)
-        crc = 0
+        crc, size = 0, status.st_size if size is None else size
         with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES):
+            while chunk := file.read(min(CHUNK_BYTES, size - file.tell())):
                 crc = zlib.crc32(chunk, crc)
-        return cls(status.st_size, crc)
+        return cls(size, crc)
 
 
 class OwnedFolder:
@@ -208,6 +209,14 @@ class OwnedFolder:
                 )
             with path.open("ab") as file:
                 file.write(data)
+
+    def cut(self, name: str, size: int) -> None:
+        """Shorten a file, if it is as it was written."""
+        path = self.path / name
+        with self._record(name) as record:
+            if size < path.stat().st_size and (before := self._unchanged(record)):
+                self._store(name, {name: [*before.values(), _Version.of(path, size)]})
+                os.truncate(path, size)
 
     def log_file(self, name: str, heading: bytes) -> Path:
         """A file that others may append to and that is never cut. It is known by how it began."""

@@ -1,16 +1,16 @@
-"""`metrics.jsonl` and `samples.jsonl`, and their copies in TensorBoard and the trackers."""
+"""`metrics.jsonl`, `layers.jsonl` and `samples.jsonl`, and their copies in TensorBoard and the trackers."""
 
 import logging
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import describe
 from megatrain.errors import printable, without_secrets
-from megatrain.monitor.records import METRICS, SAMPLES
+from megatrain.monitor.records import LAYERS, METRICS, POSITIONS, SAMPLES
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import BackgroundTracker, Samples, samples_as_text
 
@@ -22,7 +22,7 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, step: int, config: Config) -> None:
         self._folder = folder
-        for name in (METRICS, SAMPLES):
+        for name in (METRICS, SAMPLES, LAYERS, POSITIONS):
             folder.forget_after(name, step)
         self.tensorboard: Any = None
         if config.log.tensorboard:
@@ -35,11 +35,22 @@ class MetricsLog:
         self._trackers = [BackgroundTracker(name, config, folder, step) for name in names]
 
     def write(self, step: int, values: dict[str, Any]) -> None:
-        # JSON has no NaN or infinity.
-        finite = {
-            key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()
-        }
-        self._folder.append(METRICS, [{"step": step, **finite}])
+        self._folder.append(METRICS, [{"step": step, **_finite(values)}])
+        self._copy(step, _finite(values))
+
+    def write_layers(
+        self, step: int, figures: Mapping[str, Mapping[str, float]], blocks: Collection[str]
+    ) -> None:
+        """TensorBoard and the trackers get the blocks alone, since there may be thousands of matrices."""
+
+        def flat(names: Collection[str]) -> dict[str, Any]:
+            pairs = ((name, pair) for name in names for pair in figures.get(name, {}).items())
+            return _finite({f"layers/{name}/{key}": float(f"{value:.7g}") for name, (key, value) in pairs})
+
+        self._folder.append(LAYERS, [{"step": step, **flat(figures)}])
+        self._copy(step, flat(blocks))
+
+    def _copy(self, step: int, finite: dict[str, Any]) -> None:
         numbers = {key: float(value) for key, value in finite.items() if isinstance(value, int | float)}
         if self.tensorboard:
             with self.sparing_the_run():
@@ -78,3 +89,8 @@ class MetricsLog:
             broken, self.tensorboard = self.tensorboard, None
             with suppress(Exception):
                 broken.close()
+
+
+def _finite(values: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}

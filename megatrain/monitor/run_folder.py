@@ -16,7 +16,7 @@ import yaml
 from megatrain.errors import UserError, listed, without_secrets
 from megatrain.io.owned import RECORD, OwnedFolder, move, set_aside, unused_path
 from megatrain.io.storage import Folder
-from megatrain.monitor.records import is_number
+from megatrain.monitor.records import LAYERS, POSITIONS, end_of_records, is_number
 
 State = Literal["running", "stopped", "finished", "failed"]
 
@@ -120,6 +120,10 @@ class RunFolder:
         if name not in self.owned.names() or not (self.path / name).is_file():
             return
         with self._writing(name):
+            # These may be too large to read into memory.
+            if name in (LAYERS, POSITIONS) and self.owned.is_unchanged(name):
+                self.owned.cut(name, end_of_records(self.path / name, step))
+                return
             lines = (self.path / name).read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if is_record_up_to(line, step)]
             if kept != lines or not self.owned.is_unchanged(name):
@@ -137,7 +141,7 @@ class RunFolder:
 
     def refuse_if_taken(self) -> None:
         """A new run doesn't move a model or data out of its way: they may be what it starts from."""
-        paths = [] if self.has_run() else [self.path / name for name in ("final", *LOGS)]
+        paths = [] if self.has_run() else [self.path / name for name in ("final", *LOGS, LAYERS, POSITIONS)]
         if taken := [path.name for path in paths if _has_content(path)]:
             raise UserError(
                 f"output_dir: {self.path} already has {listed(taken)}, which a run would replace and no run "

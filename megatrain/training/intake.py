@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -207,11 +207,6 @@ class Intake:
     def _report(self, batch: Batch[Any], waited_s: float) -> _Report:
         sizes = [self._task.measure_row(row) for row in batch.rows]
         teraflops, flops = divmod(round(self._task.count_row_flops(batch.rows) or 0), _TERA)
-        # A sum of digests that include each row's place is the same for any split of the batch.
-        digests = (
-            hashlib.blake2b(digest, digest_size=8, salt=index.to_bytes(8)).digest()
-            for index, digest in zip(batch.indices, batch.digests, strict=True)
-        )
         return _Report(
             weight=sum(size.weight for size in sizes),
             micro_batches=len(self._limits.split([size.tokens for size in sizes])),
@@ -220,7 +215,7 @@ class Intake:
             targets=sum(size.targets for size in sizes),
             teraflops=teraflops,
             flops=flops,
-            digest=sum(map(int.from_bytes, digests)) % _HASH_RANGE,
+            digest=batch_digest(batch.indices, batch.digests),
             epoch=-1 if batch.epoch is None else batch.epoch,
             consumed=batch.consumed,
             last=int(batch.last),
@@ -230,6 +225,15 @@ class Intake:
             waited_us=round(waited_s * 1e6),
             elapsed_ms=round((time.monotonic() - self._started) * 1e3),
         )
+
+
+def batch_digest(indices: Iterable[int], digests: Iterable[bytes]) -> int:
+    """A sum of digests that include each row's place is the same for any split of the batch."""
+    placed = (
+        hashlib.blake2b(digest, digest_size=8, salt=index.to_bytes(8)).digest()
+        for index, digest in zip(indices, digests, strict=True)
+    )
+    return sum(map(int.from_bytes, placed)) % _HASH_RANGE
 
 
 def _is_ready(loader: Iterator[Batch[Any]]) -> bool:

@@ -55,7 +55,11 @@ class Loop:
                     self.evaluator.check_data(self.watcher.urgent_request)
                 data = self._take(loader, before.step + 1)
                 lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
-                result = self._update(data.agreed, lr)
+                with self.reporter.layers.measuring(
+                    _advanced(before, data.totals, StepResult(math.nan, math.nan), earlier_s)
+                ):
+                    result = self._update(data.agreed, lr)
+                self.reporter.positions.record(data)
             except StopAgreed as reason:  # A task may raise it too, before it has changed anything.
                 return str(reason)
 

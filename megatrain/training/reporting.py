@@ -20,6 +20,8 @@ from megatrain.monitor.profiling import StepProfiler
 from megatrain.monitor.progress import Progress
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.training.intake import BatchTotals
+from megatrain.training.layer_log import LayerLog
+from megatrain.training.positions import PositionLog
 from megatrain.training.run_state import RunState
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ class Reporter:
         settings, mesh, ranks = runtime.config.log, runtime.mesh, runtime.mesh.world
         self._config, self._ranks, self._metrics = runtime.config, ranks, runtime.metrics
         self._state, self._folder, self._data_ranks = state, folder, mesh.data
+        self.layers = LayerLog(runtime, state, learner)
+        self.positions = PositionLog(runtime.config, learner.task.describe_stage().name, state, mesh, folder)
         self._first_share = state.length.share(state.progress.clock)
         self._bar = ProgressBar(self._first_share, visible=ranks.is_first)
         self._profiler = StepProfiler(settings.profile if ranks.is_first else None, folder.path / "profile")
