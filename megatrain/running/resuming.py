@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatrain.building.locations import START, checkpoint_to_resume
+from megatrain.building.locations import START
 from megatrain.checkpoint.older import chat_rules_in, is_older_id, run_id_of
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
-from megatrain.config.mix_schedule import with_weights_from
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError, in_lines
@@ -176,17 +175,6 @@ def _asks_for_rotary_change(saved: dict[str, Any], config: Config) -> bool:
         for overrides in (saved["model"]["overrides"], config.model.overrides)
     )
     return now or (bool(config.new_data) and not before)
-
-
-def with_weights_at_resume(config: Config, ranks: Ranks) -> Config:
-    """Collective. A weight that starts at some number of tokens still does if steps change in size."""
-
-    def look() -> list[Any]:
-        state = resumed.state if (resumed := checkpoint_to_resume(config)) else {}
-        progress, settings = state.get("progress", {}), state.get("config") or state.get("settings") or {}
-        return [progress.get("step", 0), progress.get("tokens", 0), settings.get("data", {}).get("train")]
-
-    return with_weights_from(config, *ranks.on_rank_zero(look)) if config.data._written_weights else config
 
 
 def with_fixed_date(config: Config, ranks: Ranks) -> Config:
