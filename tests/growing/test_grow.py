@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from megatrain.cli.main import main
 from megatrain.growing import grow
@@ -21,14 +21,10 @@ _BOTH = "--layers 5 --intermediate_size 136"
 
 
 def saved(folder, name, **changes):
-    """In bf16, with norms and biases that are no longer as they began."""
+    """In bf16, with norms and biases that are no longer as they began. `~` takes a shrunken config."""
     torch.manual_seed(0)
-    if name == "mistral":
-        config = AutoConfig.for_model(
-            name, **tiny_config("phi3").to_diff_dict() | changes | {"model_type": name}
-        )
-    else:
-        config = shrunken_config(name[1:]) if name[0] == "~" else tiny_config(name, **changes)
+    config = shrunken_config(name[1:]) if name[0] == "~" else tiny_config(name, **changes)
+    config.update(changes if name[0] == "~" else {})
     model = AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():
         if tensor.is_floating_point() and (tensor.ndim == 1 or key.endswith("bias")):
@@ -63,7 +59,7 @@ def refusal(capsys, source, flags):
     [
         ("llama", {"rope_parameters": _LLAMA_3, "rms_norm_eps": 1e-2, "head_dim": 16}, "--experts 4"),
         ("llama", {"mlp_bias": True, "attention_bias": True}, _BOTH),
-        ("mistral", {"sliding_window": 5}, "--experts 3 --top_k 3"),
+        ("~mistral", {"sliding_window": 5}, "--experts 3 --top_k 3"),
         ("qwen3", _WINDOW | {"max_window_layers": 0, "attention_bias": True}, f"--experts 4 {_BOTH}"),
         ("qwen3", _WINDOW | {"tie_word_embeddings": True}, "--experts 4 --top_k 2"),
         ("qwen3", _WINDOW | {"max_window_layers": 1}, "--layers 5"),

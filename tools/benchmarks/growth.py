@@ -30,7 +30,11 @@ def train(options: argparse.Namespace, run: Path, seed: int, steps: int, *change
     settings = {
         "output_dir": run,
         "seed": seed,
-        "data": {"train": options.folder / "train.jsonl", "eval": options.folder / "eval.jsonl", "seq_len": 64},
+        "data": {
+            "train": options.folder / "train.jsonl",
+            "eval": options.folder / "eval.jsonl",
+            "seq_len": 64,
+        },
         "train": {"batch_size": 16, "max_steps": steps},
         "optim": {"name": "adamw", "lr": options.rate, "base_width": WIDTH}
         | {"schedule": "wsd", "warmup": 10, "decay": "20%"},
@@ -42,8 +46,12 @@ def train(options: argparse.Namespace, run: Path, seed: int, steps: int, *change
 
 
 def compare(options: argparse.Namespace, seed: int) -> dict[str, tuple[float, float, int]]:
-    """For each way, the grown model's loss, that from scratch, and the steps that the FLOPs buy from scratch."""
-    folder, steps, half = options.folder / f"{options.steps}-{options.rate:g}-{seed}", options.steps, options.steps // 2
+    """For each way, the grown model's loss, that from scratch, and the steps that the latter took."""
+    folder, steps, half = (
+        options.folder / f"{options.steps}-{options.rate:g}-{seed}",
+        options.steps,
+        options.steps // 2,
+    )
     small = {"path": options.folder / "small", "tokenizer": options.folder / "tokenizer"}
     before = train(options, folder / "small", seed, steps, {"model": small, "train.stop_after": half})
     found = {}
@@ -72,7 +80,10 @@ def main(arguments: list[str]) -> None:
     if not (options.folder / "tokenizer").exists():
         write_corpus(options.folder)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 3 * WIDTH, "num_hidden_layers": DEPTH}
-    sizes |= {"num_attention_heads": HEADS, "vocab_size": len(load_tokenizer(str(options.folder / "tokenizer")))}
+    sizes |= {
+        "num_attention_heads": HEADS,
+        "vocab_size": len(load_tokenizer(str(options.folder / "tokenizer"))),
+    }
     LlamaConfig.from_dict(sizes).save_pretrained(options.folder / "small")
     results = defaultdict(list)
     for seed in range(options.seeds):
