@@ -21,7 +21,7 @@ from megatrain.data.stream.cursor import CursorState
 from megatrain.data.stream.layout import UNIT_BYTES
 from megatrain.data.stream.mix import layout_of
 from megatrain.data.stream.windows import Address
-from megatrain.errors import listed
+from megatrain.errors import UserError, listed, one_line
 from megatrain.io.integer_table import pack_table
 
 _MIXING = ("weight", "repeat")
@@ -409,6 +409,39 @@ def revise(
     if seq_lens:
         reviser.change_seq_len(*seq_lens)
     return revision
+
+
+def as_it_was(catalog: Catalog, now: Cataloguer) -> Catalog:
+    """An earlier catalog that gives the same rows from the present files, which may be more, or longer."""
+    by_source = [_Files(source, {}) for source in now.sources]
+
+    def found(entry: Entry, index: int) -> Entry:
+        if entry.part is None:
+            return entry
+        files, source, size = by_source[index], now.sources[index], entry.file.size
+        for part in files.successors(entry.file):
+            if files.is_same(part, entry.file):
+                return entry._replace(part=part)
+            reader = source.parts[part]
+            has_lines = isinstance(reader, JsonFile | SeparatedText) and files.starts(part, entry.file)
+            if has_lines and size and reader.spans(size)[0].stop == size:
+                table = entry.table(packed=True).copy()
+                table[-1, 1] = size if table[-1, 1] < 0 else table[-1, 1]
+                return Entry(files.sampled[part], part, pack_table(table))
+        raise UserError(
+            f"{one_line(entry.file.label)} of {source.name} has changed since that step, or is gone"
+        )
+
+    def fitted(file_set: FileSet) -> FileSet:
+        if (index := file_set.source) is None:
+            return file_set
+        if index >= len(by_source) or file_set.settings.get("transform") != now.settings(index).get(
+            "transform"
+        ):
+            raise UserError("the sources or their transforms have changed since that step")
+        return replace(file_set, entries=[found(entry, index) for entry in file_set.entries])
+
+    return replace(catalog, file_sets=list(map(fitted, catalog.file_sets)), paths=paths_of(now.data))
 
 
 def _mixing(settings: Mapping[str, Any]) -> SourceConfig:

@@ -37,8 +37,8 @@ class LayerStatistics:
     def before_update(self, batch: GlobalBatch) -> None:
         """In a step of several updates, the gradients and outputs are those of the first."""
         if self._grad_norm is None:
-            self._gradients.clear()
             self._outputs.measure(batch)
+            self._gradients.clear()
 
     def after_update(self, grad_norm: float) -> None:
         if self._grad_norm is None:

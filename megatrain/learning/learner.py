@@ -238,13 +238,26 @@ class Learner(Generic[Own]):
         """
         if slices is not None:
             batch = replace(batch, micro_batches=self._mesh.data.reduce_integers([len(slices)], "max")[0])
-        generators, losses = capture_generators(self._mesh.device), []
+        generators, scale = capture_generators(self._mesh.device), self.engine.loss_scale()
+        losses: list[Tensor] = []
+
+        def compute(collated: Any, step: Step, is_real: bool) -> Tensor:
+            with results_on_last_stage(self.stages), watching() if is_real else nullcontext():
+                loss = self._loss(collated, replace(step, training=False), 1.0, {})
+            losses.extend([loss.detach()] * is_real)
+            return loss * 0
+
         with evaluating(self.engine.module):
-            for collated, step, is_real in self._micro_batches(batch, True, slices):
-                compute = partial(self._loss, collated, replace(step, training=False), 1.0, {})
-                with results_on_last_stage(self.stages), watching() if is_real else nullcontext():
-                    loss = self.engine.infer(compute)
-                losses += [loss] if is_real else []
+            for index, micro_batch in enumerate(self._micro_batches(batch, True, slices), 1):
+                if self.is_plain:  # Its loss may use autograd, as a gradient penalty does.
+                    self.engine.accumulate(partial(compute, *micro_batch), last=index == batch.micro_batches)
+                else:
+                    self.engine.infer(partial(compute, *micro_batch))
+        if self.is_plain:
+            self.engine.reduce(torch.zeros(1, dtype=torch.float64, device=self._mesh.device))
+            self.engine.discard()
+            if scale:
+                self.engine.set_loss_scale(scale)
         restore_generators(generators, self._mesh.device)
         return losses
 
