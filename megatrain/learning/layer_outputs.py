@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from megatrain.data.collate import map_tensors
+from megatrain.distributed import fingerprints
 from megatrain.engines.updates import squared_norm
 from megatrain.kernels.packing import Packed, to_device
 from megatrain.learning.learner import Learner
@@ -53,7 +54,8 @@ class OutputSizes:
         """Collective."""
         self.sums.zero_()
         batch, slices = _without_padding(self._learner, batch) if self._learner.is_plain else (batch, None)
-        with uncompiled():
+        # A replay of the step has no such pass, and must find the same fingerprints.
+        with uncompiled(), fingerprints.taking(fingerprints.Fingerprints()):
             self._learner.infer_losses(batch, slices, self._watching)
 
     @contextmanager
@@ -80,7 +82,7 @@ class OutputSizes:
         self._is_past_blocks |= name in self._learner.blocks
         tensors = (each for each in tree_leaves(output) if torch.is_tensor(each) and each.is_floating_point())
         if (values := next(tensors, None)) is not None and (not is_outside or self._counts_here(module)):
-            self._add(name, self._of_real_tokens(values))
+            self._add(name, self._of_real_tokens(values.detach()))
 
     def _counts_here(self, module: nn.Module) -> bool:
         """Every pipeline stage runs what lies outside the blocks, but only one on the real values."""
