@@ -29,7 +29,9 @@ def config_of(family, **changes):
         return tiny_config(family, **changes)
     like, own = _LIKE[family]
     sizes = {key: each for key, each in vars(tiny_config(like)).items() if "layer_types" not in key}
-    sizes = {key: each for key, each in sizes.items() if key.endswith(("size", "heads", "dim", "layers", "range"))}
+    sizes = {
+        key: each for key, each in sizes.items() if key.endswith(("size", "heads", "dim", "layers", "range"))
+    }
     sizes |= {"layer_types": ["linear_attention", "full_attention"]} if "qwen" in family else {}
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     return transformers.AutoConfig.for_model(family, **sizes | own | ids | changes)
@@ -41,8 +43,13 @@ def _places(family, number):
         parts = ("emb_norm", "hidden_norm", "linear_proj", None, "block")
         return [part and f"model.mtp_{part}.0" for part in parts]
     if "qwen" in family:
-        return [f"mtp.{each}" for each in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", "layers.0")]
-    return [f"model.layers.{number}{each}" for each in (".enorm", ".hnorm", ".eh_proj", ".shared_head.norm", "")]
+        return [
+            f"mtp.{each}"
+            for each in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", "layers.0")
+        ]
+    return [
+        f"model.layers.{number}{each}" for each in (".enorm", ".hnorm", ".eh_proj", ".shared_head.norm", "")
+    ]
 
 
 def saved_with_layers(assets, folder, family, layers=1, **changes):
@@ -63,7 +70,9 @@ def saved_with_layers(assets, folder, family, layers=1, **changes):
     for number in range(2, 2 + layers) if family in ("deepseek_v3", "glm4_moe") else ():
         embeddings = tensors["model.embed_tokens.weight"]
         further[f"model.layers.{number}.embed_tokens.weight"] = embeddings.clone()
-        further[f"model.layers.{number}.shared_head.head.weight"] = tensors.get("lm_head.weight", embeddings).clone()
+        further[f"model.layers.{number}.shared_head.head.weight"] = tensors.get(
+            "lm_head.weight", embeddings
+        ).clone()
     save_file(tensors | further, folder / "model.safetensors", {"format": "pt"})
     return {"model.path": str(folder)}
 
@@ -72,7 +81,7 @@ def load_for_drafts(folder):
     """`transformers` knows these layers' keys only at the released models' depths, and no count of Qwen's."""
     model = load_plainly(folder)
     model._keys_to_ignore_on_load_unexpected = ["mtp", r"model\.layers\.2", r"model\.layers\.3"]
-    if not hasattr(model.config, "num_mtp_layers"):
+    if not (str(folder).endswith("final") or hasattr(model.config, "num_mtp_layers")):  # A result states it.
         model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     return model
 
@@ -126,5 +135,7 @@ def assert_trained_as_plainly(run, plain, prediction_losses):
     assert column(folder, "grad_norm") == pytest.approx(plain.grad_norms, rel=1e-4), folder
     result = result_of(folder)
     for part in ("own", "further"):
-        actual, expected = ({k: v for k, v in each.items() if k.startswith(part)} for each in (result, plain.weights))
+        actual, expected = (
+            {k: v for k, v in each.items() if k.startswith(part)} for each in (result, plain.weights)
+        )
         assert relative_error(actual, expected, plain.start) < 1e-4, (folder, part)

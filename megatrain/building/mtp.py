@@ -92,10 +92,12 @@ def _stated(start: StartingModel) -> int | None:
 
 
 def _taking(start: StartingModel, mtp: Mtp) -> StartingModel:
-    """The config changes only where the result has other layers than the source."""
-    adds = mtp.layers > mtp.stored and layout_of(start.architecture)
-    architecture = announcing(start.architecture, mtp.layers) if adds else start.architecture
-    return replace(start, mtp=mtp, architecture=architecture)
+    """The config states the result's layers, also under the keys by which `generate` finds them."""
+    whole = start.architecture
+    stated = getattr(whole.get_text_config(), "num_mtp_layers", None) or 0
+    if mtp.layers and layout_of(whole) and not mtp.layers <= stated <= max(mtp):
+        whole = announcing(whole, max(mtp))
+    return replace(start, mtp=mtp, architecture=whole)
 
 
 def _was_carrying(start: StartingModel, resumed: Checkpoint) -> bool:

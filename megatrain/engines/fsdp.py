@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from megatrain.engines.model_parallel import counts_here, joined, sum_over_copie
 from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
 from megatrain.engines.updates import Updates, squared_norm
 from megatrain.errors import UserError
+from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.spec import ModelSpec, attach_hooks, gradient_hooks, set_storage, stored_as
 from megatrain.parallel.pipeline import PipelineStep
 from megatrain.parallel.schedule import Pass
@@ -86,7 +88,9 @@ class FsdpEngine(Updates):
         ]
         self._wrapped.append(fully_shard(self._root, reshard_after_forward=False, **options))
         if device.type == "cuda":
-            for block, following in zip(self._wrapped[:-2], self._wrapped[1:-1], strict=True):
+            # Not every pass runs the prediction layers, and a gather that none uses would go stale.
+            further = prediction_layers(self.module)
+            for block, following in pairwise(each for each in self._wrapped[:-1] if each not in further):
                 block.set_modules_to_forward_prefetch([following])
 
         buffers = [

@@ -20,6 +20,7 @@ from megatrain.building.checks import (
 )
 from megatrain.building.images import with_image_path, with_image_processor
 from megatrain.building.locations import START
+from megatrain.building.mtp import with_planned_layers, with_prediction_layers
 from megatrain.building.origins import Origins
 from megatrain.building.settling import settled
 from megatrain.building.setup import Setup
@@ -47,9 +48,10 @@ from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.packing import Packed, pack_rows
 from megatrain.learning.hooks import PromptAnswers
 from megatrain.learning.learner import Learner, weight_of
+from megatrain.learning.mtp import MtpTargets
 from megatrain.learning.runtime import Runtime
-from megatrain.learning.step import RowSize
-from megatrain.learning.task import Identity, Task
+from megatrain.learning.step import GlobalBatch, RowSize
+from megatrain.learning.task import Identity, Task, count_of
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
@@ -159,6 +161,11 @@ class LanguageTask(Task):
         """Other models with the same tokenizer, as a teacher is: a path for each name in `self.frozen`."""
         return {}
 
+    @property
+    def trains_mtp(self) -> bool:
+        """Whether `loss` has multi-token prediction's term. If not, such layers are carried along."""
+        return False
+
     def encode(self, record: Record) -> Any:
         return self.encode_conversation(record)
 
@@ -212,6 +219,9 @@ class LanguageTask(Task):
         elif config.images != Config().images:
             name = self.describe_stage().name
             raise UserError(f"the images keys would do nothing in {name}; sft and dpo take images")
+        if config.mtp.weight and config.mtp != Config().mtp and not self.trains_mtp:
+            name = self.describe_stage().name
+            raise UserError(f"the mtp keys would do nothing in {name}; pretrain's and sft's loss take them")
         if self.chat:
             self.encoder = self.start.encoder()
 
@@ -246,7 +256,8 @@ class LanguageTask(Task):
     def for_planning(self, config: Config, start: StartingModel) -> Self:
         """A copy that can give its `model` and `plan_step`, with no data, tokenizer or rewards."""
         task = copy.copy(self)
-        task.config, task.start = config, start
+        is_open = self.trains_mtp and start.mtp is None
+        task.config, task.start = config, with_planned_layers(start) if is_open else start
         return task
 
     def frozen_starts(self) -> dict[str, StartingModel]:
@@ -299,7 +310,8 @@ class LanguageTask(Task):
             require_fitting_settings(self.start, self.scalar_head)
         if resumed is None and (patterns := self.config.optim.lr_scales):
             # The frozen ones count too, as the weights may yet show that the embeddings must train.
-            models = [task.model() for task in (self, *self.plan_step(1).also_trained)]
+            own = self.for_planning(self.config, self.start)
+            models = [task.model() for task in (own, *self.plan_step(1).also_trained)]
             names = [name for model in models for name, _ in model.named_parameters()]
             require_matches("optim.lr_scales", patterns, dict.fromkeys(names), "trained parameter")
         if self.config.model.quantize:
@@ -322,11 +334,14 @@ class LanguageTask(Task):
         origins = self._origins = Origins(setup.folder, setup.resumed, world)
         origins.enter(START, start.source)
         with world.together():
+            start = with_prediction_layers(start, setup.resumed) if self.trains_mtp else start
             start = settled(start, setup.resumed, self.longest_sequence, self.scalar_head)
         architecture, files = describe(start, self.scalar_head)
         model: dict[str, Any] = {"stage": self.describe_stage().name, "architecture": architecture}
         if config.images.tower != "frozen":
             model["tower"] = config.images.tower
+        if start.mtp and start.mtp.layers:
+            model["mtp"] = start.mtp._asdict()
         base = None
         if config.lora.rank or self.uses_reference:
             start = replace(start, source=origins.keep(START, start.source, "base"))
@@ -384,6 +399,8 @@ class LanguageTask(Task):
     def build_learners(self, runtime: Runtime) -> dict[str, Learner]:
         learner = runtime.learner(self, stage=self.describe_stage())
         self.forward = learner.model
+        if learner.model.mtp_scales:
+            learner.observers = (*learner.observers, MtpTargets(learner, self.token_rows))
         if prompts := self.config.log.prompts:
             # Decoding on the shards is slow but needs no memory for a whole model. A split one can't.
             sampler = self.sampler_of(learner, len(prompts), gathered=runtime.mesh.splits_model)
@@ -394,6 +411,12 @@ class LanguageTask(Task):
             self.reference = self._frozen(self.start, runtime)
         self.frozen = {name: self._frozen(start, runtime) for name, start in self._frozen_starts.items()}
         return {"": learner}
+
+    def score_global_batch(self, learner: Learner, batch: GlobalBatch) -> dict[str, float]:
+        sums = super().score_global_batch(learner, batch)
+        if learner.model.mtp_scales:
+            sums[count_of("mtp_loss")] = float(np.mean(MtpTargets(learner, self.token_rows).count(batch)))
+        return sums
 
     def follow_logged_step(self, before: Progress, after: Progress) -> None:
         if self._prompt_answers:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ from megatrain.kernels.image_attention import ImageSpans
 from megatrain.kernels.packing import Group, Image, Packed, pack_groups, to_device
 from megatrain.models.hf.architecture import base_model
 from megatrain.models.hf.images import image_inputs, packed_positions
+from megatrain.models.hf.mtp import by_depth, ids_ahead, prediction_layers, run_with_layers
 from megatrain.models.hf.packed_layers import Documents, prepare_for_packing
 from megatrain.models.hf.rotary_scaling import LengthScaling, positions_before_padding
 from megatrain.models.lora import as_one_product
@@ -73,6 +75,8 @@ class AtTargets:
     output_NX: Tensor
     targets_N: Tensor
     router_sums: Tensor | None
+    further: Sequence["AtTargets"] = field(default=(), kw_only=True)
+    """Each prediction layer's, where they were asked for."""
 
     def gathered(self, values_NX: Tensor) -> Tensor:
         """The values of all targets, from those of this rank's."""
@@ -90,6 +94,8 @@ class LanguageModel:
         self.model, self.path = model, path
         self.compiled, self.matmul = False, "plain"
         self.routing: Routing | None = None
+        self.mtp_scales = [1.0] * len(prediction_layers(model))
+        """For each prediction layer, the global batch's targets as a multiple of those that it predicts."""
         self.running: Packed | None = None
         """The micro-batch of the latest forward pass, for hooks."""
         self._config = model.config.get_text_config()
@@ -121,21 +127,24 @@ class LanguageModel:
             return [group]
         return [Group(prompt, [each], masks and [masks[index]]) for index, each in enumerate(answers)]
 
-    def next_token_loss(self, packed: Packed, z_weight: float = 0.0) -> dict[str, Tensor]:
+    def next_token_loss(
+        self, packed: Packed, z_weight: float = 0.0, mtp_weight: float = 0.0
+    ) -> dict[str, Tensor]:
         """The loss summed over targets; and where it has further terms, each part before weighting.
 
         Without gradients, as in evaluation, the loss is the cross-entropy alone.
         """
-        at = self._at_targets(packed, self.path.fused_head)
-        if self.path.fused_head:
-            hidden_NE, head = self._head(at.output_NX)
-            total, scores = summed_cross_entropy(hidden_NE, at.targets_N, head, z_weight)
-        else:
-            scores = score_logits(at.output_NX.float(), at.targets_N, entropy=False)
-            total = summed_loss(scores, z_weight)
-        sums = torch.stack([total, -scores.log_probs_N.sum(), scores.log_partitions_N.square().sum()])
-        total, cross_entropy, z_loss = at.summed(sums)
+        at = self._at_targets(packed, self.path.fused_head, ahead=bool(self.mtp_scales))
+        total, scores = self._cross_entropy(at, z_weight)
+        sums = [total, -scores.log_probs_N.sum(), scores.log_partitions_N.square().sum()]
+        sums += [self._cross_entropy(each, 0.0)[0] for each in at.further]
+        total, cross_entropy, z_loss, *further = at.summed(torch.stack(sums))
         parts = {"cross_entropy": cross_entropy} | ({"z_loss": z_loss} if z_weight else {})
+        if further:
+            if torch.is_grad_enabled():
+                further = [each * scale for each, scale in zip(further, self.mtp_scales, strict=True)]
+            parts["mtp_loss"] = torch.stack(further).mean()
+            total = total + mtp_weight * parts["mtp_loss"]
         if self.routing and at.router_sums is not None:
             for name, term in self.routing.losses(at.router_sums, packed).items():
                 parts[name], total = term, total + self.routing.weights[name] * term
@@ -181,31 +190,63 @@ class LanguageModel:
 
     def values(self, packed: Packed, tokens: Tensor) -> Tensor:
         """A scalar head's output at those tokens."""
-        return self.model.score(self._run(packed, backbone=True)[0].index_select(0, tokens))[:, 0].float()
+        (hidden_TE,), _ = self._run(packed, backbone=True)
+        return self.model.score(hidden_TE.index_select(0, tokens))[:, 0].float()
+
+    def _cross_entropy(self, at: AtTargets, z_weight: float) -> tuple[Tensor, Scores]:
+        if self.path.fused_head:
+            hidden_NE, head = self._head(at.output_NX)
+            return summed_cross_entropy(hidden_NE, at.targets_N, head, z_weight)
+        scores = score_logits(at.output_NX.float(), at.targets_N, entropy=False)
+        return summed_loss(scores, z_weight), scores
 
     def _predict(self, packed: Packed) -> tuple[Prediction, AtTargets]:
         at = self._at_targets(packed, self.path.fused_head)
         return Prediction(*self._head(at.output_NX) if self.path.fused_head else (at.output_NX, None)), at
 
-    def _at_targets(self, packed: Packed, backbone: bool) -> AtTargets:
-        output_TX, router_sums = self._run(packed, backbone)
-        return AtTargets(output_TX.index_select(0, packed.sources_N), packed.targets_N, router_sums)
+    def _at_targets(self, packed: Packed, backbone: bool, *, ahead: bool = False) -> AtTargets:
+        outputs, router_sums = self._run(packed, backbone, ahead=ahead)
+        at, *further = (
+            AtTargets(output_TX.index_select(0, own.sources_N), own.targets_N, router_sums)
+            for output_TX, own in zip(outputs, by_depth(packed), strict=False)
+        )
+        return replace(at, further=further)
 
-    def _run(self, packed: Packed, backbone: bool, held: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
-        """The hidden state (of the backbone) or logits of each token `held`, and the routers' sums."""
+    def _run(
+        self, packed: Packed, backbone: bool, held: slice = slice(None), ahead: bool = False
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The hidden state (of the backbone) or logits of each token `held`, and the routers' sums.
+
+        The model's own output comes first, and with `ahead` each prediction layer's follows.
+        """
         self.running = packed
         inputs, real_tokens = self._inputs(packed)
+        forward = partial(self._backbone if backbone else self.model, **inputs, use_cache=False)
+        embed = partial(self._embed_ahead, packed)
         with self.routing.watching() if self.routing else nullcontext():
-            outputs = (self._backbone if backbone else self.model)(**inputs, use_cache=False)
-        output_TX = (outputs.last_hidden_state if backbone else outputs.logits).flatten(0, -2)
+            own, further = run_with_layers(self.model, forward, embed) if ahead else (forward(), [])
+        if backbone:
+            outputs = [each.flatten(0, -2) for each in (own.last_hidden_state, *further)]
+        else:
+            head = self.model.get_output_embeddings()
+            outputs = [each.flatten(0, -2) for each in (own.logits, *map(head, further))]
         sums = self.routing.sums(packed, real_tokens, held) if self.routing else None
-        return output_TX if real_tokens is None else output_TX[real_tokens], sums
+        return [each if real_tokens is None else each[real_tokens] for each in outputs], sums
+
+    def _embed_ahead(self, packed: Packed, depth: int) -> Tensor:
+        return self.model.get_input_embeddings()(self._as_input(ids_ahead(packed, depth), packed))
+
+    def _as_input(self, ids_T: Tensor, packed: Packed) -> Tensor:
+        """Padding comes last in each row, so no real token of a causal model sees it."""
+        if self.path.isolation != "padded":
+            return ids_T[None]
+        documents = ids_T.split([segment.end - segment.start for segment in packed.segments])
+        return nn.utils.rnn.pad_sequence(list(documents), batch_first=True)
 
     def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
         if self.path.isolation == "padded":
-            # Padding comes last in each row, so no real token of a causal model sees it.
             lengths = [segment.end - segment.start for segment in packed.segments]
-            ids = nn.utils.rnn.pad_sequence(list(packed.input_ids_T.split(lengths)), batch_first=True)
+            ids = self._as_input(packed.input_ids_T, packed)
             real = np.flatnonzero(np.arange(max(lengths)) < np.array(lengths)[:, None])
             more = image_inputs(self.model, packed.images, ids) if packed.images else {}
             if self.scaling.affects(max(lengths)):

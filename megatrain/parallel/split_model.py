@@ -1,5 +1,6 @@
 """A language model whose tokens, layers or blocks are split. A task gets its results whole."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.kernels.divergence import Prediction
 from megatrain.kernels.fused_loss import Head, Vocabulary
 from megatrain.kernels.packing import Packed, to_device
+from megatrain.models.hf.mtp import by_depth, ids_ahead
 from megatrain.models.language_model import AtTargets, LanguageModel
 from megatrain.parallel.collectives import Peers, add_results, all_gather
 from megatrain.parallel.context import CONTEXT_ATTENTION, padded_to_divide
@@ -60,10 +62,10 @@ class SplitLanguageModel(LanguageModel):
         return at.gathered(own_NV if self._is_idle else add_results(own_NV, self._tensor))
 
     def values(self, packed: Packed, tokens: Tensor) -> Tensor:
-        hidden_TE, _ = self._run_split(packed, backbone=True)
+        outputs, _ = self._run_split(packed, backbone=True)
         values = torch.zeros(len(tokens), device=tokens.device)
-        if hidden_TE is not None:
-            own, peers = self.model.score(hidden_TE)[:, 0].float(), self._sequence
+        if outputs:
+            own, peers = self.model.score(outputs[0])[:, 0].float(), self._sequence
             own = F.pad(own, (peers.rank * len(own), (peers.size - 1 - peers.rank) * len(own)))
             values = add_results(own.index_select(0, tokens), peers)
         return self.stages.shared(values) if self.stages else values
@@ -84,35 +86,47 @@ class SplitLanguageModel(LanguageModel):
         parts = all_gather(F.pad(own_VX, (0, 0, 0, len(shares[0]) - len(own_VX)))[None], 0, self._tensor)
         return torch.cat([part[: len(share)] for part, share in zip(parts, shares, strict=True)])
 
-    def _at_targets(self, packed: Packed, backbone: bool, by_tensor_rank: bool = False) -> AtTargets:
-        output_TX, router_sums = self._run_split(packed, backbone)
-        targets_N, self._is_idle = packed.targets_N, output_TX is None
-        if output_TX is None:  # A stage before the last has no targets of its own.
+    def _at_targets(
+        self, packed: Packed, backbone: bool, *, ahead: bool = False, by_tensor_rank: bool = False
+    ) -> AtTargets:
+        outputs, router_sums = self._run_split(packed, backbone, ahead)
+        targets_N, self._is_idle = packed.targets_N, not outputs
+        if self._is_idle:  # A stage before the last has no targets of its own.
             none_N = targets_N[:0]
             output_NX = torch.zeros(0, 1 if backbone else self._vocabulary, device=targets_N.device)
             router_sums = self.routing.no_sums(packed) if self.routing else None
-            return _OwnTargets(output_NX, none_N, router_sums, none_N, len(targets_N), _ALONE, self.stages)
-        peers = self._sequence if by_tensor_rank else self._context
+            at = _OwnTargets(output_NX, none_N, router_sums, none_N, len(targets_N), _ALONE, self.stages)
+            return replace(at, further=[at] * len(self.mtp_scales) * ahead)
+        router_sums = None if router_sums is None else add_results(router_sums, self._sequence)
+        at, *further = (
+            self._own_targets(output_TX, own, by_tensor_rank)
+            for output_TX, own in zip(outputs, by_depth(packed), strict=False)
+        )
+        return replace(at, router_sums=router_sums, further=further)
+
+    def _own_targets(self, output_TX: Tensor, packed: Packed, by_tensor_rank: bool) -> _OwnTargets:
+        targets_N, peers = packed.targets_N, self._sequence if by_tensor_rank else self._context
         output_TX = output_TX if by_tensor_rank else all_gather(output_TX, 0, self._tensor)
         sources = packed.host_sources - peers.rank * len(output_TX)
         own = np.flatnonzero((sources >= 0) & (sources < len(output_TX)))
         places_N, sources_N = to_device(np.stack([own, sources[own]]), targets_N.device)
         output_NX, own_targets_N = output_TX.index_select(0, sources_N), targets_N.index_select(0, places_N)
-        router_sums = None if router_sums is None else add_results(router_sums, self._sequence)
-        return _OwnTargets(
-            output_NX, own_targets_N, router_sums, places_N, len(targets_N), peers, self.stages
-        )
+        return _OwnTargets(output_NX, own_targets_N, None, places_N, len(targets_N), peers, self.stages)
 
-    def _run_split(self, packed: Packed, backbone: bool) -> tuple[Tensor | None, Tensor | None]:
-        """The output at this rank's tokens, and the routers' sums over them; None before the last stage."""
+    def _run_split(
+        self, packed: Packed, backbone: bool, ahead: bool = False
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The outputs at this rank's tokens, and the routers' sums over them; none before the last stage."""
         padded, context = padded_to_divide(packed, self._sequence.size), self._context
         tokens = len(padded.input_ids_T) // self._sequence.size
         held = slice(self._sequence.rank * tokens, (self._sequence.rank + 1) * tokens)
         routing = self.routing if self.routing and any(self.routing.weights.values()) else None
+        further: list[Tensor] = []
 
         def forward(is_last: bool) -> list[Tensor]:
             with self.scaling.on_a_part(padded.position_ids_T[None], context.rank, context.size):
-                output_TX, sums = self._run(padded, backbone or not is_last, held)
+                (output_TX, *rest), sums = self._run(padded, backbone or not is_last, held, ahead and is_last)
+            further.extend(rest)
             return [output_TX, sums] if routing and sums is not None else [output_TX]
 
         if self.stages is None:
@@ -122,7 +136,13 @@ class SplitLanguageModel(LanguageModel):
             shape = (len(lengths), max(lengths)) if self.path.isolation == "padded" else (1, tokens)
             sums = [routing.no_sums(packed).to("meta")] if routing else []
             outputs = self.stages.run(shape, sums, forward, packed.input_ids_T.device)
-        return (outputs[0], outputs[1] if routing else None) if outputs else (None, None)
+        return ([outputs[0], *further], outputs[1] if routing else None) if outputs else ([], None)
+
+    def _embed_ahead(self, packed: Packed, depth: int) -> Tensor:
+        """Every rank has all the ids, so the token ahead needs no message when it is another rank's."""
+        ids_T = ids_ahead(packed, depth).chunk(self._context.size)[self._context.rank]
+        with self.stages.embedding_anew() if self.stages else nullcontext():
+            return self.model.get_input_embeddings()(self._as_input(ids_T, packed))
 
     def _inputs(self, packed: Packed) -> tuple[dict[str, Any], Tensor | None]:
         inputs, real_tokens = super()._inputs(packed)

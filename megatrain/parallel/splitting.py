@@ -17,6 +17,7 @@ from megatrain.distributed.shards import Placement
 from megatrain.errors import UserError
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
 from megatrain.models.hf.flops import costs_by_block
+from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.hf.path_check import TOLERANCE, probe_output
 from megatrain.models.hf.recurrent_heads import head_counts
 from megatrain.models.language_model import LanguageModel
@@ -130,7 +131,8 @@ def _watching(blocks: Sequence[nn.Module]) -> Iterator[list[BlockOutput]]:
 def block_list(spec: ModelSpec, stages: int) -> nn.ModuleList:
     """The one that a pipeline of so many stages shares out."""
     lists = (each for each in spec.module.modules() if isinstance(each, nn.ModuleList))
-    layers = next((each for each in lists if spec.blocks and list(each) == spec.blocks), None)
+    own = [block for block in spec.blocks if block not in prediction_layers(spec.module)]
+    layers = next((each for each in lists if own and list(each) == own), None)
     if layers is None:
         raise UserError("its blocks share weights, or aren't one list")
     if stages > len(layers) + 1:
@@ -145,8 +147,9 @@ def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) ->
     model: Any = spec.module
     count = mesh.pipeline.size * config.parallel.virtual_stages
     layers = block_list(spec, count)
-    shares = share_blocks(*costs_by_block(model, spec.blocks, config.data.seq_len), count)
-    return Stages(layers, model.get_input_embeddings(), shares, output, mesh.pipeline)
+    further = prediction_layers(model)
+    shares = share_blocks(*costs_by_block(model, spec.blocks, config.data.seq_len), count, len(further))
+    return Stages(layers, model.get_input_embeddings(), shares, output, mesh.pipeline, further)
 
 
 def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[str, Placement]:
@@ -192,6 +195,7 @@ def _pipeline_ranks(model: Any, stages: Stages) -> dict[nn.Parameter, set[int]]:
     """Those that hold each parameter. The few that are left out, such as the last norm's, are on all."""
     size = stages.ranks.size
     owners = [(model.get_input_embeddings(), 0), (model.get_output_embeddings() or model.score, size - 1)]
+    owners += [(model.get_input_embeddings(), size - 1)] if prediction_layers(model) else []
     owners += [(block, stage % size) for stage in range(stages.count) for block in stages.blocks_of(stage)]
     holders: dict[nn.Parameter, set[int]] = {}
     for module, rank in owners:

@@ -1,7 +1,7 @@
 """Running one stage of a model through its own forward pass, with stand-ins for the other stages' blocks."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -40,8 +40,16 @@ class Stages:
     turn: ClassVar[Turn | None] = None
 
     def __init__(
-        self, layers: nn.ModuleList, embedding: Any, shares: list[range], output: BlockOutput, ranks: Ranks
+        self,
+        layers: nn.ModuleList,
+        embedding: Any,
+        shares: list[range],
+        output: BlockOutput,
+        ranks: Ranks,
+        further: Sequence[nn.Module] = (),
     ) -> None:
+        """The `further` blocks follow the model's own forward pass, and the last share counts them."""
+        self._blocks = [*layers, *further]
         self.ranks, self.shares, self.count = ranks, shares, len(shares)
         self.own = range(ranks.rank, self.count, ranks.size)
         self._layers, self._embedding, self._output = layers, embedding, output
@@ -54,7 +62,11 @@ class Stages:
         """Outside training, all ranks get what the last stage computed."""
 
     def blocks_of(self, stage: int) -> list[nn.Module]:
-        return [self._layers[index] for index in self.shares[stage]]
+        return [self._blocks[index] for index in self.shares[stage]]
+
+    def embedding_anew(self) -> AbstractContextManager[None]:
+        """Within a later stage's forward pass, it has the embeddings give their rows and not zeros."""
+        return replacing(self._embedding, "received", None)
 
     @property
     def has_loss(self) -> bool:

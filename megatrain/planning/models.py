@@ -27,6 +27,7 @@ from megatrain.learning.language_task import LanguageTask, StepPlan
 from megatrain.models.hf.architecture import build_model, find_blocks, text_backbone, without_dropout
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.flops import FlopCounter, attention_shapes
+from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.hf.packed_layers import prepare_for_packing
 from megatrain.models.hf.path_check import choose_path
 from megatrain.models.language_model import ForwardPath
@@ -171,7 +172,7 @@ class PlannedModel:
         return part
 
     def _take(self, model: Any) -> None:
-        self.model, self.modules = model, find_blocks(text_backbone(model))
+        self.model, self.modules = model, [*find_blocks(text_backbone(model)), *prediction_layers(model)]
         self.spec = ModelSpec(model, self.modules, lambda names: iter(()))
         inside = {parameter for block in self.modules for parameter in block.parameters()}
         outside = [parameter for parameter in model.parameters() if parameter not in inside]
@@ -184,6 +185,7 @@ class PlannedModel:
         ends = (model.get_input_embeddings(), model.get_output_embeddings() or getattr(model, "score", None))
         first, last = (set(layer.parameters()) if layer else set() for layer in ends)
         absent = {"first": last - first, "middle": first | last, "last": first - last}
+        absent |= {"last": set()} if prediction_layers(model) else {}  # They read the embeddings.
         self.roots = {key: GatherUnit.of(p for p in outside if p not in absent[key]) for key in absent}
         """The parameters outside the blocks, by a rank's place in a pipeline."""
 
@@ -229,7 +231,7 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     """
     start, notes = starting_model(config, task.chat)
     if running := getattr(task, "start", None):  # It has seen the weights, which may call for more to train.
-        start = replace(start, has_new_tokens=start.has_new_tokens or running.has_new_tokens)
+        start = replace(start, has_new_tokens=start.has_new_tokens or running.has_new_tokens, mtp=running.mtp)
     task = task.for_planning(config, start)
     step = task.plan_step(rows)
 

@@ -21,6 +21,10 @@ from megatrain.models.spec import evaluating
 class Pretrain(LanguageTask):
     chat, reports_bits_per_byte = False, True
 
+    @property
+    def trains_mtp(self) -> bool:
+        return type(self).loss is Pretrain.loss
+
     def describe_stage(self) -> Stage:
         return STAGES["pretrain"]
 
@@ -28,7 +32,7 @@ class Pretrain(LanguageTask):
         return open_packed_loader(data, self.tokenizer, plan)
 
     def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
-        return model.next_token_loss(batch, self.config.train.z_loss)
+        return model.next_token_loss(batch, self.config.train.z_loss, self.config.mtp.weight)
 
     def score_rows(self, learner: Learner, batch: GlobalBatch) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each token's cross-entropy, since a row holds several documents."""

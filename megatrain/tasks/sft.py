@@ -16,11 +16,15 @@ class Sft(LanguageTask):
     reports_bits_per_byte = True
     takes_images = True
 
+    @property
+    def trains_mtp(self) -> bool:
+        return type(self).loss is Sft.loss
+
     def describe_stage(self) -> Stage:
         return STAGES["sft"]
 
     def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
-        return model.next_token_loss(batch, self.config.train.z_loss)
+        return model.next_token_loss(batch, self.config.train.z_loss, self.config.mtp.weight)
 
     def filler_row(self) -> TokenRow:
         return SHORT_ROW

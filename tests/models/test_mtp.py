@@ -42,7 +42,9 @@ def shapes(folder):
 
 
 def run(assets, stage, folder, *changes):
-    settings = settings_for(assets, stage, folder, _PLAIN | {k: v for each in changes for k, v in each.items()})
+    settings = settings_for(
+        assets, stage, folder, _PLAIN | {k: v for each in changes for k, v in each.items()}
+    )
     megatrain.train(stage, settings)
     return settings
 
@@ -85,11 +87,16 @@ def test_evaluation_gives_the_two_cross_entropies_apart(assets, tmp_path):
     (tmp_path / "eval.jsonl").write_text(
         "".join(json.dumps({"prompt": "a cat", "completion": "red " * n}) + "\n" for n in range(1, 6))
     )
-    settings = run(assets, "sft", tmp_path / "run", {"mtp.layers": 1, "data.eval": str(tmp_path / "eval.jsonl")})
+    settings = run(
+        assets, "sft", tmp_path / "run", {"mtp.layers": 1, "data.eval": str(tmp_path / "eval.jsonl")}
+    )
     config = config_for("sft", settings | {"data.train": settings["data.eval"], "data.eval": None})
     rows = [row for batch in global_batches("sft", config, 2, epochs=1) for row in batch]
     both = load_both(tmp_path / "run/final")
-    for key, loss in (("eval_loss", next_token_loss(both.own, rows)), ("eval_mtp_loss", prediction_loss(both, rows))):
+    for key, loss in (
+        ("eval_loss", next_token_loss(both.own, rows)),
+        ("eval_mtp_loss", prediction_loss(both, rows)),
+    ):
         assert column(tmp_path / "run", key) == pytest.approx([loss.item()], rel=1e-4)
 
 
@@ -107,7 +114,9 @@ def test_weight_zero_and_other_stages_carry_the_layers_along_and_a_resume_keeps_
         assert not column(tmp_path / name, "mtp_loss")
 
 
-def test_lora_adapts_stored_layers_and_trains_new_ones_and_the_copies_follow_a_grown_vocabulary(assets, tmp_path):
+def test_lora_adapts_stored_layers_and_trains_new_ones_and_the_copies_follow_a_grown_vocabulary(
+    assets, tmp_path
+):
     source = saved_with_layers(assets, tmp_path / "source", "deepseek_v3", vocab_size=340)
     lora = {"lora.rank": 2, "mtp.layers": 2, "model.resize_embeddings": True, "optim.lr": 0.01}
     lora |= {"chat.special_tokens": [f"<extra{index}>" for index in range(60)]}
@@ -124,7 +133,9 @@ def test_lora_adapts_stored_layers_and_trains_new_ones_and_the_copies_follow_a_g
     assert not torch.equal(after["model.layers.2.eh_proj.weight"], before["model.layers.2.eh_proj.weight"])
     assert (after["model.layers.3.enorm.weight"] != 1).all() and len(after["lm_head.weight"]) > 340
     for number in (2, 3):
-        assert torch.equal(after[f"model.layers.{number}.embed_tokens.weight"], after["model.embed_tokens.weight"])
+        assert torch.equal(
+            after[f"model.layers.{number}.embed_tokens.weight"], after["model.embed_tokens.weight"]
+        )
         assert torch.equal(after[f"model.layers.{number}.shared_head.head.weight"], after["lm_head.weight"])
     unchanged = {"model.path": str(tmp_path / "adapter"), "optim.lr": 0, "train.max_steps": 1}
     run(assets, "sft", tmp_path / "next", unchanged)
@@ -153,14 +164,19 @@ def test_layers_that_cannot_train_are_refused_with_the_cause(assets, tmp_path):
 
 
 def test_a_layer_costs_a_block_a_projection_and_the_output_layer():
-    model, deeper = add_layers(build_model(tiny_config("llama")), 1), tiny_config("llama", num_hidden_layers=3)
+    model, deeper = (
+        add_layers(build_model(tiny_config("llama")), 1),
+        tiny_config("llama", num_hidden_layers=3),
+    )
     more = 6 * (64 * 32 * 30 + 384 * 32 * 25)
     assert training_flops(model, [10, 20], 25) == training_flops(deeper, [10, 20], 25) + more
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
 def test_a_layers_parameters_have_the_roles_of_the_models_own(family):
-    plain, roles = (find_roles(add_layers(build_model(config_of(family)), n), torch.device("cpu")) for n in (0, 1))
+    plain, roles = (
+        find_roles(add_layers(build_model(config_of(family)), n), torch.device("cpu")) for n in (0, 1)
+    )
     expected = {key.replace("model.layers.1", "mtp.layers.0.mtp_block"): each for key, each in plain.items()}
     expected["mtp.layers.0.post_norm.weight"] = plain["model.norm.weight"]
     assert (plain | expected).items() <= roles.items()

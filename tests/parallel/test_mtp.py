@@ -30,10 +30,14 @@ def swept(*case):
         swept("glm4_moe", 1, 3, [split(pipeline=3), split(context=3)]),
     ],
 )
-def test_every_split_gives_the_update_of_transformers_mtp_model(assets, tmp_path, family, layers, ranks, layouts):
+def test_every_split_gives_the_update_of_transformers_mtp_model(
+    assets, tmp_path, family, layers, ranks, layouts
+):
     shared = saved_with_layers(assets, tmp_path / "source", family, layers) | EXACTING
     shared |= {"moe.balance": "none", "train.max_steps": 2, "train.batch_size": 3, "data.seq_len": 31}
-    runs = [settings_for(assets, "pretrain", tmp_path / str(n), shared | each) for n, each in enumerate(layouts)]
+    runs = [
+        settings_for(assets, "pretrain", tmp_path / str(n), shared | each) for n, each in enumerate(layouts)
+    ]
     train(ranks, "pretrain", *runs)
     plain = trained_plainly("pretrain", runs[0])
     for run in runs:
