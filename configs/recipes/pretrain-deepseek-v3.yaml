@@ -1,4 +1,4 @@
-# DeepSeek-V3 from scratch on 128 hosts of 8 GPUs, without its multi-token prediction.
+# DeepSeek-V3 from scratch on 128 hosts of 8 GPUs, with its multi-token prediction.
 #   sbatch --nodes 128 --gpus-per-node 8 --time 24:00:00 launch/slurm.sh runs/pretrain-deepseek-v3 \
 #     launch/pretrain.py --config configs/recipes/pretrain-deepseek-v3.yaml
 extends: pretrain-135m.yaml
@@ -9,6 +9,7 @@ model:
   activation_checkpointing: full
 parallel: {expert: 64, pipeline: 8}
 moe: {balance: bias}
+mtp: {layers: 1, weight: 0.3}
 data:
   train: {path: "hf://HuggingFaceFW/fineweb-edu"}
   seq_len: 4096

@@ -117,7 +117,7 @@ def _report(start: StartingModel, chosen: Mtp, keys: Collection[str] | None) -> 
             f"weights, at a weight of {settings.weight:g}."
         )
     elif not settings.weight or settings.layers == 0:
-        return
+        logger.info("No prediction layer trains or is added. Any that the model has are carried along.")
     elif any(sign in key for key in keys or () for sign in _SIGNS):
         logger.warning(
             "This model's multi-token prediction layers are carried along untrained, so their drafts will "

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import megatrain
 from megatrain.checkpoint.export import export_checkpoint
@@ -182,3 +182,21 @@ def test_a_layers_parameters_have_the_roles_of_the_models_own(family):
     assert (plain | expected).items() <= roles.items()
     kinds = [roles[f"mtp.layers.0.{part}.weight"].kind for part in ("enorm", "hnorm", "eh_proj")]
     assert kinds == ["vector", "vector", "matrix"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", pytest.param("qwen3_5", marks=pytest.mark.sweep)])
+def test_a_model_that_takes_images_gets_a_layer_under_the_keys_of_its_text_half(assets, tmp_path, family):
+    text = saved_with_layers(assets, tmp_path / "text", f"{family}_text")["model.path"]
+    tower = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 32}
+    config = AutoConfig.for_model(
+        family, text_config=config_of(f"{family}_text").to_dict(), vision_config=tower
+    )
+    shutil.copytree(text, tmp_path / "whole")
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "whole")
+    run(assets, "sft", tmp_path / "added", {"model.path": str(tmp_path / "whole"), "mtp.layers": 1})
+    run(assets, "sft", tmp_path / "next", {"model.path": str(tmp_path / "added/final")})
+    added, trained = stored(tmp_path / "added/final"), stored(tmp_path / "next/final")
+    further = {key: shape for key, shape in shapes(text).items() if key.startswith("mtp.")}
+    assert shapes(tmp_path / "next/final") == shapes(tmp_path / "whole") | further
+    assert not [key for key in further if torch.equal(added[key], trained[key]) and ".experts." not in key]
+    assert AutoConfig.from_pretrained(tmp_path / "next/final").text_config.mtp_num_hidden_layers == 1

@@ -24,7 +24,7 @@ RECIPES = {
     "sft-70b-qlora": ("sft", 2, "llama-70b", 70.8),
     "pretrain-qwen3-30b-a3b": ("pretrain", 64, None, 30.5),
     "sft-gpt-oss-20b": ("sft", 16, "gpt-oss-20b", 20.9),
-    "pretrain-deepseek-v3": ("pretrain", 1024, None, 671),
+    "pretrain-deepseek-v3": ("pretrain", 1024, None, 682.6),
     "grpo-8b": ("rl", 8, "llama-8b", 8.03),
 }
 

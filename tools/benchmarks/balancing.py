@@ -49,7 +49,7 @@ def compare(corpus: Path, folder: Path, rules: list[str], steps: int) -> None:
     settings = prepare(corpus, folder)
     AutoConfig.for_model("deepseek_v3", **_ARCHITECTURE).save_pretrained(folder / "model")
     changes = {"train.max_steps": steps, "train.batch_size": 8, "optim.lr": 3e-3, "log.every": 5}
-    changes |= {"eval.every": steps}
+    changes |= {"eval.every": steps, "mtp.layers": 0}
     print("| Rule | Evaluation loss | `expert_load` | `idle_experts` |\n|---|---|---|---|")
     for name in rules:
         by_seed = []

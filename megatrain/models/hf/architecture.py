@@ -208,6 +208,8 @@ def initial_weights(
         parts = path.split(".") if path else []
         ancestors = [meta_model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
         nearest_model: Any = next(module for module in ancestors if isinstance(module, PreTrainedModel))
+        if parts[:1] == ["mtp"] and meta_model.config.get_text_config() is not meta_model.config:
+            nearest_model = text_backbone(meta_model)  # Prediction layers are built from its config.
         nearest_model._init_weights(ancestors[0])
 
     for name, _ in list(meta_model.named_parameters()):

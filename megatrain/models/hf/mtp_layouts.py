@@ -24,8 +24,9 @@ class Layout:
 
     def places(self, layer: int, text: Any) -> dict[str, str]:
         """The prefix of each part's keys, by the prefix of its names in the model."""
+        number = text.num_hidden_layers + layer if self.follows_blocks else None
         return {
-            f"mtp.layers.{layer}.{part}.": prefix.format(k=layer, n=text.num_hidden_layers + layer) + "."
+            f"mtp.layers.{layer}.{part}.": prefix.format(k=layer, n=number) + "."
             for part, prefix in zip(PARTS, self.prefixes, strict=True)
             if prefix
         }
