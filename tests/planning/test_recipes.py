@@ -18,6 +18,7 @@ RECIPES = {
     "pretrain-1b": ("pretrain", 8, None, 1.07),
     "pretrain-8b": ("pretrain", 64, None, 8.03),
     "pretrain-8b-256k": ("pretrain", 64, None, 8.03),
+    "pretrain-qwen3.5-9b-256k": ("pretrain", 64, None, 8.95),
     "pretrain-70b-64k": ("pretrain", 512, None, 70.55),
     "pretrain-405b": ("pretrain", 1024, None, 405.85),
     "sft-70b-lora": ("sft", 16, "llama-70b", 70.8),
@@ -36,7 +37,7 @@ def in_the_checkout(monkeypatch):
 
 def test_every_recipe_is_tested_and_documented():
     names = {path.stem for path in (ROOT / "configs/recipes").glob("*.yaml")}
-    documented = set(re.findall(r"configs/recipes/([\w-]+)\.yaml", (ROOT / "docs/recipes.md").read_text()))
+    documented = set(re.findall(r"configs/recipes/([\w.-]+)\.yaml", (ROOT / "docs/recipes.md").read_text()))
     assert names == RECIPES.keys() == documented
 
 
