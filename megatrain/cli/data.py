@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatrain.cli.main import Parser
-from megatrain.config.loading import merge, nest
+from megatrain.config.loading import merge, nest, read_settings
 from megatrain.config.resolve import read_command, resolve_config
-from megatrain.config.stages import DEMO_ASSETS
+from megatrain.config.stages import DEMO_ASSETS, STAGES
 from megatrain.errors import UserError, shown
 from megatrain.tasks import load_task
 
@@ -32,19 +32,34 @@ def data(arguments: list[str]) -> None:
     options, settings = _parser().parse_known_args(arguments)
     if options.rows is not None and options.rows < 1:
         raise UserError(f"--rows must be at least 1, not {options.rows}")
+    if (options.step is None or options.job != "show") and (
+        options.step is not None or options.loss or options.weights or options.task
+    ):
+        raise UserError("--step, --loss, --weights and --stage are for: megatrain data show RUN --step N")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # Standard output is for the rows alone, whatever a library or the user's transform prints.
     out = sys.stdout
-    with redirect_stdout(sys.stderr):
-        task = _configured(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
-        with closing(_batches(task)) as batches:
-            try:
-                for text in (_show if options.job == "show" else _stats)(task, batches, options):
-                    print(text, file=out)
-                out.flush()
-            except BrokenPipeError:  # as under `| head`
-                os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+    with redirect_stdout(sys.stderr), closing(_texts(options, settings)) as texts:
+        try:
+            for text in texts:
+                print(text, file=out)
+            out.flush()
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+
+
+def _texts(options: argparse.Namespace, settings: list[str]) -> Generator[str, None, None]:
+    if options.step is not None:
+        from megatrain.cli.past_step import show_step
+
+        yield from show_step(options, read_settings(settings), _wants_colour())
+        return
+    if options.stage not in STAGES and Path(options.stage, "status.json").is_file():
+        raise UserError(f"{options.stage} is a run; say which of its steps to show, as in --step 100")
+    task = _configured(options.stage, settings + (_ALLOW_BAD_ROWS if options.job == "stats" else []))
+    with closing(_batches(task)) as batches:
+        yield from (_show if options.job == "show" else _stats)(task, batches, options)
 
 
 def _configured(stage: str, arguments: list[str]) -> "LanguageTask":
@@ -69,6 +84,15 @@ def _parser() -> Parser:
     parser.add_stage()
     parser.add_argument("--rows", type=int, help=f"stop after so many; {_ROWS_TO_READ} for plain show")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    past = parser.add_argument_group("a run's step", "megatrain data show RUN --step N")
+    past.add_argument(
+        "--step", type=int, help="show this step's rows; the run folder stands in STAGE's place"
+    )
+    past.add_argument("--loss", action="store_true", help="rank the step's documents by their loss")
+    past.add_argument(
+        "--weights", help="the model for --loss; the last checkpoint before the step by default"
+    )
+    past.add_argument("--stage", dest="task", metavar="FILE.py:CLASS", help="the run's task, if it is yours")
     return parser
 
 

@@ -1,6 +1,8 @@
 """Scoring a model on data with a stage's loss, or on benchmarks, outside any run."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -20,6 +22,7 @@ from megatrain.distributed.mesh import join_mesh
 from megatrain.distributed.seeds import seed_generators
 from megatrain.errors import UserError
 from megatrain.learning.language_task import LanguageTask
+from megatrain.learning.learner import Learner
 from megatrain.learning.runtime import Runtime
 from megatrain.monitor.console import messages_on_terminal
 from megatrain.tasks import load_task
@@ -43,6 +46,21 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
     model = model or flatten(explicit).get("model.path")
     if not model:
         raise UserError("give the model to score: megatrain eval MODEL --data.eval FILES")
+    with scored_model(stage, model, explicit) as (learner, config, benchmarks, order):
+        mesh = learner.engine.mesh
+        intake = Intake(learner, mesh, BadRowBook(config.data.max_bad_rows, None))
+        for key in ("max_batches", "benchmark_limit"):
+            if (limit := getattr(config.eval, key)) and f"eval.{key}" not in flatten(explicit):
+                logger.warning("As in the run, eval.%s is %d; --eval.%s null scores all.", key, limit, key)
+        metrics = Evaluator(learner, intake, config, mesh, benchmarks, order).run(step=0)
+    return metrics if mesh.world.is_first else None
+
+
+@contextmanager
+def scored_model(
+    stage: str | None, model: str, explicit: Settings
+) -> Iterator[tuple[Learner, Config, Benchmarks | None, int | None]]:
+    """Collective. The model on its engine, with its settings, its benchmarks and its run's data order."""
     checkpoint = Checkpoint.find(model)
     task, config, has_frozen = _configured(stage, model, checkpoint.state if checkpoint else {}, explicit)
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
@@ -60,9 +78,6 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
                 require_fitting_settings(task.start, task.scalar_head)
             task.check_frozen_models()
             task.start = with_image_path(task.start, mesh.device)
-        for key in ("max_batches", "benchmark_limit"):
-            if (limit := getattr(config.eval, key)) and f"eval.{key}" not in flatten(explicit):
-                logger.warning("As in the run, eval.%s is %d; --eval.%s null scores all.", key, limit, key)
         benchmarks = Benchmarks(task, config, mesh) if config.eval.benchmarks else None
         learner = task.build_learners(runtime)[""]
         if runtime.resumed:
@@ -70,9 +85,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
         if benchmarks:
             benchmarks.attach(learner)
         seed_generators(config.seed, 0, mesh.activations.rank)
-        intake = Intake(learner, mesh, BadRowBook(config.data.max_bad_rows, None))
-        metrics = Evaluator(learner, intake, config, mesh, benchmarks, *_data_order(checkpoint)).run(step=0)
-    return metrics if mesh.world.is_first else None
+        yield learner, config, benchmarks, _data_order(checkpoint)
 
 
 def _data_order(checkpoint: Checkpoint | None) -> tuple[int | None, int | None]:

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from megatrain.data.batch import TokenRow
-from megatrain.errors import printable
+from megatrain.errors import one_line, printable, without_secrets
 
 _TARGET, _CONTEXT, _BOUNDARY, _HEADING, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1;35m", "\x1b[1;36m", "\x1b[0m"
 
 
-def as_json(parts: list[TokenRow]) -> str:
+def as_json(parts: list[TokenRow], **more: Any) -> str:
     """A pair is one object: the chosen sequence, then the rejected one with its positions from 0."""
     names = ("input_ids", "position_ids", "loss_mask")
-    joined = {name: np.concatenate([getattr(part, name) for part in parts]).astype(int) for name in names}
-    return json.dumps({name: values.tolist() for name, values in joined.items()})
+    joined = [
+        (name, np.concatenate([getattr(part, name) for part in parts]).astype(int).tolist())
+        for name in (names if parts else ())
+    ]
+    return json.dumps(more | dict(joined))
 
 
 def legend(coloured: bool) -> str:
@@ -26,14 +29,26 @@ def legend(coloured: bool) -> str:
 
 
 def as_text(parts: list[TokenRow], number: int, origin: str, tokenizer: Any, coloured: bool) -> str:
+    title = heading(f"row {number}: {size_of(parts)}, {origin}", coloured)
+    return f"{title}\n{documents_as_text(parts, tokenizer, coloured)}"
+
+
+def size_of(parts: list[TokenRow]) -> str:
     tokens, targets = sum(len(part.input_ids) for part in parts), sum(part.loss_mask.sum() for part in parts)
-    heading = f"=== row {number}: {tokens:,} tokens, {targets:,} targets, {origin}"
-    lines = ["", _painted(heading, _HEADING, coloured)]
-    documents = [document for part in parts for document in _documents(part)]
+    return f"{tokens:,} tokens, {targets:,} targets"
+
+
+def heading(text: str, coloured: bool) -> str:
+    return "\n" + _painted(f"=== {one_line(without_secrets(text))}", _HEADING, coloured)
+
+
+def documents_as_text(parts: list[TokenRow], tokenizer: Any, coloured: bool, name: str | None = None) -> str:
+    """Each document after a rule. A `name` replaces the rules' numbers."""
+    documents, lines = [document for part in parts for document in _documents(part)], []
     names = ("chosen", "rejected") if len(parts) == len(documents) == 2 else None
     for index, (ids, mask) in enumerate(documents):
-        name = names[index] if names else f"document {index + 1}"
-        lines.append(_painted(f"--- {name}", _BOUNDARY, coloured))
+        title = names[index] if names else one_line(without_secrets(name or f"document {index + 1}"))
+        lines.append(_painted(f"--- {title}", _BOUNDARY, coloured))
         text = "".join(_marked(text, is_target, coloured) for text, is_target in _runs(ids, mask, tokenizer))
         for image in parts[0].images[:1]:
             text = _with_counted(text, tokenizer.convert_ids_to_tokens(image.token_id))
