@@ -145,7 +145,11 @@ def test_the_padding_of_a_batch_or_of_a_recurrent_layer_is_not_measured(assets, 
                 ("pretrain", {"model.path": "mixtral"}, {"parallel.expert": 2}),
                 ("reward", {}, split(context=2)),
                 ("distill", {"distill.teacher": "qwen3"}, split(tensor=2)),
-                ("rl", {"rl.reward": f"{__file__}:letters", "rl.max_new_tokens": 4, "rl.minibatches": 2}, ZERO[3]),
+                (
+                    "rl",
+                    {"rl.reward": f"{__file__}:letters", "rl.max_new_tokens": 4, "rl.minibatches": 2},
+                    ZERO[3],
+                ),
             ]
         ),
     ],
