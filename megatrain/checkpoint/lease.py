@@ -8,6 +8,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from megatrain.errors import UserError
@@ -27,13 +28,18 @@ class Lease:
     def __init__(self, root: Folder) -> None:
         self.root = root
         self.token = secrets.token_hex(8)
+        self.last_token: str | None = None
+        """That of the launch which held the lease before, if it never gave it up."""
+        self.is_handed_over = False
+        """Whether another process goes on under it if this one ends."""
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="checkpoint-lease", daemon=True)
 
-    def take(self, owner_is_gone: bool) -> None:
-        if OWNER in self.root.names() and "token" not in read_owner(self.root):
+    def take(self, owner_is_gone: bool, ended_launches: Collection[str] = ()) -> None:
+        self.last_token = read_owner(self.root).get("token")
+        if OWNER in self.root.names() and self.last_token is None:
             set_aside(self.root, [OWNER])
-        if not owner_is_gone:
+        if not (owner_is_gone or self.last_token in ended_launches):
             self._outwait_owner()
         self._write()
         self._heart.start()
@@ -54,7 +60,8 @@ class Lease:
         # Left behind, the file only costs the next run a short wait.
         with contextlib.suppress(Exception):
             self.check()
-            self.root.remove_file(OWNER)
+            if not self.is_handed_over:
+                self.root.remove_file(OWNER)
 
     def _outwait_owner(self) -> None:
         owner = read_owner(self.root)

@@ -1,24 +1,24 @@
 """A run's checkpoints: saving them in the background, and finding the one to resume from."""
 
 import contextlib
-import json
+import hashlib
 import logging
 import os
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.lease import Lease, read_owner
-from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, ManifestBuilder, entry_file
+from megatrain.checkpoint.manifest import MANIFEST, STATE, DamagedCheckpoint, ManifestBuilder
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.series import Retention, Series, remove_checkpoint
-from megatrain.checkpoint.writer import HostCopy, Receipts, seal, small_files, write_part
+from megatrain.checkpoint.writer import Contents, HostCopy, Receipts, seal, write_part
 from megatrain.config.checkpoint import CheckpointConfig
-from megatrain.distributed.agreement import Ranks, describe
+from megatrain.distributed.agreement import MEETING_S, Ranks, describe
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder, storage_errors
@@ -47,12 +47,16 @@ class CheckpointStore:
     def __init__(self, config: CheckpointConfig, output_dir: str, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         self._root = Folder.at(config.dir) if config.dir else Folder.at(output_dir) / "checkpoints"
-        self._run_folder = Path(output_dir)
+        self.run_folder = Path(output_dir)
         self.place = os.path.realpath(self._root.inner) if self._root.is_local else self._root.path
         """Where the checkpoints are, however the folder is spelled or linked."""
         self.series = Series(self._root)
         self._retention = Retention(self.series, config)
-        self._lease = Lease(self._root)
+        self.lease = Lease(self._root)
+        self.completed_step = -1
+        """That of the newest checkpoint which is known to be complete."""
+        self.newest_ids: list[str | None] = [None]
+        """On the first rank, the checksums of that checkpoint's state and of one that is being saved."""
         self._is_claimed = False
         self._host_copy = HostCopy()
         self._save: _Save | None = None
@@ -61,16 +65,16 @@ class CheckpointStore:
         return self.series.folder_of(step).path
 
     def open(self, step: int) -> Checkpoint:
-        return Checkpoint(self.series.folder_of(step), self._ranks.is_first, self._run_folder)
+        return Checkpoint(self.series.folder_of(step), self._ranks.is_first, self.run_folder)
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.path == self.path_of(checkpoint.state["progress"]["step"])
 
-    def claim(self) -> None:
+    def claim(self, ended_launches: Collection[str] = ()) -> None:
         """Collective: take the folder for this run, and check that every rank sees it. Once is enough."""
         if self._is_claimed:
             return
-        token = self._ranks.on_rank_zero(self._take_folder)
+        token = self._ranks.on_rank_zero(lambda: self._take_folder(ended_launches))
         with self._ranks.together(), storage_errors(f"read {self._root.path}"):
             self._await_owner(token)
         self._is_claimed = True
@@ -81,7 +85,9 @@ class CheckpointStore:
         faults = []
         for step in self._ranks.on_rank_zero(self._completed_steps):
             try:
-                return self._open_verified(step)
+                newest = self._open_verified(step)
+                self.completed_step, self.newest_ids = step, [newest.manifest.files[STATE].sha256]
+                return newest
             except DamagedCheckpoint as damage:
                 faults.append(f"  {damage}")
                 if self._ranks.is_first:
@@ -99,58 +105,57 @@ class CheckpointStore:
         state: Mapping[str, Any],
         files: Mapping[str, bytes],
         entries: Mapping[str, Any] | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
-        """Start a save. On return the tensors may change.
-
-        `state` and `files` count on the first rank. `entries` are JSON values that each rank saves by itself.
-        """
+        """Start a save of what `Contents.of` takes. On return the tensors may change."""
         self.claim()
-        self.wait()
+        self.wait(meanwhile)
         name, token = self._ranks.on_rank_zero(lambda: self._begin(step))
         with self._ranks.together():
-            small = small_files(state, files) if self._ranks.is_first else {}
-            if entries:
-                small[entry_file(self._ranks.rank)] = json.dumps(entries).encode()
             source = self._host_copy.take(tensors) if self._config.background else tensors
+            contents = Contents.of(self._ranks.rank, source, state, files, entries)
+        self.newest_ids = [self.newest_ids[0], hashlib.sha256(contents.files.get(STATE, b"")).hexdigest()]
         self._save = _Save(step, name, Receipts(self._root / name, token))
-        arguments = (self._save, source, small, list(entries or ()))
+        arguments = (self._save, contents)
         threading.Thread(target=self._write, args=arguments, name="checkpoint-save", daemon=True).start()
         if not self._config.background:
-            self.wait()
+            self.wait(meanwhile)
 
     def failure(self) -> Exception | None:
         """What has gone wrong so far with this rank's part of the save in progress."""
         return self._save.error if self._save else None
 
-    def wait(self) -> None:
-        """Return when the last save is complete, or raise its error on every rank."""
+    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Return when the last save is complete, or raise its error on every rank.
+
+        Until then, all ranks call `meanwhile` together about once a second.
+        """
         if (save := self._save) is None:
             return
         try:
             for event in (save.part_written, save.ended):
-                with self._ranks.patiently():
-                    event.wait()
-                    if save.error:
-                        raise save.error
+                while self._ranks.reduce_integers([not event.wait(MEETING_S)], "max")[0]:
+                    meanwhile()
+                self._ranks.raise_any(save.error)
                 save.receipts.give_up_in(VISIBILITY_S)
         except Exception:
             self._end(save, patience_s=0)
             raise
-        self._save = None
+        self._save, self.completed_step, self.newest_ids = None, save.step, self.newest_ids[-1:]
 
     def close(self) -> None:
         """Let a save in progress finish if it can, and free the folder. It needs no other rank."""
         if self._save:
             self._end(self._save, CLOSING_S)
-        self._lease.release()
+        self.lease.release()
         self._host_copy = HostCopy()
 
-    def _take_folder(self) -> str:
+    def _take_folder(self, ended_launches: Collection[str]) -> str:
         with storage_errors(f"write checkpoints to {self._root.path}", "Check checkpoint.dir and output_dir"):
             # In the run folder, the run's own lock has shown that the last owner is gone.
-            self._lease.take(owner_is_gone=not (self._config.dir or self._root.is_link))
+            self.lease.take(not (self._config.dir or self._root.is_link), ended_launches)
             self.series.recover()
-        return self._lease.token
+        return self.lease.token
 
     def _await_owner(self, token: str) -> None:
         deadline = time.monotonic() + VISIBILITY_S
@@ -182,16 +187,14 @@ class CheckpointStore:
     def _begin(self, step: int) -> list[str]:
         token = secrets.token_hex(4)
         with self._save_errors(step):
-            self._lease.check()
+            self.lease.check()
             return [self.series.begin(step, token), token]
 
-    def _write(
-        self, save: _Save, tensors: Mapping[str, Shard], small: Mapping[str, bytes], entries: list[str]
-    ) -> None:
+    def _write(self, save: _Save, contents: Contents) -> None:
         folder = self._root / save.name
         try:
             with self._save_errors(save.step):
-                part = write_part(folder, self._ranks.rank, tensors, small, entries)
+                part = write_part(folder, self._ranks.rank, *contents)
                 if not self._ranks.is_first:
                     save.receipts.leave(part)
                     return
@@ -199,7 +202,7 @@ class CheckpointStore:
                 manifest = ManifestBuilder()
                 manifest.add(part)
                 save.receipts.collect(manifest, self._ranks.size)
-                self._lease.check()
+                self.lease.check()
                 seal(folder, manifest)
                 self.series.commit(save.step, save.name)
             self._prune(save.step)
@@ -213,7 +216,7 @@ class CheckpointStore:
     def _discard(self, folder: Folder) -> None:
         """Give back the space of a failed save: a full disk also keeps the run from recording its end."""
         with contextlib.suppress(Exception):
-            is_own = self._root.is_local or read_owner(self._root).get("token") == self._lease.token
+            is_own = self._root.is_local or read_owner(self._root).get("token") == self.lease.token
             if self._ranks.is_first and is_own and MANIFEST not in folder.names():
                 remove_checkpoint(folder, is_unfinished=True)
 

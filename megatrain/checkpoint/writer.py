@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -68,6 +68,27 @@ def _pin(buffer: torch.Tensor) -> None:
 def small_files(state: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:
     model_files = {f"{MODEL_FOLDER}/{name}": data for name, data in files.items()}
     return {STATE: json.dumps(state, indent=1).encode() + b"\n", **model_files}
+
+
+class Contents(NamedTuple):
+    """What one rank saves, as `write_part` takes it."""
+
+    tensors: Mapping[str, Shard]
+    files: Mapping[str, bytes]
+    entries: Sequence[str]
+
+    @classmethod
+    def of(
+        cls,
+        rank: int,
+        tensors: Mapping[str, Shard],
+        state: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        entries: Mapping[str, Any] | None,
+    ) -> "Contents":
+        """`state` and `files` count on the first rank. `entries` are JSON values of each rank's own."""
+        own = {entry_file(rank): json.dumps(entries).encode()} if entries else {}
+        return cls(tensors, ({} if rank else small_files(state, files)) | own, list(entries or ()))
 
 
 def write_part(
@@ -141,8 +162,7 @@ def write_checkpoint(
         folder, manifest = Folder.at(aside), ManifestBuilder()
         for part, batch in enumerate(in_batches(tensors, PART_BYTES)):
             manifest.add(write_part(folder, part, {key: Shard.whole(batch[key]) for key in batch}, {}))
-        own = {entry_file(0): json.dumps(entries).encode()} if entries else {}
-        manifest.add(write_part(folder, 0, {}, small_files(state, files) | own, list(entries or ())))
+        manifest.add(write_part(folder, 0, *Contents.of(0, {}, state, files, entries)))
         seal(folder, manifest)
 
 

@@ -29,6 +29,8 @@ class CheckpointConfig(Section):
     """How often to save a checkpoint that is never pruned."""
     keep_best: Annotated[bool | str, Field(union_mode="left_to_right")] = False
     """Also keep the checkpoint with the lowest evaluation loss, or the best by a figure that you name."""
+    snapshot_every: Interval | None = None
+    """How often to keep the state in the hosts' memory, from which a restart goes on if a host is lost."""
     background: bool = True
     """Save asynchronously, which takes host memory for one copy of the rank's shards."""
     dir: str | None = None

@@ -22,6 +22,15 @@ def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def spans_hosts_under_torchrun() -> bool:
+    return is_under_torchrun() and os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+
+
+def has_restarts_left() -> bool:
+    used, allowed = (int(os.environ.get(f"TORCHELASTIC_{key}", 0)) for key in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return used < allowed
+
+
 def torchrun_chose_one_thread() -> bool:
     """torchrun does so unless the user has set a number, which its own first environment shows."""
     if not is_under_torchrun() or os.environ.get("OMP_NUM_THREADS") != "1":

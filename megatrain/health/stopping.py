@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 from megatrain.config.durations import Span
-from megatrain.distributed.launcher import is_under_torchrun, launcher_has_ended
+from megatrain.distributed.launcher import is_under_torchrun, launcher_has_ended, spans_hosts_under_torchrun
 from megatrain.errors import UserError
 from megatrain.io.storage import pending_reads
 from megatrain.monitor.run_folder import RunFolder
@@ -23,6 +23,8 @@ REASONS = (_TIME_LIMIT, STOP_FILE, _LAUNCHER_ENDED, *(number.name for number in 
 
 # One Ctrl-C can arrive twice: from the terminal, and again from a wrapper that forwards it.
 _ECHO_S = 0.3
+# Each host's torchrun looks for hosts that wait to join about once a second.
+_TORCHRUN_LOOKS_S = 3.0
 
 
 class StopAgreed(Exception):
@@ -46,6 +48,18 @@ class StopWatcher:
     def urgent_request(self) -> str | None:
         """A reason that a kill may soon follow."""
         return self._signal or (_LAUNCHER_ENDED if launcher_has_ended() else None)
+
+    def is_stopped_from_another_host(self, reason: str) -> bool:
+        """Whether torchrun ended another host's ranks, and doesn't end this one's.
+
+        It ends them all to take in a new host, but it would take an exit before its own signal for the run's end.
+        """
+        if reason != signal.SIGTERM.name or not spans_hosts_under_torchrun():
+            return False
+        deadline = time.monotonic() + _TORCHRUN_LOOKS_S
+        while not self._signal and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return not self._signal
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
