@@ -3,7 +3,6 @@
 The hosts are network namespaces, so it needs root, `ip`, and SeaweedFS's `weed` on PATH or as `make` puts it.
 """
 
-import ctypes
 import importlib
 import json
 import multiprocessing
@@ -25,32 +24,18 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from megatrain.cli.main import main as megatrain
-from tools.soak import make_inputs, start
+from tools.namespaces import Host, network
+from tools.soaking import make_inputs, start
 
-_ADDRESSES = ("10.99.1.1", "10.99.1.2")
-_S3 = {"key": "hosts", "secret": secrets.token_hex(12), "endpoint_url": f"http://{_ADDRESSES[0]}:8333"}
+_FIRST = "10.99.0.1"
+_S3 = {"key": "hosts", "secret": secrets.token_hex(12), "endpoint_url": f"http://{_FIRST}:8333"}
 _STEPS = 12
 
 
-def _ip(*words: str) -> None:
-    subprocess.run(["ip", *words], check=True)
-
-
 @contextmanager
-def _hosts(folder: Path) -> Iterator[list[str]]:
+def _hosts(folder: Path) -> Iterator[list[Host]]:
     """The first also runs the S3 server."""
-    names = [f"megatrain-{secrets.token_hex(4)}" for _ in _ADDRESSES]
-    with ExitStack() as stack:
-        for name in names:
-            _ip("netns", "add", name)
-            stack.callback(_ip, "netns", "delete", name)
-        _ip(
-            "-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1]
-        )
-        for name, address in zip(names, _ADDRESSES, strict=True):
-            _ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            for device in ("lo", "cable"):
-                _ip("-n", name, "link", "set", device, "up")
+    with network(2) as hosts, ExitStack() as stack:
         credentials = [{"accessKey": _S3["key"], "secretKey": _S3["secret"]}]
         identity = {
             "name": "hosts",
@@ -60,22 +45,20 @@ def _hosts(folder: Path) -> Iterator[list[str]]:
         (folder / "s3").mkdir()
         (folder / "s3/s3.json").write_text(json.dumps({"identities": [identity]}))
         weed = shutil.which("weed") or os.path.join(sys.prefix, "seaweedfs/bin/weed")
-        flags = f"""server -s3 -dir=. -s3.config=s3.json -ip=127.0.0.1 -s3.ip.bind={_ADDRESSES[0]}
+        flags = f"""server -s3 -dir=. -s3.config=s3.json -ip=127.0.0.1 -s3.ip.bind={_FIRST}
             -master.telemetry=false -filer.localSocket=filer.sock -s3.localSocket=s3.sock
             -master.volumeSizeLimitMB=256 -volume.max=32 -volume.minFreeSpace=100MiB"""
         log = stack.enter_context((folder / "s3/log").open("w"))
-        command = ["ip", "netns", "exec", names[0], weed, *flags.split()]
+        command = ["ip", "netns", "exec", hosts[0].name, weed, *flags.split()]
         server = stack.enter_context(subprocess.Popen(command, cwd=folder / "s3", stdout=log, stderr=log))
         stack.callback(server.kill)
-        yield names
+        yield hosts
 
 
-def _on_host(name: str, folder: Path, rank: int, ranks: int, work: Callable[[], object]) -> None:
-    with open(f"/run/netns/{name}") as namespace:
-        if ctypes.CDLL(None).setns(namespace.fileno(), 0):
-            raise SystemExit(f"can't enter {name}")
+def _on_host(host: Host, folder: Path, rank: int, ranks: int, work: Callable[[], object]) -> None:
+    host.enter()
     os.chdir(folder / f"host{rank}")
-    os.environ.update(MASTER_ADDR=_ADDRESSES[0], MASTER_PORT="29500", GLOO_SOCKET_IFNAME="cable")
+    os.environ.update(MASTER_ADDR=_FIRST, MASTER_PORT="29500")
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_PROXY="*", no_proxy="*")
     fsspec.config.conf["s3"] = _S3
@@ -114,10 +97,10 @@ def main() -> None:
     on_pairs = ["--data.train", "pairs.jsonl", "--data.eval", "pairs.jsonl", "--data.train_on_eval", "true"]
     stages = {"pretrain": common, "dpo": [*common, *on_pairs, "--model.path", "runs/pretrain"]}
 
-    with _hosts(folder) as names:
+    with _hosts(folder) as hosts:
 
         def launch(ranks: int, work: Callable[[], object]) -> list[BaseProcess]:
-            return [start(_on_host, names[rank], folder, rank, ranks, work) for rank in range(ranks)]
+            return [start(_on_host, hosts[rank], folder, rank, ranks, work) for rank in range(ranks)]
 
         def train(ranks: int, stage: str, name: str) -> list[BaseProcess]:
             places = ["--output_dir", f"runs/{name}", "--checkpoint.dir", f"s3://runs/{name}"]
@@ -136,11 +119,11 @@ def main() -> None:
             ranks = train(2, stage, stage)
             while len(_hashes(first / "runs" / stage)) < 7 and ranks[0].is_alive():
                 time.sleep(0.01)
-            _ip("-n", names[1], "link", "set", "cable", "down")
+            hosts[1].plug(False)
             if stage == "pretrain":
                 require(ranks, succeeds=False)
             time.sleep(5)
-            _ip("-n", names[1], "link", "set", "cable", "up")
+            hosts[1].plug(True)
             require(train(2, stage, stage) if stage == "pretrain" else ranks)
             require(train(1, stage, f"unbroken-{stage}"))
             cut, unbroken = (_hashes(first / "runs" / name) for name in (stage, f"unbroken-{stage}"))

@@ -73,7 +73,7 @@ class Snapshots:
                 if self._config.snapshot_every:
                     self._make_folder()
                 yield
-            except Exception as error:
+            except BaseException as error:
                 if self._is_ahead(self.step) or self._is_ahead(self.leftovers.resumed_step):
                     folders = shared_memory.ROOT / f"{self._prefix}*"
                     logger.info("The last snapshot stays in %s, and the run will resume from it.", folders)

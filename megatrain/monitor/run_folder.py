@@ -6,7 +6,7 @@ import json
 import os
 import re
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -38,11 +38,17 @@ class RunFolder:
         self.owned = OwnedFolder(self.path)
         self._lock: IO[str] | None = None
 
-    def lock(self) -> None:
-        """Held until `unlock` or the end of the process, however that comes."""
+    def lock(self, launch: str = "", ended_launches: Collection[str] = ()) -> None:
+        """Held until `unlock` or the end of the process, however that comes.
+
+        A network file system keeps a lost host's lock for minutes, so that of an ended launch is broken.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._keep_unless(".lock", rb"(process \d+ on .*)?")
+            with suppress(FileNotFoundError):
+                if any(_start_of(self.path / ".lock").endswith(each.encode()) for each in ended_launches):
+                    (self.path / ".lock").unlink()
             lock = (self.path / ".lock").open("a+")
         except OSError as error:
             raise UserError(f"output_dir: can't write to {self.path}: {error.strerror}") from None
@@ -60,7 +66,8 @@ class RunFolder:
         self._lock = lock
         with self._writing(".lock"):
             lock.truncate(0)
-            os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+            owner = f"process {os.getpid()} on {socket.gethostname()}" + f", launch {launch}" * bool(launch)
+            os.write(lock.fileno(), owner.encode())
 
     def unlock(self) -> None:
         if self._lock:

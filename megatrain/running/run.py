@@ -18,6 +18,8 @@ from megatrain.building.setup import Setup
 from megatrain.checkpoint.export import export_together
 from megatrain.checkpoint.older import adopt_older_run
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.recovery import Snapshot
+from megatrain.checkpoint.snapshots import Snapshots
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.config.loading import differences
@@ -25,6 +27,7 @@ from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog
 from megatrain.data.sources.sharing import adopt_listings, listing_once, listings_as_json
+from megatrain.distributed.launcher import has_restarts_left, is_restart
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError, in_lines
 from megatrain.health.failure import memory_advice, record_failure
@@ -84,6 +87,9 @@ def run_task(
 ) -> Outcome:
     """Collective. Train, or go on training, in `config.output_dir`."""
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
+    # The launcher of a host that has just joined knows of no restart.
+    if mesh.world.reduce_integers([is_restart()], "max")[0] and config.resume == "never":
+        config = config.model_copy(update={"resume": "auto"})
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
     with configured(task.configure_run, config, mesh.world):
@@ -116,6 +122,7 @@ class _Run:
         self._state = RunState(config, mesh, bad_rows)
         self._watcher = StopWatcher(self._folder if mesh.world.is_first else None, config.train.time_limit)
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
+        self._snapshots = Snapshots(config.checkpoint, self._store, mesh.world)
         self._watchdog = Watchdog(mesh)
         self._cleanup, self._records = ExitStack(), ExitStack()
         self._owns_status, self._run_id = False, ""
@@ -130,6 +137,7 @@ class _Run:
             with self._ranks.together():
                 adopt_listings(listings)
             compare_hosts(self._config, self._mesh, self._survey)
+            cleanup.enter_context(self._snapshots.kept())
             cleanup.callback(self._folder.unlock)
             self._ranks.on_rank_zero(self._take_folder)
             cleanup.callback(self._store.close)
@@ -170,7 +178,7 @@ class _Run:
         return DataStart(Catalog.from_json(start.pop("catalog")), **start)
 
     def _take_folder(self) -> None:
-        self._folder.lock()
+        self._folder.lock(self._snapshots.launch, self._snapshots.leftovers.launches)
         if not self._folder.is_half_moved():
             adopt_older_run(self._folder)
             self._folder.refuse_if_taken()
@@ -186,12 +194,13 @@ class _Run:
         config, state = self._config, self._state
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
-        checkpoint = find_start(config, self._store, self._ranks)
+        checkpoint = find_start(config, self._store, self._snapshots, self._ranks)
         if relocate(config, self._ranks):  # It starts from its own folder's result, which is now set aside.
             with self._ranks.patiently():
                 self._task.configure_run(config)
         setup = Runtime.of(config, self._mesh, self._folder, checkpoint)
-        own = checkpoint if checkpoint and self._store.holds(checkpoint) else None
+        is_snapshot = isinstance(checkpoint, Snapshot)
+        own = checkpoint if checkpoint and (is_snapshot or self._store.holds(checkpoint)) else None
         self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, self._store, own))
         identity = self._task.identify_run(setup)
         identity = replace(identity, data=identity.data | sources)
@@ -206,7 +215,7 @@ class _Run:
                 state.guard.restart(state.progress.step)
         if own:
             require_same_optimizer(own, config.optim)
-        if checkpoint and state.is_finished:
+        if checkpoint and state.is_finished and not is_snapshot:
             if not own:
                 raise UserError(
                     f"resume: {checkpoint.path} is already at this run's end; raise train.max_steps"
@@ -241,7 +250,7 @@ class _Run:
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
         if own:
-            loop.saver.go_on_from(own.state)
+            loop.saver.go_on_from(own)
         with closing(loop.reporter), self._watchdog.watching():
             reason = loop.run(loader)
             loop.reporter.records()
@@ -299,7 +308,8 @@ class _Run:
         reporter = Reporter(runtime, state, self._folder, learner)
         constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
         constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
-        saver = Saver(config, self._store, state, learners, identity, constants, best)
+        places = self._store, self._snapshots
+        saver = Saver(config, *places, state, learners, identity, constants, best, ranks, runtime.stop_request)
         hooks = partial(call_hooks, learner, runtime)
         watchers = self._watcher, self._watchdog
         return Loop(config, state, learner, intake, evaluator, reporter, saver, *watchers, hooks)
@@ -310,6 +320,10 @@ class _Run:
             if reason == STOP_FILE:
                 self._folder.clear_stop_request()
             self._folder.write_status("stopped", step, reason)
+        is_left_behind = self._watcher.is_stopped_from_another_host(reason)
+        if is_left_behind and self._config.checkpoint.snapshot_every and has_restarts_left():
+            logger.info("Saved step %d, as another host is leaving. torchrun goes on without it.", step)
+            raise SystemExit(1)
         hint = f"To resume: {self._resume_command}" if self._resume_command else "Run it again to resume."
         logger.info("Stopped at step %d by %s, and saved. %s", step, reason, hint)
         return Outcome(False, step, None, self._last_metrics())

@@ -75,6 +75,7 @@ class Loop:
             state.counts.update(as_skipped(batch.counts) if result.skipped else batch.counts)
 
             self.watchdog.after_update(totals.elapsed_s)
+            self.saver.settle()
             logged = self.reporter.step(before, batch, totals, result, lr)
             if state.guard.has_given_up or (state.is_finished and result.advice and not before.updates):
                 self._give_up(result)
