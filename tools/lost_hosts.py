@@ -46,7 +46,7 @@ LAYOUTS = {
 }
 """The ranks on each host, and the flags."""
 FATES = ("killed", "powered off", "killed in a snapshot", "cut off", "killed and replaced")
-_STEPS, _PATIENCE_S, _MOST_S = 16, 300, 60
+_STEPS, _PATIENCE_S, _MOST_S = 16, 120, 60
 _LAUNCH = re.compile(r"Training .* on (\d+) cpu rank.*\n(?:.*Resuming from .*?(\d+)\n)?")
 _STEP = re.compile(r"step (\d+)  loss")
 
@@ -85,8 +85,8 @@ def soak(folder: Path, flags: list[str], losses: list[Loss], jobs: int = 1, is_c
         steps, seconds = (sorted(each[key] for each in passed) for key in ("steps", "seconds"))
         print(
             f"{len(passed)} of {len(losses)} losses passed, {sum(each['victim'] == 0 for each in passed)} of "
-            f"them rank 0's. With a snapshot every {EVERY} steps, at most {steps[-1]} were lost. The next step "
-            f"came after a median of {seconds[len(seconds) // 2]:.0f} s, and at most {seconds[-1]:.0f} s."
+            f"them rank 0's. With a snapshot every {EVERY} steps, at most {steps[-1]} were lost. The next "
+            f"step came after a median of {seconds[len(seconds) // 2]:.0f} s, and at most {seconds[-1]:.0f} s."
         )
     if len(passed) < len(losses):
         raise SystemExit(f"FAILED: {len(losses) - len(passed)} losses; their runs are in {folder}")
@@ -215,9 +215,12 @@ class _Cluster:
         os.dup2(output, 2)
         os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", OMP_NUM_THREADS="1")
         waits = "last_call_timeout=5" if self.is_cold else "last_call_timeout=2,keep_alive_interval=1"
-        words = f"""--nnodes 2:3 --nproc-per-node {self.per_host} --max-restarts 3 --rdzv-backend c10d
+        words = (
+            f"""--nnodes 2:3 --nproc-per-node {self.per_host} --max-restarts 3 --rdzv-backend c10d
             --rdzv-endpoint {self.hosts[3].address}:29400 --rdzv-id soak --rdzv-conf is_host=0,{waits}
-            --local-addr {self.hosts[number].address} -m megatrain""".split() + self.run.command(steps)
+            --local-addr {self.hosts[number].address} -m megatrain""".split()
+            + self.run.command(steps)
+        )
         if self.is_cold:
             os.execv(sys.executable, [sys.executable, "-m", torchrun.__name__, *words])
         with patch.object(SubprocessHandler, "_popen", _ForkedRank):

@@ -39,7 +39,8 @@ def main(arguments: list[str] | None = None) -> None:
         ["--ds_config", options.ds_config] if options.ds_config else []
     )
     if options.losses:
-        return _lose_hosts(folder, flags, options)
+        _lose_hosts(folder, flags, options)
+        return
     if options.kills >= _KILLS_WORTH_A_REHEARSAL:
         _warm_up(Run(folder / "rehearsal", flags, 2), options.vary)
     gc.freeze()

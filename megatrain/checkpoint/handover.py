@@ -35,7 +35,7 @@ def stand_by(part: Path, checkpoints: Folder, run: Path, reason: str) -> "subpro
 
 
 def finish(part_path: str, checkpoints: str, run: str, reason: str) -> None:
-    """Copy one rank's part to storage. If a new launch takes the lease first, the snapshot is left to that."""
+    """Copy one rank's part to storage. A new launch that takes the lease first gets the snapshot."""
     source, root = Path(part_path), Folder.at(checkpoints)
     part, about = shared_memory.decode_receipt((source / shared_memory.RECEIPT).read_bytes())
     launch, series = shared_memory.launch_of(source.parents[1].name), Series(root)

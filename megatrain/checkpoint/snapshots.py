@@ -97,7 +97,9 @@ class Snapshots:
                 return bool(about["step"] > checkpoint.state["progress"]["step"])
             # The run folder may have been on the lost host, but then its launch still had the lease.
             run_id = folder.run_id()
-            return about["run"] == run_id if run_id else self._store.lease.last_token in self.leftovers.launches
+            return (
+                about["run"] == run_id if run_id else self._store.lease.last_token in self.leftovers.launches
+            )
 
         return self.leftovers.newest(is_usable, folder.path)
 
@@ -155,7 +157,7 @@ class Snapshots:
         self._writing = None
 
     def after_update(self) -> None:
-        """A step counts only once the snapshot before it is whole, which bounds the steps that a loss costs."""
+        """A step counts only once the snapshot before it is whole, which bounds what a lost host costs."""
         self.settle()
         self._drop_leftovers()
 

@@ -27,7 +27,9 @@ def spans_hosts_under_torchrun() -> bool:
 
 
 def has_restarts_left() -> bool:
-    used, allowed = (int(os.environ.get(f"TORCHELASTIC_{key}", 0)) for key in ("RESTART_COUNT", "MAX_RESTARTS"))
+    used, allowed = (
+        int(os.environ.get(f"TORCHELASTIC_{key}", 0)) for key in ("RESTART_COUNT", "MAX_RESTARTS")
+    )
     return used < allowed
 
 

@@ -52,7 +52,7 @@ class StopWatcher:
     def is_stopped_from_another_host(self, reason: str) -> bool:
         """Whether torchrun ended another host's ranks, and doesn't end this one's.
 
-        It ends them all to take in a new host, but it would take an exit before its own signal for the run's end.
+        It ends them all to take in a new host, but takes an exit before its own signal for the run's end.
         """
         if reason != signal.SIGTERM.name or not spans_hosts_under_torchrun():
             return False

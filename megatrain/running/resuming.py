@@ -11,6 +11,7 @@ from typing import Any
 from megatrain.building.locations import START
 from megatrain.checkpoint.older import chat_rules_in, is_older_id, run_id_of
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.snapshots import Snapshots
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.loading import differences, flatten
 from megatrain.config.schema import Config
@@ -28,9 +29,14 @@ def check_fresh_start(config: Config, store: CheckpointStore) -> None:
         raise UserError(f"resume: never, but checkpoint.dir already holds {own.path}; pick an empty one")
 
 
-def find_start(config: Config, store: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
+def find_start(
+    config: Config, store: CheckpointStore, snapshots: Snapshots, ranks: Ranks
+) -> Checkpoint | None:
     """Collective. A branch goes on from its own checkpoints once it has any, so one command serves both."""
+    store.claim(snapshots.leftovers.launches)
     own = store.newest_usable()
+    if config.resume != "never":
+        own = snapshots.newer_than(own, RunFolder(config.output_dir)) or own
     if config.resume == "required" and own is None:
         raise UserError(f"resume: required, but the run in {config.output_dir} has no checkpoint")
     if config.resume == "auto" and own is None:

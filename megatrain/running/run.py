@@ -309,7 +309,9 @@ class _Run:
         constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
         constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
         places = self._store, self._snapshots
-        saver = Saver(config, *places, state, learners, identity, constants, best, ranks, runtime.stop_request)
+        saver = Saver(
+            config, *places, state, learners, identity, constants, best, ranks, runtime.stop_request
+        )
         hooks = partial(call_hooks, learner, runtime)
         watchers = self._watcher, self._watchdog
         return Loop(config, state, learner, intake, evaluator, reporter, saver, *watchers, hooks)
