@@ -86,7 +86,7 @@ def soak(folder: Path, flags: list[str], losses: list[Loss], jobs: int = 1, is_c
         print(
             f"{len(passed)} of {len(losses)} losses passed, {sum(each['victim'] == 0 for each in passed)} of "
             f"them rank 0's. With snapshot_every {EVERY}, at most {steps[-1]} steps were lost. The next "
-            f"step came after a median of {seconds[len(seconds) // 2]:.0f} s, and at most {seconds[-1]:.0f} s."
+            f"step came after a median of {seconds[len(seconds) // 2]:.0f} s, at most {seconds[-1]:.0f} s."
         )
     if len(passed) < len(losses):
         raise SystemExit(f"FAILED: {len(losses) - len(passed)} losses; their runs are in {folder}")
