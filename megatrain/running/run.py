@@ -52,6 +52,7 @@ from megatrain.running.resuming import (
     check_resume,
     find_start,
     own_run_id,
+    require_grown_model,
     rotary_changes,
     with_fixed_date,
 )
@@ -198,7 +199,9 @@ class _Run:
         if relocate(config, self._ranks):  # It starts from its own folder's result, which is now set aside.
             with self._ranks.patiently():
                 self._task.configure_run(config)
-        setup = Runtime.of(config, self._mesh, self._folder, checkpoint)
+        # Beside a grown model lies only a place in a run. All else starts as in a new one.
+        trained = None if checkpoint and "grown" in checkpoint.state else checkpoint
+        setup = Runtime.of(config, self._mesh, self._folder, trained)
         is_snapshot = isinstance(checkpoint, Snapshot)
         own = checkpoint if checkpoint and (is_snapshot or self._store.holds(checkpoint)) else None
         self._run_id = self._ranks.on_rank_zero(lambda: own_run_id(config, self._store, own))
@@ -207,11 +210,13 @@ class _Run:
         self._require_same_model(identity)
         if checkpoint:
             check_resume(checkpoint, config, identity.model)
+        if checkpoint and not trained:
+            require_grown_model(checkpoint, identity.origins)
         start = self._start_data(checkpoint, identity)
         state.catalog = start.catalog
         if checkpoint:
             state.restore(checkpoint, start)
-            if rotary_changes(checkpoint, identity.model):
+            if rotary_changes(checkpoint, identity.model) or not trained:
                 state.guard.restart(state.progress.step)
         if own:
             require_same_optimizer(own, config.optim)
@@ -245,7 +250,7 @@ class _Run:
         runtime.kernels.warn_of_unused()
         if benchmarks:
             benchmarks.attach(learners[""])
-        state.start_training(learners, checkpoint)
+        state.start_training(learners, trained)
         loop = self._build_loop(runtime, learners, identity, benchmarks, best)
         if checkpoint:
             logger.info("Resuming from %s", checkpoint.path)
@@ -304,7 +309,9 @@ class _Run:
         )
         intake = Intake(learner, self._mesh, state.bad_rows)
         intake.on_meeting = self._watchdog.met
-        evaluator = Evaluator(learner, intake, config, self._mesh, benchmarks, state.catalog.order)
+        evaluator = Evaluator(
+            learner, intake, config, self._mesh, benchmarks, state.catalog.order, state.catalog.first_seq_len
+        )
         reporter = Reporter(runtime, state, self._folder, learner)
         constants = {"layout": layout, "kernels": runtime.kernels.chosen, "run": self._run_id}
         constants |= {"folder": os.path.abspath(self._folder.path), "saved_in": self._store.place}
