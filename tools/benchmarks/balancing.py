@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 import megatrain
 from megatrain.monitor.records import METRICS, read_records
-from tools.benchmarks.optimizers import prepare
+from tools.benchmarks.text_run import prepare
 
 RULES: dict[str, dict[str, Any]] = {
     "none": {"balance": "none"},

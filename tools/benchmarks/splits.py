@@ -21,7 +21,7 @@ import megatrain
 from megatrain.config.schema import ParallelConfig
 from megatrain.monitor.records import METRICS, read_records
 from megatrain.tasks.pretrain import Pretrain
-from tools.benchmarks.optimizers import prepare
+from tools.benchmarks.text_run import prepare
 
 _BLOCKS, _WIDTH, _HEADS, _KEY_HEADS, _VOCABULARY = 8, 64, 8, 2, 1024
 _TOKENS, _MICRO_BATCHES, _BYTES = 128, 4, 4
