@@ -16,7 +16,7 @@ from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import Placement
 from megatrain.errors import UserError
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
-from megatrain.models.hf.flops import costs_by_block
+from megatrain.models.hf.flops import attention_shapes, costs_by_block
 from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.hf.path_check import TOLERANCE, probe_output
 from megatrain.models.hf.recurrent_heads import head_counts
@@ -112,6 +112,16 @@ def require_splittable(whole: LanguageModel, mesh: Mesh) -> None:
         raise UserError(
             f"each rank needs one of its {heads} {kind} heads, so parallel.context may be 1 to {most}"
         )
+
+
+def most_sequence_ranks(model: LanguageModel) -> int:
+    """The most context and tensor ranks that a model takes together, or 0 if it doesn't take both splits."""
+    try:
+        heads = [head_counts(layer)[0] for layer in recurrent_layers_of(model.model)]
+    except UserError:
+        return 0
+    heads += [shape.heads for shape in attention_shapes(model.model.config.get_text_config())]
+    return min(heads, default=0) if model.path.is_fast else 0
 
 
 @contextmanager

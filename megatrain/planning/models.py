@@ -30,11 +30,13 @@ from megatrain.models.hf.flops import FlopCounter, attention_shapes
 from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.hf.packed_layers import prepare_for_packing
 from megatrain.models.hf.path_check import choose_path
+from megatrain.models.hf.recurrent_heads import projection_widths
 from megatrain.models.language_model import ForwardPath
 from megatrain.models.lora import is_adapter
 from megatrain.models.spec import ModelSpec
 from megatrain.optim.muon import muon_matrices
 from megatrain.optim.optimizers import ElementwiseRule
+from megatrain.parallel.recurrent import recurrent_layers_of
 from megatrain.planning.tower import ASSUMED, TowerCost
 
 Head = Literal["next_token", "scores", "values", "divergence"]
@@ -142,6 +144,8 @@ class PlannedModel:
         self.experts = [mixture.experts.num_experts for mixture in find_mixtures(model)]
         """The number of experts in each layer that has some."""
         self.attention = Counter(attention_shapes(self.text_config))
+        self.recurrent = Counter(projection_widths(layer) for layer in recurrent_layers_of(model))
+        """The recurrent layers, by the features that their scan takes and gives."""
 
     def rebuilt(self) -> Self:
         """A copy with a model of its own, to split."""

@@ -7,7 +7,7 @@ from functools import cache
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.learning.language_task import StepPlan
 from megatrain.models.hf.flops import experts_per_token
-from megatrain.parallel.heads import deal_heads
+from megatrain.parallel.heads import deal_heads_twice
 from megatrain.planning.footprint import Footprint, Traffic, ring
 from megatrain.planning.hardware import Hardware
 from megatrain.planning.memory import Holding
@@ -69,6 +69,9 @@ class StepClock:
         hidden = per_feature * model.text_config.hidden_size
         tensor = 2 * model.regions * ring(hidden, parallel.tensor) / self._rate(parallel.tensor)
         context = ring(per_feature * _traded_features(model), parallel.context) / self._rate(holders)
+        for (inputs, outputs), count in model.recurrent.items():
+            sent = ring(inputs, holders) + ring(outputs, parallel.context)
+            context += count * per_feature * sent / parallel.tensor / self._rate(holders)
         arithmetic = flops / holders * _unevenness(model, self._attention_share(model)) / self._flops_per_s
         routed = 2 * len(model.experts) * experts_per_token(model.text_config) / parallel.tensor
         expert = routed * ring(hidden, parallel.expert) / self._rate(parallel.expert)
@@ -118,8 +121,7 @@ def with_bubble(parallel: ParallelConfig, micro_batches: int) -> float:
 @cache
 def _busiest_heads(heads: int, key_heads: int, context: int, tensor: int) -> float:
     """The most query heads that a rank attends with, over the mean."""
-    by_tensor_rank = deal_heads(heads, key_heads, tensor)
-    dealt = (deal_heads(len(queries), len(keys), context) for queries, keys in by_tensor_rank)
+    dealt = deal_heads_twice(heads, key_heads, tensor, context)
     most = max(len(own.queries) for each in dealt for own in each)
     return most * context * tensor / heads
 

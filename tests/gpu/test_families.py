@@ -18,6 +18,11 @@ CASES = {
     **{f"{family}-dpo": (1, "dpo", family, {}) for family in ("gemma3_text", "gpt_oss", "deepseek_v3")},
     **{f"{family}-lora": (1, "sft", family, LORA) for family in ("qwen3_moe", "qwen3_5_text", "bamba")},
     "experts": (2, "pretrain", "deepseek_v3", {"parallel.expert": 2}),
+    **{
+        f"{family}-{axis}": (2, "pretrain", family, {f"parallel.{axis}": 2})
+        for family in ("qwen3_5_text", "bamba")
+        for axis in ("context", "tensor")
+    },
     "context-dpo": (2, "dpo", "qwen3", {"parallel.context": 2}),
 }
 

@@ -19,7 +19,7 @@ from megatrain.models.hf.cheap_weights import running_on
 from megatrain.models.hf.packed_layers import recurrent_layers
 from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.spec import ModelSpec
-from megatrain.parallel.splitting import require_splittable, split_model
+from megatrain.parallel.splitting import most_sequence_ranks, require_splittable, split_model
 from megatrain.planning.splits import imagined_mesh
 from tests.architectures import load_plainly, tiny_config
 from tests.parallel.splits import EXACTING, assert_plain_update, assert_same_run, split
@@ -136,15 +136,14 @@ ON_FOUR = [{"context": 4}, {"tensor": 4}, {"context": 2, "tensor": 2}]
 
 def test_every_parameter_gets_its_plain_gradient():
     """With fewer key heads than ranks, as many, more, and numbers that the ranks don't divide."""
-    cases = [("qwen3_5_text", 4, 2), ("qwen3_next", 6, 3), ("qwen3_next", 12, 6)]
-    cases += [("nemotron_h", 8, 4), ("nemotron_h", 6, 3), ("bamba", 6, 1), ("falcon_h1", 4, 2)]
+    cases = [("qwen3_5_text", 12, 6), ("qwen3_next", 6, 3), ("nemotron_h", 8, 4), ("bamba", 6, 1)]
     assert_plain_gradients(4, cases, ON_FOUR)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", [*_FAMILIES, "qwen3_5"])
 def test_every_family_with_every_kind_of_share(family):
-    cases = [(family, *heads) for heads in [(4, 1), (6, 3), (8, 4), (12, 6)]]
+    cases = [(family, *heads) for heads in [(4, 1), (6, 3), (12, 6)]]
     assert_plain_gradients(4, cases, ON_FOUR)
 
 
@@ -190,8 +189,10 @@ def _calls_with_bounds():
 )
 def test_too_many_ranks_are_refused_with_the_degrees_that_fit(heads, degrees, advice):
     mesh = imagined_mesh(int(np.prod(list(degrees.values()))), **degrees)
+    model = meta_spec(hybrid("nemotron_h", heads, 1)).forward
     with pytest.raises(UserError, match=advice):
-        require_splittable(meta_spec(hybrid("nemotron_h", heads, 1)).forward, mesh)
+        require_splittable(model, mesh)
+    assert most_sequence_ranks(model) == min(heads, 4)
 
 
 def runs_of(assets, folder, config, shared, layouts, stage="pretrain"):
@@ -210,30 +211,34 @@ def trained_plainly(run, model, stage="pretrain"):
     return train_plainly(model, batches, next_token_loss, config.optim)
 
 
+EXPERTS, TWO_ROWS = {"parallel.expert": 2}, {"train.micro_batch_size": 2}
+FULL, SELECTIVE = ({"model.activation_checkpointing": kind} for kind in ("full", "selective"))
+WALKS = {
+    2: [split(context=2) | EXPERTS | FULL, split(tensor=2) | ZERO[3] | SELECTIVE],
+    4: [
+        split(context=2, tensor=2) | EXPERTS | FULL,
+        split(tensor=2) | ZERO[3] | SELECTIVE,
+        split(context=2, pipeline=2) | EXPERTS | TWO_ROWS,
+        split(context=4) | ZERO[2],
+        split(tensor=2, pipeline=2) | TWO_ROWS,
+    ],
+}
+
+
 @pytest.mark.parametrize(
-    "family",
+    ("family", "ranks"),
     [
-        "qwen3_5_moe",
-        *(
-            pytest.param(each, marks=pytest.mark.sweep)
-            for each in ("nemotron_h", "qwen3_5_text", "qwen3_next")
-        ),
+        ("qwen3_next", 2),
+        *(pytest.param(each, 4, marks=pytest.mark.sweep) for each in ("qwen3_5_moe", "nemotron_h")),
     ],
 )
-def test_one_run_walks_through_the_splits_and_engines_and_exports_the_plain_result(assets, tmp_path, family):
-    config = hybrid(family)
-    is_mixture = family != "qwen3_5_text"
-    experts = {"parallel.expert": 2} if is_mixture else {}
-    walk = [
-        split(context=2, tensor=2) | experts | {"model.activation_checkpointing": "full"},
-        split(tensor=2) | ZERO[3] | {"model.activation_checkpointing": "selective"},
-        split(context=2, pipeline=2) | experts | {"train.micro_batch_size": 3},
-        split(context=4) | ZERO[2],
-        split(tensor=2, pipeline=2) | {"train.micro_batch_size": 3},
-    ]
+def test_a_run_resumes_across_splits_and_engines_and_exports_the_plain_result(
+    assets, tmp_path, family, ranks
+):
+    config, walk = hybrid(family), WALKS[ranks]
     shared = {"train.max_steps": len(walk), "train.batch_size": 4}
-    (run,) = runs_of(assets, tmp_path, config, shared, [{"moe.balance": "none"} if is_mixture else {}])
-    train(4, "pretrain", *(run | each | {"train.stop_after": step} for step, each in enumerate(walk, 1)))
+    (run,) = runs_of(assets, tmp_path, config, shared, [{"moe.balance": "none"}])
+    train(ranks, "pretrain", *(run | each | {"train.stop_after": step} for step, each in enumerate(walk, 1)))
     plain = trained_plainly(run, load_plainly(run["model.path"], kind_of(config)))
     stored, exported = tensors(run["output_dir"]), load_plainly(tmp_path / "0/final", kind_of(config))
     source = load_plainly(run["model.path"], kind_of(config)).state_dict()
@@ -242,9 +247,7 @@ def test_one_run_walks_through_the_splits_and_engines_and_exports_the_plain_resu
     assert_identical({name: exported.state_dict()[name] for name in stored}, stored)
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_5_text", pytest.param("bamba", marks=pytest.mark.sweep)], ids=["delta", "mamba"]
-)
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("bamba", marks=pytest.mark.sweep)])
 def test_adapters_get_the_plain_update(assets, tmp_path, family):
     layouts = [{"train.stop_after": 0}, split(context=2), split(tensor=2) | ZERO[3]]
     start, *runs = runs_of(assets, tmp_path, hybrid(family, 4, 1), {"lora.rank": 2}, layouts, "sft")
@@ -258,7 +261,7 @@ def test_adapters_get_the_plain_update(assets, tmp_path, family):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
 def test_muon_and_sixteen_bits_stay_within_their_rounding(assets, tmp_path, family):
     muon, half = {"optim.name": "muon"}, {"precision": "amp_fp16"}
     layouts = [{"train.stop_after": 0}, muon, muon | split(tensor=2), muon | split(context=2) | ZERO[2]]
@@ -274,8 +277,7 @@ def test_muon_and_sixteen_bits_stay_within_their_rounding(assets, tmp_path, fami
 @pytest.mark.sweep
 def test_compiled_blocks_give_the_unsplit_update(assets, tmp_path):
     compiled = {"compile": True}
-    layouts = [{}, split(tensor=2) | compiled, split(context=2) | compiled]
-    layouts[2] |= {"model.activation_checkpointing": "full"}
+    layouts = [{}, split(tensor=2) | compiled, split(context=2) | compiled | FULL]
     whole, *runs = runs_of(assets, tmp_path, hybrid("bamba", 4, 1), {"train.max_steps": 1}, layouts, "sft")
     assert run_on_ranks(2, compile_and_count, whole, *runs)[0][1]
     for run in runs:

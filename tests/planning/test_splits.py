@@ -62,6 +62,15 @@ def test_only_degrees_that_the_model_takes_are_offered(make_planner, tmp_path):
         make_planner(changes=changes | {"parallel.context": 2}, ranks=4)
 
 
+def test_auto_shares_a_hybrids_one_row_among_as_many_ranks_as_its_heads_allow(make_planner, tmp_path):
+    tiny_config("qwen3_5_text").save_pretrained(tmp_path)  # It has 2 recurrent heads, and 4 in attention.
+    changes = {"model.path": str(tmp_path), "train.batch_size": 2, "parallel": "auto"}
+    planner = make_planner(changes=changes, ranks=4)
+    picked = planner.configured().config.parallel
+    assert picked.context * picked.tensor == 2 and planner.is_traced
+    assert planner.models.policy.recurrent == {(2 * 16 + 2 * 16 + 2 * 2, 16): 1}
+
+
 def test_context_ranks_on_two_hosts_take_longer_than_on_one(make_planner):
     def step_s(ranks_per_host):
         planner = make_planner(changes={"parallel.context": 2, "fsdp.sharding": "replicate"}, ranks=2)

@@ -59,6 +59,14 @@ def output_projection(layer: nn.Module) -> Any:
     return next(getattr(layer, name) for name in _OUTPUT_PROJECTIONS if hasattr(layer, name))
 
 
+def projection_widths(layer: nn.Module) -> tuple[int, int]:
+    """The features that a token has after the input projections, and before the output projection."""
+    linears = {name: each for name, each in layer.named_children() if hasattr(each, "in_features")}
+    last: list[Any] = [linears.pop(name) for name in _OUTPUT_PROJECTIONS if name in linears]
+    first: list[Any] = list(linears.values())
+    return sum(each.out_features for each in first), sum(each.in_features for each in last)
+
+
 def project(layer: Any, names: Sequence[str], hidden_BTE: Tensor) -> list[Tensor]:
     """The outputs of those input projections."""
     if hasattr(layer, "ssm_in_multiplier"):  # Falcon-H1 has it.
