@@ -21,6 +21,7 @@ COMPARISONS = (
 )
 OTHERS = (
     "splits",
+    "activations",
     "budget",
     "stream",
     "scale",
