@@ -112,14 +112,20 @@ class Series:
             self.folder_of(step).remove_file(_SAVING)
         else:
             self._move(self.root / name, step)
-        # After a return to an earlier step, the later ones are of a history that was given up.
+        self.end_at(step)
+
+    def end_at(self, step: int | None) -> None:
+        """Make a step's checkpoint the newest, or with None none. Later ones are of a history given up."""
         for later in self.steps():
-            if later > step and MANIFEST in (folder := self.folder_of(later)).names():
+            if (step is None or later > step) and MANIFEST in (folder := self.folder_of(later)).names():
                 if folder.is_link:
                     set_aside(self.root, [name_of(later)])
                 elif SUPERSEDED not in folder.names():
-                    folder.publish(SUPERSEDED, f"by {name_of(step)}\n".encode())
-        self.root.publish(LATEST, f"{name_of(step)}\n".encode())
+                    folder.publish(SUPERSEDED, f"by {name_of(step or 0)}\n".encode())
+        if step is not None:
+            self.root.publish(LATEST, f"{name_of(step)}\n".encode())
+        elif self.latest() is not None:
+            self.root.remove_file(LATEST)
         self.root.sync()
 
     def recover(self) -> None:
@@ -172,7 +178,7 @@ class Retention:
         self.damaged: set[int] = set()
 
     def prune(self, newest: int) -> None:
-        """Remove all that are older than the newest `keep` usable ones, except the permanent and the best."""
+        """Remove all but the newest `keep` usable ones, the permanent, the best and the newest sound one."""
         if self._config.keep is None:
             return
         own = _state_in(self._series.folder_of(newest)) or {}
@@ -186,8 +192,10 @@ class Retention:
         oldest_kept = list(usable)[-self._config.keep]
         scored = [(each.cost, step) for step, each in usable.items() if each.cost is not None]
         best = min(scored)[1] if self._config.keep_best and scored else None
+        sound_step = own.get("rollbacks", {}).get("sound_step", newest)
+        sound = max((step for step in usable if step <= sound_step), default=None)
         for step, each in list(self._known.items()):
-            if step < oldest_kept and not each.is_permanent and step != best:
+            if step < oldest_kept and not each.is_permanent and step not in (best, sound):
                 remove_checkpoint(self._series.folder_of(step))
                 del self._known[step]
 

@@ -278,15 +278,26 @@ class OptimConfig(Section):
 
 class GuardConfig(Section):
     spikes: bool = False
-    """Skip an update whose loss spikes. One that isn't finite is always skipped."""
+    """Skip an update that spikes. One that isn't finite is always skipped."""
+    sigma: PositiveFloat | None = None
+    """A spike is a loss or gradient norm this many standard deviations above the recent ones."""
     factor: Annotated[float, Field(gt=1)] = 5.0
-    """A spike is a loss above this multiple of the moving average."""
+    """A loss above this multiple of its moving average is a spike too."""
     smoothing: Annotated[float, Field(gt=0, le=1)] = 0.01
-    """The weight of the newest loss in the moving average."""
+    """The weight of the newest step in the moving average and in the standard deviations."""
     start: NonNegativeInt = 100
     """The first step that can count as a spike, counted afresh when the data changes."""
     max_skips: PositiveInt = 20
-    """This many skips in a row stop the run."""
+    """This many skips in a row stop the run, unless only `sigma` asked for them."""
+    rollbacks: NonNegativeInt = 2
+    """With `sigma`, how often a run goes back from one divergence before it stops."""
+    replay: bool = False
+    """Run a suspicious step again on other ranks, to tell a faulty device from the data."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sigma_asks_for_spikes(cls, given: object) -> object:
+        return {"spikes": True} | given if isinstance(given, dict) and given.get("sigma") else given
 
 
 class EvalConfig(Section):

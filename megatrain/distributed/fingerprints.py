@@ -40,11 +40,14 @@ def taking(fingerprints: Fingerprints) -> Iterator[None]:
         _taking.pop()
 
 
-def note(tensor: Tensor | None, is_received: bool = False) -> None:
-    """The norm stays on the device, so nothing waits for it."""
+def note(tensor: Tensor | None, is_received: bool = False, with_sum: bool = False) -> None:
+    """Nothing waits for the device. Normalized activations always have one norm, so they need `with_sum`."""
     if _taking and tensor is not None and tensor.is_floating_point():
         values = tensor.detach().to_dense()
-        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(values, dtype=dtype)
+        if with_sum:
+            norm += values.sum(dtype=dtype).abs() / 4
         _taking[-1].norms.append(norm.float())
         _taking[-1].are_received.append(is_received)
 
@@ -53,7 +56,7 @@ def exchanged(collective: Callable[[Tensor], Tensor], sent: Tensor) -> Tensor:
     """It calls a collective, and notes what goes in and comes out, in the backward pass too."""
     if torch.compiler.is_compiling() or not _taking:
         return collective(sent)
-    note(sent := sent.view_as(sent))
+    note(sent := sent.view_as(sent), with_sum=True)
     note(received := collective(sent), is_received=True)
     if received.requires_grad:
         received.register_hook(note)

@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,20 +46,22 @@ def document_losses(learner: Learner[Task], batch: GlobalBatch) -> list[Document
     return found
 
 
-def worst_documents(learner: Learner[Task], batch: GlobalBatch, count: int) -> list[tuple[str, DocumentLoss]]:
-    """Collective. The global batch's documents of the highest loss, each after its `file:line`."""
-    own = heapq.nsmallest(count, document_losses(learner, batch), key=worst_first)
+def worst_first(document: DocumentLoss) -> tuple[float, int, int]:
+    return -math.inf if math.isnan(document.loss) else -document.loss, document.row, document.number
+
+
+def worst_documents(
+    learner: Learner[Task], batch: GlobalBatch, count: int, key: Callable[[DocumentLoss], Any] = worst_first
+) -> list[tuple[str, DocumentLoss]]:
+    """Collective. The global batch's first documents by `key`, each after its `file:line`."""
+    own = heapq.nsmallest(count, document_losses(learner, batch), key=key)
     parts = learner.engine.mesh.world.gather(own)
-    worst = heapq.nsmallest(count, (DocumentLoss(*each) for part in parts for each in part), key=worst_first)
+    worst = heapq.nsmallest(count, (DocumentLoss(*each) for part in parts for each in part), key=key)
     mine = {each[:2] for each in own}
     with learner.engine.mesh.world.patiently():
         named = [(at, _origin(batch, each)) for at, each in enumerate(worst) if each[:2] in mine]
     origins = dict(pair for part in learner.engine.mesh.world.gather(named) for pair in part)
     return [(origins[at], each) for at, each in enumerate(worst)]
-
-
-def worst_first(document: DocumentLoss) -> tuple[float, int, int]:
-    return -math.inf if math.isnan(document.loss) else -document.loss, document.row, document.number
 
 
 def _origin(batch: GlobalBatch, document: DocumentLoss) -> str:

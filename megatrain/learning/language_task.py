@@ -207,7 +207,8 @@ class LanguageTask(Task):
         return StepPlan("conversation", rows, 1, (max(1, self.config.data.seq_len - 1),))
 
     def describe_stage(self) -> Stage:
-        defaults = STAGES["sft"].defaults | {"guard.spikes": False} | dict(self.default_settings)
+        defaults = {key: value for key, value in STAGES["sft"].defaults.items() if key != "guard.spikes"}
+        defaults |= self.default_settings
         return Stage(type(self).__name__.lower(), defaults, dict(self.refused_settings))
 
     def configure_run(self, config: Config) -> None:
@@ -417,6 +418,11 @@ class LanguageTask(Task):
         if learner.model.mtp_scales:
             sums[count_of("mtp_loss")] = float(np.mean(MtpTargets(learner, self.token_rows).count(batch)))
         return sums
+
+    def release_models(self) -> None:
+        """It lets go of what `build_learners` made, which is about to be made again."""
+        for name in ("forward", "reference", "frozen", "_prompt_answers"):
+            vars(self).pop(name, None)
 
     def follow_logged_step(self, before: Progress, after: Progress) -> None:
         if self._prompt_answers:

@@ -57,7 +57,7 @@ class Reporter:
         share = state.length.share(progress.clock)
         self._bar.show(share, f"step {progress.step}, loss {result.loss:.4f}, {speed:,.0f} tokens/s")
         if result.skipped:
-            self._record_skip(batch, result.skipped)
+            self._record_skip(batch, result)
         is_due = state.length.is_due(self._config.log.every, before, progress)
         if not (is_due or result.skipped or progress.step == 1 or state.is_finished):
             return {}
@@ -110,12 +110,15 @@ class Reporter:
             metrics["data/bad_rows"] = len(self._state.bad_rows.origins)
         return metrics
 
-    def _record_skip(self, batch: Batch[Any], reason: str) -> None:
+    def _record_skip(self, batch: Batch[Any], result: StepResult) -> None:
         step, mine = self._state.progress.step, list(zip(batch.indices, batch.origins, strict=True))
         rows = [origin for _, origin in sorted(row for part in self._data_ranks.gather(mine) for row in part)]
-        logger.warning("Step %d made no update: %s. Its rows are in %s.", step, reason, SKIPPED)
+        reason, findings = result.skipped, result.findings
+        logger.warning(
+            "Step %d made no update: %s. Its rows are in %s.%s", step, reason, SKIPPED, _told(findings)
+        )
         if self._ranks.is_first:
-            self._folder.append(SKIPPED, [{"step": step, "reason": reason, "rows": rows}])
+            self._folder.append(SKIPPED, [{"step": step, "reason": reason, **findings, "rows": rows}])
 
     def records(self) -> None:
         """Collective. It logs what has become of the records so far, in all launches of the run."""
@@ -149,6 +152,20 @@ class Reporter:
     def close(self) -> None:
         self._profiler.close()
         self._bar.close()
+
+
+def _told(findings: Mapping[str, Any]) -> str:
+    text = ""
+    if place := findings.get("replayed"):
+        text += f" The step gave the same when run again {place}, so the data is at fault and no device."
+    if layer := findings.get("layer"):
+        text += f" The gradient grew most in {layer}."
+    if documents := findings.get("documents"):
+        text += " These documents are furthest from the recent loss:"
+        for each in documents:
+            loss = "not finite" if each["loss"] is None else f"{each['loss']:.4g}"
+            text += f"\n  {each['origin']}  loss {loss}, weight {each['weight']}"
+    return text
 
 
 def bits_per_byte(summed_cross_entropy: float, target_bytes: float) -> float:
