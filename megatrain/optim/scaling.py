@@ -33,6 +33,8 @@ class Scale:
     """The factor of what was drawn."""
     zero: float = 0.0
     """The stored value that acts as zero."""
+    first_rows: tuple[int, float] = (0, 1.0)
+    """A number of rows, and a further factor of what was drawn for them."""
 
     def times(self, factor: float) -> Self:
         return replace(self, rate=self.rate * factor, eps=self.eps / factor, size=self.size * factor)
@@ -41,6 +43,8 @@ class Scale:
         """Turn the architecture's initial values into µP's, in place."""
         if self.std is not None:
             drawn.normal_(std=self.std)
+        if self.first_rows[0]:
+            drawn[: self.first_rows[0]] *= self.first_rows[1]
         if self.size != 1:
             drawn.sub_(self.zero).mul_(self.size).add_(self.zero)
 
@@ -63,7 +67,9 @@ def scales_for(
             rate = 1 / math.sqrt(wider) if name in orthogonalized else 1 / wider
             scale = replace(scale, std=_STD / math.sqrt(wider), rate=rate)
         elif role.kind == "readout":
-            scale = replace(scale, std=_STD).times(1 / wider)
+            scale = replace(scale, std=_STD, first_rows=(role.feature_rows, math.sqrt(wider))).times(
+                1 / wider
+            )
         elif role.scales_logits:
             scale = scale.times(min(config.base_width, _WIDEST_TIED_BASE) / width)
         if role.ends_branch:

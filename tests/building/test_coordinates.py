@@ -31,7 +31,7 @@ def failing_activations(settings):
     [
         ("gemma3_text", "muon", True),
         ("qwen3_moe", "adamw", False),
-        ("bamba", "adamw", False),
+        ("jamba", "adamw", False),
         *(
             pytest.param(family, optimizer, tied, marks=pytest.mark.sweep)
             for family in FAMILIES
@@ -44,11 +44,7 @@ def test_the_main_families_pass_the_coordinate_check(tmp_path, family, optimizer
     config.tie_word_embeddings = tied
     config.save_pretrained(tmp_path)
     settings = {"model.path": str(tmp_path), "optim.name": optimizer, "optim.base_width": 64}
-    (failing,) = run_on_ranks(1, failing_activations, PLAIN | settings)
-    if family == "jamba":  # The manual's known limit: its state is read from a fixed number of features.
-        assert failing and all(".mamba" in name for name in failing)
-    else:
-        assert failing == {}
+    assert run_on_ranks(1, failing_activations, PLAIN | settings) == [{}]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -58,6 +54,8 @@ def test_every_parameter_of_the_main_families_has_a_role_and_the_ends_silence_th
     model = AutoModelForCausalLM.from_config(config).eval()
     assert roles.keys() == dict(model.named_parameters()).keys()
     for name, role in roles.items():
+        if name.endswith("_proj.weight"):
+            assert (role.kind == "readout") == name.endswith("mamba.x_proj.weight"), name
         if role.ends_branch:
             model.get_parameter(name).data.fill_(role.zero)
     first, *later, _ = model(

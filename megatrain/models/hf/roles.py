@@ -29,7 +29,8 @@ _COPIES = ("_to_copy", "clone", "index", "index_select", "_unsafe_view")
 class Role:
     kind: Kind
     """A table's rows are looked up. A matrix maps features to features, and a readout maps them to a fixed
-    number of scores, as the output layer and a router do. A vector acts on each feature by itself."""
+    number of scores, as the output layer, a router and the projection to a Mamba-1 layer's state do.
+    A vector acts on each feature by itself."""
     in_block: bool = False
     ends_branch: bool = False
     """Nothing with parameters comes between it and the residual stream."""
@@ -39,6 +40,8 @@ class Role:
     """The factor that the model's own forward pass applies to what it gives."""
     zero: float = 0.0
     """The stored value that acts as zero, which is -1 in a norm that stores its gain less 1."""
+    feature_rows: int = 0
+    """So many of a readout's first rows give features instead, as those for Mamba-1's time step do."""
 
 
 def find_roles(model: Any, device: torch.device) -> dict[str, Role]:
@@ -66,6 +69,7 @@ def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
         kinds, blocks = kinds | further_uses.kinds, [*blocks, *(layer.mtp_block for layer in further)]
     zeros = dict.fromkeys(kinds, 0.0) | _zeros(calls)
     roles = {each: Role(kind, zero=zeros[each]) for each, kind in kinds.items()}
+    roles |= {each: Role("readout", feature_rows=rows) for each, rows in uses.feature_rows.items()}
 
     ends: dict[str, list[str]] = {}
     for block in blocks:
@@ -111,13 +115,17 @@ class _Uses(TorchDispatchMode):
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__()
         self.kinds: dict[Tensor, Kind] = {}
+        self.feature_rows: dict[Tensor, int] = {}
         self._owners = WeakTensorKeyDictionary({each: each for each in parameters})
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
-        if name == "topk":
-            scorers = [each for each, kind in self.kinds.items() if kind in ("matrix", "readout")]
-            self.kinds.update(dict.fromkeys(scorers[-1:], "readout"))
+        if name in ("topk", "split_with_sizes"):
+            for last in [each for each, kind in self.kinds.items() if kind in ("matrix", "readout")][-1:]:
+                if name == "topk":
+                    self.kinds[last] = "readout"
+                elif _gives_state_inputs(last, args[1]):
+                    self.feature_rows[last] = args[1][0]
         for each in tree_leaves(args):
             if not torch.is_tensor(each) or (owner := self._owners.get(each)) is None:
                 continue
@@ -127,6 +135,11 @@ class _Uses(TorchDispatchMode):
                 self.kinds.pop(owner, None)
                 self.kinds[owner] = _kind(name, owner, args)
         return result
+
+
+def _gives_state_inputs(matrix: Tensor, parts: list[int]) -> bool:
+    """Whether it narrows the features to a time step, B and C, of which the last two keep their size."""
+    return len(parts) == 3 and parts[1] == parts[2] and sum(parts) == len(matrix) < matrix.shape[1]
 
 
 def _kind(operation: str, parameter: Tensor, args: Any) -> Kind:
