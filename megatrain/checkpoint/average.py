@@ -51,12 +51,6 @@ def average_checkpoints(
     for each, model in zip(ordered[:-1], models, strict=False):
         if unlike := _differences(model, each.path, models[-1], newest.path):
             raise UserError(f"{each.path} and {newest.path} are too unlike to be averaged:{unlike}")
-        if (
-            isinstance(each, Checkpoint)
-            and isinstance(newest, Checkpoint)
-            and _base_of(each) != _base_of(newest)
-        ):
-            raise UserError(f"{each.path} and {newest.path} aren't adapters of the same base model")
     saved, entries = (newest.state, newest.entries("")) if isinstance(newest, Checkpoint) else ({}, {})
     state = _place_in_the_run(saved) | {"averaged": [each.path for each in ordered], "shares": shares}
     entries = {key: value for key, value in entries.items() if not key.startswith("random/")}
@@ -74,10 +68,6 @@ def _place_in_the_run(saved: dict[str, Any]) -> dict[str, Any]:
 
 def _step_of(each: Checkpoint | ModelFolder) -> int:
     return each.state.get("progress", {}).get("step", 0) if isinstance(each, Checkpoint) else -1
-
-
-def _base_of(checkpoint: Checkpoint) -> str | None:
-    return (checkpoint.state.get("base") or {}).get("fingerprint")
 
 
 def _differences(one: ModelWeights, one_path: str, other: ModelWeights, other_path: str) -> str:

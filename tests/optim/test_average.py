@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from megatrain.cli.main import main
 from tests.architectures import load_plainly
@@ -17,6 +18,7 @@ from tests.runs import (
     settings_for,
     tensors,
     train,
+    train_stages,
 )
 
 STEPS, DECAY = 4, 1 - 1 / 2
@@ -100,6 +102,52 @@ def test_the_exported_average_has_the_loss_that_was_logged_for_it(runs, assets, 
     model = load_plainly(tmp_path / "moved")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_identical(dict(model.named_parameters()), tensors(runs / "moved", "average/"))
+
+
+def test_every_stage_logs_the_figures_that_its_exported_average_has(assets, tmp_path):
+    """RL samples from a copy of the weights, and DPO's reference is the same model without its adapters."""
+    (tmp_path / "score.py").write_text(
+        "def score(completions, **_):\n    return [len(str(c)) for c in completions]"
+    )
+    lora = {"lora.rank": 2}
+    stages = {
+        "dpo": lora,
+        "reward": lora,
+        "rl": {"rl.reward": f"{tmp_path}/score.py:score", "rl.group_size": 2, "rl.max_new_tokens": 4},
+    }
+
+    def run(stage, name, changes):
+        shared = {"train.max_steps": 2, "optim.lr": 0.03, "data.train_on_eval": True, "eval.max_batches": 1}
+        settings = settings_for(assets, stage, tmp_path / f"{stage}-{name}", shared | stages[stage] | changes)
+        return stage, settings | {"data.eval": settings["data.train"]}
+
+    run_on_ranks(1, train_stages, [run(stage, "run", {"optim.average": 2}) for stage in stages])
+    for stage, changes in stages.items():
+        words = [str(tmp_path / f"{stage}-{name}") for name in ("run", "out")]
+        main(["export", *words, "--averaged", *["--adapter"] * (changes is lora)])
+    adapter = load_file(tmp_path / "dpo-out/adapter_model.safetensors")
+    expected = tensors(tmp_path / "dpo-run", "average/")
+    assert_identical(
+        adapter, {f"base_model.model.{name.replace('.default', '')}": each for name, each in expected.items()}
+    )
+    compared = {"reward": "eval_margin", "rl": "eval_reward"}
+    still = {"optim.lr": 0}
+    again = [
+        run(stage, "again", still | {"model.path": str(tmp_path / f"{stage}-out")}) for stage in compared
+    ]
+    run_on_ranks(1, train_stages, again)
+    for stage, key in compared.items():
+        logged = column(tmp_path / f"{stage}-run", f"{key}_averaged")
+        assert logged == pytest.approx(column(tmp_path / f"{stage}-again", key), rel=1e-4), stage
+        assert logged != pytest.approx(column(tmp_path / f"{stage}-run", key), rel=1e-3), stage
+    assert column(tmp_path / "dpo-run", "eval_loss_averaged") != column(tmp_path / "dpo-run", "eval_loss")
+
+
+def test_a_full_run_and_a_lora_run_are_averaged_as_their_models(runs, tmp_path):
+    main(["average", str(runs / "whole"), str(runs / "lora"), str(tmp_path / "mean")])
+    ends = [dict(load_plainly(runs / name / "final").named_parameters()) for name in ("whole", "lora")]
+    expected = {name: (ends[0][name] + ends[1][name]).detach() / 2 for name in ends[0]}
+    torch.testing.assert_close(tensors(tmp_path / "mean"), expected)
 
 
 def test_an_average_is_neither_dropped_nor_made_up(runs, assets, tmp_path, capsys):
