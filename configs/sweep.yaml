@@ -9,7 +9,7 @@ shared:
   model.overrides: {num_hidden_layers: 2}
   data: {train: runs/demo-assets/text.jsonl, eval: runs/demo-assets/text_eval.jsonl, seq_len: 128}
   train.batch_size: 8
-  # With a warmup in steps, the longer run branches from the shorter one.
+  # Under wsd, the longer run branches from the shorter one.
   optim: {schedule: wsd, warmup: 5, decay: 20%}
   checkpoint.keep: 1
 

@@ -13,7 +13,7 @@ from megatrain.monitor.records import is_number
 from megatrain.monitor.report import short
 from megatrain.workflows.sweep import fits
 from megatrain.workflows.sweep.grid import Target, describe
-from megatrain.workflows.sweep.results import OVER, Result, common_metric, mix_of
+from megatrain.workflows.sweep.results import OVER, RISING, Result, common_metric, mix_of
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Findings:
             self._note_edges(self.best)
             means = [_mean(group) for group in _apart_from(finished, "seed")]
             self._fit_rates(means)
-            if self.metric != "eval_reward":
+            if self.metric not in RISING:
                 self._fit_law(means, targets)
                 self._fit_mixes(means)
 
@@ -63,7 +63,7 @@ class Findings:
         return result.metrics[str(self.metric)]
 
     def _cost(self, result: Result) -> float:
-        return -self._score(result) if self.metric == "eval_reward" else self._score(result)
+        return -self._score(result) if self.metric in RISING else self._score(result)
 
     def _note_edges(self, best: Result) -> None:
         for key, value in best.run.point.items():

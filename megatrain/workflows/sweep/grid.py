@@ -103,7 +103,8 @@ def read_sweep(path: Path, output_dir: str | None = None) -> Sweep:
     usual, runs = deciding(file.stage, {"data": {"train": "-"}}), dict[str, Run]()
     for choices in product(*axes.values()):
         written = merge(*choices)
-        point = without_secrets(flatten(written))
+        # As JSON, since the starts of a source's weights are both numbers and text.
+        point = json.loads(json.dumps(without_secrets(flatten(written)), default=str))
         with about(describe(point), "point"):
             launch = {key: written.pop(key, getattr(file, key)) for key in LaunchKeys.model_fields}
             settings = merge(shared, with_bases(written, path))

@@ -20,6 +20,14 @@ from megatrain.workflows.sweep.grid import Run
 OVER = ("finished", "diverged")
 _GAVE_UP = re.compile(r"\d+ steps in a row, up to \d+, made no update: the (loss|gradient) .*?(?=\. )")
 _RISE = 1.5
+RISING = ("eval_reward", "eval_accuracy")
+"""The metrics that runs are compared by in which higher is better."""
+# The settings that change what a stage's evaluation loss means, and a metric whose meaning they leave alone.
+_OBJECTIVES = {
+    "dpo": (("dpo.loss", "dpo.beta", "dpo.label_smoothing", "dpo.simpo_gamma"), "eval_accuracy"),
+    "distill": (("distill.teacher", "distill.divergence", "distill.temperature"), "eval_cross_entropy"),
+    "rl": (("rl.reward",), None),
+}
 _HOW_ROWS_ARE_CUT = ("data.seq_len", "data.shuffle", "data.isolate_documents")
 
 
@@ -87,13 +95,17 @@ def common_metric(finished: list[Result]) -> tuple[str | None, str | None]:
     data, tokenizers, amounts = (set(each) for each in zip(*map(_evaluation, finished), strict=True))
     if len(data) > 1:
         return None, "The runs aren't ranked, as their evaluation data differs."
-    if usual == "eval_reward" or len(tokenizers) == len(amounts) == 1:
+    keys, neutral = _OBJECTIVES.get(finished[0].run.stage.kind, ((), None))
+    configs = [flatten(each.run.config.model_dump(mode="json")) for each in finished]
+    if usual != "eval_reward" and len(tokenizers) + len(amounts) > 2:
+        cause = "their tokenizers differ" if len(tokenizers) > 1 else "they score unequal parts of the data"
+        neutral = "eval_bits_per_byte"
+    elif changed := [key for key in keys if any(each[key] != configs[0][key] for each in configs)]:
+        cause = f"{changed[0]} changes what their {usual} means"
+    else:
         return usual, None
-    cause = (
-        "their tokenizers differ" if len(tokenizers) > 1 else "eval.max_batches gives them unequal samples"
-    )
-    if all_have("eval_bits_per_byte"):
-        return "eval_bits_per_byte", f"The runs are compared in bits per byte, as {cause}."
+    if neutral and all_have(neutral):
+        return neutral, f"The runs are compared by {neutral}, as {cause}."
     return None, f"The runs aren't ranked, as {cause}."
 
 
@@ -109,6 +121,9 @@ def _evaluation(result: Result) -> tuple[str, str, int]:
     for path in (folder.final / name for name in ("tokenizer.json", "tokenizer.model")):
         tokenizer.update(path.read_bytes() if path.is_file() else b"")
     config = flatten(folder.config())
-    rows = (config.get("eval.max_batches") or 0) * config.get("train.batch_size", 0)
-    amount = rows * config.get("data.seq_len", 0) if result.run.stage.kind == "pretrain" else rows
+    amount = (config.get("eval.max_batches") or 0) * config.get("train.batch_size", 0)
+    if result.run.stage.kind == "pretrain":
+        amount *= config.get("data.seq_len", 0)
+    elif result.run.stage.kind != "distill":  # There data.seq_len and the chat's settings choose the targets.
+        amount = result.metrics.get("eval_tokens", amount)
     return json.dumps(data, sort_keys=True), tokenizer.hexdigest(), amount

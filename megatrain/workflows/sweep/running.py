@@ -26,7 +26,7 @@ from megatrain.workflows.sweep.findings import Findings
 from megatrain.workflows.sweep.grid import Run, Sweep
 from megatrain.workflows.sweep.report import summary, write_curves, write_files
 from megatrain.workflows.sweep.results import OVER, Result, result_of
-from megatrain.workflows.sweep.trunks import Trunks
+from megatrain.workflows.sweep.trunks import Trunks, with_shared_warmups
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run_sweep(sweep: Sweep, launcher: Launcher, only_check: bool = False) -> Non
         cleanup.enter_context(messages_on_terminal(speaks=True))
         if sweep.file.demo_assets:
             make_assets(Path(DEMO_ASSETS))
-        outdated = {}
+        sweep, outdated = replace(sweep, runs=with_shared_warmups(sweep.runs)), {}
         for run in sweep.runs:
             with about(run.name, "run"):
                 outdated[run.name] = ledger.decide(run.stage, run.alone).reason

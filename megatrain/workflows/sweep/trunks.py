@@ -4,21 +4,67 @@ Each keeps a checkpoint from just before its cooldown, and the next longer one b
 """
 
 import json
+import logging
 import math
 import re
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.series import Series
+from megatrain.config.durations import Span, parse_span
+from megatrain.config.loading import flatten, merge
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder
 from megatrain.monitor.progress import RunLength
+from megatrain.workflows import ledger
 from megatrain.workflows.sweep.grid import Run
+from megatrain.workflows.sweep.results import result_of
+
+logger = logging.getLogger(__name__)
 
 _RECORDING = ("eval", "log", "checkpoint")
 _PROGRESS = {"steps": "step", "tokens": "tokens"}
+
+
+def with_shared_warmups(runs: list[Run]) -> list[Run]:
+    """A percentage would give each length its own warmup, so a run takes that of the next shorter one.
+
+    Other rates and seeds count too, so that they stay comparable. A run that has begun keeps its warmup.
+    """
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        if run.config.optim.warmup.unit == "percent":
+            others = _without_length(run) | {"seed": None}
+            others["optim"] |= {"lr": None}
+            groups[json.dumps([others, _length(run)[0]], sort_keys=True)].append(run)
+    changed = {}
+    for group in groups.values():
+        begun, shared = {run.name: _begun_with(run) for run in group}, None
+        for run in sorted(group, key=lambda run: (_length(run), begun[run.name] is None)):
+            own = begun[run.name] or (shared if stable_phase(run) else None) or _warmup(run)[1]
+            if not math.isclose(own, _warmup(run)[1]):
+                changed[run.name] = _with_warmup(run, Span(100 * own / _length(run)[1], "percent"))
+            shared = own if stable_phase(run) else shared
+    if changed:
+        logger.info("%d runs take a shorter one's optim.warmup, to share its stable phase.", len(changed))
+    return [changed.get(run.name, run) for run in runs]
+
+
+def _begun_with(run: Run) -> float | None:
+    """The warmup in the run's folder, in the unit of its length."""
+    if not (record := ledger.record_of(run.stage)):
+        return None
+    written = parse_span(flatten(record["settings"]).get("optim.warmup", run.config.optim.warmup))
+    return written.amount * _length(run)[1] / 100
+
+
+def _with_warmup(run: Run, warmup: Span) -> Run:
+    stage = replace(run.stage, settings=merge(run.stage.settings, {"optim": {"warmup": str(warmup)}}))
+    optim = run.config.optim.model_copy(update={"warmup": warmup})
+    return replace(run, stage=stage, config=run.config.model_copy(update={"optim": optim}))
 
 
 class Trunks:
@@ -27,6 +73,7 @@ class Trunks:
         for run in runs:
             if stable_phase(run):
                 others = _without_length(run), _length(run)[0], run.stage.ranks
+                others[0]["optim"]["warmup"] = "{} {:.9g}".format(*_warmup(run))
                 groups[json.dumps(others, sort_keys=True)].append(run)
         chains = [sorted(group, key=_length) for group in groups.values() if len(group) > 1]
         self.shorter = {run.name: chain[:place] for chain in chains for place, run in enumerate(chain)}
@@ -38,7 +85,9 @@ class Trunks:
             return []
         flags = [f"--checkpoint.permanent_every={stable_phase(run)} {_length(run)[0]}"]
         if not any(_series(run).completed_steps()):
-            starts = (_trunk_end(each, _length(run)[1]) for each in reversed(self.shorter[run.name]))
+            # A branch from a diverged run would start at its loss, and so not be seen to have diverged.
+            sound = (each for each in self.shorter[run.name][::-1] if result_of(each).status != "diverged")
+            starts = (_trunk_end(each, _length(run)[1]) for each in sound)
             flags += [f"--resume={start}"] if (start := next(filter(None, starts), None)) else []
         return flags
 
@@ -51,7 +100,7 @@ def stable_phase(run: Run) -> int:
         return 0
     # RL's rewards and rollouts can read the length, and so does any other duration that is a share of it.
     settings = {key: value for key, value in _without_length(run).items() if key not in _RECORDING}
-    del settings["optim"]["decay"]
+    del settings["optim"]["decay"], settings["optim"]["warmup"]
     if run.stage.kind == "rl" or re.search(r'"(?!0%)[\d.e+-]+%"', json.dumps(settings)):
         return 0
     if config.resume != "auto" or config.new_data or config.checkpoint.permanent_every:
@@ -63,6 +112,11 @@ def stable_phase(run: Run) -> int:
 
 def _length(run: Run) -> tuple[str, float]:
     return next(iter(RunLength(run.config.train).limits.items()))
+
+
+def _warmup(run: Run) -> tuple[str, float]:
+    warmup, (unit, length) = run.config.optim.warmup, _length(run)
+    return (unit, warmup.amount * length / 100) if warmup.unit == "percent" else (warmup.unit, warmup.amount)
 
 
 def _without_length(run: Run) -> dict[str, Any]:

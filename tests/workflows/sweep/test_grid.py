@@ -2,10 +2,11 @@ import pytest
 
 from megatrain.errors import UserError
 from megatrain.workflows.launching import Launcher
+from megatrain.workflows.running import prepare_folder
 from megatrain.workflows.sweep.grid import read_sweep
 from megatrain.workflows.sweep.results import mix_of
 from megatrain.workflows.sweep.running import run_sweep
-from megatrain.workflows.sweep.trunks import Trunks
+from megatrain.workflows.sweep.trunks import Trunks, with_shared_warmups
 from tests.test_manual import ROOT
 from tests.workflows.sweep.sweeps import write_sweep
 
@@ -88,7 +89,8 @@ def test_more_random_mixes_begin_with_the_same_ones(assets, tmp_path):
     [
         ({}, True),
         ({"optim.decay": 5, "optim.warmup": "100 tokens", "eval.every": "10%"}, True),
-        ({"optim.warmup": "1%"}, False),
+        ({"optim.warmup": "1%"}, True),
+        ({"optim.average": "5%"}, False),
         ({"optim.schedule": "cosine"}, False),
         ({"optim.decay": "100 tokens"}, False),
         ({"train.epochs": 1}, False),
@@ -97,9 +99,25 @@ def test_more_random_mixes_begin_with_the_same_ones(assets, tmp_path):
 )
 def test_only_runs_whose_stable_phase_is_the_same_share_it(assets, tmp_path, shared, shares):
     grid = RATES | {"train.max_steps": [40, 20]}
-    runs = read_sweep(write_sweep(assets, tmp_path, grid, {"optim.schedule": "wsd"} | shared)).runs
+    path = write_sweep(assets, tmp_path, grid, {"optim.schedule": "wsd"} | shared)
+    runs = with_shared_warmups(read_sweep(path).runs)
     expected = {runs[0].name: [runs[1]], runs[2].name: [runs[3]]} if shares else {}
     assert {name: others for name, others in Trunks(runs).shorter.items() if others} == expected
+
+
+def test_a_percentage_warmup_is_the_next_shorter_runs_and_stays_once_a_run_has_begun(assets, tmp_path):
+    def warmups(lengths, rates=(0.1,), schedule="wsd"):
+        grid, shared = {"optim.lr": [*rates], "train.max_steps": lengths}, {"optim.warmup": "10%"}
+        sweep = read_sweep(write_sweep(assets, tmp_path, grid, shared | {"optim.schedule": schedule}))
+        for run in (runs := with_shared_warmups(sweep.runs)):
+            prepare_folder(run.stage, run.alone)
+        return [round(run.config.optim.warmup.amount * run.config.train.max_steps / 100, 9) for run in runs]
+
+    assert warmups([100]) == [10]
+    assert warmups([300, 100]) == [10, 10]
+    assert warmups([300]) == [10]
+    assert warmups([20, 50, 100, 400], rates=(0.1, 0.2)) == [2, 2, 10, 10] * 2
+    assert warmups([300, 100], schedule="cosine") == [30, 10]
 
 
 def test_the_shipped_sweep_shares_its_trunks():

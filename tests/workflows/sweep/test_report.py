@@ -62,6 +62,35 @@ def test_runs_are_compared_only_by_what_means_the_same_in_all(assets, tmp_path, 
     assert (found["compared_by"], found["best"]) == (metric, None if best is None else found["runs"][best])
 
 
+@pytest.mark.parametrize(
+    ("stage", "grid", "tokens", "metric"),
+    [
+        ("dpo", {"dpo.beta": [0.1, 0.5]}, [9, 9], "eval_accuracy"),
+        ("dpo", {"dpo.sft_weight": [0.1, 0.5]}, [9, 9], "eval_loss"),
+        ("dpo", {"data.seq_len": [16, 96]}, [5, 9], None),
+        ("distill", {"distill.temperature": [1, 2]}, [9, 9], None),
+    ],
+)
+def test_losses_of_another_objective_or_of_other_targets_are_not_compared(
+    assets, tmp_path, stage, grid, tokens, metric
+):
+    figures = (
+        {"eval_loss": 1 + place, "eval_accuracy": place, "eval_tokens": each}
+        for place, each in enumerate(tokens)
+    )
+    found = make_up(write_sweep(assets, tmp_path, grid, stage=stage), lambda _: next(figures))
+    best = {"eval_loss": found["runs"][0], "eval_accuracy": found["runs"][1]}.get(metric)
+    assert (found["compared_by"], found["best"]) == (metric, best)
+
+
+def test_schedules_of_the_mix_are_an_axis(assets, tmp_path):
+    text = {"path": str(assets / "text.jsonl")}
+    mixes = [[text | {"name": "a"}, text | {"name": "b", "weight": {0: 1, at: 2}}] for at in ("50%", "80%")]
+    path = write_sweep(assets, tmp_path, {"data.train": mixes})
+    best = make_up(path, lambda config: {"eval_loss": 1 + ("50%" in config.data.durations)})["best"]
+    assert best["settings"]["data.train"][1]["weight"] == {"0": 1, "80%": 2}
+
+
 def test_users_text_stays_text(assets, tmp_path):
     path = write_sweep(assets, tmp_path, {"log.run_name": [MARKUP, "</script><img>"]})
     make_up(path, lambda config: {"eval_loss": 1, MARKUP: 5})

@@ -61,7 +61,7 @@ def test_a_sweep_resumes_keeps_a_diverged_run_and_runs_only_what_is_new(assets, 
 @pytest.mark.parametrize(
     ("stage", "key", "lengths", "shared"),
     [
-        ("pretrain", "train.max_steps", [2, 4, 6], {}),
+        ("pretrain", "train.max_steps", [4, 6, 7], {"optim.warmup": "37.5%"}),
         pytest.param(
             "pretrain",
             "train.max_tokens",
@@ -88,6 +88,36 @@ def test_runs_that_share_a_trunk_have_the_weights_of_unshared_ones(
     folders = [Path(each["folder"]) for each in found["runs"]]
     assert len(launched) == 1 and [column(folder, "step")[0] > 1 for folder in folders] == [True, True, False]
     assert_as_if_alone(stage, folders[:1])  # It branched from a branch.
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("stage", "axis", "metric"),
+    [
+        ("dpo", {"dpo.beta": [0.1, 0.5]}, "eval_accuracy"),
+        ("reward", {"optim.lr": [0.001, 0.01]}, "eval_loss"),
+        ("distill", {"distill.temperature": [1, 2]}, "eval_cross_entropy"),
+        ("rl", {"optim.lr": [0.001, 0.01]}, "eval_reward"),
+    ],
+)
+def test_every_stage_is_swept_and_its_branches_end_as_unshared_runs(assets, tmp_path, stage, axis, metric):
+    data = "pairs" if stage in ("dpo", "reward") else "chats"
+    (tmp_path / "eval.jsonl").write_text("".join((assets / f"{data}.jsonl").read_text().splitlines(True)[:5]))
+    (tmp_path / "score.py").write_text(
+        "def score(completions, **_):\n    return [len(str(c)) for c in completions]"
+    )
+    shared = {"data.eval": str(tmp_path / "eval.jsonl"), "optim.schedule": "wsd", "optim.decay": "50%"}
+    shared |= {"optim.warmup": "10%"} | {
+        "distill": {"distill.teacher": str(assets / "qwen3"), "distill.sft_weight": 0.1},
+        "rl": {"rl.reward": f"{tmp_path}/score.py:score", "rl.group_size": 2, "rl.max_new_tokens": 3},
+    }.get(stage, {})
+    _, found = run(assets, tmp_path, axis | {"train.max_steps": [2, 3]}, shared, stage=stage)
+    assert found["compared_by"] == metric and {each["status"] for each in found["runs"]} == {"finished"}
+    scores = [each["metrics"][metric] for each in found["runs"]]
+    assert found["best"]["metrics"][metric] == (max if stage in ("dpo", "rl") else min)(scores)
+    longer = Path(found["runs"][-1]["folder"])
+    assert column(longer, "step")[0] == (1 if stage == "rl" else 2)
+    assert_as_if_alone(stage, [longer])
 
 
 class Counting(Launcher):
