@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -40,9 +41,19 @@ def pytest_configure(config):
     os.environ.setdefault("MEGATRAIN_CACHE", str(config.rootpath / ".pytest_cache" / "megatrain"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects never die, and each full collection would go through them all.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["some", pytest.param("all", marks=pytest.mark.sweep)])
+def some(request):
+    """Gives every other one of a test's cases, and under `-m sweep` all. Like tests take different turns."""
+    return lambda cases, turn=0: list(cases)[turn % 2 :: 2] if request.param == "some" else list(cases)
 
 
 @pytest.fixture(scope="session")

@@ -266,7 +266,7 @@ def _checkpoints_root(folder: Folder, names: list[str]) -> Folder | None:
     if any(STEP_NAME.fullmatch(name) for name in names):
         return folder
     if "config.yaml" in names:
-        config = yaml.safe_load(folder.read("config.yaml") or b"")
+        config = yaml.load(folder.read("config.yaml") or b"", yaml.CSafeLoader)
         section = config.get("checkpoint") if isinstance(config, dict) else None
         if isinstance(section, dict) and section.get("dir"):
             stated = Folder.at(section["dir"])

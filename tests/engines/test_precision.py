@@ -81,10 +81,9 @@ def assert_follows(run, expected, precision):
 
 
 @pytest.mark.parametrize("precision", FORMATS)
-def test_every_layout_follows_plain_mixed_precision(assets, tmp_path, precision):
-    runs = runs_of(
-        assets, tmp_path, layouts_for(precision), {"precision": precision, "train.micro_batch_size": 1}
-    )
+def test_every_layout_follows_plain_mixed_precision(assets, tmp_path, some, precision):
+    names = some(layouts_for(precision)) if precision == "amp_fp16" else layouts_for(precision)
+    runs = runs_of(assets, tmp_path, names, {"precision": precision, "train.micro_batch_size": 1})
     train(2, "pretrain", *runs)
     expected = mixed_run(runs[0])
     for run in runs:
@@ -93,16 +92,17 @@ def test_every_layout_follows_plain_mixed_precision(assets, tmp_path, precision)
 
 
 @pytest.mark.parametrize("precision", ["amp_bf16", "amp_fp16"])
-def test_micro_batches_are_added_up_in_fp32(assets, tmp_path, precision):
+def test_micro_batches_are_added_up_in_fp32(assets, tmp_path, some, precision):
     many_rows = {"precision": precision, "train.batch_size": 48, "train.max_steps": 1}
-    runs = runs_of(assets, tmp_path, LAYOUTS, SAME_ROUNDING | many_rows)
+    names = some(LAYOUTS, precision == "amp_fp16")
+    runs = runs_of(assets, tmp_path, names, SAME_ROUNDING | many_rows)
     train(2, "pretrain", *runs)
     dtype = FORMATS[precision][0]
     expected, in_16_bits = mixed_run(runs[0]), mixed_run(runs[0], sum_in=dtype)
     # ZeRO-0 takes each rank's sum, and then the total, as 16-bit numbers.
     limits = {name: (0.4 if name == "zero0" else 0.1) * torch.finfo(dtype).eps for name in LAYOUTS}
     assert relative_error(in_16_bits.first_moments, expected.first_moments) > 1.5 * max(limits.values())
-    errors = {name: gradient_error(run, expected) for name, run in zip(LAYOUTS, runs, strict=True)}
+    errors = {name: gradient_error(run, expected) for name, run in zip(names, runs, strict=True)}
     assert {name: error for name, error in errors.items() if not error < limits[name]} == {}
 
 

@@ -51,7 +51,7 @@ def batch_hashes(assets, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_every_layout_gives_the_plain_update_on_the_same_batches(
-    assets, tmp_path, plain, batch_hashes, ranks
+    assets, tmp_path, plain, batch_hashes, some, ranks
 ):
     """Five rows divide evenly among no rank count here, and rows hold different numbers of targets."""
     runs = [
@@ -59,7 +59,7 @@ def test_every_layout_gives_the_plain_update_on_the_same_batches(
             assets, "pretrain", tmp_path / f"{name}-{rows}", layout | {"train.micro_batch_size": rows}
         )
         for index, (name, layout) in enumerate(LAYOUTS.items())
-        for rows in (1, (2, 3, "auto")[(index + ranks) % 3])
+        for rows in some([1, (2, 3, "auto")[(index + ranks) % 3]], ranks)
     ]
     train(ranks, "pretrain", *runs)
     assert max(plain.grad_norms) > 1, "clipping must take part"

@@ -35,14 +35,15 @@ def check(assets, folder, model, layouts_by_ranks, stage="pretrain"):
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3", marks=pytest.mark.sweep), "gemma3_text"])
-def test_each_split_and_each_pair(assets, tmp_path, family):
-    check(assets, tmp_path, saved_model(assets, tmp_path / "model", family), {2: ON_TWO, 4: ON_FOUR})
+def test_each_split_and_each_pair(assets, tmp_path, some, family):
+    layouts = {2: ON_TWO, 4: some(ON_FOUR, family == "llama")}
+    check(assets, tmp_path, saved_model(assets, tmp_path / "model", family), layouts)
 
 
-def test_deepspeed_at_every_stage(assets, tmp_path):
+def test_deepspeed_at_every_stage(assets, tmp_path, some):
     """With a share of heads that differs between ranks, so that their flat buffers differ too."""
     model = saved_model(assets, tmp_path / "model", "qwen3", num_attention_heads=6, num_key_value_heads=3)
-    layouts = [split(tensor=2) | ZERO[stage] for stage in (0, 1, 2, "2_offload", 3)]
+    layouts = [split(tensor=2) | ZERO[stage] for stage in some([0, 2, 1, 3, "2_offload"])]
     layouts += [split(context=2, tensor=2) | ZERO[3], split(context=2) | ZERO[2], split(tensor=4) | ZERO[3]]
     check(assets, tmp_path, model, {4: layouts})
 

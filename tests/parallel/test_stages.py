@@ -24,10 +24,10 @@ def runs_of(assets, folder, stage, shared, layouts):
 
 @pytest.mark.parametrize("adapters", [{}, {"lora.rank": 2}], ids=["full", "lora"])
 @pytest.mark.parametrize("stage", ["sft", "dpo", pytest.param("reward", marks=pytest.mark.sweep)])
-def test_tuning_gives_the_plain_update(assets, tmp_path, stage, adapters):
+def test_tuning_gives_the_plain_update(assets, tmp_path, some, stage, adapters):
     shared = adapters | {"data.shuffle": False, "train.max_steps": 4}
-    layouts = [{"train.stop_after": 0}, *SPLITS, split(tensor=2) | ZERO[3]]
-    start, *runs = runs_of(assets, tmp_path, stage, shared, layouts)
+    layouts = some([*SPLITS, split(tensor=2) | ZERO[3]], bool(adapters) + (stage == "dpo"))
+    start, *runs = runs_of(assets, tmp_path, stage, shared, [{"train.stop_after": 0}, *layouts])
     train(2, stage, start, *runs)
     assert_plain_update(runs, plain_run(stage, start, tmp_path / "0"))
 

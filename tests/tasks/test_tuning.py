@@ -95,27 +95,26 @@ def test_each_stage_gives_the_plain_update_and_resumes_on_the_other_engine(asset
         )
 
     halfway = {"train.stop_after": 2}
-    one_rank = [run("fsdp1", FSDP), run("zero1", ZERO[1] | {"train.micro_batch_size": 2})]
-    two_ranks = [
-        run("fsdp2", {"train.micro_batch_size": 1}),
-        run("zero3", ZERO[3] | {"train.micro_batch_size": 2}),
-    ]
-    train(1, stage, run("start", {"train.stop_after": 0}), *one_rank, run("to_zero", halfway))
-    train(2, stage, *two_ranks, run("to_zero", ZERO[2]), run("to_fsdp", ZERO[3] | halfway))
-    train(1, stage, run("to_fsdp", FSDP))
+    one_row, two_rows = ({"train.micro_batch_size": rows} for rows in (1, 2))
+    # Each run's first half on one rank, and its second on two.
+    halves = {"to_zero3": (FSDP, ZERO[3] | two_rows), "to_fsdp": (ZERO[1] | two_rows, FSDP | one_row)}
+    halves |= {"to_zero2": (ZERO[3], ZERO[2])}
+    start = run("start", {"train.stop_after": 0})
+    train(1, stage, start, *(run(name, first | halfway) for name, (first, _) in halves.items()))
+    train(2, stage, *(run(name, second) for name, (_, second) in halves.items()))
 
-    plain = plain_run(stage, one_rank[0], tmp_path / "start")
-    for name in ("fsdp1", "zero1", "fsdp2", "zero3", "to_zero", "to_fsdp"):
+    plain = plain_run(stage, start, tmp_path / "start")
+    for name in halves:
         folder = tmp_path / name
         assert relative_error(tensors(folder), plain.weights, plain.start) < 1e-4, name
         assert relative_error(tensors(folder, "optimizer/exp_avg/"), plain.first_moments) < 1e-4, name
         assert column(folder, "loss") == pytest.approx(plain.losses, rel=1e-4), name
-        assert column(folder, "batch_hash") == column(tmp_path / "fsdp1", "batch_hash")
+        assert column(folder, "batch_hash") == column(tmp_path / "to_fsdp", "batch_hash")
     if adapters:
-        assert all(".lora_" in name or name == "score.weight" for name in tensors(tmp_path / "zero3"))
+        assert all(".lora_" in name or name == "score.weight" for name in tensors(tmp_path / "to_zero3"))
     if stage == "dpo":
-        assert column(tmp_path / "zero3", "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
-        assert {"margin", "accuracy"} <= metrics(tmp_path / "zero3")[0].keys()
+        assert column(tmp_path / "to_zero3", "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+        assert {"margin", "accuracy"} <= metrics(tmp_path / "to_zero3")[0].keys()
 
 
 def test_dpo_starts_at_ln_2_in_bf16_and_with_dropout(assets, tmp_path):

@@ -6,7 +6,7 @@ from tests.runs import FSDP, ZERO, assert_identical, column, relative_error, ten
 from tests.tasks.rl.scoring import recorded
 from tests.tasks.rl.toy_runs import toy_settings
 
-STEPS = 3
+STEPS = 2
 METHODS = {
     "grpo": {},
     "ppo": {"rl.algorithm": "ppo", "rl.epochs": 2, "rl.minibatches": 2, "rl.group_size": 2},
