@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,11 +12,11 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
-    PrivateAttr,
     TypeAdapter,
     model_validator,
 )
 
+from megatrain.config.durations import parse_duration, parse_span
 from megatrain.config.section import Section
 
 Format = Literal["json", "parquet", "arrow", "csv", "tsv", "text", "tokens"]
@@ -40,6 +41,17 @@ def _lone_placeholder(value: Any) -> Any:
     return f"{{{next(iter(value))}}}" if is_one else value
 
 
+def _parse_starts(weight: Any) -> Any:
+    """A start is a step, or a duration whose step is known once the run has reached it."""
+    if not isinstance(weight, dict):
+        return weight
+    spans = {parse_duration(start): value for start, value in weight.items()}
+    return {str(s) if s.amount and s.unit != "steps" else int(s.amount): value for s, value in spans.items()}
+
+
+Weight = Annotated[
+    NonNegativeFloat | dict[int | str, NonNegativeFloat] | None, BeforeValidator(_parse_starts)
+]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_with_line_breaks)]
 Template = Annotated[Text | dict[str, Text] | None, BeforeValidator(_lone_placeholder)]
 
@@ -51,7 +63,7 @@ class SourceConfig(Section):
     """A file, glob, folder, URL or `hf://` dataset."""
     name: str | None = None
     """The source's name in logs; the end of its path by default."""
-    weight: NonNegativeFloat | dict[NonNegativeInt, NonNegativeFloat] | None = None
+    weight: Weight = None
     """Its relative share of tokens (of rows, outside pretraining), or `{start: weight}`, as `{80%: 2}`."""
     repeat: PositiveInt = 1
     """Passes over this source in one epoch."""
@@ -83,8 +95,32 @@ class SourceConfig(Section):
     def weight_at(self, step: int) -> float:
         if not isinstance(self.weight, dict):
             return 1.0 if self.weight is None else self.weight
-        starts = [start for start in self.weight if start <= step]
+        starts = [start for start in self.steps if start <= step]
         return self.weight[max(starts)] if starts else 0.0
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps at which its weight is known to change."""
+        starts = self.weight if isinstance(self.weight, dict) else {}
+        return [each for each in starts if isinstance(each, int)]
+
+    @property
+    def durations(self) -> list[str]:
+        """The other starts of its weights, the shortest first."""
+        starts = self.weight if isinstance(self.weight, dict) else {}
+        return sorted((each for each in starts if isinstance(each, str)), key=_amount)
+
+    def by_step(self, reached: Mapping[str, int]) -> Self:
+        """The source with the step of each duration that has been reached, and without the other ones."""
+        if not isinstance(self.weight, dict):
+            return self
+        weight = {step: self.weight[step] for step in self.steps}
+        weight |= {reached[each]: self.weight[each] for each in self.durations if each in reached}
+        return self.model_copy(update={"weight": weight})
+
+
+def _amount(duration: str) -> float:
+    return parse_span(duration).amount
 
 
 def _parse_sources(value: Any) -> Any:
@@ -157,21 +193,30 @@ class DataConfig(Section):
     """Run the transform in `workers` processes, which helps when it is slow Python."""
     queue_size: PositiveInt = 4
     """Batches that each rank prepares ahead."""
-    _written_weights: dict[int, dict[Any, Any]] = PrivateAttr(default_factory=dict)
-    """By the source's index, the weights that were given with durations and have been turned into steps."""
 
     @property
     def eval_by_name(self) -> dict[str, Sources]:
         """A lone set without a name is called ""."""
         return self.eval if isinstance(self.eval, dict) else {} if self.eval is None else {"": self.eval}
 
+    @property
+    def durations(self) -> list[str]:
+        """The starts of the sources' weights that aren't steps, the shortest first."""
+        starts = dict.fromkeys(each for source in listed(self.train) for each in source.durations)
+        return sorted(starts, key=_amount)
+
+    def by_step(self, reached: Mapping[str, int]) -> Self:
+        """The data with the step of each of its `durations` that has been reached."""
+        sources = [source.by_step(reached) for source in listed(self.train)]
+        return self.model_copy(update={"train": sources}) if self.durations else self
+
     @model_validator(mode="after")
     def _some_source_always_has_weight(self) -> Self:
-        sources = listed(self.train)
-        changes = {step for source in sources if isinstance(source.weight, dict) for step in source.weight}
-        for step in sorted({1} | changes - {0}):
+        late = {10**15 + place: start for place, start in enumerate(self.durations)}
+        sources = listed(self.by_step({start: step for step, start in late.items()}).train)
+        for step in sorted({1} | {step for source in sources for step in source.steps} - {0}):
             if sources and not any(source.weight_at(step) for source in sources):
-                raise ValueError(f"every source of train has weight 0 at step {step}")
+                raise ValueError(f"every source of train has weight 0 at {late.get(step, f'step {step}')}")
         return self
 
 

@@ -52,7 +52,7 @@ def parse_span(value: object) -> Span:
     return Span(amount, unit)
 
 
-def _parse_duration(value: object) -> Span:
+def parse_duration(value: object) -> Span:
     span = parse_span(value)
     if span.unit == "seconds":
         raise ValueError(
@@ -62,7 +62,7 @@ def _parse_duration(value: object) -> Span:
 
 
 def _parse_positive_duration(value: object) -> Span:
-    span = _parse_duration(value)
+    span = parse_duration(value)
     if span.amount == 0:
         raise ValueError("this duration must be above zero; use null for none")
     return span
@@ -90,7 +90,7 @@ def _parse_count(value: object) -> object:
 
 
 _as_text = PlainSerializer(lambda span: int(span.amount) if span.unit == "steps" else str(span))
-Duration = Annotated[Span, PlainValidator(_parse_duration), _as_text]
+Duration = Annotated[Span, PlainValidator(parse_duration), _as_text]
 PositiveDuration = Annotated[Span, PlainValidator(_parse_positive_duration), _as_text]
 Interval = Annotated[Span, PlainValidator(_parse_interval), _as_text]
 ClockTime = Annotated[Span, PlainValidator(_parse_clock_time), _as_text]

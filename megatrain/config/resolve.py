@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from megatrain.config.ds_config import load_ds_config, reconcile
 from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_settings
-from megatrain.config.mix_schedule import with_weights_by_step
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import Config
 from megatrain.config.stages import CUSTOM, Stage, stage_named
@@ -39,8 +37,7 @@ def resolve_config(
 ) -> Config:
     stage, given = stage_named(stage) if isinstance(stage, str) else stage, flatten(explicit)
     defaults = _defaults(stage, given) | (_demo_defaults(stage, given) if is_demo else {})
-    resolve = partial(_layered, defaults, ranks=ranks)
-    config = with_weights_by_step(explicit, resolve, packs=stage.name == "pretrain")
+    config = _layered(defaults, explicit, ranks)
     _check(stage, config)
     return config
 
@@ -94,6 +91,10 @@ def _check(stage: Stage, config: Config) -> None:
         raise UserError(f"the distill keys would do nothing in {stage.name}; run `megatrain distill`")
     if stage.name == "rl" and (size := config.rl.group_size) > config.rl.max_sequences:
         raise UserError(f"rl: a group is decoded at once; set rl.max_sequences to {size} or more")
+    if config.rl.max_lag and config.data.durations:
+        raise UserError(
+            "rl.max_lag samples batches ahead of their step, so start a source's weights at steps"
+        )
     check_splits(config)
     if config.model.quantize and not config.lora.rank:
         raise UserError("model.quantize keeps the weights frozen, so it needs adapters; set lora.rank")

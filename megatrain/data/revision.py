@@ -36,6 +36,7 @@ class Past:
     step: int
     consumed: int
     seed: int
+    weight_starts: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -360,23 +361,27 @@ class _Reviser:
             return True
         return next(part.read(Extent(start, None, part.size), start, 0).items, None) is not None
 
+    def _mixing(self, settings: Mapping[str, Any]) -> SourceConfig:
+        mixing = {key: settings[key] for key in _MIXING if key in settings}
+        return SourceConfig(path="-", **mixing).by_step(self._past.weight_starts)
+
     def _had_weight(self, settings: Mapping[str, Any]) -> bool:
-        config = _mixing(settings)
+        config = self._mixing(settings)
         return any(config.weight_at(step) for step in self._steps([config]))
 
     def _steps(self, configs: list[SourceConfig]) -> set[int]:
         """One step of each stretch of the past in which the weights stood still."""
-        changes = {step for each in configs if isinstance(each.weight, dict) for step in each.weight}
+        changes = {step for each in configs for step in each.steps}
         return {1} | {step for step in changes if 1 < step <= self._past.step}
 
     def _compare_mixing(self, kept: list[FileSet]) -> None:
         pairs = {
-            new.source: (_mixing(old.settings), _mixing(new.settings))
+            new.source: (self._mixing(old.settings), self._mixing(new.settings))
             for old, new in zip(self._old.file_sets, kept, strict=True)
             if new.source is not None and old.source is not None
         }
-        before = [_mixing(each.settings) for each in self._old.file_sets if each.source is not None]
-        now = [source.config for source in self._now.sources]
+        before = [self._mixing(each.settings) for each in self._old.file_sets if each.source is not None]
+        now = [source.config.by_step(self._past.weight_starts) for source in self._now.sources]
         steps = self._steps(before + now)
 
         def shares(side: int) -> list[list[float]]:
@@ -442,7 +447,3 @@ def as_it_was(catalog: Catalog, now: Cataloguer) -> Catalog:
         return replace(file_set, entries=[found(entry, index) for entry in file_set.entries])
 
     return replace(catalog, file_sets=list(map(fitted, catalog.file_sets)), paths=paths_of(now.data))
-
-
-def _mixing(settings: Mapping[str, Any]) -> SourceConfig:
-    return SourceConfig(path="-", **{key: settings[key] for key in _MIXING if key in settings})

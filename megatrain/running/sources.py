@@ -109,7 +109,8 @@ class Survey:
         position, progress = checkpoint.data_position(), checkpoint.state["progress"]
         if not position or "lane 0" not in position:  # A loader of the task's own.
             return None
-        past = Past(position, progress["step"], progress["consumed"], self._config.seed)
+        starts = checkpoint.state["data"].get("weight_starts", {})
+        past = Past(position, progress["step"], progress["consumed"], self._config.seed, starts)
         return revise(catalog, past, now, seq_lens)
 
     def _afresh(self) -> DataStart:

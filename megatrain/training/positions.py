@@ -29,7 +29,10 @@ class PositionLog:
     def record(self, data: StepData) -> None:
         """Collective. Call it while the state still has the position before the step."""
         step, ranks = data.agreed.step, self._mesh.data
-        if (step < self._due and data.batches == 1) or not self._mesh.replica.is_first:
+        starts = self._state.weight_starts
+        if (
+            step < self._due and data.batches == 1 and step not in starts.values()
+        ) or not self._mesh.replica.is_first:
             return
         self._due = step + steps_between_positions(self._config.train.batch_size)
         before = self._state.position or {}
@@ -46,6 +49,7 @@ class PositionLog:
             "step": step,
             "launch": self._first_step,
             "batches": data.batches,
+            "weight_starts": starts,
             "batch_hash": data.totals.batch_hash,
             "position": base64.b64encode(zlib.compress("\n".join(parts).encode())).decode(),
         }

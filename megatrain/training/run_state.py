@@ -58,6 +58,8 @@ class RunState:
         self.position: Position | None = None
         """The place after the last batch: all of it just after a resume, and then this rank's part."""
         self._restored: Position | None = None
+        self.weight_starts: dict[str, int] = {}
+        """The first step after each duration in the sources' weights that the run has reached."""
         self.counts: Counter[str] = Counter()
         """This rank's part of the data's events so far."""
 
@@ -87,6 +89,7 @@ class RunState:
             "guard": self.guard.state(),
             "data": {
                 "position": position,
+                "weight_starts": self.weight_starts,
                 "counts": self.gather_counts(),
                 "bad_rows": sorted(self.bad_rows.origins),
             },
@@ -133,7 +136,9 @@ class RunState:
         if saved["data"].get("fingerprint", {}).get("data.seq_len") not in (None, self._config.data.seq_len):
             self.schedule.change_pace()
         self.guard.load(saved["guard"])
+        self.weight_starts = saved.get("data", {}).get("weight_starts", {})
         if start.is_afresh:
+            self.weight_starts = {key: at for key, at in self.weight_starts.items() if "epochs" not in key}
             self.progress = self.progress.at_start_of_data()
             self.schedule.restart_epochs()
             self.guard.restart(self.progress.step)

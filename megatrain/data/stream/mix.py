@@ -80,9 +80,7 @@ class Mix:
         self.preparers: dict[int, Preparer] = {}
         self._data, self._plan, self._lanes, self._encoder = data, plan, lanes, encoder
         self._weighted = any(source.config.weight is not None for source in sources)
-        self._changes = sorted(
-            {step for each in sources if isinstance(each.config.weight, dict) for step in each.config.weight}
-        )
+        self._changes = sorted({step for each in sources for step in each.config.steps})
         """The steps at which a weight changes."""
         self._choices: dict[int, _Choices] = {}
         self._chosen: dict[int, int | None] = {}
