@@ -1,16 +1,18 @@
 """A group of ranks. They agree on host values over gloo, and so never wait for a device to do it."""
 
 import json
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from megatrain.distributed.tree import Tree
 from megatrain.errors import UserError
 
 T = TypeVar("T")
@@ -30,8 +32,13 @@ class Ranks:
     rank: int = 0
     size: int = 1
     host_group: dist.ProcessGroup | None = None
+    """The world's gloo group, which carries every group's agreements."""
     device_group: dist.ProcessGroup | None = None
     """The group for collectives on the device's tensors."""
+    members: Sequence[int] = field(default=(), compare=False, repr=False)
+    """Their ranks in the world, unless they are the world."""
+    tag: int = field(default=1, compare=False)
+    """It keeps this group's agreements apart from other messages between the same two ranks."""
 
     @property
     def is_first(self) -> bool:
@@ -43,17 +50,11 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
-        text = json.dumps(value).encode()
-        lengths = [length for (length,) in self.gather_integers([len(text)])]
-        padded = torch.frombuffer(bytearray(text.ljust(max(lengths))), dtype=torch.uint8)
-        return [json.loads(part.tobytes()) for part in self._gather(padded).numpy()]
+        return list(map(json.loads, self._gather_bytes(json.dumps(value).encode())))
 
     def gather_objects(self, value: T) -> list[T]:
         """Like `gather`, for values that hold arrays."""
-        parts = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(parts, value, group=self.host_group)
-        return parts
+        return list(map(pickle.loads, self._gather_bytes(pickle.dumps(value)))) if self.size > 1 else [value]
 
     def share_of(self, count: int) -> slice:
         """This rank's part of so many items. The ranks' parts follow each other."""
@@ -63,16 +64,14 @@ class Ranks:
         """One rank's JSON value."""
         text = json.dumps(value).encode() if self.rank == sender else b""
         length = self.reduce_integers([len(text)], "max")[0]
-        content = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
-        if self.size > 1:
-            dist.broadcast(content, group=self.host_group, group_src=sender)
+        content = _padded(text, length)
+        # A tree with another root would need other connections.
+        content = self._tree.all_reduce(content, torch.maximum) if sender else self._tree.broadcast(content)
         return json.loads(content.numpy().tobytes())
 
     def reduce_integers(self, values: Sequence[int], how: Literal["sum", "max"]) -> list[int]:
-        totals = torch.tensor(values, dtype=torch.int64)
-        if self.size > 1 and len(values):
-            dist.all_reduce(totals, dist.ReduceOp.SUM if how == "sum" else dist.ReduceOp.MAX, self.host_group)
-        return totals.tolist()
+        own, combine = torch.tensor(values, dtype=torch.int64), torch.add if how == "sum" else torch.maximum
+        return self._tree.all_reduce(own, combine).tolist() if len(values) else []
 
     def reduce_counts(self, counts: Mapping[str, int], how: Literal["sum", "max"]) -> dict[str, int]:
         """Each key's sum or maximum over the ranks that have it, with no rank's values parsed."""
@@ -96,6 +95,19 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.device_group)
         return tensor
+
+    def exchange(self, sent: Mapping[int, torch.Tensor], received: Mapping[int, torch.Tensor]) -> None:
+        """An all-to-all of the device's tensors, by rank. One tensor can go to many ranks without a copy."""
+        operations = [
+            dist.P2POp(operation, tensors[rank], group=self.device_group, group_peer=rank)
+            for rank in sorted({*sent, *received} - {self.rank})  # A first message waits for its connection.
+            for operation, tensors in ((dist.irecv, received), (dist.isend, sent))
+            if rank in tensors
+        ]
+        if self.rank in sent:
+            received[self.rank].copy_(sent[self.rank])
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -141,11 +153,21 @@ class Ranks:
             raise error
         raise UserError(message) if is_user_error else PeerFailure(f"rank {rank}: {message}")
 
+    @property
+    def _tree(self) -> Tree:
+        return Tree(self.rank, self.members or range(self.size), self.host_group, self.tag)
+
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        parts = tensor.repeat(self.size, 1)
-        if self.size > 1:
-            dist.all_gather(list(parts), tensor, group=self.host_group)
-        return parts
+        return self._tree.all_gather(tensor)
+
+    def _gather_bytes(self, content: bytes) -> list[bytes]:
+        lengths = [length for (length,) in self.gather_integers([len(content)])]
+        parts = self._gather(_padded(content, max(lengths))).numpy()
+        return [part[:length].tobytes() for part, length in zip(parts, lengths, strict=True)]
+
+
+def _padded(content: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8)
 
 
 def describe(error: BaseException) -> str:

@@ -1,20 +1,23 @@
 """The mesh of a run's ranks, and joining it under any launcher or none."""
 
+import atexit
 import itertools
 import os
+import resource
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
@@ -22,6 +25,12 @@ from megatrain.errors import UserError
 T = TypeVar("T")
 
 _ALONE = Ranks()
+_ENVIRONMENT = {
+    # Otherwise each gloo group opens a socket to every one of its ranks.
+    "TORCH_GLOO_LAZY_INIT": "1",
+    # The flight recorder then knows which collectives a GPU has reached, and the watchdog which GPU hangs.
+    "TORCH_NCCL_ENABLE_TIMING": "1",
+}
 
 
 class Degrees(NamedTuple):
@@ -174,38 +183,81 @@ class Mesh:
         if len(partition[0]) == self.world.size:
             return self.world
         lists = [list(each) for each in partition]
-        host_group = device_group = None
-        if self.world.host_group is not None:  # The planner's mesh has no processes behind it.
-            host_group = dist.new_subgroups_by_enumeration(lists, backend="gloo")[0]
-        if self.world.device_group is not None:
-            device_group = dist.new_subgroups_by_enumeration(lists)[0]
-        own = next((each for each in lists if self.world.rank in each), None)
-        return Ranks(own.index(self.world.rank), len(own), host_group, device_group) if own else _ALONE
+        world, group = self.world, None
+        if world.device_group is not None:  # The planner's mesh has no processes behind it.
+            group = dist.new_subgroups_by_enumeration(lists)[0]
+        if (own := next((each for each in lists if world.rank in each), None)) is None:
+            return _ALONE
+        tag = world.tag + 1 + len(self.groups)
+        ranks = Ranks(own.index(world.rank), len(own), world.host_group, group, own, tag)
+        return ranks if group is None else _connected(ranks, self.device)
+
+    def hybrid(self, shards: int) -> tuple[Ranks, Ranks]:
+        """Collective at first. The `shard` group as replicas of so many shards (HSDP).
+
+        It gives the ranks that hold this one's shard, and those that hold the rest of its replica.
+        """
+        places = np.arange(self.shard.size).reshape(-1, shards)
+        return self.holding(shard=places.T.tolist()), self.holding(shard=places.tolist())
 
     def sharding(self, shards: int) -> DeviceMesh:
-        """Collective. The `shard` group as replicas of so many shards."""
-        shape = (self.degrees.pipeline, self.shard.size // shards, shards, self.layer.size)
-        names = ("pipeline", "replicate", "shard", "layer")
-        if self.model.size == 1:
-            shape, names = shape[1:3], names[1:3]  # type: ignore[assignment]
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)["replicate", "shard"]
+        """Collective at first. `hybrid`'s groups for an engine, with a `replicate` axis if there are any."""
+        across, within = self.hybrid(shards)
+        group = within.device_group or self._lone_group()
+        if across.device_group is None:
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
+        grid = torch.tensor(self.shard.members or range(self.world.size)).view(-1, shards)
+        names = ("replicate", "shard")
+        return DeviceMesh.from_group(
+            [across.device_group, group], self.device.type, grid, mesh_dim_names=names
+        )
+
+    def _lone_group(self) -> Any:
+        """Both engines ask for a group to shard over, even if that is one rank."""
+        if self.world.size == 1:
+            return self.world.device_group
+        if "alone" not in self.groups:
+            group = dist.new_subgroups_by_enumeration([[rank] for rank in range(self.world.size)])[0]
+            self.groups["alone"] = Ranks(device_group=group)
+        return self.groups["alone"].device_group
 
 
 def join_mesh(device_name: str = "auto", timeout_s: float = 1800) -> Mesh:
     """Start the process group, or reuse the one that is running."""
     device = pick_device(device_name)
     timeout = timedelta(seconds=timeout_s)
-    # FSDP's mesh and DeepSpeed make groups of their own, which take these defaults.
+    # Later groups take these defaults, including any that DeepSpeed makes.
     vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     if not dist.is_initialized():
         _start_process_group(device, timeout)
-    rank, size = dist.get_rank(), dist.get_world_size()
+    size = dist.get_world_size()
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size)
     if "OMP_NUM_THREADS" not in os.environ and local_size > 1:
         # The deepspeed launcher leaves every rank with a thread for each core.
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
-    host_group = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
-    return Mesh.data_parallel(Ranks(rank, size, host_group, dist.group.WORLD), device, local_size)
+    return replace(_world_mesh(dist.group.WORLD, device, timeout), local_size=local_size)
+
+
+@lru_cache(1)
+def _world_mesh(group: Any, device: torch.device, timeout: timedelta) -> Mesh:
+    """A process's runs and plans share their groups."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    host_group = group if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+    host_group.set_timeout(timeout)
+    return Mesh.data_parallel(_connected(Ranks(rank, size, host_group, group), device), device, 1)
+
+
+atexit.register(_world_mesh.cache_clear)  # A group can't end its threads once the interpreter has gone.
+
+
+def _connected(ranks: Ranks, device: torch.device) -> Ranks:
+    """Collective. Gloo notices a neighbour's death only after the first message has connected them."""
+    ranks.reduce_integers([0], "max")
+    if device.type == "cpu":
+        ranks.all_reduce(torch.zeros(1))
+    return ranks
 
 
 def pick_device(name: str) -> torch.device:
@@ -224,6 +276,9 @@ def pick_device(name: str) -> torch.device:
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     store: dist.Store
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # PyTorch's store has a client on each rank, and without torchrun the first rank serves them all.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)  # type: ignore[arg-type]
         try:
             shared, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = dist.PrefixStore(_agree_on_fresh_prefix(shared, rank, size, timeout), shared)

@@ -40,9 +40,8 @@ def import_deepspeed(mesh: Mesh) -> Any:
     # It would compile a shared-memory operator that only its inference uses, which takes a minute.
     with replacing(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
-    groups = deepspeed.utils.groups
-    if groups._WORLD_GROUP not in torch.distributed.distributed_c10d._world.pg_map:
-        groups._WORLD_GROUP = None  # An earlier run in this process has destroyed it.
+    # It would make a second group of all ranks, and keep it after its run.
+    deepspeed.utils.groups._WORLD_GROUP = mesh.world.device_group
     if mesh.device.type == "cpu":
         # It refuses fp16 on a CPU that only emulates it, though the results are right.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True

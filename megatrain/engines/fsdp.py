@@ -36,7 +36,8 @@ class FsdpEngine(Updates):
         self.module = spec.module
         self._config = settings.fsdp or FsdpConfig()
         neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.layer.size), self.mesh.shard.size)
-        self._grid = self.mesh.sharding(shard_count(self._config, self.mesh.shard.size, neighbours))
+        count = shard_count(self._config, self.mesh.shard.size, neighbours)
+        self._grid, self._replicas = self.mesh.sharding(count), self.mesh.hybrid(count)[0]
         self._placements, self._stages = spec.placements, spec.stages
         self._queued: list[Callable[[], Tensor]] = []
         self._is_sharded = self._grid["shard"].size() > 1 or self._config.cpu_offload
@@ -74,7 +75,7 @@ class FsdpEngine(Updates):
             else OffloadPolicy()
         )
         options: dict[str, Any] = {
-            "mesh": self._grid if self._grid["replicate"].size() > 1 else self._grid["shard"],
+            "mesh": self._grid,
             "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
             "offload_policy": offload,
             "shard_placement_fn": lambda each: Shard(shard_axis(each.shape, self._grid["shard"].size())),
@@ -112,7 +113,7 @@ class FsdpEngine(Updates):
         local, own_shape = parameter.to_local().detach(), self._slice_shapes[name]
         rows = -(-parameter.shape[0] // self._grid["shard"].size())
         start = self._grid.get_local_rank("shard") * rows * math.prod(own_shape[1:])
-        is_replica = self._grid.get_local_rank("replicate") > 0
+        is_replica = not self._replicas.is_first
         if shard_axis(own_shape, self._grid["shard"].size()):
             corner = (0, self._grid.get_local_rank("shard") * local.shape[1], 0)
             shard = LocalShard.of_box(own_shape, corner, local, is_replica)
@@ -169,7 +170,7 @@ class FsdpEngine(Updates):
         sum_over_copies(gradients, self._placements, self.mesh.device)
         self._scaler.unscale_(self.optimizer)
         counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
-        share = squared_norm(counted, sums.device) / self._grid["replicate"].size()
+        share = squared_norm(counted, sums.device) / self._replicas.size
         own_sums = (
             sums.double() if self.mesh.sequence.is_first else torch.zeros_like(sums, dtype=torch.double)
         )

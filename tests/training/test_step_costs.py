@@ -54,7 +54,8 @@ def test_a_step_makes_two_agreements_and_waits_for_the_device_once(assets, tmp_p
     ):
         assert reads == 1
         assert collectives == {
-            "c10d::allgather_": 1,
+            "c10d::send": 1,
+            "c10d::recv_": 1,
             "c10d::allreduce_": 1,
             "c10d::_allgather_base_": micro_batches * (2 * blocks + 1),
             "c10d::_reduce_scatter_base_": micro_batches * (blocks + 1),
