@@ -3,11 +3,10 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.distributed.agreement import Ranks
@@ -38,8 +37,14 @@ class _Overlap(NamedTuple):
     in_box: tuple[int, ...]
 
 
-Route = list[list[_Overlap]]
-"""What passes between each rank and this one."""
+class _Message(NamedTuple):
+    overlaps: list[_Overlap]
+    ranks: list[int]
+    """Those that it goes to, or the one that it comes from."""
+
+
+Route = list[_Message]
+Messages = list[tuple[list[Tensor], list[int]]]
 
 
 class _Round(NamedTuple):
@@ -70,6 +75,7 @@ class WholeMatrices:
         )
         matrices = [each for name in sides for each in _matrices(name, layouts[name].shape, sides[name])]
         self._rounds = [self._plan(by_rank) for by_rank in _assign(matrices, ranks.size)]
+        ranks.all_reduce(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first call.
 
     def transform(self, function: Callable[[str, Tensor], Tensor], values: Mapping[str, Shard]) -> None:
         """Collective. Replace this rank's bf16 boxes of each parameter by those of `function`'s results.
@@ -78,11 +84,14 @@ class WholeMatrices:
         """
         nothing = torch.empty(0, dtype=torch.bfloat16, device=self._device)
 
-        def of_shards(route: Route) -> list[list[Tensor]]:
-            return [[values[o.matrix.name].boxes[o.box].values[o.in_box] for o in part] for part in route]
+        def of_shards(route: Route) -> Messages:
+            return [
+                ([values[o.matrix.name].boxes[o.box].values[o.in_box] for o in overlaps], ranks)
+                for overlaps, ranks in route
+            ]
 
-        def of_wholes(route: Route, wholes: dict[_Matrix, Tensor]) -> list[list[Tensor]]:
-            return [[wholes[each.matrix][each.in_matrix] for each in part] for part in route]
+        def of_wholes(route: Route, wholes: dict[_Matrix, Tensor]) -> Messages:
+            return [([wholes[o.matrix][o.in_matrix] for o in overlaps], ranks) for overlaps, ranks in route]
 
         for plan in self._rounds:
             wholes = {matrix: nothing.new_empty(matrix.shape) for matrix in plan.mine}
@@ -95,10 +104,10 @@ class WholeMatrices:
         own, ranks = self._ranks.rank, range(len(by_rank))
         return _Round(
             by_rank[own],
-            shards_out=[list(self._overlaps(some, own, replicas=False)) for some in by_rank],
-            shards_in=[list(self._overlaps(by_rank[own], rank, replicas=False)) for rank in ranks],
-            results_out=[list(self._overlaps(by_rank[own], rank, replicas=True)) for rank in ranks],
-            results_in=[list(self._overlaps(some, own, replicas=True)) for some in by_rank],
+            shards_out=_route(self._overlaps(some, own, replicas=False) for some in by_rank),
+            shards_in=_route(self._overlaps(by_rank[own], rank, replicas=False) for rank in ranks),
+            results_out=_merged(_route(self._overlaps(by_rank[own], rank, replicas=True) for rank in ranks)),
+            results_in=_route(self._overlaps(some, own, replicas=True) for some in by_rank),
         )
 
     def _overlaps(self, matrices: Sequence[_Matrix], rank: int, replicas: bool) -> Iterator[_Overlap]:
@@ -138,17 +147,27 @@ def _assign(matrices: list[_Matrix], ranks: int) -> Iterator[list[list[_Matrix]]
         yield by_rank
 
 
-def _exchange(
-    sources: list[list[Tensor]], targets: list[list[Tensor]], nothing: Tensor, ranks: Ranks
-) -> None:
-    """Send `sources[rank]` to each rank, and fill `targets[rank]` with what it sends."""
-    sent_sizes, sizes = ([sum(map(torch.numel, part)) for part in side] for side in (sources, targets))
-    received = sent = torch.cat(
-        [nothing, *(t.to(nothing.device).flatten() for part in sources for t in part)]
-    )
-    if ranks.size > 1:
-        received = sent.new_empty(sum(sizes))
-        dist.all_to_all_single(received, sent, sizes, sent_sizes, group=ranks.device_group)
-    flat = [tensor for part in targets for tensor in part]
-    for target, part in zip(flat, received.split([tensor.numel() for tensor in flat]), strict=False):
-        target.copy_(part.view(target.shape))
+def _route(by_rank: Iterable[Iterator[_Overlap]]) -> Route:
+    messages = (_Message(list(overlaps), [rank]) for rank, overlaps in enumerate(by_rank))
+    return [message for message in messages if message.overlaps]
+
+
+def _merged(route: Route) -> Route:
+    """Replicas of a shard get one and the same message, so that the buffer doesn't grow with their number."""
+    merged: dict[str, _Message] = {}
+    for overlaps, ranks in route:
+        regions = repr([(each.matrix, each.in_matrix) for each in overlaps])
+        merged.setdefault(regions, _Message(overlaps, [])).ranks.extend(ranks)
+    return list(merged.values())
+
+
+def _exchange(sources: Messages, targets: Messages, nothing: Tensor, ranks: Ranks) -> None:
+    """Send each of the sources to its ranks, and fill each of the targets with what its rank sends."""
+    sent: dict[int, Tensor] = {}
+    for tensors, receivers in sources:
+        sent |= dict.fromkeys(receivers, torch.cat([t.to(nothing.device).flatten() for t in tensors]))
+    received = {sender: nothing.new_empty(sum(map(torch.numel, tensors))) for tensors, (sender,) in targets}
+    ranks.exchange(sent, received)
+    for tensors, (sender,) in targets:
+        for target, part in zip(tensors, received[sender].split([t.numel() for t in tensors]), strict=True):
+            target.copy_(part.view(target.shape))
