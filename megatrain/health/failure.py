@@ -16,10 +16,11 @@ from megatrain.distributed.agreement import PeerFailure, Ranks, describe
 from megatrain.distributed.mesh import Mesh
 from megatrain.errors import UserError, shown
 from megatrain.learning.learner import MicroBatchLimits
-from megatrain.monitor.run_folder import RunFolder
+from megatrain.monitor.run_folder import KILLED, RunFolder
 
 logger = logging.getLogger(__name__)
 
+LOST_CONTACT = "lost contact with another rank"
 _LOST_CONTACT = re.compile("(closed|reset) by peer|Broken pipe|Timed out waiting|remote process exited")
 _HOST_IS_FULL = re.compile("can't allocate memory|bad_alloc")
 _DEVICE_IS_FULL = re.compile("out of memory|CUBLAS_STATUS_ALLOC_FAILED")
@@ -34,21 +35,21 @@ class LostContact(RunFailed):
 
 
 def record_failure(
-    error: Exception, folder: RunFolder, ranks: Ranks, step: int, advice: str = ""
+    error: Exception, folder: RunFolder, ranks: Ranks, step: int, advice: str = "", finding: str = ""
 ) -> Exception:
     """Write the status, and give the exception to end this rank with. It needs no other rank.
 
     A rank that fails alone writes before it exits, and the others only notice when it has.
+    `finding` is the watchdog's, about the rank that was lost.
     """
     earlier = folder.status()
     is_lost = isinstance(error, torch.distributed.DistError) or _says(error, _LOST_CONTACT)
-    if is_lost and earlier.get("status") == "failed":
+    if is_lost and earlier.get("status") == "failed" and earlier["reason"] != KILLED:
         return RunFailed(earlier["reason"])
     reason = describe(error)
     if is_lost:
-        reason = (
-            f"lost contact with another rank, which died or took longer than distributed.timeout: {error}"
-        )
+        reason = f"{LOST_CONTACT}, which died or took longer than distributed.timeout: {error}"
+        reason, advice = f"{reason} {finding}".strip(), ""
     elif not isinstance(error, UserError | PeerFailure):
         reason = f"rank {ranks.rank}: {reason}" if ranks.size > 1 else reason
         trace = shown("".join(traceback.format_exception(error)))
@@ -62,6 +63,15 @@ def record_failure(
     if is_lost:
         return LostContact(reason)
     return error if isinstance(error, UserError) else RunFailed(reason)
+
+
+def record_hang(reason: str, folder: RunFolder | None, step: int) -> None:
+    """Write the watchdog's reason for ending the run, unless the status already has a cause."""
+    logger.error("%s", reason, extra={"file_only": True})
+    earlier = folder.status() if folder else {}
+    if folder and (earlier.get("status") == "running" or earlier.get("reason") == KILLED):
+        with suppress(UserError):
+            folder.write_status("failed", step, reason)
 
 
 def _says(error: BaseException, signs: re.Pattern[str]) -> bool:

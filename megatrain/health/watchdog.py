@@ -1,72 +1,99 @@
-"""The watchdog names a rank that holds the others up, by being stuck or by being slow step after step."""
+"""The watchdog ends a run that hangs or has lost a rank, so that it can restart, and names the rank.
 
-import json
+It times stillness and not steps: a run is alive while any rank's code moves or its collectives finish.
+"""
+
 import logging
-import secrets
-import socket
-import statistics
+import os
 import sys
 import threading
 import time
-import traceback
-from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import FrameType
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
-import torch
-import torch.distributed as dist
-
+from megatrain.distributed import tree
+from megatrain.distributed.internals import collective_counts
+from megatrain.distributed.launcher import is_first_on_host
 from megatrain.distributed.mesh import Mesh
-from megatrain.errors import listed, printable
+from megatrain.errors import printable
+from megatrain.health import stalls
+from megatrain.health.failure import LOST_CONTACT, RunFailed
+from megatrain.health.links import Links, Message
+from megatrain.health.stragglers import Stragglers
 
 logger = logging.getLogger(__name__)
 
-STEPS_OF_PATIENCE = 4
-LEAST_PATIENCE_S = 20.0
-LONG_PATIENCE_S = 600.0
-"""This holds for the first step, which may compile, and while all ranks evaluate or save."""
+BEAT_S = 1.0
+PATIENCE_S = 20.0
+"""The stillness before a warning."""
+LEAST_LIMIT_S = 60.0
 ANSWER_S = 3.0
-COMPARE_EVERY_S = 60.0
+GRACE_S = 3.0
+"""After a loss, this leaves gloo the time to raise an error, with which a run ends in good order."""
+_TIMES_THE_USUAL = 4
 _SAMPLE_S = 0.05
-_SLOW_FACTOR = 1.25
-_SLOW_COMPARISONS = 3
-_COLLECTIVES = ("torch.distributed", "deepspeed.comm", "megatrain.distributed")
-_PASSED_THROUGH = ("threading", "concurrent", "contextlib", "torch._ops")
-_SHOWN_FRAMES = 25
+_LAST_WORDS_S = 5.0
+
+
+class _Loss(NamedTuple):
+    heard: float
+    is_gone: bool
+    """Otherwise the rank has raised an error, and perhaps one that all ranks are about to raise."""
+    records: bool
+    """Whether this rank is to record it."""
 
 
 class Watchdog:
-    """A thread on each rank watches the loop. They talk through the store, as collectives may be stuck."""
+    """A thread on each rank watches its loop, and tells its neighbours. The first rank judges a stall."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        """Collective."""
-        self._mesh, self._world = mesh, mesh.world
-        self._key = f"megatrain/watchdog/{self._world.broadcast(secrets.token_hex(4))}"
-        self._hosts = self._world.gather(socket.gethostname())
+    def __init__(self, mesh: Mesh, timeout_s: float) -> None:
+        """Collective. `timeout_s` is that of the collectives, from which the watchdog's limits follow."""
+        self._world, self._is_on_cpu, self._timeout_s = mesh.world, mesh.device.type == "cpu", timeout_s
+        self._links = Links(mesh.world)
+        self._stragglers = Stragglers(mesh, self._links.hosts)
+        self._above = [tree.parent_of(mesh.world.rank)] * (not mesh.world.is_first)
+        self._below = tree.children_of(mesh.world.rank, mesh.world.size)
         self._loop = threading.get_ident()
-        self._meeting = (0, time.monotonic())
-        self._step_times_s: deque[float] = deque(maxlen=8)
-        self._own_s, self._tokens, self._compared_s = 0.0, 0, 0.0
-        self._slow_for: Counter[int] = Counter()
-        self._is_paused = False
+        self._record: Callable[[str], None] = lambda reason: None
+        self._is_in_step = self._is_paused = False
+
+        self._now = 0.0
+        """A clock that stands while the process is suspended. The times below are by it."""
+        self._heard = dict.fromkeys(self._links.neighbours, 0.0)
+        self._moved = dict.fromkeys([mesh.world.rank, *self._below], 0.0)
+        """When this rank, and anything in each child's subtree, last moved."""
+        self._counts: object = None
+        self._place, self._beats_away = 0, 0
+        self._stillest_s, self._recent_stillest_s = 0.0, deque[float](maxlen=8)
+        self._asked, self._answers = 0.0, dict[int, stalls.Answer]()
+        self._gone: set[int] = set()
+        self._loss: _Loss | None = None
         self.finding = ""
-        """Who is stuck now, if this rank has found out."""
+        """Who is stuck or lost, if this rank has found out."""
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        self._meeting, ended = (0, time.monotonic()), threading.Event()
-        threading.Thread(target=self._watch, args=(ended,), name="watchdog", daemon=True).start()
+    def watching(self, record: Callable[[str], None]) -> Iterator[None]:
+        """If the block hangs, `record` is given the reason and the process exits."""
+        self._record, ended, farewell = record, threading.Event(), {"left": "without a fault"}
+        thread = threading.Thread(target=self._watch, args=(ended,), name="watchdog", daemon=True)
+        thread.start()
         try:
             yield
+        except (RunFailed, SystemExit, KeyboardInterrupt):
+            farewell = {"left": "has failed"}
+            raise
         finally:
             ended.set()
+            thread.join()
+            with closing(self._links):
+                self._links.send(farewell, self._links.neighbours)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """The block is work between steps, which may take far longer than a step."""
-        self._is_paused = True
+        """The block is work between steps, which may wait for any time."""
+        self._is_paused, self._is_in_step = True, False
         try:
             yield
         finally:
@@ -74,134 +101,130 @@ class Watchdog:
 
     def met(self, tokens: int, waited_s: float) -> None:
         """All ranks have just agreed on a batch, or on waiting for one."""
-        self._meeting, self.finding = (self._meeting[0] + 1, time.monotonic()), ""
-        self._tokens += tokens
-        self._own_s += waited_s * (self._mesh.device.type == "cuda")
+        self._is_in_step, self._moved[self._world.rank] = not self._is_paused, self._now
+        self._stragglers.tokens += tokens
+        self._stragglers.own_s += waited_s * (not self._is_on_cpu)
 
     def after_update(self, elapsed_s: float) -> None:
         """Collective, with a time that all ranks agree on."""
-        self._step_times_s.append(time.monotonic() - self._meeting[1])
-        span_s, mesh = elapsed_s - self._compared_s, self._mesh
-        if span_s < COMPARE_EVERY_S or mesh.world.size == 1:
-            return
-        # A host waits for its GPU in the same places whichever rank is slow, so there a probe tells.
-        probe_s = time_matmuls(mesh.device) if mesh.device.type == "cuda" else 0
-        own = [round(self._own_s * 1e6), round(probe_s * 1e9), self._tokens]
-        self._own_s, self._tokens, self._compared_s = 0.0, 0, elapsed_s
-        found, per_stage = mesh.world.gather_integers(own), mesh.world.size // mesh.degrees.pipeline
-        slow = {
-            first + rank: cause
-            for first in range(0, len(found), per_stage)
-            for rank, cause in slow_ranks(found[first : first + per_stage], span_s).items()
-        }
-        self._slow_for = Counter({rank: self._slow_for[rank] + 1 for rank in slow})
-        for rank in [rank for rank in slow if self._slow_for[rank] == _SLOW_COMPARISONS][:8]:
-            logger.warning(
-                "Rank %d on %s keeps holding up the others: %s.", rank, self._hosts[rank], slow[rank]
-            )
-
-    def _watch(self, ended: threading.Event) -> None:
-        handled, sampled = (0, 0), time.monotonic()
-        while not ended.wait(_SAMPLE_S):
-            now, (count, last) = time.monotonic(), self._meeting
-            if self._mesh.device.type == "cpu" and not _is_in_collective(self._frame()):
-                self._own_s += now - sampled
-            usual_s = max(self._step_times_s.copy(), default=LONG_PATIENCE_S / STEPS_OF_PATIENCE)
-            patience_s = max(LEAST_PATIENCE_S, STEPS_OF_PATIENCE * usual_s)
-            # Ranks time their steps differently, so each answers well before another may ask.
-            marks_s = (patience_s / 2, patience_s, max(patience_s, LONG_PATIENCE_S))
-            if (passed := sum(now - last > mark_s for mark_s in marks_s)) and (count, passed) > handled:
-                handled = (count, passed)
-                with suppress(dist.DistError):  # The store's host is gone, which the collectives report.
-                    self._answer(count)
-                    if passed > 1:
-                        self._report(count, last, ended, is_long=passed == len(marks_s))
-            sampled = time.monotonic()
+        self._recent_stillest_s.append(self._stillest_s)
+        self._is_in_step, self._stillest_s = False, 0.0
+        self._stragglers.compare_if_due(elapsed_s)
 
     @property
-    def _store(self) -> dist.Store:
-        return dist.distributed_c10d._get_default_store()
+    def _still_s(self) -> float:
+        return self._now - max(self._moved.values())
 
-    def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._loop)
+    def _limits_s(self) -> tuple[float, float]:
+        """The stillness that brings a warning, and that which ends the run."""
+        if not (recent := self._recent_stillest_s.copy()):  # At first, NCCL connects and libraries tune.
+            return max(PATIENCE_S, self._timeout_s / 12), max(LEAST_LIMIT_S, self._timeout_s / 3)
+        patience_s = max(PATIENCE_S, _TIMES_THE_USUAL * max(recent))
+        return patience_s, max(patience_s, LEAST_LIMIT_S, self._timeout_s / 10)
 
-    def _answer(self, count: int) -> None:
-        """Each rank reuses one key, since the store forgets nothing."""
-        frame = self._frame()
-        stack = "".join(traceback.format_stack(frame, _SHOWN_FRAMES))
-        own = {"meeting": count, "waits": _is_in_collective(frame), "paused": self._is_paused, "stack": stack}
-        self._store.set(f"{self._key}/{self._world.rank}", json.dumps(own))
+    def _watch(self, ended: threading.Event) -> None:
+        sampled, beaten = time.monotonic(), 0.0
+        while not ended.wait(_SAMPLE_S):
+            passed_s, sampled = time.monotonic() - sampled, time.monotonic()
+            self._now += min(passed_s, BEAT_S)
+            if self._is_on_cpu and (self._is_in_step or self._recent_stillest_s):
+                frame = sys._current_frames().get(self._loop)
+                self._stragglers.own_s += passed_s * (not stalls.is_in_collective(frame))
+                del frame  # It would keep the function's tensors alive.
+            for rank, message in self._links.receive():
+                self._hear(rank, message)
+            if self._now - beaten >= BEAT_S:
+                beaten = self._now
+                self._beat()
 
-    def _report(self, count: int, last: float, ended: threading.Event, is_long: bool) -> None:
-        world, store = self._world, self._store
-        # The first rank has the log. Another speaks only if it doesn't.
-        if ended.wait(ANSWER_S * (1 if world.is_first else 2)) or self._meeting[0] != count:
+    def _beat(self) -> None:
+        # A loop that polls is seen away from its place now and then, but hardly twice in a row.
+        counts, place = (
+            (tree.messages.total(), collective_counts()),
+            stalls.place_of(stalls.frames_of(self._loop)),
+        )
+        self._beats_away = (self._beats_away + 1) * (place != self._place)
+        if counts != self._counts or self._beats_away > 1:
+            self._counts, self._place, self._beats_away = counts, place, 0
+            self._moved[self._world.rank] = self._now
+        self._links.send({"still_s": self._still_s}, self._links.neighbours)
+
+        if self._loss:
+            heard, is_gone, records = self._loss
+            waited_s = self._now - (heard if is_gone else max(heard, self._moved[self._world.rank]))
+            if waited_s >= GRACE_S and (is_gone or not stalls.is_at_work(self._answer())):
+                self._end(f"{LOST_CONTACT}. {self.finding}", records)
             return
-        if store.add(f"{self._key}/speaker/{count}/{is_long}", 1) > 1 and not world.is_first:
-            return
-        keys = {rank: f"{self._key}/{rank}" for rank in range(world.size)}
-        newest = {rank: json.loads(store.get(each)) for rank, each in keys.items() if store.check([each])}
-        answers = {rank: answer for rank, answer in newest.items() if answer["meeting"] == count}
-        are_all_paused = sum(answer["paused"] for answer in answers.values()) == world.size
-        if self._meeting[0] != count or (are_all_paused and not is_long):
-            return
-        self.finding, stack = describe_stall(answers, self._hosts)
-        message = f"No step has ended for {time.monotonic() - last:.0f} s. {self.finding}{stack}"
-        logger.warning("%s", message)
-        if not world.is_first:
-            print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+        for rank, heard in self._heard.items():
+            if (silent_s := self._now - heard) > self._limits_s()[1]:
+                who = f"rank {rank} on {self._links.hosts[rank]}"
+                self._end(f"the run hung: no answer from {who} for {silent_s:.0f} s")
+        if self._world.is_first:
+            self._look_into_stillness()
 
+    def _hear(self, rank: int, message: Message) -> None:
+        self._heard[rank] = self._now
+        match message:
+            case {"still_s": still_s} if rank in self._below:
+                self._moved[rank] = self._now - still_s
+            case {"ask": asked}:
+                self._links.send(message, self._below)
+                self._links.send(
+                    {"to": asked, "rank": self._world.rank, "answer": self._answer()}, self._above
+                )
+            case {"to": asked, "rank": sender, "answer": answer}:
+                self._links.send(message, self._above)
+                if self._answers and asked == self._asked:
+                    self._answers[sender] = answer
+            case {"left": "without a fault"}:
+                self._gone.add(rank)
+            case {"left": how} | {"closed": how} if rank not in self._gone:
+                self._gone.add(rank)
+                finding = f"Rank {rank} on {self._links.hosts[rank]} {how}."
+                self._note_loss(finding, "closed" in message, records=True)
+            case {"loss": finding, "is_gone": is_gone}:
+                self._note_loss(finding, is_gone, records=self._world.is_first)
+            case {"end": reason}:
+                self._end(reason, records=self._world.is_first)
 
-def describe_stall(answers: dict[int, dict[str, Any]], hosts: list[str]) -> tuple[str, str]:
-    """Who is stuck, and where."""
+    def _note_loss(self, finding: str, is_gone: bool, records: bool) -> None:
+        """Later losses are only the echoes of the first."""
+        if not self._loss:
+            self._loss, self.finding = _Loss(self._now, is_gone, records), finding
+            self._links.send({"loss": finding, "is_gone": is_gone}, self._links.neighbours)
 
-    def named(ranks: list[int]) -> str:
-        return listed([f"rank {rank} on {hosts[rank]}" for rank in ranks], 8)
+    def _look_into_stillness(self) -> None:
+        still_s, (patience_s, limit_s) = self._still_s, self._limits_s()
+        self._stillest_s = max(self._stillest_s, still_s * self._is_in_step)
+        if still_s <= patience_s:
+            self._answers, self.finding = {}, ""
+        elif not self._answers and self._now - self._asked >= PATIENCE_S / 2:
+            self._asked, self._answers = self._now, {0: self._answer()}
+            self._links.send({"ask": self._asked}, self._below)
+        elif self._answers and (len(self._answers) == self._world.size or self._now - self._asked > ANSWER_S):
+            stall, self._answers = stalls.judge(self._answers, self._links.hosts), {}
+            if not self.finding and (stall.is_hang or still_s > limit_s):
+                self.finding, stack = stall.who, f"\n{stall.stack}".rstrip()
+                logger.warning("%s", f"Nothing has moved for {still_s:.0f} s. {stall.who}{stack}")
+            if stall.is_hang and still_s > limit_s:
+                self._end(f"the run hung: nothing moved for {still_s:.0f} s. {stall.who}")
 
-    if silent := [rank for rank in range(len(hosts)) if rank not in answers]:
-        return f"No answer from {named(silent)}: the process is frozen, or its host is cut off.", ""
-    suspects = [rank for rank, answer in answers.items() if not answer["waits"]] or list(answers)
-    places = Counter(answers[rank]["stack"] for rank in suspects)
-    stack = min(places, key=places.__getitem__)
-    stuck = [rank for rank in suspects if answers[rank]["stack"] == stack]
-    who = "every rank" if len(stuck) == len(hosts) > 1 else named(stuck)
-    return f"Stuck: {who}.", f"\n{stack.rstrip()}"
+    def _answer(self) -> stalls.Answer:
+        return stalls.own_answer(self._loop, self._is_in_step)
 
+    def _end(self, reason: str, records: bool = True) -> None:
+        """No exception reaches a thread that waits in a collective, so the process exits from here."""
 
-def slow_ranks(found: list[list[int]], span_s: float) -> dict[int, str]:
-    """`found` has each rank's microseconds outside collectives, its probe's time and its tokens."""
-    usual_us, usual_probe, usual_tokens = (
-        statistics.median_low(column) for column in zip(*found, strict=True)
-    )
-    slow = {}
-    for rank, (own_us, probe, tokens) in enumerate(found):
-        fair_us = usual_us * max(1, tokens / max(1, usual_tokens))
-        if probe > _SLOW_FACTOR * usual_probe:
-            slow[rank] = f"its GPU takes {probe / usual_probe:.1f} times as long for a matrix product"
-        elif usual_tokens and (extra := (own_us - fair_us) / 1e6 / span_s) > 1 - 1 / _SLOW_FACTOR:
-            slow[rank] = f"they wait for it {min(1, extra):.0%} of the time"
-    return slow
+        def last_words() -> None:
+            if records:
+                self._record(reason)
+            if records or is_first_on_host():
+                with suppress(OSError):
+                    os.write(2, f"error: {printable(reason)}\n".encode())
 
-
-def time_matmuls(device: torch.device, size: int = 2048, count: int = 32) -> float:
-    """The best of three, in seconds."""
-    matrix, times = torch.full((size, size), 1 / size, dtype=torch.float16, device=device), []
-    for _ in range(3):
-        matrix[0, 0].item()
-        began = time.perf_counter()
-        for _ in range(count):
-            product = matrix @ matrix
-        product[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
-def _is_in_collective(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSED_THROUGH):
-        frame = frame.f_back
-    if frame is None:
-        return False
-    module = frame.f_globals.get("__name__", "")
-    return module.startswith(_COLLECTIVES) or (
-        module.startswith("deepspeed") and "wait" in frame.f_code.co_name
-    )
+        # The storage may be what hangs.
+        (writing := threading.Thread(target=last_words, daemon=True)).start()
+        writing.join(_LAST_WORDS_S)
+        if not self._loss:
+            self._links.send({"end": reason}, self._links.neighbours)
+        os._exit(1)

@@ -16,10 +16,12 @@ import yaml
 from megatrain.errors import UserError, listed, without_secrets
 from megatrain.io.owned import RECORD, OwnedFolder, move, set_aside, unused_path
 from megatrain.io.storage import Folder
+from megatrain.monitor.liveness import Heartbeat, has_died, own_process
 from megatrain.monitor.records import LAYERS, POSITIONS, end_of_records, is_number
 
 State = Literal["running", "stopped", "finished", "failed"]
 
+KILLED = "it ended without a word, as on a kill, the loss of its host or a lack of memory"
 CONFIG_HEADER = "# The resolved configuration, which megatrain rewrites at each start.\n"
 LOGS = ("metrics.jsonl", "skipped.jsonl", "bad_rows.jsonl", "samples.jsonl")
 # A run only adds files to these, or leaves them to a library.
@@ -37,6 +39,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.owned = OwnedFolder(self.path)
         self._lock: IO[str] | None = None
+        self._heartbeat: Heartbeat | None = None
 
     def lock(self, launch: str = "", ended_launches: Collection[str] = ()) -> None:
         """Held until `unlock` or the end of the process, however that comes.
@@ -70,20 +73,39 @@ class RunFolder:
             os.write(lock.fileno(), owner.encode())
 
     def unlock(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
+            self.record_death(os.getpid())
         if self._lock:
             self._lock.close()
 
     def status(self) -> dict[str, Any]:
+        """A run that died before anything could record that has failed, whatever its file says."""
+        status = self._written_status()
+        if status.get("status") == "running" and has_died(status, self.path / "status.json"):
+            return {"status": "failed", "step": status.get("step"), "reason": KILLED}
+        return status
+
+    def write_status(self, state: State, step: int, reason: str | None = None) -> None:
+        status = {"status": state, "step": step, "reason": without_secrets(reason)}
+        if state == "running" and self._lock:
+            status |= own_process()
+            self._heartbeat = self._heartbeat or Heartbeat(self.path.absolute() / "status.json")
+        self.replace("status.json", json.dumps(status, indent=2) + "\n")
+
+    def record_death(self, pid: int) -> None:
+        """That process of this host has left the run. Unless it or a later one has said more, it failed."""
+        status = self._written_status()
+        if status.items() >= (own_process() | {"pid": pid, "status": "running"}).items():
+            with suppress(UserError):
+                self.write_status("failed", status["step"], KILLED)
+
+    def _written_status(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.path / "status.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
-
-    def write_status(self, state: State, step: int, reason: str | None = None) -> None:
-        self.replace(
-            "status.json",
-            json.dumps({"status": state, "step": step, "reason": without_secrets(reason)}, indent=2) + "\n",
-        )
 
     def config(self) -> dict[str, Any]:
         try:

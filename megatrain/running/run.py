@@ -30,7 +30,7 @@ from megatrain.data.sources.sharing import adopt_listings, listing_once, listing
 from megatrain.distributed.launcher import has_restarts_left, is_restart
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError, in_lines
-from megatrain.health.failure import memory_advice, record_failure
+from megatrain.health.failure import memory_advice, record_failure, record_hang
 from megatrain.health.stopping import STOP_FILE, StopWatcher
 from megatrain.health.watchdog import Watchdog
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
@@ -124,13 +124,13 @@ class _Run:
         self._watcher = StopWatcher(self._folder if mesh.world.is_first else None, config.train.time_limit)
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
         self._snapshots = Snapshots(config.checkpoint, self._store, mesh.world)
-        self._watchdog = Watchdog(mesh)
+        self._watchdog = Watchdog(mesh, config.distributed.timeout.amount)
         self._cleanup, self._records = ExitStack(), ExitStack()
         self._owns_status, self._run_id = False, ""
         self._survey: Survey | None = None
 
     def execute(self) -> Outcome:
-        with self._cleanup as cleanup:
+        with self._cleanup as cleanup, self._watchdog.watching(self._record_hang):
             cleanup.enter_context(self._watcher.catching_signals())
             cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
             cleanup.enter_context(listing_once())
@@ -152,8 +152,11 @@ class _Run:
                     raise
                 heads, step = _splittable_heads(self._task), self._state.progress.step
                 advice = memory_advice(error, self._config, self._mesh, self._limits, heads)
-                advice = advice or self._watchdog.finding
-                raise record_failure(error, self._folder, self._ranks, step, advice) from None
+                finding = self._watchdog.finding
+                raise record_failure(error, self._folder, self._ranks, step, advice, finding) from None
+
+    def _record_hang(self, reason: str) -> None:
+        record_hang(reason, self._folder if self._owns_status else None, self._state.progress.step)
 
     def _survey_data(self) -> list[dict[str, Any]]:
         self._survey = check_data(self._config)
@@ -256,7 +259,7 @@ class _Run:
             logger.info("Resuming from %s", checkpoint.path)
         if own:
             loop.saver.go_on_from(own)
-        with closing(loop.reporter), self._watchdog.watching():
+        with closing(loop.reporter):
             reason = loop.run(loader)
             loop.reporter.records()
         loop.saver.save_now()

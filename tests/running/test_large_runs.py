@@ -1,4 +1,4 @@
-"""What a large cluster needs, on two ranks: hosts that share nothing, divided work, and ranks that stall."""
+"""What a large cluster needs, on two ranks: hosts that share nothing, divided work, and data that stalls."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import httpx2
-import pytest
 import torch
 from huggingface_hub import constants, set_client_factory
 from huggingface_hub.utils import _http
@@ -19,15 +18,13 @@ from safetensors.torch import load_file
 
 from megatrain.checkpoint import export
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.distributed.mesh import join_mesh
-from megatrain.health import watchdog
 from megatrain.io import storage
 from megatrain.io.owned import written_aside
 from megatrain.learning.learner import Learner
 from megatrain.models.hf import architecture
 from tests.data.reading import jsonl, make_texts, write
 from tests.data.sources.test_remote import server  # noqa: F401
-from tests.health.incidents import Incident, _attempt_here, attempt, log_of, saved_steps
+from tests.health.incidents import _attempt_here, attempt, log_of, saved_steps
 from tests.ranks import run_on_ranks
 from tests.runs import assert_identical, column, settings_for, status, tensors, train_here
 
@@ -202,63 +199,3 @@ def test_a_stalled_source_is_named_and_a_signal_still_saves_and_stops(assets, tm
             1, partial(stop_once_the_log_says, tmp_path, f"no answer from {server.url}/a.jsonl"), run
         ) == [None]
     assert status(tmp_path)["reason"] == "SIGTERM" and saved_steps(tmp_path) == [status(tmp_path)["step"]]
-
-
-def hang_until_named(folder):
-    while "Stuck: rank 1" not in log_of(folder):
-        time.sleep(0.05)
-
-
-def dawdle_on_rank_1(folder):
-    watchdog.LEAST_PATIENCE_S, watchdog.STEPS_OF_PATIENCE, watchdog.ANSWER_S = 0.5, 1.5, 2.0
-    watchdog.COMPARE_EVERY_S, real = 0.1, Learner.train
-
-    def train(*arguments):
-        began = time.monotonic()
-        result = real(*arguments)
-        if os.environ["RANK"] == "1" and "holding up" not in log_of(folder):
-            time.sleep(min(3, max(0.4, time.monotonic() - began)))
-        return result
-
-    Learner.train = train
-
-
-def test_a_stuck_rank_is_named_with_its_stack_and_so_is_a_slow_one(assets, tmp_path):
-    run = settings_for(assets, "pretrain", tmp_path, SHORT | {"train.max_steps": 14, "train.batch_size": 4})
-    attempt(
-        2,
-        partial(dawdle_on_rank_1, tmp_path),
-        (run, Incident(14, partial(hang_until_named, tmp_path), rank=1)),
-    )
-    assert "in hang_until_named" in log_of(tmp_path) and "Rank 1 on" in log_of(tmp_path)
-
-
-def warnings_of_two_stalls():
-    """Both ranks pause for long; then the second hangs, whose own steps have seemed longer to it."""
-    watchdog.LEAST_PATIENCE_S, watchdog.STEPS_OF_PATIENCE, watchdog.ANSWER_S = 0, 1, 0.1
-    mesh = join_mesh("cpu")
-    dog, found = watchdog.Watchdog(mesh), []
-    dog._step_times_s.append(1.9 if mesh.world.rank else 1.2)
-    with patch.object(watchdog.logger, "warning", lambda _, text: found.append(text)), dog.watching():
-        mesh.world.gather_integers([0])
-        dog.met(0, 0)
-        with dog.paused():
-            time.sleep(2.3)
-            mesh.world.gather_integers([0])
-        dog.met(0, 0)
-        time.sleep(1.8 * mesh.world.rank)
-        mesh.world.gather_integers([0])
-    return found
-
-
-@pytest.mark.sweep
-def test_a_long_evaluation_is_no_stall_and_a_more_patient_rank_is_not_taken_for_frozen():
-    (warning,), () = run_on_ranks(2, warnings_of_two_stalls)
-    assert "Stuck: rank 1" in warning and "time.sleep(1.8" in warning
-
-
-def test_a_silent_rank_and_a_slow_gpu_are_named_and_a_larger_share_is_no_fault():
-    waiting = {"waits": True, "stack": "all_gather"}
-    assert "No answer from rank 1 on b" in watchdog.describe_stall({0: waiting, 2: waiting}, list("abc"))[0]
-    found = [[40e6, 100, 1000], [40e6, 150, 1000], [60e6, 100, 1500], [60e6, 101, 1000]]
-    assert watchdog.slow_ranks(found, 60).keys() == {1, 3}

@@ -1,0 +1,115 @@
+"""What each rank is doing when a run stands still, and which of them holds up the others."""
+
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+from megatrain.distributed.internals import Collective, recent_collectives
+from megatrain.distributed.tree import parent_of
+from megatrain.errors import listed
+
+_COLLECTIVES = ("torch.distributed", "deepspeed.comm", "megatrain.distributed", "megatrain.parallel.pipeline")
+_PASSED_THROUGH = ("threading", "concurrent", "contextlib", "torch._ops")
+# Code that may rightly wait for minutes on end.
+_PATIENT = (
+    *("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch._inductor.async_compile"),
+    *("triton.compiler", "triton.runtime.autotuner", "torch.utils.cpp_extension", "subprocess"),
+    *("megatrain.inference", "megatrain.tasks.rl.rollout", "megatrain.tasks.rl.rewards"),
+    *("megatrain.tasks.rl.tools", "megatrain.tasks.rl.overlap", "megatrain.checkpoint", "megatrain.io"),
+    *("huggingface_hub", "fsspec", "bdb", "_pydevd"),
+)
+_SHOWN_FRAMES = 25
+
+Answer = dict[str, Any]
+
+
+class Stall(NamedTuple):
+    who: str
+    stack: str = ""
+    is_hang: bool = True
+    """Otherwise the rank that the others wait for is at work that may take any time."""
+
+
+def frames_of(loop: int) -> list[FrameType]:
+    """Where the loop's thread is, and then where any of autograd's threads for the GPUs is."""
+    frames = sys._current_frames()
+    known = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")} | {loop}
+    return [frames[each] for each in (loop, *sorted(frames.keys() - known)) if each in frames]
+
+
+def place_of(frames: Sequence[FrameType]) -> int:
+    return hash(tuple((id(each.f_code), line) for top in frames for each, line in traceback.walk_stack(top)))
+
+
+def is_in_collective(frame: FrameType | None) -> bool:
+    while frame is not None and _module(frame).startswith(_PASSED_THROUGH):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    is_deepspeeds_wait = _module(frame).startswith("deepspeed") and "wait" in frame.f_code.co_name
+    return _module(frame).startswith(_COLLECTIVES) or is_deepspeeds_wait
+
+
+def own_answer(loop: int, is_in_step: bool) -> Answer:
+    """Between steps, the user's code and the storage take what time they take, but no forward pass does."""
+    frames, collectives = frames_of(loop), recent_collectives()
+    modules = {_module(each) for top in frames for each, _ in traceback.walk_stack(top)}
+    computes = is_in_step or "torch.nn.modules.module" in modules
+    return {
+        "called": {each.group: each.number for each in collectives if each.number},
+        "unfinished": [each for each in collectives if not each.has_finished][:16],
+        "is_in_call": any(map(is_in_collective, frames)),
+        "is_patient": not computes or any(module.startswith(_PATIENT) for module in modules),
+        "stack": "".join(line for top in frames for line in traceback.format_stack(top, _SHOWN_FRAMES)),
+    }
+
+
+def is_at_work(answer: Answer) -> bool:
+    return answer["is_patient"] and not (answer["is_in_call"] or answer["unfinished"])
+
+
+def judge(answers: Mapping[int, Answer], hosts: Sequence[str]) -> Stall:
+    """A rank inside a collective waits for another, so the fault lies with those that are inside none.
+
+    Under NCCL a stack doesn't tell which those are, since a call returns before its collective has begun.
+    """
+
+    def named(ranks: list[int]) -> str:
+        return listed([f"rank {rank} on {hosts[rank]}" for rank in sorted(ranks)], 8)
+
+    # Those below a silent rank in the tree couldn't be asked.
+    if silent := [rank for rank in range(len(hosts)) if rank not in answers and parent_of(rank) in answers]:
+        return Stall(f"No answer from {named(silent)}: the process is frozen, or its host is cut off.")
+    unfinished = {rank: [Collective(*each) for each in answers[rank]["unfinished"]] for rank in answers}
+    is_timed = any(each.has_started for own in unfinished.values() for each in own)
+    inside = {rank: [c for c in own if c.has_started or not is_timed] for rank, own in unfinished.items()}
+    if idle := [rank for rank in answers if unfinished[rank] and not inside[rank]]:
+        return Stall(f"Stuck: the GPU of {named(idle)}, which hasn't reached {unfinished[idle[0]][0].name}.")
+
+    newest: Counter[str] = Counter()
+    for own in inside.values():
+        newest |= Counter({each.group: each.number for each in own})
+    suspects = [rank for rank, answer in answers.items() if not (inside[rank] or answer["is_in_call"])]
+    is_hang = not suspects or not all(is_at_work(answers[rank]) for rank in suspects)
+    suspects = [rank for rank in suspects if not (is_hang and is_at_work(answers[rank]))]
+    # If all wait, then some may have called another collective than the one that the rest are in.
+    suspects = suspects or [
+        rank
+        for rank, answer in answers.items()
+        if any(number < newest[group] for group, number in answer["called"].items())
+    ]
+    if not suspects and len(hosts) > 1:
+        names = listed(sorted({own[0].name for own in inside.values() if own}) or ["a message"])
+        return Stall(f"Every rank waits for {names}, so look at the network.", answers[0]["stack"])
+    places = Counter(answers[rank]["stack"] for rank in suspects or answers)
+    stack = min(places, key=places.__getitem__)
+    stuck = [rank for rank in suspects or answers if answers[rank]["stack"] == stack]
+    return Stall(f"Stuck: {'every rank' if len(stuck) == len(hosts) > 1 else named(stuck)}.", stack, is_hang)
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
