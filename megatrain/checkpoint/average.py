@@ -16,9 +16,13 @@ from megatrain.checkpoint.writer import write_checkpoint
 from megatrain.config.loading import differences, flatten
 from megatrain.errors import UserError, in_lines
 from megatrain.models.hf.architecture import is_incidental_key
+from megatrain.models.hf.mtp import prediction_layers
 
 # A resume compares these keys of a model's config, but they don't change what its weights mean.
-_MAY_DIFFER = ("max_position_embeddings", "initializer_range")
+_MAY_DIFFER = (
+    *("max_position_embeddings", "initializer_range"),
+    *("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_layer_types"),
+)
 
 
 class ModelFolder(NamedTuple):
@@ -48,6 +52,8 @@ def average_checkpoints(
         else ModelWeights.of(each, trust_remote_code, allow_pickle)
         for each in ordered
     ]
+    count = max(len(prediction_layers(each.model)) for each in models)
+    models = [each.with_prediction_layers(count) for each in models]
     for each, model in zip(ordered[:-1], models, strict=False):
         if unlike := _differences(model, each.path, models[-1], newest.path):
             raise UserError(f"{each.path} and {newest.path} are too unlike to be averaged:{unlike}")

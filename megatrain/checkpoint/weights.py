@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from megatrain.errors import UserError
 from megatrain.models.hf.architecture import empty_model, read_architecture
 from megatrain.models.hf.file_layout import FileLayout, dropped_keys, owner_names
 from megatrain.models.hf.internals import LazyTensors, Route, find_routes, to_file_layout
-from megatrain.models.hf.mtp import copied_tables, with_layers_of
+from megatrain.models.hf.mtp import add_layers, copied_tables, depth_of, prediction_layers, with_layers_of
+from megatrain.models.hf.mtp_layouts import layout_of
 from megatrain.models.hf.weight_files import stored_tensors, tensor_shapes
 from megatrain.models.unrounded import unrounded_names
 
@@ -80,6 +81,19 @@ class ModelWeights:
         if merge.is_untied:
             weights.change_config(tie_word_embeddings=False)
         return weights
+
+    def with_prediction_layers(self, count: int) -> "ModelWeights":
+        """The same weights, where the model holds so many such layers if they were only carried along."""
+        if not (self.model and layout_of(self.model.config)) or count <= len(prediction_layers(self.model)):
+            return self
+        carried = FileLayout(model := add_layers(self.model, count), self.originals)
+        shapes = {name: shape for name, shape in tensor_shapes(model).items() if depth_of(name)}
+        added = {name: shapes[name] for name in shapes if name in carried and name not in self.shapes}
+
+        def read(name: str) -> Tensor:
+            return carried.read(name) if name in added else self.read_trained(name)
+
+        return replace(self, shapes=self.shapes | added, read_trained=read)
 
     def read(self, name: str) -> Tensor:
         """If training left a tensor as it was loaded, this is the source's own, in the source's type."""

@@ -52,7 +52,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
         for key in ("max_batches", "benchmark_limit"):
             if (limit := getattr(config.eval, key)) and f"eval.{key}" not in flatten(explicit):
                 logger.warning("As in the run, eval.%s is %d; --eval.%s null scores all.", key, limit, key)
-        metrics = Evaluator(learner, intake, config, mesh, benchmarks, order).run(step=0)
+        metrics = Evaluator(learner, intake, config, mesh, benchmarks, *order).run(step=0)
     return metrics if mesh.world.is_first else None
 
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import megatrain
 from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.cli.main import main
 from megatrain.errors import UserError
 from megatrain.models.hf.architecture import build_model
 from megatrain.models.hf.flops import training_flops
@@ -26,7 +27,7 @@ from tests.prediction import (
     trained_plainly,
 )
 from tests.reference import global_batches, next_token_loss
-from tests.runs import assert_identical, column, config_for, settings_for
+from tests.runs import assert_identical, column, config_for, relative_error, settings_for
 
 _PLAIN = EXACTING | {"train.max_steps": 2, "train.batch_size": 3}
 _SLOW = [pytest.param(each, marks=pytest.mark.sweep) for each in ("glm4_moe", "qwen3_next", "qwen3_5_text")]
@@ -63,6 +64,11 @@ def test_sft_trains_a_familys_own_layers_and_new_ones_get_the_same_keys(assets, 
     assert_trained_as_plainly(settings, *trained_plainly("sft", settings))
     assert shapes(tmp_path / "run/final") == shapes(tmp_path / "source")
     assert_drafts(tmp_path / "run/final")
+
+    main(["average", *(str(tmp_path / name) for name in ("source", "run", "mean"))])
+    export_checkpoint(Checkpoint.open(tmp_path / "mean"), tmp_path / "blend")
+    before, after = stored(tmp_path / "source"), stored(tmp_path / "run/final")
+    assert relative_error(stored(tmp_path / "blend"), {k: (before[k] + after[k]) / 2 for k in before}) < 1e-6
 
     scratch = {"model.from_scratch": True, "mtp.layers": 1, "train.max_steps": 1}
     run(assets, "pretrain", tmp_path / "new", source, scratch)

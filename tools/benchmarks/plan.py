@@ -96,6 +96,8 @@ CASES = [
     Case("pretrain", "mixtral", 2, _EXPERT | _TENSOR | {"optim.name": "muon"}),
     Case("pretrain", "qwen3", 1, _FP32),
     Case("sft", "qwen3", 1, _LORA | _RECOMPUTE),
+    Case("pretrain", "llama", 2, {"mtp.layers": 1}),
+    Case("pretrain", "qwen3", 2, _PIPELINE | {"mtp.layers": 1}),
 ]
 LONG_DOCUMENT = [
     Case("pretrain", "llama", degree, {"parallel.context": degree, "train.batch_size": 1} | _FP32)
@@ -168,7 +170,7 @@ def write_models(folder: Path, width: int, layers: int) -> None:
         "deepseek_v3": sizes
         | {"num_key_value_heads": width // 64, "intermediate_size": 3 * width, "first_k_dense_replace": 1}
         | {"n_routed_experts": 16, "n_group": 2, "topk_group": 1, "moe_intermediate_size": width // 4}
-        | {"q_lora_rank": width // 2, "kv_lora_rank": width // 4},
+        | {"q_lora_rank": width // 2, "kv_lora_rank": width // 4, "num_nextn_predict_layers": 0},
         "qwen3_5_text": gated
         | dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], width // 128),
         "bamba": gated | {"mamba_n_heads": width // 32, "mamba_d_state": 64, "attn_layer_indices": [1]},
@@ -220,6 +222,7 @@ def measure(stage: str, config: Config) -> Measured:
     mesh = join_mesh("cpu").split(**config.parallel.degrees)
     task, runtime = load_task(stage), Runtime.of(config, mesh)
     task.configure_run(config)
+    task = task.for_planning(config, task.start) if task.trains_mtp else task
     with _counting() as memory:
         learners = task.build_learners(runtime)
         for step in (1, 2):

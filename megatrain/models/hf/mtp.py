@@ -97,7 +97,7 @@ def takes_layers(model: Any) -> bool:
     if not (hasattr(text, "rms_norm_eps") and getattr(decoder, "layers", None) and hasattr(decoder, "norm")):
         return False
     block = decoder.layers[-1]
-    parts = {name for name, _ in block.named_children() if "norm" not in name}
+    parts = {name for name, _ in block.named_children() if not re.search("norm|dropout", name)}
     takes = inspect.signature(block.forward).parameters
     return parts == {"self_attn", "mlp"} and "position_embeddings" in takes and not text.is_heterogeneous
 
