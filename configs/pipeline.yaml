@@ -22,7 +22,7 @@ stages:
     model.path: runs/demo-assets/model # only its architecture is used
     data: {train: runs/demo-assets/text.jsonl, eval: runs/demo-assets/text_eval.jsonl}
     train: {batch_size: 16, max_steps: 150}
-    optim: {lr: 4.0e-3, warmup: 5%}
+    optim: {name: muon, base_width: 256, betas: [0.7, 0.95], lr: 0.016, schedule: linear, warmup: 2%}
     log.prompts: [Return the]
 
   - stage: sft

@@ -11,10 +11,15 @@ data:
 train:
   batch_size: 256
   max_tokens: 2.7B
-optim:
-  lr: 2.0e-3
+optim: # The recipe of docs/optimizers.md. A longer run takes a lower rate, and less decay.
+  name: muon
+  base_width: 256
+  base_depth: 12
+  betas: [0.7, 0.95]
+  lr: 6.0e-3
+  weight_decay: 0.03
   schedule: wsd
-  warmup: 5%
-  decay: 20%
+  warmup: 100
+  decay: 60%
 eval: {every: 500, max_batches: 2}
 checkpoint: {every: 30 min}

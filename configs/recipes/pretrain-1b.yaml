@@ -12,5 +12,6 @@ train:
   batch_size: 256
   max_tokens: 25B
 optim:
-  lr: 8.0e-4
+  lr: 4.0e-3
+  weight_decay: 0.02
   warmup: 1000

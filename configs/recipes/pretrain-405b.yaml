@@ -13,5 +13,6 @@ train:
   batch_ramp: {200: 128, 2000: 512}
   max_tokens: 1000B
 optim:
-  lr: 8.0e-5
+  lr: 1.0e-3
+  weight_decay: 0.008
   warmup: 4000

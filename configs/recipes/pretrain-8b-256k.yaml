@@ -13,6 +13,6 @@ train:
   batch_size: 16
   max_tokens: 10B
 optim:
-  lr: 2.0e-5
+  lr: 1.5e-4
   warmup: 100
 eval: {every: 200}

@@ -16,7 +16,8 @@ train:
   max_tokens: 300B
   z_loss: 1.0e-4
 optim:
-  lr: 3.0e-4
+  lr: 2.0e-3
+  weight_decay: 0.015
   warmup: 2000
 eval: {every: 1000}
 checkpoint: {every: 60 min, permanent_every: 50B tokens}

@@ -17,7 +17,8 @@ train:
   batch_size: 8192
   max_tokens: 1000B
 optim:
-  lr: 2.2e-4
+  lr: 2.0e-3
+  weight_decay: 0.01
   warmup: 2000
 eval: {every: 1000}
 checkpoint: {every: 60 min, permanent_every: 200B tokens}

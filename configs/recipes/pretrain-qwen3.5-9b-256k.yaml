@@ -13,7 +13,13 @@ data: {seq_len: 262144}
 train:
   batch_size: 16
   max_tokens: 10B
-optim:
+optim: # For a model that was trained without µP.
+  name: adamw
+  base_width: null
+  base_depth: null
+  betas: [0.9, 0.95]
+  weight_decay: 0.1
+  decay: 20%
   lr: 2.0e-5
   warmup: 100
 eval: {every: 200}

@@ -18,6 +18,8 @@ class Stage:
     refused: dict[str, str] = field(default_factory=dict)
     """The keys, or with a last dot the sections, that must keep their defaults here; each with the reason."""
     demo: dict[str, Any] = field(default_factory=dict)
+    demo_recipe: dict[str, Any] = field(default_factory=dict)
+    """The demo's optimizer settings that only work together."""
     demo_starts_from: str | None = None
     """The stage whose demo makes this demo's model."""
     demo_start_keys: tuple[str, ...] = ("model.path",)
@@ -58,6 +60,13 @@ STAGES = {
             "train.max_steps": 90,
             "optim.lr": 4e-3,
             "optim.warmup": "5%",
+        },
+        demo_recipe={
+            "optim.name": "muon",
+            "optim.base_width": 256,
+            "optim.betas": [0.7, 0.95],
+            "optim.lr": 0.016,
+            "optim.schedule": "linear",
         },
         demo_prompts=("Return the",),
     ),
