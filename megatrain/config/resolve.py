@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatrain.config.ds_config import load_ds_config, reconcile
-from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_settings
+from megatrain.config.loading import Settings, build_config, flatten, merge, nest, read_mapping, read_settings
 from megatrain.config.optimizers import takes
 from megatrain.config.schema import Config
 from megatrain.config.stages import CUSTOM, Stage, stage_named
@@ -74,8 +75,17 @@ def _demo_defaults(stage: Stage, given: dict[str, Any]) -> dict[str, Any]:
     demo = {"output_dir": f"runs/{stage.name}-{engine}", **stage.demo}
     if stage.demo_starts_from:
         demo |= dict.fromkeys(stage.demo_start_keys, f"runs/{stage.demo_starts_from}-{engine}")
+    if stage.demo_recipe and _takes_recipe(given, Path(str((demo | given)["output_dir"]), "config.yaml")):
+        demo |= stage.demo_recipe
     has_length = any(given.get(key) for key in _LENGTHS)
     return {key: value for key, value in demo.items() if not (has_length and key in _LENGTHS)}
+
+
+def _takes_recipe(given: dict[str, Any], stored: Path) -> bool:
+    """Adapters and other optimizers have no use for it, and a stopped run goes on as it began."""
+    if given.get("lora.rank") or given.get("optim.name", "muon") != "muon":
+        return False
+    return not stored.is_file() or bool(flatten(read_mapping(stored)).get("optim.base_width"))
 
 
 def _check(stage: Stage, config: Config) -> None:

@@ -118,6 +118,20 @@ def test_only_rl_needs_room_for_a_group_and_its_file_can_serve_sft_too():
         read_command("rl", flags)
 
 
+def test_the_demo_uses_the_recipe_unless_its_run_began_without_it_or_cant_use_it(tmp_path):
+    def optimizer(*flags):
+        optim = read_command("pretrain", ["--output_dir", str(tmp_path), *flags]).config.optim
+        return optim.name, optim.base_width, optim.lr
+
+    assert optimizer() == ("muon", 256, 0.016)
+    assert optimizer("--optim.name", "sgd") == ("sgd", None, 4e-3)
+    assert optimizer("--lora.rank", "2") == ("adamw", None, 4e-3)
+    (tmp_path / "config.yaml").write_text("optim: {name: muon, base_width: 256}")
+    assert optimizer() == ("muon", 256, 0.016)
+    (tmp_path / "config.yaml").write_text("optim: {name: adamw, lr: 0.004}")
+    assert optimizer() == ("adamw", None, 4e-3)
+
+
 def test_the_demo_runs_only_without_a_config_model_or_data(file):
     demo = read_command("pretrain", ["--ds_config", "zero3.json", "--train.epochs", "1"])
     assert (
