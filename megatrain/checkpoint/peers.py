@@ -13,10 +13,9 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import psutil
-
 from megatrain.checkpoint import shared_memory
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.launcher import own_address
 from megatrain.io.storage import storage_errors
 
 _SILENCE_S = 600
@@ -98,7 +97,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, prefix: str, is_written: threading.Event) -> None:
         self.prefix, self.is_written = prefix, is_written
-        self.address_family, host = _own_address()
+        self.address_family, host = own_address()
         super().__init__((host, 0), _Request)
         self.peer = Peer(host, self.server_address[1], secrets.token_hex(16))
         threading.Thread(target=self.serve_forever, args=(0.1,), name="snapshot-server", daemon=True).start()
@@ -123,16 +122,3 @@ class _Request(socketserver.StreamRequestHandler):
                 self.connection.sendall(count.to_bytes(8))
                 if count:
                     self.connection.sendfile(file, start, count)
-
-
-def _own_address() -> tuple[socket.AddressFamily, str]:
-    """The address that gloo takes, since the other hosts are known to reach that."""
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    found = [(each.family, each.address) for each in psutil.net_if_addrs().get(interface, ())]
-    with suppress(OSError):
-        found = found or [(each[0], str(each[4][0])) for each in socket.getaddrinfo(socket.gethostname(), 0)]
-    for family, host in found:
-        if family in (socket.AF_INET, socket.AF_INET6):
-            with suppress(OSError), socket.create_server((host, 0), family=family):
-                return family, host
-    return socket.AF_INET, "127.0.0.1"

@@ -1,6 +1,7 @@
 """What a rank can tell about the launcher that started it."""
 
 import os
+import socket
 from contextlib import suppress
 from functools import cache
 
@@ -41,6 +42,19 @@ def torchrun_chose_one_thread() -> bool:
         return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
     except psutil.Error:
         return False
+
+
+def own_address() -> tuple[socket.AddressFamily, str]:
+    """The address that gloo takes, since the other hosts are known to reach that."""
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    found = [(each.family, each.address) for each in psutil.net_if_addrs().get(interface, ())]
+    with suppress(OSError):
+        found = found or [(each[0], str(each[4][0])) for each in socket.getaddrinfo(socket.gethostname(), 0)]
+    for family, host in found:
+        if family in (socket.AF_INET, socket.AF_INET6):
+            with suppress(OSError), socket.create_server((host, 0), family=family):
+                return family, host
+    return socket.AF_INET, "127.0.0.1"
 
 
 def core_count() -> int:

@@ -5,7 +5,6 @@ the kernel answers for a process that is only busy, so a host that is gone can b
 """
 
 import json
-import os
 import secrets
 import socket
 from collections.abc import Iterable, Iterator
@@ -13,9 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
-
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.launcher import own_address
 from megatrain.distributed.tree import children_of, parent_of
 from megatrain.errors import UserError
 from megatrain.monitor.liveness import close_in_forks
@@ -44,8 +42,8 @@ class Links:
         self.hosts, self._links = [socket.gethostname()], dict[int, _Link]()
         if world.size == 1:
             return
-        token, (family, address) = world.broadcast(secrets.token_hex(12)), _own_address()
-        with socket.create_server(address, family=family) as listener:
+        token, (family, host) = world.broadcast(secrets.token_hex(12)), own_address()
+        with socket.create_server((host, 0), family=family) as listener:
             self.hosts, addresses = zip(*world.gather([*self.hosts, listener.getsockname()[:2]]), strict=True)  # type: ignore[assignment]
             with world.together():
                 if world.rank:
@@ -130,19 +128,3 @@ def _fill(link: _Link) -> bool:
     except OSError as error:
         link.error = link.error or error
     return False
-
-
-def _own_address() -> tuple[socket.AddressFamily, Any]:
-    """The one that gloo listens on, so that hosts which reach each other's gloo reach this too."""
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        found = psutil.net_if_addrs().get(interface, [])
-        names = [each.address for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
-    else:
-        names = [socket.gethostname()]
-    for name in names:
-        with suppress(OSError):
-            for family, *_, address in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM):
-                with suppress(OSError), socket.socket(family) as probe:
-                    probe.bind(address)
-                    return family, address
-    return socket.AF_INET, ("127.0.0.1", 0)
