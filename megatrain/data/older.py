@@ -20,7 +20,15 @@ from numpy.typing import NDArray
 
 from megatrain.data.batch import Record
 from megatrain.data.catalog import Catalog, Cataloguer, Entry, FileSet, worths_of
-from megatrain.data.fingerprint import Sampled, describe_files, is_source_key, sampled_bytes, sampled_parts
+from megatrain.data.fingerprint import (
+    CONTENTS,
+    EVALUATED,
+    Sampled,
+    describe_files,
+    is_source_key,
+    sampled_bytes,
+    sampled_parts,
+)
 from megatrain.data.formats.choice import is_compressed
 from megatrain.data.formats.decoding import TextFile, decompressed
 from megatrain.data.sources.source import Source
@@ -105,7 +113,7 @@ def catalog_of_order_1(fingerprint: Mapping[str, Any], now: Cataloguer) -> Catal
     """The catalog of a checkpoint that has none; None if its order rests on files that are gone."""
     described: dict[int, dict[str, Any]] = defaultdict(dict)
     for key, value in fingerprint.items():
-        if is_source_key(key) and (found := _SOURCE_KEY.fullmatch(key)):
+        if is_source_key(key) and key not in (CONTENTS, EVALUATED) and (found := _SOURCE_KEY.fullmatch(key)):
             described[int(found[1] or 1) - 1][found[2]] = value
     file_sets = []
     for index, fields in sorted(described.items()):
