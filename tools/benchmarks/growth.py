@@ -16,13 +16,13 @@ from megatrain.building.source import ModelSource
 from megatrain.config.schema import ModelConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.growing.grow import Sizes, grow
-from tools.benchmarks.transfer import write_corpus
+from tools.benchmarks.tiny import write_corpus
 
 WIDTH, DEPTH, HEADS = 64, 2, 2
 WAYS = {
-    "layers": Sizes(layers=3 * DEPTH),
+    "layers": Sizes(layers=2 * DEPTH),
     "experts": Sizes(experts=4, top_k=2),
-    "width": Sizes(intermediate_size=12 * WIDTH),
+    "width": Sizes(intermediate_size=9 * WIDTH),
 }
 
 
@@ -36,8 +36,8 @@ def train(options: argparse.Namespace, run: Path, seed: int, steps: int, *change
             "seq_len": 64,
         },
         "train": {"batch_size": 16, "max_steps": steps},
-        "optim": {"name": "adamw", "lr": options.rate, "base_width": WIDTH}
-        | {"schedule": "wsd", "warmup": 10, "decay": "20%"},
+        "optim": {"name": "muon", "lr": options.rate, "base_width": 256, "betas": [0.7, 0.95]}
+        | {"schedule": "linear", "warmup": "2%"},
         "eval": {"every": None, "max_batches": 16},
         "log": {"every": options.steps // 2, "tensorboard": False},
         "compile": False,
@@ -73,8 +73,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("folder", type=Path, help="for the text, the tokenizer and the runs")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=200, help="of a grown run, which grows halfway")
-    parser.add_argument("--rate", type=float, default=0.008)
+    parser.add_argument("--steps", type=int, default=150, help="of a grown run, which grows halfway")
+    parser.add_argument("--rate", type=float, default=0.016)
     options = parser.parse_args(arguments)
     options.folder.mkdir(parents=True, exist_ok=True)
     if not (options.folder / "tokenizer").exists():
