@@ -4,7 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
+
 from megatrain.config.loading import flatten
+from megatrain.errors import without_secrets
+from megatrain.io.owned import remove_files
+from megatrain.io.storage import Folder
 from megatrain.monitor.records import is_number
 from megatrain.monitor.report import read_history, render_page, short, write_report
 from megatrain.monitor.run_folder import RunFolder
@@ -12,12 +17,18 @@ from megatrain.workflows.sweep.findings import Findings
 from megatrain.workflows.sweep.grid import Sweep, as_text, describe
 from megatrain.workflows.sweep.results import Result, mix_of
 
+BEST = "best.yaml"
 _IN_TABLE = ("eval_loss", "eval_reward", "eval_accuracy", "loss", "parameters", "tokens", "flops")
 
 
 def write_files(sweep: Sweep, findings: Findings) -> None:
     text = json.dumps(findings.as_json(), indent=2, default=str)
-    RunFolder(str(sweep.folder)).replace("sweep.json", text + "\n")
+    folder = RunFolder(str(sweep.folder))
+    folder.replace("sweep.json", text + "\n")
+    if findings.best:
+        folder.replace(BEST, yaml.safe_dump(_for_another_run(findings.best), sort_keys=False))
+    elif folder.owned.is_unchanged(BEST):
+        remove_files(Folder.at(folder.path), [BEST])
     rows = [_row(result, findings) for result in findings.results]
     settings = list(dict.fromkeys(key for row in rows for key in row["settings"]))
     logged = dict.fromkeys(key for row in rows for key in row["metrics"])
@@ -34,6 +45,16 @@ def write_files(sweep: Sweep, findings: Findings) -> None:
         describe=describe,
         rate_labels=[describe(each["settings"]) for each in findings.rates],
     )
+
+
+def _for_another_run(result: Result) -> dict[str, Any]:
+    """A run's settings, without the places where it saved and the checkpoint that it started from."""
+    settings = without_secrets(result.run.stage.settings)
+    saving = {key: value for key, value in settings.get("checkpoint", {}).items() if key != "dir"}
+    kept = {
+        key: value for key, value in settings.items() if key not in ("output_dir", "resume", "checkpoint")
+    }
+    return kept | ({"checkpoint": saving} if saving else {})
 
 
 def write_curves(sweep: Sweep) -> None:
@@ -75,3 +96,4 @@ def summary(findings: Findings) -> Iterator[str]:
     if best := findings.best:
         score = best.metrics[str(findings.metric)]
         yield f"The best run is {best.run.stage.folder}, with {findings.metric} {score:.4g}."
+        yield f"Its settings are in {best.run.stage.folder.parent / BEST}."

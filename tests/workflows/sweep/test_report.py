@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from megatrain.config.resolve import read_command
 from tests.cli.test_report import MARKUP, SHOWN, Page, browse  # noqa: F401
 from tests.workflows.sweep.sweeps import make_up, write_sweep
 from tests.workflows.sweep.test_fits import law
@@ -81,6 +82,20 @@ def test_losses_of_another_objective_or_of_other_targets_are_not_compared(
     found = make_up(write_sweep(assets, tmp_path, grid, stage=stage), lambda _: next(figures))
     best = {"eval_loss": found["runs"][0], "eval_accuracy": found["runs"][1]}.get(metric)
     assert (found["compared_by"], found["best"]) == (metric, best)
+
+
+def test_the_best_runs_settings_are_a_config_for_another_run_while_there_is_a_best(assets, tmp_path):
+    shared, best = {"checkpoint": {"dir": str(tmp_path / "saved"), "keep": 1}}, tmp_path / "out/best.yaml"
+    path = write_sweep(assets, tmp_path, {"optim.lr": [0.1, 0.2]}, shared)
+    make_up(path, lambda config: {"eval_loss": 1 - config.optim.lr})
+    config = read_command("pretrain", ["--config", str(best)]).config
+    assert (config.optim.lr, config.checkpoint.keep, config.checkpoint.dir) == (0.2, 1, None)
+    assert config.output_dir == "runs/pretrain" and config.data.train == str(assets / "text.jsonl")
+    make_up(write_sweep(assets, tmp_path, {"optim.lr": [0.3]}), lambda _: {})
+    assert not best.exists()
+    best.write_text("mine")
+    make_up(write_sweep(assets, tmp_path, {"optim.lr": [0.4]}), lambda _: {})
+    assert best.read_text() == "mine"
 
 
 def test_schedules_of_the_mix_are_an_axis(assets, tmp_path):
