@@ -51,7 +51,7 @@ _DEMO = {"data.seq_len": 128, "eval.every": 100, "checkpoint.every": 100, "log.e
 STAGES = {
     "pretrain": Stage(
         "pretrain",
-        defaults={"optim.warmup": "1%", "guard.spikes": True},
+        defaults={"optim.warmup": "1%", "guard.spikes": True, "guard.sigma": 6.0, "guard.start": 10},
         demo={
             **_DEMO,
             **_demo_data("text"),
@@ -137,7 +137,11 @@ STAGES = {
         demo_prompts=_SUMS,
         refused={
             **NO_Z_LOSS,
-            "guard.spikes": "a policy's loss stays near zero, so it has no level to spike from",
+            **dict.fromkeys(
+                ["guard.spikes", "guard.sigma"],
+                "a policy's loss stays near zero, so it has no level to spike from",
+            ),
+            "guard.replay": "a step samples its own rows, and may make several updates",
             "lora.dropout": "the sampler and the trainer must give a token the same probability",
         },
     ),

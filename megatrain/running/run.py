@@ -1,5 +1,6 @@
 """A whole run: set-up, the loop, and its ending."""
 
+import gc
 import json
 import logging
 import os
@@ -31,14 +32,16 @@ from megatrain.distributed.launcher import has_restarts_left, is_restart
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError, in_lines
 from megatrain.health.failure import memory_advice, record_failure, record_hang
+from megatrain.health.rollback import Diverged, Rollbacks
 from megatrain.health.stopping import STOP_FILE, StopWatcher
+from megatrain.health.supervisor import Supervisor
 from megatrain.health.watchdog import Watchdog
 from megatrain.kernels.cpu.host_memory import keep_freed_memory
 from megatrain.learning.hooks import call_hooks
 from megatrain.learning.language_task import LanguageTask
 from megatrain.learning.learner import MicroBatchLimits
 from megatrain.learning.runtime import Runtime
-from megatrain.learning.task import Identity, Task
+from megatrain.learning.task import GlobalBatch, Identity, Task
 from megatrain.models.hf.flops import attention_shapes
 from megatrain.models.language_model import ForwardPath
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
@@ -93,8 +96,19 @@ def run_task(
         config = config.model_copy(update={"resume": "auto"})
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
-    with configured(task.configure_run, config, mesh.world):
-        return _Run(task, config, mesh, resume_command, fit).execute()
+    watcher = StopWatcher(
+        RunFolder(config.output_dir) if mesh.world.is_first else None, config.train.time_limit
+    )
+    while True:
+        with configured(task.configure_run, config, mesh.world):
+            if outcome := _Run(task, config, mesh, watcher, resume_command, fit).execute():
+                return outcome
+        # The run has gone back, and starts as any resume does. The models that it gave up must make room.
+        if isinstance(task, LanguageTask):
+            task.release_models()
+        gc.collect()
+        if config.resume in ("never", "required"):
+            config = config.model_copy(update={"resume": "auto"})
 
 
 def check_data(config: Config) -> Survey:
@@ -113,15 +127,21 @@ def _splittable_heads(task: Task) -> int:
 
 class _Run:
     def __init__(
-        self, task: Task, config: Config, mesh: Mesh, resume_command: str | None, fit: MicroBatchFit | None
+        self,
+        task: Task,
+        config: Config,
+        mesh: Mesh,
+        watcher: StopWatcher,
+        resume_command: str | None,
+        fit: MicroBatchFit | None,
     ) -> None:
         self._task, self._config, self._mesh, self._ranks = task, config, mesh, mesh.world
         self._resume_command, self._fit = resume_command, fit
         self._limits = MicroBatchLimits()
         self._folder = RunFolder(config.output_dir)
         bad_rows = BadRowBook(config.data.max_bad_rows, self._folder if mesh.world.is_first else None)
-        self._state = RunState(config, mesh, bad_rows)
-        self._watcher = StopWatcher(self._folder if mesh.world.is_first else None, config.train.time_limit)
+        self._state = RunState(config, mesh, bad_rows, Rollbacks(config, self._folder, mesh.world))
+        self._watcher = watcher
         self._store = CheckpointStore(config.checkpoint, str(self._folder.path), mesh.world)
         self._snapshots = Snapshots(config.checkpoint, self._store, mesh.world)
         self._watchdog = Watchdog(mesh, config.distributed.timeout.amount)
@@ -129,7 +149,8 @@ class _Run:
         self._owns_status, self._run_id = False, ""
         self._survey: Survey | None = None
 
-    def execute(self) -> Outcome:
+    def execute(self) -> Outcome | None:
+        """None means that the run has diverged, and is to start again from before that."""
         with self._cleanup as cleanup, self._watchdog.watching(self._record_hang):
             cleanup.enter_context(self._watcher.catching_signals())
             cleanup.enter_context(messages_on_terminal(self._ranks.is_first))
@@ -194,7 +215,7 @@ class _Run:
         if aside:
             logger.info("Starting afresh; the earlier run is now in %s", aside)
 
-    def _train(self, sources: dict[str, Any]) -> Outcome:
+    def _train(self, sources: dict[str, Any]) -> Outcome | None:
         config, state = self._config, self._state
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
@@ -217,6 +238,7 @@ class _Run:
             require_grown_model(checkpoint, identity.origins)
         start = self._start_data(checkpoint, identity)
         state.catalog = start.catalog
+        state.rollbacks.load(checkpoint, is_own=own is not None)
         if checkpoint:
             state.restore(checkpoint, start)
             if rotary_changes(checkpoint, identity.model) or not trained:
@@ -260,7 +282,13 @@ class _Run:
         if own:
             loop.saver.go_on_from(own)
         with closing(loop.reporter):
-            reason = loop.run(loader)
+            try:
+                reason = loop.run(loader)
+            except Diverged as diverged:
+                loop.saver.forget_snapshots()
+                with self._watchdog.paused():
+                    state.rollbacks.go_back(diverged, self._store, learners[""].engine)
+                return None
             loop.reporter.records()
         loop.saver.save_now()
         return self._stop(reason) if reason else self._finish(was_finished=False)
@@ -278,6 +306,15 @@ class _Run:
             digest=self._task.digest_row,
             catalog=state.catalog,
         )
+
+    def _first_batch(self, intake: Intake, step: int) -> GlobalBatch:
+        """Collective. The batch that the data would begin with under the present mix."""
+        plan = replace(self._loader_plan(), position=None, order=self._state.catalog.order)
+        data = self._config.data.by_step(self._state.weight_starts).model_copy(update={"queue_size": 1})
+        with self._ranks.together():
+            loader = self._task.open_data_loader(data, plan)
+        with closing(loader):
+            return intake.take(loader, step)[1]
 
     def _open_records(self) -> MetricsLog:
         step = self._state.progress.step
@@ -324,7 +361,10 @@ class _Run:
         )
         hooks = partial(call_hooks, learner, runtime)
         watchers = self._watcher, self._watchdog
-        return Loop(config, state, learner, intake, evaluator, reporter, saver, *watchers, hooks)
+        supervisor = Supervisor(
+            config, state.guard, state.rollbacks, learner, partial(self._first_batch, intake)
+        )
+        return Loop(config, state, supervisor, intake, evaluator, reporter, saver, *watchers, hooks)
 
     def _stop(self, reason: str) -> Outcome:
         step = self._state.progress.step

@@ -13,9 +13,12 @@ from megatrain.data.batch import Batch
 from megatrain.data.records.accounting import as_skipped
 from megatrain.distributed.agreement import describe
 from megatrain.errors import UserError
+from megatrain.health.replay import FaultyDevice
+from megatrain.health.rollback import Diverged
 from megatrain.health.stopping import StopAgreed, StopWatcher
+from megatrain.health.supervisor import Supervisor
 from megatrain.health.watchdog import Watchdog
-from megatrain.learning.learner import NOT_FINITE, Learner
+from megatrain.learning.learner import NOT_FINITE
 from megatrain.learning.task import GlobalBatch, StepResult
 from megatrain.monitor.progress import Clock, Progress
 from megatrain.training.evaluation import Evaluator
@@ -26,14 +29,12 @@ from megatrain.training.saving import Saver
 
 logger = logging.getLogger(__name__)
 
-LISTED = "it is in train.skip_batches"
-
 
 @dataclass
 class Loop:
     config: Config
     state: RunState
-    learner: Learner
+    supervisor: Supervisor
     intake: Intake
     evaluator: Evaluator
     reporter: Reporter
@@ -55,32 +56,24 @@ class Loop:
                     self.evaluator.check_data(self.watcher.urgent_request)
                 data = self._take(loader, before.step + 1)
                 lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
-                with self.reporter.layers.measuring(
-                    _advanced(before, data.totals, StepResult(math.nan, math.nan), earlier_s)
-                ):
+                expected = _advanced(before, data.totals, StepResult(math.nan, math.nan), earlier_s)
+                with self.reporter.layers.measuring(expected):
                     result = self._update(data.agreed, lr)
                 self.reporter.positions.record(data)
             except StopAgreed as reason:  # A task may raise it too, before it has changed anything.
                 return str(reason)
 
-            batch, totals = data.batch, state.with_exact_end(data.totals)
-            covered = _covered(before, totals) + Clock(tokens=result.generated_tokens)
-            state.schedule.advance(covered, is_skipped=bool(result.skipped))
-            if state.average and not result.skipped:
-                state.average.update(covered)
-            if result.skipped != LISTED:
-                state.guard.record(result.loss, applied=not result.skipped)
-            state.progress = _advanced(before, totals, result, earlier_s)
-            state.position = batch.position
-            state.counts.update(as_skipped(batch.counts) if result.skipped else batch.counts)
-
+            totals = state.with_exact_end(data.totals)
+            self._commit(data.batch, totals, result, earlier_s)
             self.watchdog.after_update(totals.elapsed_s)
             self.saver.settle()
-            logged = self.reporter.step(before, batch, totals, result, lr)
+            logged = self.reporter.step(before, data.batch, totals, result, lr)
             if state.guard.has_given_up or (state.is_finished and result.advice and not before.updates):
                 self._give_up(result)
             with self.reporter.paused(), self.watchdog.paused():
                 self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
+                if state.rollbacks.wants_checkpoint(state.progress.step):
+                    self.saver.save_now()
                 self.after_step(before, state.progress, result)
         return None
 
@@ -101,20 +94,27 @@ class Loop:
             raise
 
     def _update(self, batch: GlobalBatch, lr: float) -> StepResult:
-        if any(first <= batch.step <= last for first, last in self.config.train.skip_batches):
-            return StepResult(math.nan, math.nan, LISTED)
-        if not batch.weight:
-            advice = "Raise data.seq_len, or look at the rows with `megatrain data show`"
-            return StepResult(math.nan, math.nan, "no row has a target", advice=advice)
         try:
-            skip_reason = partial(self.state.guard.skip_reason, batch.step)
-            return self.learner.task.train_global_batch(self.learner, batch, lr, skip_reason)
-        except StopAgreed:
+            return self.supervisor.step(batch, lr, self.state.is_new_mix(batch.step))
+        except FaultyDevice:
+            self.saver.save_now()
+            raise
+        except (StopAgreed, Diverged):
             raise
         except Exception as error:
             with suppress(UserError):
                 self.reporter.crash(batch, describe(error))
             raise
+
+    def _commit(self, batch: Batch[Any], totals: BatchTotals, result: StepResult, earlier_s: float) -> None:
+        state, before = self.state, self.state.progress
+        covered = _covered(before, totals) + Clock(tokens=result.generated_tokens)
+        state.schedule.advance(covered, is_skipped=bool(result.skipped))
+        if state.average and not result.skipped:
+            state.average.update(covered)
+        state.progress = _advanced(before, totals, result, earlier_s)
+        state.position = batch.position
+        state.counts.update(as_skipped(batch.counts) if result.skipped else batch.counts)
 
     def _evaluate_if_due(self, before: Progress) -> dict[str, Any]:
         state = self.state

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.checkpoint.older import generators_in
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.config.data import listed
 from megatrain.config.durations import EPOCH
 from megatrain.config.loading import flatten
 from megatrain.config.schema import Config
@@ -20,6 +21,7 @@ from megatrain.distributed.shards import Shard
 from megatrain.engines.engine import LossScale
 from megatrain.engines.loading import weight_shards
 from megatrain.health.guard import SpikeGuard
+from megatrain.health.rollback import Rollbacks
 from megatrain.learning.learner import Learner
 from megatrain.monitor.progress import Progress, RunLength
 from megatrain.optim.average import MovingAverage
@@ -46,12 +48,12 @@ class DataStart:
 
 
 class RunState:
-    def __init__(self, config: Config, mesh: Mesh, bad_rows: BadRowBook) -> None:
+    def __init__(self, config: Config, mesh: Mesh, bad_rows: BadRowBook, rollbacks: Rollbacks) -> None:
         self._config, self._mesh = config, mesh
         self.length = RunLength(config.train)
         self.progress = Progress()
         self.schedule = Schedule(config.optim, self.length)
-        self.guard = SpikeGuard(config.guard)
+        self.guard, self.rollbacks = SpikeGuard(config.guard), rollbacks
         self.average: MovingAverage | None = None
         self.bad_rows = bad_rows
         self.catalog = Catalog(ORDER_VERSION, [])
@@ -60,12 +62,19 @@ class RunState:
         self._restored: Position | None = None
         self.weight_starts: dict[str, int] = {}
         """The first step after each duration in the sources' weights that the run has reached."""
+        self._weight_steps = {
+            step for source in listed(config.data.train) for step in source.steps if step > 1
+        }
         self.counts: Counter[str] = Counter()
         """This rank's part of the data's events so far."""
 
     @property
     def is_finished(self) -> bool:
         return self.length.share(self.progress.clock) >= 1
+
+    def is_new_mix(self, step: int) -> bool:
+        """Whether a source's weight changes at this step."""
+        return step in self._weight_steps or step in self.weight_starts.values()
 
     def with_exact_end(self, totals: BatchTotals) -> BatchTotals:
         """Over changed data the share consumed is an estimate, but the last epoch ends when the data does."""
@@ -83,10 +92,13 @@ class RunState:
         position = self.position and {
             key: self.position[key] for key in self.position if not key.startswith("lane ")
         }
+        is_guarded = self.guard.sigma and self.progress.step >= self._config.guard.start
+        may_go_back = is_guarded and not self.is_finished
         state: dict[str, Any] = {
             "progress": asdict(self.progress),
             "schedule": self.schedule.state(),
             "guard": self.guard.state(),
+            "rollbacks": self.rollbacks.state(self.guard.sound_step if may_go_back else None),
             "data": {
                 "position": position,
                 "weight_starts": self.weight_starts,
@@ -128,6 +140,7 @@ class RunState:
         self.progress = Progress(**{key: value for key, value in saved["progress"].items() if key in known})
         if "schedule" not in saved:
             self.schedule.jump_to(self.progress.step)
+            self.guard.sound_step = self.progress.step
             self.guard.restart(self.progress.step)
             return
         before, now = flatten(saved.get("config") or {}), flatten(self._config.model_dump(mode="json"))
@@ -135,7 +148,7 @@ class RunState:
         self.schedule.load(saved["schedule"], self.progress.clock, is_same)
         if saved["data"].get("fingerprint", {}).get("data.seq_len") not in (None, self._config.data.seq_len):
             self.schedule.change_pace()
-        self.guard.load(saved["guard"])
+        self.guard.load(saved["guard"], self.progress.step)
         self.weight_starts = saved.get("data", {}).get("weight_starts", {})
         if start.is_afresh:
             self.weight_starts = {key: at for key, at in self.weight_starts.items() if "epochs" not in key}
@@ -143,7 +156,7 @@ class RunState:
             self.schedule.restart_epochs()
             self.guard.restart(self.progress.step)
             return
-        if start.has_changed:
+        if start.has_changed or now["train.batch_size"] < before.get("train.batch_size", 0):
             self.guard.restart(self.progress.step)
         if stored := checkpoint.data_position():
             skips = {SKIPS: stored.get(SKIPS, {}) | start.skips} if start.skips else {}

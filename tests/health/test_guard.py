@@ -1,5 +1,6 @@
 import math
 import os
+import random
 from functools import partial
 from unittest.mock import patch
 
@@ -9,7 +10,10 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import GuardConfig
 from megatrain.health.guard import SpikeGuard
 from megatrain.learning.learner import Learner
-from tests.health.incidents import attempt, records, saved_steps
+from megatrain.tasks.pretrain import Pretrain
+from tests.health.faults import corpus, incidents, outcomes, skipped
+from tests.health.incidents import attempt, log_of, records, saved_steps
+from tests.ranks import run_on_ranks
 from tests.runs import FSDP, ZERO, assert_identical, column, config_for, settings_for, tensors
 
 ON = {"guard.start": 2, "train.max_steps": 5}
@@ -35,16 +39,15 @@ def multiply_loss(factors):
 
 def test_a_spike_is_a_loss_over_five_times_the_moving_average_from_step_100():
     guard = SpikeGuard(GuardConfig(spikes=True))
-    guard.record(2.0, applied=True)
-    guard.record(4.0, applied=True)
-    guard.record(900.0, applied=False)
+    guard.record_update(1, 1, 2.0, 1.0)
+    guard.record_update(2, 1, 4.0, 1.0)
     limit = 5 * (0.99 * 2 + 0.01 * 4)
     assert guard.skip_reason(100, limit * 1.001) and not guard.skip_reason(100, limit * 0.999)
     assert (
         not guard.skip_reason(99, 1e9) and guard.skip_reason(1, math.nan) and guard.skip_reason(1, math.inf)
     )
     guard.restart(500)
-    guard.record(1.0, applied=True)
+    guard.record_update(501, 1, 1.0, 1.0)
     assert not guard.skip_reason(599, 1e9) and guard.skip_reason(600, 1e9)
 
 
@@ -53,8 +56,99 @@ def test_spikes_are_guarded_in_pretraining_and_sft_only(assets):
     configs = [config_for(stage, settings_for(assets, stage, "unused")) for stage in stages]
     assert [config.guard.spikes for config in configs] == [True, True, False, False]
     off = SpikeGuard(configs[2].guard)
-    off.record(1.0, applied=True)
+    off.record_update(1, 1, 1.0, 1.0)
     assert not off.skip_reason(1000, 1e9) and off.skip_reason(1000, math.nan)
+    assert [SpikeGuard(config.guard).sigma for config in configs] == [6, None, None, None]
+    for stage, changes, sigma in (
+        ("dpo", {"guard.sigma": 4}, 4),
+        ("pretrain", {"guard.spikes": False}, None),
+    ):
+        assert (
+            SpikeGuard(config_for(stage, settings_for(assets, stage, "unused", changes)).guard).sigma == sigma
+        )
+
+
+def guard_after(figures):
+    guard = SpikeGuard(GuardConfig(sigma=6, start=10))
+    for step, (loss, grad_norm) in enumerate(figures, 1):
+        assert guard.spike_limits(step, 100).allow(loss, grad_norm), step
+        guard.record_update(step, 100, loss, grad_norm)
+    return guard
+
+
+def test_the_limits_follow_the_spread_and_a_steep_fall_doesnt_widen_them():
+    noise = random.Random(0)
+    falling = guard_after((3 + 8 * 0.8**step, 1 + 30 * 0.8**step) for step in range(40))
+    noisy = guard_after((noise.lognormvariate(1.1, 0.1), noise.lognormvariate(0, 0.4)) for _ in range(5000))
+    limits = falling.spike_limits(41, 100)
+    assert limits.allow(3.3, 2) and not limits.allow(3.6, 1) and not limits.allow(3, 4)
+    assert noisy.spike_limits(5001, 100).allow(3.6, 4) and not noisy.spike_limits(5001, 100).allow(3, 100)
+    assert falling.spike_limits(41, 4).allow(4, 8), "the last batch of the data may be a small one"
+
+
+def test_a_slow_rise_is_no_spike_but_becomes_a_divergence():
+    guard = guard_after([(3.0, 1.0)] * 20 + [(3 * 1.01**step, 1.0) for step in range(70)])
+    assert guard.divergence_limits(91).loss < 3 * 1.01**70 and 20 <= guard.sound_step <= 45
+
+
+def test_junk_documents_are_skipped_and_named_on_any_layout_and_after_a_resume(assets, tmp_path):
+    junk = dict.fromkeys((150, 151, 200, 260), "%" * 40)
+    changes = corpus(assets, tmp_path / "text.jsonl", 700, junk) | {"train.max_steps": 26, "optim.lr": 1e-2}
+    changes |= {"train.batch_size": 8}
+    alone, split, listed = (settings_for(assets, "pretrain", tmp_path / name, changes) for name in "abc")
+    assert attempt(1, alone) == [None]
+    steps = list(found := skipped(tmp_path / "a"))
+    named = {each["origin"] for record in found.values() for each in record["documents"]}
+    assert named == {f"{tmp_path}/text.jsonl:{line}" for line in junk}
+    for record in found.values():
+        assert f"grew most in {record['layer']}." in log_of(tmp_path / "a") and ".weight" in record["layer"]
+    assert all(origin in log_of(tmp_path / "a") for origin in named)
+
+    stopped = split | {"train.stop_after": steps[0] - 1}
+    assert not any(attempt(1, stopped, listed | {"train.skip_batches": [[step, step] for step in steps]}))
+    assert_identical(tensors(tmp_path / "a", ""), tensors(tmp_path / "c", ""))
+    assert attempt(2, split | ZERO[3] | {"guard.replay": True}) == [None]
+    assert list(skipped(tmp_path / "b")) == steps and not incidents(tmp_path / "b", "device")
+    assert "again on other ranks, so the data is at fault" in log_of(tmp_path / "b")
+
+
+def test_a_scheduled_change_is_no_spike_and_an_unscheduled_one_no_divergence(assets, tmp_path):
+    digits = {line: f"{7**line % 10**40}" for line in range(1, 200)}
+    other = corpus(assets, tmp_path / "digits.jsonl", 1, digits)["data.train"]
+    mix = [{"path": str(assets / "text.jsonl"), "weight": {1: 1, 17: 0}}, {"path": other, "weight": {17: 1}}]
+    common = {"train.max_steps": 22, "optim.lr": 1e-2, "guard.max_skips": 3}
+    changes = {
+        "mix": {"data.train": mix},
+        "ramp": {"train.batch_ramp": {14: 32}, "train.batch_size": 1},
+        "sudden": corpus(assets, tmp_path / "both.jsonl", 130, {130 + n: each for n, each in digits.items()}),
+    }
+    runs = (
+        settings_for(assets, "pretrain", tmp_path / name, common | each) for name, each in changes.items()
+    )
+    assert not any(attempt(1, *runs))
+    assert not skipped(tmp_path / "mix") and not skipped(tmp_path / "ramp")
+    assert len(skipped(tmp_path / "sudden")) == 3 and "changed level" in log_of(tmp_path / "sudden")
+    assert not incidents(tmp_path / "sudden", "rollback")
+
+
+class Jolted(Pretrain):
+    """After the update of step 12, every batch has a gradient ten times as large."""
+
+    factor = 1.0
+
+    def on_step_end(self, event):
+        self.factor = 10.0 if event.step >= 12 else 1.0
+
+    def loss(self, model, batch, step):
+        loss = super().loss(model, batch, step)["loss"]
+        return loss.detach() + self.factor * (loss - loss.detach())
+
+
+def test_a_spike_that_the_weights_cause_is_trained_through_since_skipping_cant_help(assets, tmp_path):
+    run = settings_for(assets, "pretrain", tmp_path, {"train.max_steps": 18})
+    assert run_on_ranks(1, outcomes, (Jolted(), run)) == [[None]]
+    norms = column(tmp_path, "grad_norm")
+    assert norms[12] > 5 * norms[11] and not skipped(tmp_path)
 
 
 @pytest.mark.parametrize("layout", [FSDP, ZERO[2]])

@@ -18,7 +18,10 @@ from megatrain.workflows import ledger
 from megatrain.workflows.sweep.grid import Run
 
 OVER = ("finished", "diverged")
-_GAVE_UP = re.compile(r"\d+ steps in a row, up to \d+, made no update: the (loss|gradient) .*?(?=\. )")
+_GAVE_UP = re.compile(
+    r"(\d+ steps in a row, up to \d+, made no update|(?<=the run diverged )at step \d+): "
+    r"the (loss|gradient) .*?(?=\. )"
+)
 _RISE = 1.5
 RISING = ("eval_reward", "eval_accuracy")
 """The metrics that runs are compared by in which higher is better."""

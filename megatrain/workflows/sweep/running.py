@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from megatrain.config.loading import flatten
 from megatrain.config.stages import DEMO_ASSETS
 from megatrain.distributed.launcher import core_count
 from megatrain.errors import UserError, in_lines
@@ -175,6 +176,8 @@ class _Queue:
         try:
             prepare_folder(stage, run.alone)
             command = [*command_of(stage, run.alone), *self._trunks.flags(run)]
+            if run.config.guard.sigma and "guard.rollbacks" not in flatten(stage.settings_with({})):
+                command.append("--guard.rollbacks=0")  # A divergence is a result, and no accident to repair.
             log = folder.owned.log_file(OUTPUT, b"What the processes of a megatrain run printed\n")
             with log.open("ab") as output:
                 status = self._launcher.launch(command, stage.ranks or 1, stage.launcher, variables, output)
