@@ -26,6 +26,7 @@ import torch
 from torch.distributed import TCPStore
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from transformers import AutoModelForCausalLM, MixtralConfig
 
 from megatrain.cli.main import main as megatrain
@@ -214,7 +215,8 @@ class _Cluster:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.environ.update(TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1", OMP_NUM_THREADS="1")
-        waits = "last_call_timeout=5" if self.is_cold else "last_call_timeout=2,keep_alive_interval=1"
+        quick = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=4"
+        waits = "last_call_timeout=5" if self.is_cold else quick
         words = (
             f"""--nnodes 2:3 --nproc-per-node {self.per_host} --max-restarts 3 --rdzv-backend c10d
             --rdzv-endpoint {self.hosts[3].address}:29400 --rdzv-id soak --rdzv-conf is_host=0,{waits}
@@ -223,7 +225,9 @@ class _Cluster:
         )
         if self.is_cold:
             os.execv(sys.executable, [sys.executable, "-m", torchrun.__name__, *words])
-        with patch.object(SubprocessHandler, "_popen", _ForkedRank):
+        # The agent names its events with `inspect.stack`, which is slow among this many modules.
+        unnamed = patch.object(dynamic_rendezvous, "get_method_name", lambda: "")
+        with unnamed, patch.object(SubprocessHandler, "_popen", _ForkedRank):
             torchrun.main(words)
 
 
