@@ -46,7 +46,7 @@ LAYOUTS = {
     "ZeRO-1, tensor": (2, "--ds_config zero1.json --parallel.tensor 2"),
 }
 """The ranks on each host, and the flags."""
-FATES = ("killed", "powered off", "killed in a snapshot", "cut off", "killed and replaced")
+FATES = ("killed", "powered off", "killed in a snapshot", "cut off", "killed and replaced", "evicted")
 _STEPS, _PATIENCE_S, _MOST_S = 16, 120, 60
 _LAUNCH = re.compile(r"Training .* on (\d+) cpu rank.*\n(?:.*Resuming from .*?(\d+)\n)?")
 _STEP = re.compile(r"step (\d+)  loss")
@@ -61,9 +61,10 @@ class Loss:
 
     @classmethod
     def numbered(cls, number: int) -> "Loss":
-        """Any 45 in a row have every layout with every fate. About half lose rank 0."""
+        """Any 54 in a row have every layout with every fate. About half lose rank 0."""
         generator = random.Random(number)
-        layout, fate = list(LAYOUTS)[number % len(LAYOUTS)], FATES[number % len(FATES)]
+        turn, index = divmod(number, len(LAYOUTS))
+        layout, fate = list(LAYOUTS)[index], FATES[(turn + index) % len(FATES)]
         return cls(layout, fate, generator.choice([0, 0, 1, 2]), generator.randint(EVERY + 1, 3 * EVERY))
 
     def __str__(self) -> str:
@@ -106,7 +107,10 @@ def _try(loss: Loss, result: Path, flags: list[str], is_cold: bool) -> None:
     shutil.rmtree(place, ignore_errors=True)
     place.mkdir()
     flags = [*flags, *layout.format(experts=place.parent / "experts").split(), "--checkpoint.every", "8"]
-    run = Run(place / "run", [*flags, "--checkpoint.snapshot_every", str(EVERY)], 3 * per_host)
+    # No restart may take `never` for itself, whichever host has rank 0 then.
+    own = ["--checkpoint.snapshot_every", str(EVERY), "--resume", "never"]
+    own += ["--checkpoint.dir", str(place / "saved")] * (loss.fate == "powered off")
+    run = Run(place / "run", flags + own, 1)
     try:
         with _cluster(run, per_host, is_cold) as cluster:
             steps, seconds = cluster.lose(loss)
@@ -166,14 +170,18 @@ class _Cluster:
         if loss.fate.endswith("snapshot"):
             _await(lambda: self._is_writing(loss.victim), "a snapshot", pause_s=0.001)
         began, launches = time.monotonic(), len(_LAUNCH.findall(_log(run)))
-        _signal(victims, signal.SIGSTOP)
-        if loss.fate.endswith("off"):
-            self.hosts[loss.victim].plug(False)
-        _signal(victims, signal.SIGCONT if loss.fate == "cut off" else signal.SIGKILL)
+        if loss.fate == "evicted":
+            _signal(victims[:1], signal.SIGTERM)
+        else:
+            _signal(victims, signal.SIGSTOP)
+            self.hosts[loss.victim].plug(not loss.fate.endswith("off"))
+            _signal(victims, signal.SIGCONT if loss.fate == "cut off" else signal.SIGKILL)
         _await(lambda: self._has_stepped(launches + 1, 2), "a step on the hosts that are left")
         seconds, log = time.monotonic() - began, _log(run)
         resumed = list(_LAUNCH.finditer(log))[launches]
         lost = int(_STEP.findall(log[: resumed.start()])[-1]) - int(resumed[2] or 0)
+        if "whether another run" in log:
+            raise RuntimeError("it waited for the lost host's lease")
         if is_replaced:
             shutil.rmtree(self.memory / str(loss.victim))
             agents[loss.victim] = self._start(self._agent, loss.victim, steps)

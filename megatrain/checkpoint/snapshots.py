@@ -72,6 +72,7 @@ class Snapshots:
             try:
                 if self._config.snapshot_every:
                     self._make_folder()
+                    self._warn_of_launcher()
                 yield
             except BaseException as error:
                 if self._is_ahead(self.step) or self._is_ahead(self.leftovers.resumed_step):
@@ -183,6 +184,13 @@ class Snapshots:
         with self._ranks.together():
             self.leftovers.drop(is_replaced=True)
             self._remove_older()
+
+    def _warn_of_launcher(self) -> None:
+        if self._hosts.before and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            logger.warning(
+                "torchrun will hang if the first host is lost or another joins, unless it is started with "
+                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+            )
 
     def _is_ahead(self, step: int | None) -> bool:
         return step is not None and step > self._store.completed_step

@@ -1,11 +1,10 @@
-"""Ranks on different hosts: two network namespaces joined by a virtual cable."""
+"""Ranks on different hosts: network namespaces on a virtual switch."""
 
-import ctypes
+import json
 import os
-import secrets
-import shutil
 import subprocess
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 
@@ -16,66 +15,42 @@ from megatrain.distributed.mesh import join_mesh
 from tests.health.incidents import Incident, command_here, log_of, wait_for
 from tests.ranks import run_on_ranks, started_ranks
 from tests.runs import ZERO, column, relative_error, settings_for, status, tensors, train
-
-ADDRESSES = ["10.99.0.1", "10.99.0.2"]
-
-
-def ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True)
+from tools import lost_hosts
+from tools.namespaces import network
+from tools.soaking import make_inputs
 
 
 @pytest.fixture
 def hosts():
-    names = [f"megatrain-{secrets.token_hex(4)}" for _ in ADDRESSES]
-    if not shutil.which("ip"):
-        pytest.skip("needs iproute2's `ip`")
-    try:
+    with ExitStack() as stack:
         try:
-            for name in names:
-                ip("netns", "add", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "cable",
-                "type",
-                "veth",
-                "peer",
-                "name",
-                "cable",
-                "netns",
-                names[1],
-            )
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"can't make network namespaces: {error.stderr.decode().strip()}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            for device in ("lo", "cable"):
-                ip("-n", name, "link", "set", device, "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+            made = stack.enter_context(network(2))
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"can't make network namespaces: {error}")
+        yield made
 
 
 def command_on_own_host(hosts, settings, incident=None):
-    with open(f"/run/netns/{hosts[int(os.environ['RANK'])]}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-    place = {
-        "MASTER_ADDR": ADDRESSES[0],
-        "GLOO_SOCKET_IFNAME": "cable",
-        "LOCAL_RANK": "0",
-        "LOCAL_WORLD_SIZE": "1",
-    }
+    hosts[int(os.environ["RANK"])].enter()
+    place = {"MASTER_ADDR": hosts[0].address, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     command_here(settings, incident, place)
 
 
 def vanish(host, checkpoint):
-    """As in a power cut, the other host gets no word of it."""
     wait_for(checkpoint.exists)
-    ip("-n", host, "link", "set", "cable", "down")
+    host.plug(False)
     time.sleep(500)
+
+
+def lose_a_host(folder):
+    loss = lost_hosts.Loss("FSDP", "cut off", victim=0, step=5)
+    lost_hosts.soak(folder, make_inputs(folder, dropout=0.1), [loss])
+
+
+def test_three_hosts_lose_the_first_and_end_as_a_planned_stop_and_resume_does(hosts, tmp_path):
+    """The soak compares the two runs, counts the steps that were lost, and looks in each /dev/shm."""
+    run_on_ranks(1, lose_a_host, tmp_path, timeout_s=400)
+    assert json.loads((tmp_path / "loss_1.json").read_text())["steps"] <= lost_hosts.EVERY
 
 
 def test_a_run_on_two_hosts_loses_one_and_resumes_on_the_other_alone(assets, tmp_path, hosts):

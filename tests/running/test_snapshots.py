@@ -1,6 +1,7 @@
 """Runs that go on from the hosts' memory: after a crash, and after a kill in a stop signal's save."""
 
 import os
+import shutil
 import signal
 import time
 from functools import partial
@@ -18,6 +19,7 @@ from tests.health.incidents import (
     attempt,
     command_here,
     log_of,
+    run_command,
     saved_steps,
     signal_self,
     wait_for,
@@ -60,6 +62,18 @@ def test_each_stage_goes_on_from_its_snapshot_as_if_unbroken(assets, toy, tmp_pa
         assert "Resuming from the snapshot of step 2" in log_of(tmp_path / stage)
         assert_same_run(tmp_path / stage, tmp_path / f"{stage}-whole")
         assert not in_memory(tmp_path / stage)
+
+
+def test_a_snapshot_outlives_its_run_folder_only_if_the_checkpoints_folder_does(assets, tmp_path):
+    replaced = settings_for(assets, "pretrain", tmp_path / "replaced", SNAPSHOTS)
+    replaced["checkpoint.dir"] = str(tmp_path / "saved")
+    removed = settings_for(assets, "pretrain", tmp_path / "removed", SNAPSHOTS)
+    for settings in (replaced, removed):
+        assert run_command(1, settings, Incident(4, partial(signal_self, signal.SIGKILL)))[0] == [-9]
+        shutil.rmtree(settings["output_dir"])
+    assert in_memory(tmp_path / "removed") and attempt(1, replaced, removed) == [None, None]
+    assert "Resuming" not in log_of(tmp_path / "removed") and not in_memory(tmp_path / "removed")
+    assert column(tmp_path / "replaced", "loss") == column(tmp_path / "removed", "loss")[2:]
 
 
 def shrink_memory():
