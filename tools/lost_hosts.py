@@ -30,6 +30,7 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from transformers import AutoModelForCausalLM, MixtralConfig
 
 from megatrain.cli.main import main as megatrain
+from megatrain.health import links
 from tools.namespaces import Host, network
 from tools.soaking import VOCABULARY, Run, differences, start
 
@@ -260,6 +261,7 @@ class _ForkedRank:
         os.environ.update(environment)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         torch.set_num_threads(1)
+        links.LOST_S = 3
         megatrain(words)
 
 

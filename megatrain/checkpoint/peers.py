@@ -26,12 +26,12 @@ _MOST_REQUEST_BYTES = 8192
 class Hosts:
     def __init__(self, ranks: Ranks, prefix: str) -> None:
         """Collective. `prefix` starts the names of the run's folders in /dev/shm."""
-        seen: Counter[tuple[str, str]] = Counter()
+        seen: Counter[str] = Counter()
         hosts = defaultdict(list)
         own = [socket.gethostname(), os.environ.get("LOCAL_RANK", str(ranks.rank))]
         for rank, (name, local_rank) in enumerate(ranks.gather(own)):
-            seen[name, local_rank] += 1  # Hosts of one name are told apart by local ranks that start over.
-            hosts[name, seen[name, local_rank]].append(rank)
+            seen[name] += local_rank == "0"  # That tells hosts of one name apart.
+            hosts[name, seen[name]].append(rank)
         self.all: list[list[int]] = list(hosts.values())
         """Each host's ranks."""
         self.own = next(host for host in self.all if ranks.rank in host)

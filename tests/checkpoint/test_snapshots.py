@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from unittest.mock import patch
 
 import pytest
@@ -132,7 +132,7 @@ def meet_each_mishap(folder):
     with cluster.launch():
         cluster.take(1)
         full = patch.object(snapshots, "write_part", side_effect=OSError(errno.ENOSPC, "No space left"))
-        with full if ranks.rank == 1 else suppress():
+        with full if ranks.rank == 1 else nullcontext():
             cluster.take(2)
     found["memory that fills up"] = cluster.resumed()
     with cluster.launch():

@@ -13,6 +13,7 @@ from megatrain.checkpoint import handover, shared_memory, store
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.distributed.mesh import join_mesh
 from megatrain.health.failure import RunFailed
+from megatrain.training.saving import Saver
 from tests.health.incidents import (
     Incident,
     assert_same_run,
@@ -36,13 +37,14 @@ def in_memory(run):
     return list(shared_memory.ROOT.glob(f"{shared_memory.prefix_of(str(run / 'checkpoints'))}*"))
 
 
-def crash():
-    raise RuntimeError("a crash")
+def crash_in_step_4(saver, settle=Saver.settle):
+    assert saver._state.progress.step < 4
+    settle(saver)
 
 
 def crash_and_go_on(runs):
     for stage, settings in runs:
-        with pytest.raises(RunFailed), Incident(4, crash).awaited():
+        with pytest.raises(RunFailed), patch.object(Saver, "settle", crash_in_step_4):
             train_here(stage, settings | SNAPSHOTS)
         train_here(stage, settings | SNAPSHOTS, settings | {"output_dir": settings["output_dir"] + "-whole"})
 
