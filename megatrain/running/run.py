@@ -65,6 +65,7 @@ from megatrain.training.best import Best
 from megatrain.training.evaluation import Evaluator
 from megatrain.training.intake import BAD_ROWS, BadRowBook, Intake
 from megatrain.training.loop import Loop
+from megatrain.training.mix_schedule import MixSchedule
 from megatrain.training.reporting import SKIPPED, Reporter
 from megatrain.training.run_state import DataStart, Learners, RunState
 from megatrain.training.saving import Saver
@@ -267,9 +268,8 @@ class _Run:
 
         # Opened before the models, so that the queue fills while they load.
         with self._ranks.together():
-            loader = self._cleanup.enter_context(
-                closing(self._task.open_data_loader(config.data, self._loader_plan()))
-            )
+            mix = MixSchedule(config.data, self._task.open_data_loader, self._loader_plan, state, self._mesh)
+            self._cleanup.callback(mix.close)
         self._cleanup.callback(self._task.release_run_resources)
         learners = self._task.build_learners(runtime)
         runtime.kernels.warn_of_unused()
@@ -283,7 +283,7 @@ class _Run:
             loop.saver.go_on_from(own)
         with closing(loop.reporter):
             try:
-                reason = loop.run(loader)
+                reason = loop.run(mix.loader)
             except Diverged as diverged:
                 loop.saver.forget_snapshots()
                 with self._watchdog.paused():

@@ -43,7 +43,7 @@ class Loop:
     watchdog: Watchdog
     after_step: Callable[[Progress, Progress, StepResult], None]
 
-    def run(self, loader: Iterator[Batch[Any]]) -> str | None:
+    def run(self, loader: Callable[[], Iterator[Batch[Any]]]) -> str | None:
         """Train to the end and return None, or until something stops the run and return that."""
         state, stop_after = self.state, self.config.train.stop_after
         earlier_s = state.progress.seconds
@@ -54,7 +54,7 @@ class Loop:
             try:
                 if not before.step:
                     self.evaluator.check_data(self.watcher.urgent_request)
-                data = self._take(loader, before.step + 1)
+                data = self._take(loader(), before.step + 1)
                 lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
                 expected = _advanced(before, data.totals, StepResult(math.nan, math.nan), earlier_s)
                 with self.reporter.layers.measuring(expected):

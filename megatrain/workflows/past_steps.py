@@ -116,7 +116,7 @@ def _batches(task: Task, config: Config, catalog: Catalog, record: Settings, ste
         position=position_in(record),
         catalog=as_it_was(catalog, now),
     )
-    with closing(task.open_data_loader(config.data, plan)) as loader:
+    with closing(task.open_data_loader(config.data.by_step(record["weight_starts"]), plan)) as loader:
         batches = list(islice(loader, record["batches"]))
         digest = batch_digest(batches[0].indices, map(task.digest_row, batches[0].rows))
         if digest != int(record["batch_hash"], 16):
