@@ -109,7 +109,7 @@ class RunFolder:
 
     def config(self) -> dict[str, Any]:
         try:
-            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+            return dict(yaml.load((self.path / "config.yaml").read_bytes(), yaml.CSafeLoader))
         except (OSError, ValueError, TypeError, yaml.YAMLError):
             return {}
 
