@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.store import CheckpointStore
 from megatrain.config.schema import Config
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.launcher import is_restart
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError
@@ -60,19 +61,24 @@ class Rollbacks:
     def load(self, checkpoint: Checkpoint | None, is_own: bool) -> None:
         """Collective. What was tried under other settings, such as a rate since lowered, no longer counts."""
         saved = checkpoint.state.get("rollbacks", {}) if checkpoint else {}
+        step = checkpoint.state["progress"]["step"] if checkpoint else 0
         if checkpoint:
-            step, is_same = checkpoint.state["progress"]["step"], saved.get("settings") == self._settings
+            is_same = saved.get("settings") == self._settings
             self._settings_since = saved["settings_since"] if is_same and is_own else step
             self._origin = saved.get("origin") if is_own else {"resume": self._config.resume, "step": step}
-        made = saved.get("made", [])
-        later = [each for each in self._ranks.on_rank_zero(self._recorded) if each not in made]
-        self._made = [each for each in made + later if each["settings"] == self._settings]
+        recorded = self._ranks.on_rank_zero(self._recorded)
+        made = [each for each in saved.get("made", ()) if each["settings"] == self._settings]
+        self._made = made + [each for each in recorded if each["event"] == "rollback" and each not in made]
+        # A launcher that restarts failed ranks would make the same steps again each time.
+        last = recorded[-1] if recorded else {}
+        is_spent = last.get("event") == "stop" and last["tries"] >= self._config.guard.rollbacks
+        if is_spent and step < last["step"] and self._ranks.reduce_integers([is_restart()], "max")[0]:
+            raise UserError(last["message"])
 
     def _recorded(self) -> list[dict[str, Any]]:
-        records = (
-            read_records(self._folder.path / INCIDENTS) if INCIDENTS in self._folder.owned.names() else ()
-        )
-        return [each for each in records if each.get("event") == "rollback"]
+        is_own = INCIDENTS in self._folder.owned.names()
+        records = read_records(self._folder.path / INCIDENTS) if is_own else ()
+        return [each for each in records if each.get("settings") == self._settings]
 
     def state(self, sound_step: int | None) -> dict[str, Any]:
         """Pruning spares the newest checkpoint up to `sound_step`."""
@@ -93,53 +99,46 @@ class Rollbacks:
     def go_back(self, diverged: Diverged, store: CheckpointStore, engine: Engine) -> None:
         """Collective. The next start is from before the damage. It raises if the run isn't to try again."""
         step, sound, last = diverged.step, diverged.sound_step, self._made[-1] if self._made else None
-        attempt = last["attempt"] + 1 if last and step <= last["step"] + _SAME_INCIDENT_STEPS else 1
-        may_try = attempt <= self._config.guard.rollbacks
+        tries = last["tries"] if last and step <= last["step"] + _SAME_INCIDENT_STEPS else 0
+        may_try = tries < self._config.guard.rollbacks
         store.wait()
         saved, origin = self._ranks.on_rank_zero(lambda: self._places(store, sound))
         sound_weights = store.path_of(saved[0]) if saved else self._config.resume if origin else None
         layer = self._first_to_move(diverged, engine, sound_weights) if sound_weights else None
         finding = f"diverged at step {step}: {diverged.reason}."
         finding += f" The first layer that moved is {layer[0]}, whose output {layer[1]}." if layer else ""
-        places = [each for each in saved if origin is None or not self.passes_over(each)]
-        if not (places := places + [origin] * (origin is not None)):
-            raise UserError(
-                f"the run {finding} It has no checkpoint from before step {sound + 1} to go back to."
+        incident = {"step": step, "reason": diverged.reason, "layer": layer and layer[0]}
+        incident |= {"settings": self._settings, "tries": tries}
+
+        places = (
+            saved if origin is None else [*(each for each in saved if not self.passes_over(each)), origin]
+        )
+        if not places:
+            incident["tries"] = self._config.guard.rollbacks
+            self._stop(
+                incident, f"{finding} It has no checkpoint from before step {sound + 1} to go back to."
             )
         # Not past a change of settings: those steps would be made again under the new ones.
-        wanted = max(sound - _FURTHER_BACK_STEPS * (attempt - 1) * may_try, min(self._settings_since, sound))
-        target = next((each for each in places if each <= wanted), places[-1])
+        wanted = max(sound - _FURTHER_BACK_STEPS * tries * may_try, min(self._settings_since, sound))
+        target = incident["back_to"] = next((each for each in places if each <= wanted), places[-1])
 
         def give_up_later_checkpoints() -> None:
             with storage_errors(f"go back to {store.path_of(target)}"):
                 store.series.end_at(target if target in saved else None)
 
         self._ranks.on_rank_zero(give_up_later_checkpoints)
-        incident = {"step": step, "reason": diverged.reason, "layer": layer and layer[0], "back_to": target}
         if not may_try:
-            self.record(incident | {"event": "stop"})
-            tried = " Going back and passing over batches didn't help." * (attempt > 1)
-            raise UserError(
-                f"the run {finding}{tried} Lower optim.lr or lengthen optim.warmup, and run it again: it "
-                f"goes on from step {target}, before the damage."
-            )
+            finding += " Going back and passing over batches didn't help." * bool(tries)
+            advice = "Lower optim.lr or lengthen optim.warmup, and run it again"
+            self._stop(incident, f"{finding} {advice}: it goes on from step {target}, before the damage.")
         first = max(wanted, target) + 1
-        self.record(
-            incident
-            | {
-                "event": "rollback",
-                "passes_over": [first, step],
-                "attempt": attempt,
-                "settings": self._settings,
-            }
-        )
-        logger.warning(
-            "The run %s It goes back to step %d, and passes over steps %d to %d.",
-            finding,
-            target,
-            first,
-            step,
-        )
+        self.record(incident | {"event": "rollback", "passes_over": [first, step], "tries": tries + 1})
+        plan = f"It goes back to step {target}, and passes over steps {first} to {step}."
+        logger.warning("The run %s %s", finding, plan)
+
+    def _stop(self, incident: dict[str, Any], finding: str) -> NoReturn:
+        self.record(incident | {"event": "stop", "message": f"the run {finding}"})
+        raise UserError(f"the run {finding}")
 
     def _places(self, store: CheckpointStore, sound: int) -> tuple[list[int], int | None]:
         """The sound checkpoints' steps, newest first; and the origin's, if a run without any starts there."""

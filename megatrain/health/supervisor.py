@@ -82,7 +82,7 @@ class Supervisor:
             return result
         calm_layers: LayerFigures = {}
         if guard.sigma and math.isfinite(guard.level.loss):
-            calm = self._calm or self._first_batch(max(1, guard.sound_step))
+            calm = self._calm = self._calm or self._first_batch(max(1, guard.sound_step))
             again, calm_layers = self._measure(attempts, calm)
             if divergence := self._divergence(result, again):
                 measure = partial(self._measure, attempts, calm)
@@ -150,13 +150,16 @@ class Supervisor:
 def _oddest_documents(learner: Learner[Task], batch: GlobalBatch, usual: float) -> list[dict[str, Any]]:
     """Collective. A repeated token can have a large gradient at a low loss, so both ways count."""
 
+    def distance(document: DocumentLoss) -> float:
+        return abs(document.loss - usual) if math.isfinite(document.loss) else math.inf
+
     def surprise(document: DocumentLoss) -> float:
-        return document.weight * abs(document.loss - usual) if math.isfinite(document.loss) else math.inf
+        return document.weight * distance(document)
 
     found = worst_documents(learner, batch, _MOST_DOCUMENTS, lambda each: (-surprise(each), *each[:2]))
     sums: dict[str, tuple[float, int]] = {}
     for origin, part in found:  # A document may reach over several rows.
-        if surprise(part) >= surprise(found[0][1]) / 8:
+        if distance(part) >= distance(found[0][1]) / 3 and surprise(part) >= surprise(found[0][1]) / 8:
             loss, weight = sums.get(origin, (0.0, 0))
             sums[origin] = loss + part.loss * part.weight, weight + part.weight
     return [

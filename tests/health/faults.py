@@ -22,7 +22,7 @@ class Damaged(Pretrain):
     def train_global_batch(self, learner, batch, lr, skip_reason):
         result = super().train_global_batch(learner, batch, lr, skip_reason)
         if batch.step in self.steps and not result.skipped:
-            for name, factor in ((self.name, self.factor), ("lm_head.weight", 30)):
+            for name, factor in ((self.name, self.factor), ("model.norm.weight", 30)):
                 shard = learner.engine.shards[name]
                 shard.within(shard.holder).mul_(factor)
             learner.engine.refresh()

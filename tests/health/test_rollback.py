@@ -1,4 +1,5 @@
 import gc
+import os
 import weakref
 
 import pytest
@@ -22,6 +23,11 @@ def assert_same_result(folder, expected):
     assert own == other and own["records/skipped_step"]
 
 
+def restarted(*runs):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
+    return outcomes(*runs)
+
+
 def test_a_resume_at_far_too_high_a_rate_is_stopped_and_leaves_the_run_as_it_was(assets, tmp_path):
     run, clean = (settings_for(assets, "pretrain", tmp_path / name, RUN) for name in ("run", "clean"))
     wild = ("pretrain", run | {"optim.lr": 0.5, "train.max_steps": 40})
@@ -34,7 +40,13 @@ def test_a_resume_at_far_too_high_a_rate_is_stopped_and_leaves_the_run_as_it_was
     assert errors[2] == errors[3] == status(tmp_path / "run")["reason"]
     assert [each["back_to"] for each in incidents(tmp_path / "run", "rollback")] == [11, 11]
 
-    assert run_on_ranks(1, outcomes, ("pretrain", run), ("pretrain", clean)) == [[None, None]]
+    launches = log_of(tmp_path / "run").count("Resuming from")
+    assert run_on_ranks(1, restarted, wild, ("pretrain", run), ("pretrain", clean)) == [
+        [errors[2], None, None]
+    ]
+    assert log_of(tmp_path / "run").count("Resuming from") == launches + 1, (
+        "a launcher's restart ends at once"
+    )
     assert_identical(tensors(tmp_path / "run", ""), tensors(tmp_path / "clean", ""))
 
 

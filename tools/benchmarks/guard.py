@@ -1,4 +1,4 @@
-"""How many steps of healthy runs the guard would hold back, from their `metrics.jsonl` with `log.every: 1`.
+"""The steps of healthy runs that the guard would hold back, over all runs in a folder that logged every step.
 
 That is the most that it would skip: a run then asks whether the batch is the cause, and updates if it isn't.
 """
@@ -8,10 +8,18 @@ import math
 from collections import Counter
 from pathlib import Path
 
+import megatrain
 from megatrain.config.resolve import resolve_config
 from megatrain.config.schema import GuardConfig
 from megatrain.health.guard import SpikeGuard
 from megatrain.monitor.records import METRICS, read_records
+from tools.benchmarks import tiny
+
+TINY_BATCHES = (
+    (1, {"name": "adamw", "lr": 3e-3}),
+    (2, tiny.RECIPE | {"lr": 0.064}),
+    (4, {"name": "adamw", "lr": 1e-2}),
+)
 
 
 def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
@@ -29,6 +37,7 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
             "far enough up for a divergence": loss > guard.divergence_limits(step).loss,
         }
         counts.update(name for name, is_over in over.items() if is_over)
+        counts["skipped in fact"] += line["skipped"]
         counts["held back"] += any(over.values())
         counts["replayed under guard.replay"] += not guard.suspicious_limits(weight).allow(loss, norm)
         if verbose and any(over.values()):
@@ -39,15 +48,28 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
     return counts
 
 
+def train_with_tiny_batches(folder: Path, steps: int) -> None:
+    """Their gradient norms have the heaviest tails. These run under the default guard."""
+    model = tiny.architecture(folder, "llama", 32, 2)
+    for rows, optim in TINY_BATCHES:
+        run = folder / "runs" / f"guard-{optim['name']}-{rows}-{steps}"
+        own = {"output_dir": run, "model.path": model, "optim": optim, "log.every": 1}
+        megatrain.train(
+            "pretrain", tiny.settings(folder), own | {"train": {"batch_size": rows, "max_steps": steps}}
+        )
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="benchmark.py guard", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, help="folders with pretraining runs, at any depth")
+    parser.add_argument("--steps", type=int, default=1500, help="the length of the runs with tiny batches")
     parser.add_argument("--sigma", type=float, nargs="+", default=[6.0])
     parser.add_argument(
         "--verbose", action="store_true", help="list the steps, with the recent level of each"
     )
-    options = parser.parse_args(arguments)
-    paths = sorted(path for folder in options.folders for path in folder.rglob(METRICS))
+    options = tiny.parse(parser, arguments)
+    if options.steps:
+        train_with_tiny_batches(options.folder, options.steps)
+    paths = sorted(options.folder.rglob(METRICS))
     for sigma in options.sigma:
         config = resolve_config("pretrain", {"data": {"train": "-"}, "guard": {"sigma": sigma}}).guard
         counts = sum((replay(path, config, options.verbose) for path in paths), Counter())
