@@ -74,7 +74,7 @@ class Watchdog:
         """Who is stuck or lost, if this rank has found out."""
 
     @contextmanager
-    def watching(self, record: Callable[[str], None]) -> Iterator[None]:
+    def watching(self, record: Callable[[str], None] = lambda reason: None) -> Iterator[None]:
         """If the block hangs, `record` is given the reason and the process exits."""
         self._record, ended, farewell = record, threading.Event(), {"left": "without a fault"}
         thread = threading.Thread(target=self._watch, args=(ended,), name="watchdog", daemon=True)

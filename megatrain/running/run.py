@@ -101,7 +101,9 @@ def run_task(
         RunFolder(config.output_dir) if mesh.world.is_first else None, config.train.time_limit
     )
     while True:
-        with configured(task.configure_run, config, mesh.world):
+        with ExitStack() as stack:
+            with Watchdog(mesh, config.distributed.timeout.amount).watching():  # A download may take long.
+                stack.enter_context(configured(task.configure_run, config, mesh.world))
             if outcome := _Run(task, config, mesh, watcher, resume_command, fit).execute():
                 return outcome
         # The run has gone back, and starts as any resume does. The models that it gave up must make room.
