@@ -90,7 +90,9 @@ class SourceConfig(Section):
 
     @property
     def is_used(self) -> bool:
-        return any(self.weight.values()) if isinstance(self.weight, dict) else self.weight != 0
+        if not isinstance(self.weight, dict):
+            return self.weight != 0
+        return any(self.weight.values()) or bool(self.durations)
 
     def weight_at(self, step: int) -> float:
         if not isinstance(self.weight, dict):
@@ -111,12 +113,11 @@ class SourceConfig(Section):
         return sorted((each for each in starts if isinstance(each, str)), key=_amount)
 
     def by_step(self, reached: Mapping[str, int]) -> Self:
-        """The source with the step of each duration that has been reached, and without the other ones."""
+        """The source with the step of each duration that has been reached."""
         if not isinstance(self.weight, dict):
             return self
-        weight = {step: self.weight[step] for step in self.steps}
-        weight |= {reached[each]: self.weight[each] for each in self.durations if each in reached}
-        return self.model_copy(update={"weight": weight})
+        steps = {reached[each]: self.weight[each] for each in self.durations if each in reached}
+        return self.model_copy(update={"weight": self.weight | steps})
 
 
 def _amount(duration: str) -> float:

@@ -1,5 +1,6 @@
 import pytest
 
+from megatrain.cli.main import main
 from megatrain.config.loading import nest
 from megatrain.config.resolve import resolve_config
 from megatrain.errors import UserError
@@ -16,7 +17,8 @@ def test_a_start_is_a_step_or_gets_one_when_it_is_reached():
     data = resolved(1, {"0%": 1, "7": 2, "1k steps": 3, "90%": 4, "80 %": 5, "1.5k tokens": 6, "2 epoch": 7})
     assert data.durations == ["2 epochs", "80%", "90%", "1500 tokens"]
     reached = {"90%": 9, "80%": 9, "1500 tokens": 3}
-    assert data.by_step(reached).train[1].weight == {0: 1, 3: 6, 7: 2, 9: 4, 1000: 3}
+    source = data.by_step(reached).train[1]
+    assert [source.weight_at(step) for step in (2, 3, 8, 9, 999, 10**9)] == [1, 6, 2, 4, 4, 3]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,9 @@ def switching(assets, stage, folder, start, changes=None):
     return stage, settings_for(assets, stage, folder, {"data.train": sources} | (changes or {}))
 
 
-def test_a_weight_holds_from_the_step_after_its_duration_on_any_ranks_and_across_a_resume(assets, tmp_path):
+def test_a_weight_holds_from_the_step_after_its_duration_on_any_ranks_and_across_a_resume(
+    assets, tmp_path, capsys
+):
     stop = {"train.stop_after": 3}
     runs = {
         "by_step": ("pretrain", 3),
@@ -67,6 +71,10 @@ def test_a_weight_holds_from_the_step_after_its_duration_on_any_ranks_and_across
     assert before[-1] >= 400
     # An epoch is the 23 records of both sources, and a step takes 5.
     assert column(tmp_path / "epochs", "recent_share/early") == [1, 1, 0, 0]
+
+    main(["data", "show", str(tmp_path / "share"), "--step", "4"])
+    shown = capsys.readouterr().out
+    assert "text_eval.jsonl:" in shown and "text.jsonl:" not in shown
 
     moved = switching(assets, "pretrain", tmp_path / "share", "90%", {"train.max_steps": 5})
     assert "weight of early" in run_on_ranks(1, errors_of, [moved])[0][0]
