@@ -141,7 +141,7 @@ def test_the_table_sorts_any_metric_is_drawn_and_users_text_stays_text(assets, t
         return page.locator(f"#runs td:nth-child({column})").all_inner_texts()
 
     page.click("#runs th:has-text('eval_loss')")
-    assert cells(5) == ["2", "2", "3.99", "3.99", "28", "28"] and cells(4)[0].endswith(SHOWN)
+    assert cells(2) == ["2", "2", "3.99", "3.99", "28", "28"] and cells(4)[0].endswith(SHOWN)
     page.click("#runs th:has-text('eval_loss')")
     assert cells(3) == ["0.03", "0.03", "1e-05", "1e-05", "0.002", "0.002"]
     page.select_option("#x", "log.run_name")
