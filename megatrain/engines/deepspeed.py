@@ -207,6 +207,10 @@ class DeepSpeedEngine:
         scale = self.loss_scale()
         return scale.scale if scale and self._stage == 0 else 1.0
 
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.destroy()
+
     def loss_scale(self) -> LossScale | None:
         return internals.read_loss_scale(self._engine) if self._settings.precision.scales_loss else None
 

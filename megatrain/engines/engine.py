@@ -107,6 +107,9 @@ class Engine(Protocol):
     def discard(self) -> float:
         """Clear the gradient and give its norm, with no update. It follows `reduce`."""
 
+    def close(self) -> None:
+        """Undo what would keep the engine's memory alive once nothing refers to it."""
+
     def loss_scale(self) -> LossScale | None: ...
 
     def set_loss_scale(self, state: LossScale) -> None: ...

@@ -53,6 +53,9 @@ class Updates:
         for shard in self.shards.values():
             shard.holder.grad = None
 
+    def close(self) -> None:
+        return
+
     def loss_scale(self) -> LossScale | None:
         state = self._scaler.state_dict()
         return LossScale(state["scale"], state["_growth_tracker"]) if state else None

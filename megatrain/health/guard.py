@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ _LEVEL_STEPS = 8
 # A large batch's figures hardly vary, and a step that is a few percent off does no harm.
 _LEAST_LOSS_SPREAD, _LEAST_NORM_SPREAD = 0.02, 0.15
 _USUAL_SIGMA = 6.0
+_FEW_ROWS = 6
+# Spikes that come more often than this belong to the data, and only the largest of them are skipped.
+_MOST_SPIKES, _SPIKES_STEPS = 10, 12_000
 
 
 class Limits(NamedTuple):
@@ -40,6 +44,10 @@ def norm_scale(grad_norm: float) -> float:
     return math.inf if math.isnan(grad_norm) else math.log(max(grad_norm, 1e-30))
 
 
+def _unscaled(loss: float, grad_norm: float) -> Limits:
+    return Limits(math.sinh(min(loss, 700)), math.exp(min(grad_norm, 700)))
+
+
 @dataclass
 class _Recent:
     """A figure's level, and the spread of its rises above that. So a fall, however steep, adds no spread."""
@@ -48,6 +56,8 @@ class _Recent:
     values: list[float] = field(default_factory=list)
     squares: float = 0.0
     mass: float = 0.0
+    spikes: list[list[float]] = field(default_factory=list)
+    """Each one's last step and its rise."""
 
     @property
     def level(self) -> float:
@@ -56,6 +66,18 @@ class _Recent:
     @property
     def spread(self) -> float:
         return max(self.least_spread, math.sqrt(2 * self.squares / (self.mass or 1)))
+
+    def limit(self, rise: float) -> float:
+        largest = sorted((each for _, each in self.spikes), reverse=True)
+        return self.level + max([rise, *largest[_MOST_SPIKES - 1 : _MOST_SPIKES]])
+
+    def note(self, step: int, value: float, allowed: float) -> None:
+        """Steps in a row are one spike, as a long document reaches over several."""
+        if self.spikes and self.spikes[0][0] <= step - _SPIKES_STEPS:
+            self.spikes = self.spikes[1:]
+        if allowed < (rise := value - self.level) < math.inf:
+            goes_on = bool(self.spikes) and self.spikes[-1][0] == step - 1
+            self.spikes.append([step, max(rise, self.spikes.pop()[1]) if goes_on else rise])
 
     def add(self, value: float, smoothing: float) -> None:
         if self.values:
@@ -66,8 +88,10 @@ class _Recent:
 
 
 class SpikeGuard:
-    def __init__(self, config: GuardConfig) -> None:
-        self._config = config
+    def __init__(
+        self, config: GuardConfig, batch_size_at: Callable[[int], float] = lambda _: math.inf
+    ) -> None:
+        self._config, self._batch_size_at = config, batch_size_at
         self.sigma = config.sigma if config.spikes else None
         self.sound_step = 0
         """The last step whose weights are known to be undamaged, as the step after it was calm."""
@@ -96,24 +120,25 @@ class SpikeGuard:
     @property
     def level(self) -> Limits:
         """The recent loss and gradient norm."""
-        return self._limits(0, math.inf)
+        return _unscaled(self._loss.level, self._norm.level) if self._weights else Limits()
 
     @property
     def usual_loss(self) -> float:
         return math.sinh(self._baseline or 0)
 
     def spike_limits(self, step: int, weight: int) -> Limits:
-        is_known = len(self._weights) >= min(_LEVEL_STEPS, self._config.start - 1)
-        return (
-            self._limits(self.sigma, weight)
-            if self.sigma and is_known and self.is_judging(step)
-            else Limits()
-        )
+        is_known = len(self._weights) >= max(1, min(_LEVEL_STEPS, self._config.start - 1))
+        if not (self.sigma and is_known and self.is_judging(step)):
+            return Limits()
+        loss, norm = self._allowed_rises(self.sigma, step, weight)
+        return _unscaled(self._loss.limit(loss), self._norm.limit(norm))
 
-    def suspicious_limits(self, weight: int) -> Limits:
+    def suspicious_limits(self, step: int, weight: int) -> Limits:
         """Halfway to a spike. Until there is a level, any step may be one."""
-        is_known = len(self._weights) == _LEVEL_STEPS
-        return self._limits((self._config.sigma or _USUAL_SIGMA) / 2, weight) if is_known else NO_UPDATE
+        if len(self._weights) < _LEVEL_STEPS:
+            return NO_UPDATE
+        loss, norm = self._allowed_rises((self._config.sigma or _USUAL_SIGMA) / 2, step, weight)
+        return _unscaled(self._loss.level + loss, self._norm.level + norm)
 
     def divergence_limits(self, step: int) -> Limits:
         """A slow rise takes the level along, so this is measured from the baseline."""
@@ -121,14 +146,15 @@ class SpikeGuard:
             return Limits(math.sinh(self._baseline + DIVERGED))
         return Limits()
 
-    def _limits(self, sigma: float, weight: float) -> Limits:
-        if not self._weights:
-            return Limits()
+    def _allowed_rises(self, sigma: float, step: int, weight: int) -> tuple[float, float]:
+        # In a batch of very few rows, one odd document is no exception, though the spread seldom shows it.
+        floor = math.sqrt(max(1, _FEW_ROWS / self._batch_size_at(step)))
+        loss, norm = (
+            sigma * max(each.spread, floor * each.least_spread) for each in (self._loss, self._norm)
+        )
         # A smaller batch than the recent ones, as at the data's end, is noisier and has a longer gradient.
         noise = math.sqrt(max(1, statistics.median(self._weights) / weight))
-        loss = self._loss.level + sigma * self._loss.spread * noise
-        norm = self._norm.level + sigma * self._norm.spread
-        return Limits(math.sinh(min(loss, 700)), math.exp(min(norm, 700)) * noise)
+        return loss * noise, norm + math.log(noise)
 
     def rise(self, loss: float) -> float:
         """How far a loss is above the baseline, on the guard's scale."""
@@ -136,9 +162,20 @@ class SpikeGuard:
             return 0.0 if math.isfinite(loss) else math.inf
         return loss_scale(loss) - self._baseline
 
+    def record_skip(self, step: int, weight: int, loss: float, grad_norm: float) -> None:
+        self.skips_in_a_row += 1
+        self._note_spikes(step, weight, loss, grad_norm)
+
+    def _note_spikes(self, step: int, weight: int, loss: float, grad_norm: float) -> None:
+        if self.sigma and self._weights and weight and self.is_judging(step):
+            allowed_loss, allowed_norm = self._allowed_rises(self.sigma, step, weight)
+            self._loss.note(step, loss_scale(loss), allowed_loss)
+            self._norm.note(step, norm_scale(grad_norm), allowed_norm)
+
     def record_update(self, step: int, weight: int, loss: float, grad_norm: float) -> bool:
         """It says whether the step was calm: neither figure was halfway to a spike or to a divergence."""
-        smoothing, limits = self._config.smoothing, self.suspicious_limits(weight)
+        smoothing, limits = self._config.smoothing, self.suspicious_limits(step, weight)
+        self._note_spikes(step, weight, loss, grad_norm)
         is_sound = self.rise(loss) < min(2 * _USUAL_SIGMA * self._loss.spread, DIVERGED) / 2
         self.sound_step, self.skips_in_a_row = step - 1 if is_sound else self.sound_step, 0
         previous = loss if self._average is None else self._average

@@ -57,7 +57,7 @@ class Supervisor:
             return StepResult(math.nan, math.nan, "the run has gone back, and passes over it")
         result = self._judged(batch, lr)
         if result.skipped:
-            guard.skips_in_a_row += 1
+            guard.record_skip(step, batch.weight, result.loss, result.grad_norm)
         elif guard.record_update(step, batch.weight, result.loss, result.grad_norm) and guard.sigma:
             self._calm = replace(batch, take_more=lambda: None)
         if guard.has_given_up and _OVER_SPREAD in str(result.skipped):
@@ -75,7 +75,9 @@ class Supervisor:
             return learner.task.train_global_batch(learner, batch, lr, skip_reason)
         attempts, limits = Attempts(learner, lr, skip_reason), guard.spike_limits(batch.step, batch.weight)
         watched = limits.within(guard.divergence_limits(batch.step))
-        result = self._run(attempts, batch, watched, trusted=guard.suspicious_limits(batch.weight))
+        result = self._run(
+            attempts, batch, watched, trusted=guard.suspicious_limits(batch.step, batch.weight)
+        )
         # Under a loss scale, the gradient overflows now and then by design.
         is_overflow = result.skipped == NOT_FINITE and learner.engine.loss_scale() is not None
         if not result.skipped or is_overflow or not attempts.can_repeat:

@@ -421,6 +421,9 @@ class LanguageTask(Task):
 
     def release_models(self) -> None:
         """It lets go of what `build_learners` made, which is about to be made again."""
+        has_own_reference = hasattr(self, "reference") and not self.reference.is_policy
+        for frozen in (*self.frozen.values(), *([self.reference] if has_own_reference else [])):
+            frozen.engine.close()
         for name in ("forward", "reference", "frozen", "_prompt_answers"):
             vars(self).pop(name, None)
 

@@ -290,6 +290,8 @@ class _Run:
                 loop.saver.forget_snapshots()
                 with self._watchdog.paused():
                     state.rollbacks.go_back(diverged, self._store, learners[""].engine)
+                for learner in learners.values():
+                    learner.engine.close()
                 return None
             loop.reporter.records()
         loop.saver.save_now()

@@ -53,7 +53,7 @@ class RunState:
         self.length = RunLength(config.train)
         self.progress = Progress()
         self.schedule = Schedule(config.optim, self.length)
-        self.guard, self.rollbacks = SpikeGuard(config.guard), rollbacks
+        self.guard, self.rollbacks = SpikeGuard(config.guard, config.train.batch_size_at), rollbacks
         self.average: MovingAverage | None = None
         self.bad_rows = bad_rows
         self.catalog = Catalog(ORDER_VERSION, [])

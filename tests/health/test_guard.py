@@ -86,6 +86,17 @@ def test_the_limits_follow_the_spread_and_a_steep_fall_doesnt_widen_them():
     assert falling.spike_limits(41, 4).allow(4, 8), "the last batch of the data may be a small one"
 
 
+def test_spikes_that_keep_coming_belong_to_the_data_and_under_one_step_in_1000_is_skipped():
+    guard, noise, skips = SpikeGuard(GuardConfig(sigma=6, start=10)), random.Random(0), []
+    for step in range(1, 40_001):
+        grad_norm = 3 * noise.paretovariate(2) if noise.random() < 0.01 else 1.0
+        is_allowed = guard.spike_limits(step, 100).allow(3.0, grad_norm)
+        (guard.record_update if is_allowed else guard.record_skip)(step, 100, 3.0, grad_norm)
+        skips += [] if is_allowed else [step]
+    assert 5 < len([step for step in skips if step > 12_000]) < 28
+    assert not guard.spike_limits(40_001, 100).allow(3.0, 100)
+
+
 def test_a_slow_rise_is_no_spike_but_becomes_a_divergence():
     guard = guard_after([(3.0, 1.0)] * 20 + [(3 * 1.01**step, 1.0) for step in range(70)])
     assert guard.divergence_limits(91).loss < 3 * 1.01**70 and 20 <= guard.sound_step <= 45

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import megatrain
 from megatrain.config.resolve import resolve_config
-from megatrain.config.schema import GuardConfig
+from megatrain.config.schema import GuardConfig, TrainConfig
 from megatrain.health.guard import SpikeGuard
 from megatrain.monitor.records import METRICS, read_records
+from megatrain.monitor.run_folder import RunFolder
 from tools.benchmarks import tiny
 
 TINY_BATCHES = (
@@ -26,7 +27,8 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
     lines = [line for line in read_records(path) if "loss" in line]
     if [line["step"] for line in lines] != list(range(1, len(lines) + 1)):
         return Counter()
-    guard, counts, tokens = SpikeGuard(config), Counter(runs=1, steps=len(lines)), 0
+    train = TrainConfig(**RunFolder(str(path.parent)).config().get("train", {}))
+    guard, counts, tokens = SpikeGuard(config, train.batch_size_at), Counter(runs=1, steps=len(lines)), 0
     for line in lines:
         step, weight, tokens = line["step"], line["tokens"] - tokens, line["tokens"]
         loss, norm = (math.nan if line[key] is None else line[key] for key in ("loss", "grad_norm"))
@@ -39,11 +41,13 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
         counts.update(name for name, is_over in over.items() if is_over)
         counts["skipped in fact"] += line["skipped"]
         counts["held back"] += any(over.values())
-        counts["replayed under guard.replay"] += not guard.suspicious_limits(weight).allow(loss, norm)
+        counts["replayed under guard.replay"] += not guard.suspicious_limits(step, weight).allow(loss, norm)
         if verbose and any(over.values()):
             level = guard.level
             print(f"{path.parent} {step}: {loss:.3f} ({level.loss:.3f}), {norm:.3g} ({level.grad_norm:.3g})")
-        if math.isfinite(loss + norm):  # The logged run made this update, and went on from there.
+        if line["skipped"]:
+            guard.record_skip(step, weight, loss, norm)
+        else:  # The logged run made this update, and went on from there.
             guard.record_update(step, weight, loss, norm)
     return counts
 
