@@ -13,8 +13,9 @@ DIVERGED = 0.4
 _LEVEL_STEPS = 8
 # A large batch's figures hardly vary, and a step that is a few percent off does no harm.
 _LEAST_LOSS_SPREAD, _LEAST_NORM_SPREAD = 0.02, 0.15
+# Documents differ by this much, though the spread of a few steps, or of heavy tails, doesn't show it.
+_LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.37
 _USUAL_SIGMA = 6.0
-_FEW_ROWS = 6
 # Spikes that come more often than this belong to the data, and only the largest of them are skipped.
 _MOST_SPIKES, _SPIKES_STEPS = 10, 12_000
 
@@ -147,11 +148,9 @@ class SpikeGuard:
         return Limits()
 
     def _allowed_rises(self, sigma: float, step: int, weight: int) -> tuple[float, float]:
-        # In a batch of very few rows, one odd document is no exception, though the spread seldom shows it.
-        floor = math.sqrt(max(1, _FEW_ROWS / self._batch_size_at(step)))
-        loss, norm = (
-            sigma * max(each.spread, floor * each.least_spread) for each in (self._loss, self._norm)
-        )
+        root = math.sqrt(self._batch_size_at(step))
+        loss = sigma * max(self._loss.spread, _LOSS_SPREAD_OF_A_ROW / root)
+        norm = sigma * max(self._norm.spread, _NORM_SPREAD_OF_A_ROW / root)
         # A smaller batch than the recent ones, as at the data's end, is noisier and has a longer gradient.
         noise = math.sqrt(max(1, statistics.median(self._weights) / weight))
         return loss * noise, norm + math.log(noise)

@@ -39,7 +39,6 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
             "far enough up for a divergence": loss > guard.divergence_limits(step).loss,
         }
         counts.update(name for name, is_over in over.items() if is_over)
-        counts["skipped in fact"] += line["skipped"]
         counts["held back"] += any(over.values())
         counts["replayed under guard.replay"] += not guard.suspicious_limits(step, weight).allow(loss, norm)
         if verbose and any(over.values()):
@@ -53,11 +52,11 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
 
 
 def train_with_tiny_batches(folder: Path, steps: int) -> None:
-    """Their gradient norms have the heaviest tails. These run under the default guard."""
+    """Their gradient norms have the heaviest tails."""
     model = tiny.architecture(folder, "llama", 32, 2)
     for rows, optim in TINY_BATCHES:
         run = folder / "runs" / f"guard-{optim['name']}-{rows}-{steps}"
-        own = {"output_dir": run, "model.path": model, "optim": optim, "log.every": 1}
+        own = {"output_dir": run, "model.path": model, "optim": optim, "guard.spikes": False}
         megatrain.train(
             "pretrain", tiny.settings(folder), own | {"train": {"batch_size": rows, "max_steps": steps}}
         )
@@ -65,7 +64,7 @@ def train_with_tiny_batches(folder: Path, steps: int) -> None:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="benchmark.py guard", description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500, help="the length of the runs with tiny batches")
+    parser.add_argument("--steps", type=int, default=1000, help="the length of the runs with tiny batches")
     parser.add_argument("--sigma", type=float, nargs="+", default=[6.0])
     parser.add_argument(
         "--verbose", action="store_true", help="list the steps, with the recent level of each"
