@@ -39,6 +39,7 @@ OTHERS = (
     "overlap",
     "students",
     "sampler",
+    "layers",
 )
 
 
