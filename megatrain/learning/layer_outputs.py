@@ -144,7 +144,8 @@ def _real_tokens(learner: Learner, packed: Packed) -> dict[tuple[int, ...], Tens
         in_batches[documents.from_batches_T] = is_real
         parts = in_batches.split([rows * tokens for rows, tokens in documents.shapes])
         masks = [part.view(shape) for part, shape in zip(parts, documents.shapes, strict=True)] + masks
-    return {tuple(mask.shape): mask for mask in masks if not mask.all()}
+    by_shape = {tuple(mask.shape): mask for mask in masks}
+    return {shape: mask for shape, mask in by_shape.items() if not mask.all()}
 
 
 def _without_padding(learner: Learner, batch: GlobalBatch) -> tuple[GlobalBatch, list[slice]]:

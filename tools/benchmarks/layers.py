@@ -80,8 +80,8 @@ def _positions(folder: Path, rows: int = 4096, steps: int = 10**6) -> str:
     began = time.perf_counter()
     last_record_up_to(path, steps // 2)
     return (
-        f"A position of {rows:,} rows takes {len(packed) / 1e3:.0f} kB and {1e3 * packing_s:.0f} ms every {every} "
-        f"steps: {len(packed) * steps / every / 1e9:.2f} GB in {steps:,} steps. "
+        f"A position of {rows:,} rows takes {len(packed) / 1e3:.0f} kB and {1e3 * packing_s:.0f} ms "
+        f"every {every} steps: {len(packed) * steps / every / 1e9:.2f} GB in {steps:,} steps. "
         f"Finding one among them takes {1e3 * (time.perf_counter() - began):.1f} ms."
     )
 
