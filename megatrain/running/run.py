@@ -42,14 +42,13 @@ from megatrain.learning.language_task import LanguageTask
 from megatrain.learning.learner import MicroBatchLimits
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.task import GlobalBatch, Identity, Task
-from megatrain.models.hf.flops import attention_shapes
-from megatrain.models.language_model import ForwardPath
 from megatrain.monitor.console import messages_in_file, messages_on_terminal
 from megatrain.monitor.metrics import MetricsLog
 from megatrain.monitor.records import METRICS, last_figures
 from megatrain.monitor.run_folder import RunFolder
 from megatrain.monitor.trackers.background import check_trackers
 from megatrain.optim.state import require_same_optimizer
+from megatrain.parallel.splitting import most_sequence_ranks
 from megatrain.running.resuming import (
     check_fresh_start,
     check_resume,
@@ -123,9 +122,7 @@ def check_data(config: Config) -> Survey:
 
 def _splittable_heads(task: Task) -> int:
     forward = getattr(task, "forward", None) if isinstance(task, LanguageTask) else None
-    if forward is None or forward.path != ForwardPath():
-        return 0
-    return min((shape.heads for shape in attention_shapes(forward.model.config.get_text_config())), default=0)
+    return most_sequence_ranks(forward) if forward else 0
 
 
 class _Run:
