@@ -32,6 +32,7 @@ OTHERS = (
     "law",
     "transfer",
     "balancing",
+    "mtp",
     "eval",
     "images",
     "records",
