@@ -18,7 +18,7 @@ _STD = 0.02
 # The standard deviation and the rate of embeddings, by whether the output layer is tied to them.
 _TABLES = {False: (1.0, 10.0), True: (_STD, 3.0)}
 # A tied model starts with a logit of 0.02 times the base width for the token that it has just read.
-_WIDEST_TIED_BASE = 256
+_WIDEST_TIED_BASE = 64
 
 
 @dataclass(frozen=True)
