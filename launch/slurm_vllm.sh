@@ -4,11 +4,13 @@
 #   VLLM=/path/to/bin/vllm SERVER_NODES=1 sbatch --nodes 4 --gpus-per-node 8 --time 24:00:00 \
 #       launch/slurm_vllm.sh MODEL RUN_FOLDER launch/rl.py --config run.yaml --rl.max_lag 1
 #
-# Submit it from the repository's folder. VLLM_FLAGS go to each server, as in "--data-parallel-size 8".
+# Submit it from the repository's folder. VLLM_FLAGS go to each server, as in "--data-parallel-size 8",
+# and under LoRA they include "--enable-lora --max-lora-rank RANK".
 #
 #SBATCH --job-name=megatrain
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
@@ -24,11 +26,22 @@ model=$1
 shift
 port=${SERVER_PORT:-8000}
 read -ra flags <<<"${VLLM_FLAGS:-}"
+updates_adapters=0
+for index in "${!flags[@]}"; do
+    [[ ${flags[index]} == --enable-lora ]] && updates_adapters=1
+    # vLLM takes only these ranks, so the next one up is given.
+    if [[ "${flags[*]:index:2} " =~ ^--max-lora-rank([ =])([0-9]+)\  ]]; then
+        for rank in 1 8 16 32 64 128 256 320 512 "${BASH_REMATCH[2]}"; do ((rank >= BASH_REMATCH[2])) && break; done
+        [[ ${BASH_REMATCH[1]} == = ]] && flags[index]=--max-lora-rank=$rank || flags[index + 1]=$rank
+    fi
+done
 
 urls=()
 for host in "${hosts[@]:trainers}"; do
-    VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 srun --nodes=1 --ntasks=1 --nodelist="$host" \
-        "${VLLM:-vllm}" serve "$model" --host "$host" --port "$port" \
+    # Data parallelism would start an API server for each engine, and vLLM then refuses to update adapters.
+    VLLM_SERVER_DEV_MODE=1 VLLM_ALLOW_RUNTIME_LORA_UPDATING=$updates_adapters \
+        srun --nodes=1 --ntasks=1 --nodelist="$host" \
+        "${VLLM:-vllm}" serve "$model" --host "$host" --port "$port" --api-server-count 1 \
         --logprobs-mode processed_logprobs --generation-config vllm "${flags[@]}" &
     urls+=("\"http://$host:$port\"")
 done

@@ -19,7 +19,8 @@ _QUICK_S = 30
 # Below the server's own 5 s, so that no request meets a connection just as that closes it.
 _KEEP_ALIVE_S = 2
 _CONTROL_FLAGS = "start it with VLLM_SERVER_DEV_MODE=1"
-_LORA_FLAGS = "for LoRA, start it with --enable-lora, --max-lora-rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""The only values that vLLM's `--max-lora-rank` takes."""
 
 
 class ServerError(Exception):
@@ -31,11 +32,27 @@ class ServerError(Exception):
 
 
 @dataclass(frozen=True)
+class AdapterFormat:
+    rank: int
+    """The largest of any layer."""
+    has_fused_experts: bool = False
+
+    @property
+    def advice(self) -> str:
+        return (
+            "for this adapter, start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --api-server-count 1 "
+            f"--enable-lora --max-lora-rank {min(each for each in LORA_RANKS if each >= self.rank)}"
+            + " --enable-mixed-moe-lora-format"
+            * self.has_fused_experts
+        )
+
+
+@dataclass(frozen=True)
 class Weights:
     folder: Path
     label: str
     """No other weights have it, in this launch or another."""
-    is_adapter: bool = False
+    adapter: AdapterFormat | None = None
 
 
 class Server:
@@ -62,9 +79,10 @@ class Server:
         await self.describe()
         await self._control(f"/pause?mode={in_flight}")
         try:
-            if weights.is_adapter:
+            if weights.adapter:
                 adapter = {"lora_name": ADAPTER_NAME, "lora_path": str(weights.folder), "load_inplace": True}
-                await self._control("/v1/load_lora_adapter", adapter, _LORA_FLAGS)
+                adapter["is_3d_lora_weight"] = weights.adapter.has_fused_experts
+                await self._control("/v1/load_lora_adapter", adapter, weights.adapter.advice)
             else:
                 path = {"weights_path": str(weights.folder)}
                 await self._control("/collective_rpc", {"method": "reload_weights", "kwargs": path})

@@ -78,6 +78,7 @@ class ServerPool:
                 raise UserError(
                     f"rl.server: {self.servers[place].name} can't load our weights ({error}); it must serve "
                     f"this run's model, and see the folder {weights.folder} under that path"
+                    + (f"; {weights.adapter.advice}" if weights.adapter else "")
                 ) from None
             self.mark_down(place, error)
             return False
@@ -120,7 +121,7 @@ class ServerPool:
                     label = label and again.label
                     self.may_have_restarted.discard(place)
         failures = self._failures[place]
-        completion = await server.complete(transcript.ids, transcript.seed, rules, weights.is_adapter)
+        completion = await server.complete(transcript.ids, transcript.seed, rules, bool(weights.adapter))
         if await server.label() != label:
             raise ServerError("its weights were changed during a completion; another run may be using it")
         if label is None and self._failures[place] != failures:  # It may have come after a restart.

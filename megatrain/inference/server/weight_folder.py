@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -12,11 +13,21 @@ from megatrain.checkpoint.adapters import ADAPTER_CONFIG, peft_key
 from megatrain.checkpoint.tensor_files import write_safetensors
 from megatrain.engines.engine import Engine
 from megatrain.errors import UserError, listed
+from megatrain.inference.server.client import LORA_RANKS, AdapterFormat
 from megatrain.io.storage import Folder, storage_errors
 from megatrain.models.hf.internals import to_file_layout
 from megatrain.models.hf.weight_files import ADAPTER_FILE
 from megatrain.models.lora import is_adapter
 from megatrain.models.spec import persistent_buffers
+
+
+def _format_of(settings: dict[str, Any]) -> AdapterFormat:
+    rank = max([settings["r"], *(settings.get("rank_pattern") or {}).values()])
+    if rank > LORA_RANKS[-1]:
+        raise UserError(
+            f"lora.rank: this adapter's rank reaches {rank}, and vLLM serves up to {LORA_RANKS[-1]}"
+        )
+    return AdapterFormat(rank, bool(settings.get("target_parameters")))
 
 
 class WeightWriter:
@@ -26,6 +37,7 @@ class WeightWriter:
         self.is_adapter = ADAPTER_CONFIG in files
         wanted = ADAPTER_CONFIG if self.is_adapter else "config.json"
         self._files = {wanted: files[wanted]}
+        self.adapter = _format_of(json.loads(files[wanted])) if self.is_adapter else None
         whole = [
             name
             for name, each in meta_model.named_parameters()

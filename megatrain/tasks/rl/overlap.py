@@ -4,6 +4,7 @@ A version is the weights as they are before the step of that number.
 """
 
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -11,13 +12,16 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.config.schema import Config
 from megatrain.data.batch import Batch, Loader
+from megatrain.distributed.seeds import seeded
 from megatrain.distributed.shards import Shard
 from megatrain.health.stopping import StopAgreed
 from megatrain.inference.interface import Completion
-from megatrain.inference.server.sampler import Interrupted, LogProbs, ServerSampler
+from megatrain.inference.server.sampler import Check, Interrupted, LogProbs, ServerSampler
 from megatrain.kernels.packing import Ids
 from megatrain.learning.learner import Learner
 from megatrain.learning.task import GlobalBatch
@@ -79,7 +83,8 @@ class Overlap:
         check: tuple[Ids, LogProbs],
     ) -> None:
         self._config, self._rollouts, self._learner = config, rollouts, learner
-        self._servers, self._check = servers, check
+        kinds = list(dict.fromkeys(filter(None, map(_adapted_kind, learner.engine.shards))))
+        self._servers, self._check = servers, Check(*check, kinds, self._with_noise)
         self._published: int | None = None
         self._in_flight: dict[int, _InFlight] = {}
         self._kept: dict[int, Shards] = {}
@@ -119,6 +124,17 @@ class Overlap:
         self._kept = {version: self._learner.copy_weights() for version in sorted(versions)}
         checkpoint.load_into(self.checkpoint_shards(), _PREFIX)
 
+    @contextmanager
+    def _with_noise(self, kind: str, size: float) -> Iterator[None]:
+        noisy = self._learner.copy_weights()
+        for name in [name for name in noisy if _adapted_kind(name) == kind]:
+            with seeded(torch.device("cpu"), self._config.seed, "probe", name):
+                noise = size * torch.randn(noisy[name].shape)
+            for box in noisy[name].boxes:
+                box.values.add_(noise[box.slices])
+        with self._learner.with_weights(noisy):
+            yield
+
     def _begin(self, step: int, now: int, prompts: Prompts) -> None:
         # Skipped steps change no weights, so the next version that exists is the same one.
         wanted = version_for(step, self._config.rl.max_lag)
@@ -140,6 +156,12 @@ class Overlap:
                 "A server cuts sequences off at %d tokens, and ours may have %d; raise its --max-model-len.",
                 *(limit, longest),
             )
+
+
+def _adapted_kind(name: str) -> str | None:
+    """A layer's name within its block, if this is the factor of its adapter that starts at zero."""
+    found = re.fullmatch(r"(?:.*\.\d+\.)?(.*)\.lora_(?:B|embedding_A)\..*", name)
+    return found[1] if found else None
 
 
 @contextmanager

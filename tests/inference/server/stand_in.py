@@ -22,7 +22,10 @@ def _pristine(folder):
 
 
 class StandIn(ThreadingHTTPServer):
-    """`on_completion` is called before each one, and may restart or stop the server."""
+    """`on_completion` is called before each one, and may restart or stop the server.
+
+    An adapter's layers with `skipped` in their names aren't applied.
+    """
 
     request_queue_size, is_stalled = 256, False
 
@@ -33,7 +36,7 @@ class StandIn(ThreadingHTTPServer):
         self.most_tokens, self.longest = most_tokens, longest
         self.lock, self.running, self.is_dead = threading.RLock(), threading.Event(), False
         self.on_completion, self.completions, self.loads = lambda: None, 0, []
-        self.crashes = 0
+        self.crashes, self.skipped, self.most_rank = 0, "nothing", 16
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -72,7 +75,17 @@ class StandIn(ThreadingHTTPServer):
                 weights = {key: each for file in files for key, each in load_file(folder / file).items()}
                 assert not base.load_state_dict(weights, strict=False).unexpected_keys
             self.models[name] = base if name == "served" else PeftModel.from_pretrained(base, folder).eval()
+            for key, factor in self.models[name].named_parameters():
+                if "lora_B" in key and self.skipped in key:
+                    factor.data.zero_()
             self.loads.append(sorted(path.name for path in folder.iterdir()))
+
+    def load_adapter(self, request):
+        """Like vLLM, it believes what the request says of fused experts."""
+        settings = json.loads(Path(request["lora_path"], "adapter_config.json").read_text())
+        assert max([settings["r"], *settings["rank_pattern"].values()]) <= self.most_rank
+        assert request["is_3d_lora_weight"] == bool(settings["target_parameters"])
+        self.load(request["lora_name"], Path(request["lora_path"]))
 
     def complete(self, request):
         crashes = self.crashes
@@ -132,7 +145,7 @@ class Routes(BaseHTTPRequestHandler):
             "/resume": lambda: server.is_stalled or server.running.set(),
             "/reset_prefix_cache": server.prefix_cache.clear,
             "/collective_rpc": lambda: server.load("served", Path(body["kwargs"]["weights_path"])),
-            "/v1/load_lora_adapter": lambda: server.load(body["lora_name"], Path(body["lora_path"])),
+            "/v1/load_lora_adapter": lambda: server.load_adapter(body),
             "/update_weight_version": lambda: setattr(server, "label", body["new_version"]),
         }
         if not server.control or route not in actions:

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from megatrain.inference.event_loop import in_background
 from megatrain.inference.interface import SamplingRules
-from megatrain.inference.server.client import Server, Weights
+from megatrain.inference.server.client import AdapterFormat, Server, Weights
 from tests.inference.server.stand_in import StandIn
 
 PROMPT = np.arange(5, 145)  # Longer than a block of the prefix cache.
@@ -117,5 +117,5 @@ def test_an_adapter_is_loaded_and_replaced(server, model, tmp_path):
             for parameter in adapted.parameters():
                 parameter.normal_(std=0.1) if parameter.requires_grad else None
         adapted.save_pretrained(tmp_path / name)
-        run(server.load(Weights(tmp_path / name, name, is_adapter=True)))
+        run(server.load(Weights(tmp_path / name, name, AdapterFormat(8))))
         assert_from(adapted, server, is_adapter=True)

@@ -11,8 +11,10 @@ import torch
 from transformers import AutoTokenizer
 
 from megatrain.cli.main import main
+from megatrain.monitor.run_folder import KILLED, RunFolder
 from megatrain.tasks.rl.overlap import version_for
 from tests.architectures import load_plainly
+from tests.health.incidents import attempt
 from tests.inference.server.stand_in import StandIn
 from tests.models.test_quantization import QLORA, WIDE
 from tests.parallel.splits import saved_model
@@ -193,7 +195,7 @@ def test_a_killed_run_trains_on_each_prompt_of_an_epoch_once(toy, tmp_path):
         with started_ranks(1, train_here, "rl", settings) as ((process,), _):
             after(33, server, process.kill)
             process.join(200)
-        assert status(tmp_path / "run")["status"] == "running"
+        assert RunFolder(str(tmp_path / "run")).status()["reason"] == KILLED
         train(2, "rl", settings | ZERO[2])
     samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
     trained = {(each["step"], each["prompt"]) for each in samples}
@@ -257,3 +259,18 @@ def test_a_server_that_is_set_up_wrongly_is_refused_with_the_flag(toy, tmp_path)
         (errors,) = run_on_ranks(1, errors_of, [("rl", run) for run in settings])
     for error, (_, message) in zip(errors, cases, strict=True):
         assert message in error
+
+
+def test_a_server_must_show_that_it_applies_the_adapter_of_each_kind_of_layer(toy, tmp_path):
+    targets = {"lora.rank": 5, "lora.targets": ["v_proj", "w1", "w2", "w3"], "train.max_steps": 2}
+    changes = SHORT | targets | saved_model(toy, tmp_path / "base", "mixtral")
+    habits = [{}, {"skipped": "v_proj"}, {"skipped": "experts.lora"}, {"most_rank": 8}]
+    with ExitStack() as stack:
+        servers = [stack.enter_context(StandIn(tmp_path / "base")) for _ in habits]
+        for server, habit in zip(servers, habits, strict=True):
+            vars(server).update(habit)
+        runs = [on([each], toy, tmp_path / str(n), changes) for n, each in enumerate(servers)]
+        sound, dense, fused, narrow = attempt(2, *runs, stage="rl")
+    assert not sound and max(column(tmp_path / "0", "sampler_gap")) < 1e-5
+    assert "the adapter of self_attn.v_proj as we do" in dense and "the adapter of mlp.experts as" in fused
+    assert narrow.endswith("--max-lora-rank 16 --enable-mixed-moe-lora-format")
