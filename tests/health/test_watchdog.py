@@ -13,12 +13,13 @@ import torch.distributed as dist
 from megatrain.distributed import agreement
 from megatrain.distributed.internals import Collective
 from megatrain.distributed.mesh import join_mesh
-from megatrain.health import stalls, stragglers, watchdog
+from megatrain.health import links, stalls, stragglers, watchdog
 from megatrain.learning.learner import Learner
 from megatrain.monitor import liveness
 from megatrain.monitor.run_folder import KILLED, RunFolder
 from tests.health.incidents import Incident, command_here, log_of, signal_self, wait_for
 from tests.ranks import run_on_ranks, started_ranks
+from tests.running.test_hosts import hosts  # noqa: F401
 from tests.runs import settings_for, status
 
 
@@ -27,9 +28,9 @@ def hurry(limit_s):
     watchdog.PATIENCE_S, watchdog.LEAST_LIMIT_S = limit_s / 2, limit_s
 
 
-def in_a_step(folder, work):
+def in_a_step(folder, work, limit_s=1.5):
     """Each rank does `work` under a watchdog that has no patience."""
-    hurry(1.5)
+    hurry(limit_s)
     mesh = join_mesh("cpu").split(tensor=2)
     dog = watchdog.Watchdog(mesh, timeout_s=1)
     with dog.watching(lambda reason: (folder / f"{mesh.world.rank}.reason").write_text(reason)):
@@ -74,6 +75,25 @@ def befall(number, victim, mesh, _):
 def test_every_rank_ends_and_only_the_one_at_fault_is_named(tmp_path, work, survivors, cause):
     reasons = reasons_for_the_end(tmp_path, work, survivors)
     assert reasons and all(cause in reason and reason.lower().count(" on ") == 1 for reason in reasons)
+
+
+def lose_the_stores_host(folder, places):
+    def vanish(mesh, _):
+        mesh.world.gather(0)
+        if mesh.world.is_first:
+            places[0].plug(False)
+            signal_self(signal.SIGSTOP)
+        mesh.world.gather(0)
+
+    places[int(os.environ["RANK"])].enter()
+    os.environ["MASTER_ADDR"], links.LOST_S = places[0].address, 1
+    in_a_step(folder, vanish, limit_s=100)
+
+
+def test_a_host_that_vanishes_with_the_store_ends_the_other_at_once(tmp_path, hosts):  # noqa: F811
+    with started_ranks(2, lose_the_stores_host, tmp_path, hosts) as (ranks, _):
+        assert wait_for(lambda: ranks[1].exitcode, 60) == 1
+    assert f"Rank 0 on {hosts[0].name} is cut off" in (tmp_path / "1.reason").read_text()
 
 
 def take_long_in_every_way(mesh, dog):

@@ -1,5 +1,6 @@
 """Stopping and restarting under the real `torchrun` and `deepspeed` commands."""
 
+import json
 import os
 import re
 import signal
@@ -146,7 +147,7 @@ def fake_slurm(folder):
     for name, script in scripts.items():
         (folder / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
         (folder / "bin" / name).chmod(0o755)
-    return {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "here"}
+    return {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "127.0.0.1", "SLURM_JOB_NODELIST": "here"}
 
 
 def test_the_slurm_script_restarts_after_a_killed_rank_and_requeues_when_time_is_up(assets, tmp_path, launch):
@@ -172,30 +173,87 @@ def test_the_slurm_script_restarts_after_a_killed_rank_and_requeues_when_time_is
     assert_same_run(run, tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("ending", "code"), [("finished", 0), ("stopped", 0), ("failed", 3)])
-def test_the_slurm_script_requeues_no_run_that_ended_for_another_reason(tmp_path, launch, ending, code):
-    job = fake_slurm(tmp_path)
-    (tmp_path / "status.json").write_text(f'{{"status": "{ending}"}}')
-    (tmp_path / "bin/srun").write_text(f"#!/bin/bash\nexit {code}\n")
+def without_a_store(folder):
+    job = fake_slurm(folder)
+    (folder / "bin/python").write_text("#!/bin/bash\nexec sleep 60\n")
+    (folder / "bin/python").chmod(0o755)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("ending", "step", "srun_code", "code", "requeues"),
+    [
+        ("finished", 9, 0, 0, False),
+        ("finished", 9, 1, 0, False),
+        ("finished", 5, 1, 1, False),
+        ("stopped", 9, 0, 0, False),
+        ("failed", 5, 3, 3, False),
+        ("failed", 9, 1, 1, True),
+        ("running", 9, 1, 1, True),
+    ],
+)
+def test_the_slurm_script_requeues_a_failed_run_only_if_it_got_further(
+    tmp_path, launch, ending, step, srun_code, code, requeues
+):
+    job = without_a_store(tmp_path)
+    (tmp_path / "status.json").write_text('{"status": "failed", "step": 5}')
+    after = json.dumps({"status": ending, "step": step})
+    (tmp_path / "bin/srun").write_text(
+        f"#!/bin/bash\necho '{after}' > {tmp_path}/status.json\nexit {srun_code}"
+    )
     assert launch("launch/slurm.sh", tmp_path, "launch/pretrain.py", **job).process.wait() == code
-    assert not (tmp_path / "asked").exists()
+    assert (tmp_path / "asked").exists() == requeues
+
+
+@pytest.mark.parametrize("words", [[], ["--checkpoint.snapshot_every", "3"], ["--config", "RUN/own.yaml"]])
+def test_the_slurm_script_asks_for_snapshots_unless_the_user_has(tmp_path, launch, words):
+    job = without_a_store(tmp_path) | {"TRAINING_HOSTS": ",".join("abcdefghi")}
+    (tmp_path / "own.yaml").write_text("checkpoint:\n  snapshot_every: null\n")
+    (tmp_path / "bin/srun").write_text(f'#!/bin/bash\necho "$*" > {tmp_path}/asked')
+    words = [word.replace("RUN", str(tmp_path)) for word in words]
+    assert launch("launch/slurm.sh", tmp_path, "launch/pretrain.py", *words, **job).process.wait() == 0
+    asked = (tmp_path / "asked").read_text()
+    assert "--nnodes 7:9" in asked and ("snapshot_every 10" in asked) == (not words)
+
+
+@pytest.mark.sweep
+def test_under_the_slurm_script_the_second_node_goes_on_when_the_first_is_lost(assets, tmp_path, launch):
+    run, job = tmp_path / "run", fake_slurm(tmp_path)
+    job |= {"TRAINING_HOSTS": "a,b", "RANKS_PER_NODE": "1", "PORT": str(free_port())}
+    nodes = 'for n in 1 2; do PET_LOCAL_ADDR=127.0.0.$n "$@" & done; wait; exit 1'
+    (tmp_path / "bin/srun").write_text(f"#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\n{nodes}")
+    flags = as_flags(settings_for(assets, "pretrain", run, ENDLESS))
+    started = launch("launch/slurm.sh", run, "launch/pretrain.py", *flags, **job)
+    started.until(lambda: last_step(run) > 25 and "on 2 cpu ranks" in log_of(run))
+    for process in started.living():
+        with suppress(psutil.NoSuchProcess):
+            if process.environ().get("PET_LOCAL_ADDR") == "127.0.0.1":
+                process.kill()
+    reached = last_step(run)
+    started.until(
+        lambda: "on 1 cpu rank" in log_of(run).rpartition("on 2 cpu")[2] and last_step(run) > reached
+    )
+    started.process.send_signal(signal.SIGUSR1)
+    started.await_end()
+    assert status(run)["status"] == "stopped" and (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert "snapshot" in log_of(run).rpartition("on 2 cpu")[2]
 
 
 def test_the_vllm_script_gives_the_last_hosts_to_servers_and_the_others_their_urls(tmp_path, launch):
-    job = fake_slurm(tmp_path) | {"SERVER_NODES": "2", "VLLM_FLAGS": "--enable-lora --max-lora-rank 8"}
+    job = without_a_store(tmp_path) | {"SERVER_NODES": "2", "VLLM_FLAGS": "--enable-lora --max-lora-rank 12"}
     (tmp_path / "bin/scontrol").write_text("#!/bin/bash\nprintf '%s\\n' a b c d\n")
-    (tmp_path / "bin/srun").write_text(
-        f'#!/bin/bash\necho "dev=$VLLM_SERVER_DEV_MODE $*" >> {tmp_path}/asked\n'
-    )
+    switches = "dev=$VLLM_SERVER_DEV_MODE$VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+    (tmp_path / "bin/srun").write_text(f'#!/bin/bash\necho "{switches} $*" >> {tmp_path}/asked\n')
     assert launch("launch/slurm_vllm.sh", "MODEL", tmp_path, "launch/rl.py", **job).process.wait() == 0
     while len(lines := sorted((tmp_path / "asked").read_text().splitlines())) < 3:
         time.sleep(0.05)
     training, *servers = lines
-    assert "--nodelist=a,b torchrun --nnodes 2 " in training
+    assert "--nodelist=a,b torchrun --nnodes 1:2 " in training
     assert 'launch/rl.py --rl.server ["http://c:8000","http://d:8000"]' in training
     for host, line in zip("cd", servers, strict=True):
-        assert line.startswith("dev=1 ") and f"--nodelist={host} vllm serve MODEL --host {host}" in line
-        assert line.endswith("--generation-config vllm --enable-lora --max-lora-rank 8")
+        assert line.startswith("dev=11 ") and f"--nodelist={host} vllm serve MODEL --host {host}" in line
+        assert line.endswith("--generation-config vllm --enable-lora --max-lora-rank 16")
+        assert "--api-server-count 1" in line
 
 
 OFFLOADED_RUN = """
