@@ -150,7 +150,9 @@ class SpikeGuard:
     def _allowed_rises(self, sigma: float, step: int, weight: int) -> tuple[float, float]:
         root = math.sqrt(self._batch_size_at(step))
         loss = sigma * max(self._loss.spread, _LOSS_SPREAD_OF_A_ROW / root)
-        norm = sigma * max(self._norm.spread, _NORM_SPREAD_OF_A_ROW / root)
+        # Deviations add up on the norm's square root. On its logarithm, a noisy run's limit would soar.
+        norm = 2 * math.log1p(sigma * self._norm.spread / 2)
+        norm = max(norm, sigma * _LEAST_NORM_SPREAD, sigma * _NORM_SPREAD_OF_A_ROW / root)
         # A smaller batch than the recent ones, as at the data's end, is noisier and has a longer gradient.
         noise = math.sqrt(max(1, statistics.median(self._weights) / weight))
         return loss * noise, norm + math.log(noise)
