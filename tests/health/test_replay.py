@@ -36,15 +36,15 @@ def blamed(folder):
         (2, ZERO[2] | {"precision": "amp_fp16"}, "gpt2"),
         (2, FSDP | {"parallel.expert": 2}, "mixtral"),
         (2, split(tensor=2), "llama"),
+        wide(2, split(pipeline=2)),
         wide(4, split(tensor=2)),
-        (2, split(pipeline=2), "llama"),
         wide(3, FSDP | {"precision": "amp_fp16"}, "gpt2"),
         wide(2, ZERO[0]),
         wide(2, ZERO[1] | {"precision": "amp_bf16"}),
         wide(2, ZERO[3] | {"model.activation_checkpointing": "full"}),
         wide(2, FSDP | {"model.float8": "rowwise", "precision": "amp_bf16"}),
         wide(2, ZERO[2] | split(tensor=2)),
-        wide(4, split(context=2)),
+        wide(2, split(context=2)),
         wide(4, split(pipeline=2)),
         wide(4, ZERO[1] | {"parallel.expert": 2}, "mixtral"),
     ],
@@ -55,6 +55,8 @@ def test_a_rank_that_errs_is_named_and_leaves_the_weights_of_a_clean_run(
     """GPT-2 has dropout, and Mixtral a balancing loss on the last update's loads."""
     changes = layout | {"model.path": str(assets / model), "train.max_steps": 3, "optim.average": 2}
     changes |= {"train.micro_batch_size": 2} | ({"moe.balance": "batch"} if model == "mixtral" else {})
+    if "parallel.pipeline" in layout:  # So that the last stage has a block too.
+        changes |= saved_model(assets, tmp_path / "model", model, num_hidden_layers=4)
     run, clean = (settings_for(assets, "pretrain", tmp_path / name, changes) for name in ("run", "clean"))
     last = ranks - 1
     faults = {1: (last, FORWARD_NAN, [1]), 2: (0, FORWARD, [1]), 3: (last, BACKWARD, [1, 3])}

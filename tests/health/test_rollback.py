@@ -65,7 +65,7 @@ class Frugal(Damaged):
         return learners
 
 
-@pytest.mark.parametrize("layout", [FSDP, ZERO[3]])
+@pytest.mark.parametrize("layout", [FSDP | {"checkpoint.snapshot_every": 4}, ZERO[3]])
 def test_a_run_goes_back_to_before_a_bad_update_though_the_newest_checkpoint_has_it(assets, tmp_path, layout):
     changes = RUN | layout | {"checkpoint.every": 6, "checkpoint.keep": 1, "train.max_steps": 15}
     run, listed = (settings_for(assets, "pretrain", tmp_path / name, changes) for name in ("run", "listed"))
