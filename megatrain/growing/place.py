@@ -67,7 +67,7 @@ def _onward(settings: dict[str, Any], balancing: str | None, out: Path) -> dict[
 
 def _if_ended(settings: dict[str, Any], saved: dict[str, Any]) -> str:
     progress = saved["progress"]
-    length = RunLength(TrainConfig.model_validate(settings["train"]))
+    length = RunLength(TrainConfig.model_construct(**settings["train"]))
     if length.share(Clock(progress["step"], progress["tokens"], progress["consumed"])) < 1:
         return ""
     keys = {"steps": "max_steps", "tokens": "max_tokens", "epochs": "epochs"}

@@ -1,5 +1,6 @@
 """A model that was grown from a run goes on at that run's place."""
 
+import os
 import shlex
 
 import pytest
@@ -9,6 +10,8 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.config.loading import read_settings
 from tests.ranks import run_on_ranks
+from tests.released.archive import unpack_runs
+from tests.released.runs import STOP
 from tests.runs import ZERO, column, errors_of, metrics, settings_for, tensors, train, train_stages
 
 
@@ -16,6 +19,11 @@ def printed_run(capsys, *arguments):
     main(["grow", *map(str, arguments)])
     _, stage, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
     return stage, read_settings(words)
+
+
+def train_in(folder, runs):
+    os.chdir(folder)
+    train_stages(runs)
 
 
 def test_the_printed_command_goes_on_with_the_next_batch_rate_and_loss(assets, tmp_path, capsys):
@@ -38,8 +46,9 @@ def test_the_printed_command_goes_on_with_the_next_batch_rate_and_loss(assets, t
         unbroken, run = tmp_path / f"{stage}None", tmp_path / f"{stage}-run"
         for key in ("step", "batch_hash", "lr", "tokens"):
             assert column(run, key)[-3:] == column(unbroken, key)[-3:]
-        assert metrics(run)[0]["loss"] == pytest.approx(
-            metrics(unbroken)[3]["loss"], abs=1e-5 + 0.01 * (stage != "sft")
+        first = metrics(run)[0]  # A mixture's loss has a balancing term.
+        assert first.get("cross_entropy", first["loss"]) == pytest.approx(
+            metrics(unbroken)[3]["loss"], abs=1e-5
         )
         assert metrics(run)[0]["flops"] > metrics(unbroken)[3]["flops"]
         assert not (run / "final/grown_from").exists()
@@ -51,9 +60,27 @@ def test_the_printed_command_goes_on_with_the_next_batch_rate_and_loss(assets, t
 
     slip = settings_for(assets, "pretrain", tmp_path / "slip", {"resume": str(tmp_path / "pretrain")})
     assert "model.path gives other weights" in run_on_ranks(1, errors_of, [("pretrain", slip)])[0][0]
-
-
-def test_a_run_that_has_ended_is_told_to_raise_its_length(assets, tmp_path, capsys):
-    train(1, "pretrain", settings_for(assets, "pretrain", tmp_path / "run", {"train.max_steps": 1}))
-    main(["grow", str(tmp_path / "run"), str(tmp_path / "out"), "--layers", "3"])
+    main(["grow", str(tmp_path / "pretrainNone"), str(tmp_path / "ended"), "--layers", "3"])
     assert "a larger --train.max_steps" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("release", "name"), [("d111625", "muon"), ("ec1fad6", "moe")])
+def test_a_release_s_run_goes_on_grown(tmp_path, capsys, monkeypatch, release, name):
+    monkeypatch.chdir(folder := unpack_runs(tmp_path, release))
+    stage, onward = printed_run(capsys, f"runs/{name}", "grown", "--layers", 3)
+    run_on_ranks(1, train_in, folder, [(stage, onward | {"engine": "fsdp", "ds_config": None})])
+    for key in ("batch_hash", "lr"):
+        assert column(folder / "grown-run", key) == column(folder / "unbroken" / name, key)[STOP:]
+
+
+@pytest.mark.sweep
+def test_trained_prediction_layers_go_on_in_the_grown_model(assets, tmp_path, capsys):
+    run = settings_for(assets, "pretrain", tmp_path / "run", {"mtp.layers": 1, "train.max_steps": 3})
+    train(1, "pretrain", run | {"train.stop_after": 2})
+    flags = ["--layers", 3, "--intermediate_size", 64, "--experts", 2]
+    onward = printed_run(capsys, tmp_path / "run", tmp_path / "grown", *flags)
+    run_on_ranks(1, train_stages, [("pretrain", run), onward])
+    grown, unbroken = (metrics(tmp_path / each)[-1] for each in ("grown-run", "run"))
+    (key,) = (key for key in unbroken if "mtp" in key and "loss" in key)
+    assert grown[key] == pytest.approx(unbroken[key], abs=1e-5)

@@ -41,7 +41,7 @@ def test_durations_in_tokens_count_the_tokens_that_the_run_has_had(assets, tmp_p
     assert column(tmp_path / "run", "lr")[4:] == pytest.approx([1e-3, 1e-3, 1e-3, 5e-4])
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", ["d111625", pytest.param("ec1fad6", marks=pytest.mark.sweep)])
 def test_a_release_s_run_takes_a_new_length(tmp_path, release):
     folder, stopped = unpack_runs(tmp_path, release), RELEASES[release].stopped
     epoch = {"train.max_steps": None, "train.epochs": 1, "eval.every": None, "train.micro_batch_size": 64}
