@@ -27,6 +27,7 @@ OTHERS = (
     "scale",
     "resume",
     "save",
+    "snapshots",
     "plan",
     "recipe",
     "law",
