@@ -1,8 +1,7 @@
 """Run on two gloo ranks: trains with native DeepSpeed and FSDP, and saves as each of them does."""
 
 import json
-import sys
-from pathlib import Path
+import os
 from unittest.mock import patch
 
 import torch
@@ -112,9 +111,9 @@ def save_ours(out):
         assert store.newest_usable().state["progress"]["step"] == 2
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=int(sys.argv[2]), world_size=2)
+def save_all(folder):
+    os.environ["LOCAL_SIZE"] = "2"
+    dist.init_process_group("gloo")
     save_ours(folder / "ours")
     save_fsdp(folder)
     for name, settings in ZERO.items():

@@ -1,9 +1,6 @@
 import os
 import pickle
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +13,10 @@ from megatrain.checkpoint.importing.importer import import_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.cli.main import main
 from megatrain.errors import UserError
-from tests.checkpoint.other_trainers import STEPS, ZERO, new_model, train
+from tests.checkpoint.other_trainers import STEPS, ZERO, new_model, save_all, train
 from tests.checkpoint.saving import assert_holds
 from tests.checkpoint.tiny_models import TEMPLATE, load_whole, logits_of, tiny_model, tiny_tokenizer
+from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 FSDP = ["dcp_nested", "dcp_flat", "accelerate_sharded", "accelerate_full"]
@@ -29,23 +27,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     for part in (new_model().config, tiny_tokenizer(), tf.GenerationConfig(eos_token_id=[1, 5])):
         part.save_pretrained(folder / "model")
-    shared = {"WORLD_SIZE": "2", "LOCAL_SIZE": "2", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    with (folder / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "tests.checkpoint.other_trainers", folder, rank],
-                env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
-                cwd=Path(__file__).parents[2],
-                stdout=log,
-                stderr=log,
-            )
-            for rank in "01"
-        ]
-        try:
-            assert [each.wait(200) for each in processes] == [0, 0], (folder / "log").read_text()[-4000:]
-        finally:
-            for process in processes:
-                process.kill()
+    run_on_ranks(2, save_all, folder)
     return folder
 
 

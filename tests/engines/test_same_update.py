@@ -76,7 +76,7 @@ def test_hybrid_sharding_gives_the_plain_update(assets, tmp_path, plain):
     assert_matches(run, plain)
 
 
-def test_recomputation_the_slow_path_and_z_loss_give_the_plain_update(assets, tmp_path):
+def test_recomputation_the_slow_path_and_z_loss_give_the_plain_update(assets, tmp_path, some):
     options = [{"model.activation_checkpointing": mode} for mode in ("full", "selective")]
     options += [
         {"model.fast_path": False},
@@ -86,8 +86,8 @@ def test_recomputation_the_slow_path_and_z_loss_give_the_plain_update(assets, tm
         settings_for(
             assets, "pretrain", tmp_path / f"{name}-{index}", LAYOUTS[name] | option | {"train.z_loss": 0.01}
         )
-        for name in ("fsdp", "zero3")
         for index, option in enumerate(options)
+        for name in some(["zero3", "fsdp"], index)
     ]
     train(2, "pretrain", *runs)
     plain = plain_run(runs[0], partial(next_token_loss, z_weight=0.01))

@@ -14,7 +14,7 @@ def measure_each(runs):
 
 @pytest.mark.parametrize(
     "cases",
-    [[*CASES[:3], *CASES[23:26]], pytest.param(CASES[3:8], marks=pytest.mark.sweep)],
+    [[*CASES[:2], *CASES[24:26]], pytest.param([*CASES[2:8], CASES[23]], marks=pytest.mark.sweep)],
     ids=["quick", "more"],
 )
 def test_the_planned_peak_is_within_15_percent_of_the_measured_one(tmp_path, cases):
