@@ -32,6 +32,7 @@ OTHERS = (
     "recipe",
     "law",
     "transfer",
+    "growth",
     "balancing",
     "mtp",
     "eval",
