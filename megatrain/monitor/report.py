@@ -17,7 +17,16 @@ from plotly.offline import get_plotlyjs
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError, printable, without_secrets
 from megatrain.io.owned import write_page
-from megatrain.monitor.records import BENCHMARK, EXPERT_LOADS, METRICS, SAMPLES, is_number, read_records
+from megatrain.monitor.layer_map import FIGURES, layer_map
+from megatrain.monitor.records import (
+    BENCHMARK,
+    EXPERT_LOADS,
+    LAYERS,
+    METRICS,
+    SAMPLES,
+    is_number,
+    read_records,
+)
 from megatrain.monitor.run_folder import RunFolder
 
 Floats = NDArray[np.floating]
@@ -51,6 +60,8 @@ class History:
     """The samples of the last step that has some."""
     expert_loads: dict[str, Any] | None = None
     """The `step`, and the `layers`: each expert's tokens over the mean."""
+    layers: Path | None = None
+    """The file of `log.layers_every`, which only the report reads."""
 
     def last(self, metric: str) -> float | None:
         return self.series[metric].values[-1] if metric in self.series else None
@@ -85,7 +96,7 @@ def read_history(name: str, path: Path) -> History:
     folder = RunFolder(str(path))
     # An older run's folder may hold secrets.
     status, config, samples = without_secrets([folder.status(), folder.config(), samples])
-    return History(name, status, config, dict(series), samples, _expert_loads(path))
+    return History(name, status, config, dict(series), samples, _expert_loads(path), path / LAYERS)
 
 
 def _expert_loads(path: Path) -> dict[str, Any] | None:
@@ -107,6 +118,8 @@ def write_report(runs: list[History], out: Path, x: str = "step") -> None:
         most_points=MOST_POINTS,
         summary=[metric for metric in _SIZES + _SUMMARY if any(metric in run.series for run in runs)],
         sections=_sections(runs, x),
+        layer_maps=[run.layers and layer_map(run.layers) for run in runs],
+        layer_figures=FIGURES,
         differences=_differences(runs),
     )
 

@@ -212,3 +212,22 @@ def test_it_does_not_load_pytorch(tmp_path):
     code = "from megatrain.cli.main import *; main(['report', 'run']); print('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["Wrote 'report.html'", "False"]
+
+
+def test_the_layers_heat_map_keeps_a_spike_and_an_overflow_and_shows_names_as_text(tmp_path, browse):
+    names = [MARKUP, f"{MARKUP}.up.weight", "blocks.1", "blocks.1.up.weight", "head.weight"]
+    lines = [{"step": n} | {f"layers/{name}/grad_norm": 0.5 for name in names} for n in range(1, 901)]
+    lines[400][f"layers/{MARKUP}.up.weight/grad_norm"], lines[700]["layers/blocks.1/grad_norm"] = 80.0, None
+    write_run(tmp_path / "run", [{"step": 1, "loss": 1.0}]).append("layers.jsonl", lines)
+    report(tmp_path, tmp_path / "run")
+    chart = browse().page.locator("figure.layers")
+    chart.scroll_into_view_if_needed()
+    chart.locator(".hm image").first.wait_for(state="attached")
+    assert chart.locator(".ytick").all_text_contents() == [SHOWN, "blocks.1"]
+    drawn = chart.locator("[data-layers]").evaluate
+    assert drawn("plot => plot.data[1].x[plot.data[1].z[1].indexOf(1)]") == 702
+    assert chart.locator("option").all_text_contents()[4:] == ["blocks", "outside the blocks", "up.weight"]
+    chart.get_by_label("layers").select_option("up.weight")
+    values = np.array(drawn("plot => plot.data[0].customdata"))
+    assert values.shape == (2, 300) and values[0, 133] == pytest.approx(80, rel=1e-3)
+    assert (values != 0.5).sum() == 1

@@ -81,8 +81,8 @@ def assert_plain(stage, runs):
     blocks = [path for path, _ in model.named_modules() if path.rpartition(".")[2].isdigit()]
     losses = [partial(next_token_loss, model, rows) for rows in global_batches(stage, config, 2)]
     expected = plain_figures(model, blocks, losses, adamw(model, config.optim), config.optim.clip)
-    for run in runs:
-        assert logged(run) == [pytest.approx(expected | {"step": 2}, rel=2e-4, abs=1e-7)], run
+    for run in runs:  # An update is a difference of weights, and fp32 rounds those from 2 to 4 by 2**-22.
+        assert logged(run) == [pytest.approx(expected | {"step": 2}, rel=2e-4, abs=2**-22)], run
 
 
 def runs_of(assets, folder, stage, model, layouts):
@@ -110,17 +110,18 @@ def test_a_tied_model_has_plain_figures_on_both_engines_and_every_split(assets, 
 
 
 @pytest.mark.sweep
-def test_splits_together_and_offloading_have_plain_figures(assets, tmp_path):
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        [{"fsdp.sharding": "hybrid", "fsdp.shard_size": 2, "fsdp.cpu_offload": True}, split(tensor=4)],
+        [ZERO["2_offload"], ZERO["3_offload"]],
+        [split(tensor=2) | ZERO[0], split(tensor=2, context=2) | RECOMPUTED],
+        [split(tensor=2, pipeline=2, virtual_stages=2)],
+    ],
+    ids=["hsdp", "offload", "together", "virtual"],
+)
+def test_splits_together_and_offloading_have_plain_figures(assets, tmp_path, layouts):
     model = saved_model(assets, tmp_path / "model", "llama", attention_bias=True, num_hidden_layers=3)
-    layouts = [
-        {"fsdp.sharding": "hybrid", "fsdp.shard_size": 2, "fsdp.cpu_offload": True},
-        ZERO["2_offload"],
-        ZERO["3_offload"],
-        split(tensor=4),
-        split(tensor=2) | ZERO[0],
-        split(tensor=2, context=2) | RECOMPUTED,
-        split(tensor=2, pipeline=2, virtual_stages=2),
-    ]
     runs = runs_of(assets, tmp_path, "pretrain", model | {"data.seq_len": 31}, layouts)
     train(4, "pretrain", *runs)
     assert_plain("pretrain", runs)
@@ -135,6 +136,13 @@ def test_the_padding_of_a_batch_or_of_a_recurrent_layer_is_not_measured(assets, 
     assert_plain("sft", runs)
 
 
+@pytest.mark.sweep
+def test_a_hybrid_has_plain_figures_under_the_context_split(assets, tmp_path):
+    model = saved_model(assets, tmp_path / "model", "qwen3_5_text")
+    train(2, "sft", *(runs := runs_of(assets, tmp_path, "sft", model, [split(context=2)])))
+    assert_plain("sft", runs)
+
+
 @pytest.mark.parametrize(
     ("stage", "changes", "layout"),
     [
@@ -143,6 +151,7 @@ def test_the_padding_of_a_batch_or_of_a_recurrent_layer_is_not_measured(assets, 
             pytest.param(*case, marks=pytest.mark.sweep)
             for case in [
                 ("pretrain", {"model.path": "mixtral"}, {"parallel.expert": 2}),
+                ("sft", {"mtp.layers": 1}, split(pipeline=2) | ONE_ROW),
                 ("reward", {}, split(context=2)),
                 ("distill", {"distill.teacher": "qwen3"}, split(tensor=2)),
                 (
