@@ -263,7 +263,7 @@ def test_adapters_get_the_plain_update(assets, tmp_path, family):
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
 def test_muon_and_sixteen_bits_stay_within_their_rounding(assets, tmp_path, family):
-    muon, half = {"optim.name": "muon"}, {"precision": "amp_fp16"}
+    muon, half = {"optim.name": "muon"}, {"precision": "amp_bf16"}
     layouts = [{"train.stop_after": 0}, muon, muon | split(tensor=2), muon | split(context=2) | ZERO[2]]
     layouts += [half, half | split(tensor=2) | ZERO[3], half | split(context=2)]
     runs = runs_of(assets, tmp_path, hybrid(family, 4, 1), {"train.max_steps": 1}, layouts)
@@ -271,7 +271,7 @@ def test_muon_and_sixteen_bits_stay_within_their_rounding(assets, tmp_path, fami
     start, whole, *others = (tensors(run["output_dir"]) for run in runs[:4])
     assert max(relative_error(each, whole, start) for each in others) < torch.finfo(torch.bfloat16).eps
     whole, *others = (tensors(run["output_dir"], "optimizer/exp_avg/") for run in runs[4:])
-    assert max(relative_error(each, whole) for each in others) < 4 * torch.finfo(torch.float16).eps
+    assert max(relative_error(each, whole) for each in others) < 2 * torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.sweep
