@@ -28,8 +28,9 @@ def muon(run: Path, model: Path, rate: float, steps: int, seed: int) -> Path:
 def trainer(run: Path, model: Path, rate: float, steps: int, seed: int) -> Path:
     """The Trainer's own linear decay, with the betas and the weight decay that pretraining usually has."""
     documents = tiny.documents(model.parent, "train")
-    ids = torch.tensor([each for document in documents for each in document])
-    rows = random.Random(seed).sample(ids.split(tiny.SEQ_LEN)[:-1], steps * tiny.BATCH_SIZE)
+    # It reads whole documents, as our runs do, and shuffles their rows itself.
+    ids = [each for document in random.Random(seed).sample(documents, len(documents)) for each in document]
+    rows = torch.tensor(ids[: steps * tiny.BATCH_SIZE * tiny.SEQ_LEN]).split(tiny.SEQ_LEN)
     arguments = TrainingArguments(
         str(run),
         per_device_train_batch_size=tiny.BATCH_SIZE,
