@@ -206,3 +206,12 @@ def test_a_model_that_takes_images_gets_a_layer_under_the_keys_of_its_text_half(
     assert shapes(tmp_path / "next/final") == shapes(tmp_path / "whole") | further
     assert not [key for key in further if torch.equal(added[key], trained[key]) and ".experts." not in key]
     assert AutoConfig.from_pretrained(tmp_path / "next/final").text_config.mtp_num_hidden_layers == 1
+
+
+@pytest.mark.sweep
+def test_compiled_and_recomputed_layers_give_the_same_update(assets, tmp_path):
+    source = saved_with_layers(assets, tmp_path / "source", "ernie4_5_moe", moe_layer_start_index=2)
+    settings = run(
+        assets, "sft", tmp_path / "run", source, {"compile": True, "model.activation_checkpointing": "full"}
+    )
+    assert_trained_as_plainly(settings, *trained_plainly("sft", settings))

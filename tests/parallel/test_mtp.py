@@ -27,7 +27,6 @@ def swept(*case):
         swept("deepseek_v3", 2, 4, _ON_FOUR),
         swept("ernie4_5_moe", 1, 2, _ON_TWO[:3]),
         swept("qwen3_next", 1, 2, _ON_TWO[:4]),
-        swept("glm4_moe", 1, 1, [{"compile": True} | _RECOMPUTE]),
         swept("glm4_moe", 1, 3, [split(pipeline=3), split(context=3)]),
     ],
 )
