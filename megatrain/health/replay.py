@@ -184,6 +184,7 @@ class Replay:
 
     def _report(self, step: int, ranks: list[int], outcome: str) -> str:
         hosts = self._mesh.world.gather(socket.gethostname())
+        ranks = ranks if len(hosts) > 1 else [0]
         named = listed([f"rank {rank} on {hosts[rank]}" for rank in ranks]) if ranks else "the sum over ranks"
         message = f"A device is at fault in step {step}: {named} computed wrongly. {outcome}."
         logger.warning("%s", message)

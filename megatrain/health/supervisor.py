@@ -7,17 +7,16 @@ through, and a large one means that the run has diverged.
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from megatrain.config.schema import Config
 from megatrain.health.attempts import Attempts
+from megatrain.health.culprits import most_grown, odd_documents, steep_rows
 from megatrain.health.guard import DIVERGED, NO_UPDATE, Limits, SpikeGuard, loss_scale, norm_scale
 from megatrain.health.replay import Replay
 from megatrain.health.rollback import Diverged, LayerFigures, Rollbacks
-from megatrain.learning.documents import DocumentLoss, worst_documents
 from megatrain.learning.layers import layer_statistics
 from megatrain.learning.learner import NOT_FINITE, TOO_LARGE, Learner
 from megatrain.learning.step import GlobalBatch, StepResult
@@ -25,7 +24,6 @@ from megatrain.learning.task import Task
 
 logger = logging.getLogger(__name__)
 
-_MOST_DOCUMENTS = 16
 _OVER_SPREAD = "is far above the recent"
 
 
@@ -91,7 +89,7 @@ class Supervisor:
                 raise Diverged(batch.step, guard.sound_step, divergence, calm_layers, lambda: measure()[1])
             if result.skipped == TOO_LARGE and not self._is_due_to_batch(result, again, limits):
                 return self._run(attempts, batch, Limits())
-        return self._explained(result, batch, limits, calm_layers, self._measure(attempts, batch)[1])
+        return self._explained(result, attempts, batch, limits, calm_layers)
 
     def _run(
         self, attempts: Attempts, batch: GlobalBatch, limits: Limits, trusted: Limits = NO_UPDATE
@@ -136,46 +134,17 @@ class Supervisor:
         )
 
     def _explained(
-        self, result: StepResult, batch: GlobalBatch, limits: Limits, calm: LayerFigures, layers: LayerFigures
+        self, result: StepResult, attempts: Attempts, batch: GlobalBatch, limits: Limits, calm: LayerFigures
     ) -> StepResult:
         level, reason = self._guard.level, result.skipped
         if reason == TOO_LARGE and result.loss > limits.loss:
             reason = f"the loss {result.loss:.4g} {_OVER_SPREAD} {level.loss:.4g}"
         elif reason == TOO_LARGE:
             reason = f"the gradient norm {result.grad_norm:.3g} {_OVER_SPREAD} {level.grad_norm:.3g}"
-        documents = _oddest_documents(self._learner, batch, level.loss if math.isfinite(level.loss) else 0)
-        findings = {"documents": documents, "layer": _most_grown(calm, layers)}
+        size, is_steep = self._train.batch_size_at(batch.step), limits.grad_norm < result.grad_norm < math.inf
+        steep = steep_rows(attempts, batch, size, level.grad_norm) if is_steep else set()
+        layers = self._measure(attempts, batch)[1]  # Last, so that the step leaves what one run of it leaves.
+        documents = odd_documents(self._learner, batch, level.loss if math.isfinite(level.loss) else 0, steep)
+        findings = {"documents": documents, "layer": most_grown(calm, layers)}
         findings |= {"replayed": self._replay.place} if self._replay else {}
         return replace(result, skipped=reason, findings=findings)
-
-
-def _oddest_documents(learner: Learner[Task], batch: GlobalBatch, usual: float) -> list[dict[str, Any]]:
-    """Collective. A repeated token can have a large gradient at a low loss, so both ways count."""
-
-    def distance(document: DocumentLoss) -> float:
-        return abs(document.loss - usual) if math.isfinite(document.loss) else math.inf
-
-    def surprise(document: DocumentLoss) -> float:
-        return document.weight * distance(document)
-
-    found = worst_documents(learner, batch, _MOST_DOCUMENTS, lambda each: (-surprise(each), *each[:2]))
-    sums: dict[str, tuple[float, int]] = {}
-    for origin, part in found:  # A document may reach over several rows.
-        if distance(part) >= distance(found[0][1]) / 3 and surprise(part) >= surprise(found[0][1]) / 8:
-            loss, weight = sums.get(origin, (0.0, 0))
-            sums[origin] = loss + part.loss * part.weight, weight + part.weight
-    return [
-        {"origin": origin, "loss": loss / weight if math.isfinite(loss) else None, "weight": weight}
-        for origin, (loss, weight) in sums.items()
-    ]
-
-
-def _most_grown(before: LayerFigures, now: LayerFigures) -> str | None:
-    """The parameter with the largest part in the rise of the gradient's norm."""
-
-    def square(figures: Mapping[str, float]) -> float:
-        return figures.get("grad_norm", 0) ** 2
-
-    parents = {name.rsplit(".", depth)[0] for name in now for depth in range(1, name.count(".") + 1)}
-    rises = {name: square(now[name]) - square(before.get(name, {})) for name in now if name not in parents}
-    return max((name for name in rises if rises[name] > 0), key=rises.__getitem__, default=None)

@@ -161,7 +161,7 @@ def _told(findings: Mapping[str, Any]) -> str:
     if layer := findings.get("layer"):
         text += f" The gradient grew most in {layer}."
     if documents := findings.get("documents"):
-        text += " These documents are furthest from the recent loss:"
+        text += " These documents stand out:"
         for each in documents:
             loss = "not finite" if each["loss"] is None else f"{each['loss']:.4g}"
             text += f"\n  {each['origin']}  loss {loss}, weight {each['weight']}"

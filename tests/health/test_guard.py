@@ -123,6 +123,27 @@ def test_junk_documents_are_skipped_and_named_on_any_layout_and_after_a_resume(a
     assert "again on other ranks, so the data is at fault" in log_of(tmp_path / "b")
 
 
+class OneSteepRow(Pretrain):
+    """In step 12, the fourth row has its usual loss and 30 times its gradient."""
+
+    def train_global_batch(self, learner, batch, lr, skip_reason):
+        if batch.step == 12 and len(batch.rows) == 5:
+            self.steep = batch.rows[3]
+        return super().train_global_batch(learner, batch, lr, skip_reason)
+
+    def loss(self, model, batch, step):
+        loss = super().loss(model, batch, step)["loss"]
+        is_steep = step.number == 12 and batch.rows[0] is self.steep
+        return loss.detach() + (30 if is_steep else 1) * (loss - loss.detach())
+
+
+def test_a_row_with_a_large_gradient_is_found_though_its_loss_is_ordinary(assets, tmp_path):
+    run = settings_for(assets, "pretrain", tmp_path, {"train.max_steps": 12, "train.micro_batch_size": 1})
+    assert run_on_ranks(1, outcomes, (OneSteepRow(), run)) == [[None]]
+    record = skipped(tmp_path)[12]
+    assert {each["origin"] for each in record["documents"]} == set(record["rows"][3].split(", "))
+
+
 def test_a_scheduled_change_is_no_spike_and_an_unscheduled_one_no_divergence(assets, tmp_path):
     digits = {line: f"{7**line % 10**40}" for line in range(1, 200)}
     other = corpus(assets, tmp_path / "digits.jsonl", 1, digits)["data.train"]
