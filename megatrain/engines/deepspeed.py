@@ -188,7 +188,7 @@ class DeepSpeedEngine:
             self._grad_norm = math.sqrt(
                 self.mesh.layer.all_reduce(squared_norm(counted, self.mesh.device)).item()
             )
-            options = {"divisor": excess_over(self._grad_norm, self._settings.clip)}
+            options: dict[str, Any] = {"divisor": excess_over(self._grad_norm, self._settings.clip)}
         else:
             if math.isinf(self._grad_norm):
                 self._grad_norm = internals.grad_norm(self._engine) / self._scale_in_reported_norm

@@ -14,7 +14,7 @@ _LEVEL_STEPS = 8
 # A large batch's figures hardly vary, and a step that is a few percent off does no harm.
 _LEAST_LOSS_SPREAD, _LEAST_NORM_SPREAD = 0.02, 0.15
 # Documents differ by this much, though the spread of a few steps, or of heavy tails, doesn't show it.
-_LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.37
+_LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.5
 _USUAL_SIGMA = 6.0
 # Spikes that come more often than this belong to the data, and only the largest of them are skipped.
 _MOST_SPIKES, _SPIKES_STEPS = 10, 12_000
