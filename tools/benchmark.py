@@ -22,6 +22,7 @@ COMPARISONS = (
 OTHERS = (
     "splits",
     "activations",
+    "guard",
     "budget",
     "stream",
     "scale",

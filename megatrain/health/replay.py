@@ -121,8 +121,10 @@ class Replay:
 
     def _agree(self, first: _Pass, second: _Pass) -> bool:
         """The global figures also show an error in the sum over ranks, which no rank's own norms do."""
-        figures = (np.array([each.result.loss, each.result.grad_norm]) for each in (first, second))
-        return not list(self._differences(first, second)) and not self._are_apart(*figures, floor=1e-6).any()
+        one, other = (np.array([each.result.loss, each.result.grad_norm]) for each in (first, second))
+        return (
+            not list(self._differences(first, second)) and not self._are_apart(one, other, floor=1e-6).any()
+        )
 
     def _differences(self, first: _Pass, second: _Pass) -> Iterator[_Difference]:
         pairs = zip(first.by_rows(self._mesh), second.by_rows(self._mesh), strict=True)

@@ -34,6 +34,9 @@ class Pretrain(LanguageTask):
     def loss(self, model: LanguageModel, batch: Packed, step: Step) -> dict[str, Tensor]:
         return model.next_token_loss(batch, self.config.train.z_loss, self.config.mtp.weight)
 
+    def has_loss_by_row(self) -> bool:
+        return True
+
     def score_rows(self, learner: Learner, batch: GlobalBatch) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each token's cross-entropy, since a row holds several documents."""
         with evaluating(learner.engine.module):
