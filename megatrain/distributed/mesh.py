@@ -278,7 +278,7 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # PyTorch's store has a client on each rank, and without torchrun the first rank serves them all.
         with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)  # type: ignore[arg-type]
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
         try:
             shared, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = dist.PrefixStore(_agree_on_fresh_prefix(shared, rank, size, timeout), shared)

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from megatrain.distributed import tree
-from megatrain.distributed.mesh import join_mesh
+from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.distributed.shards import Shard
 from megatrain.optim.whole_matrices import WholeMatrices
 from tests.ranks import run_on_ranks
@@ -30,6 +31,17 @@ def test_the_tree_joins_any_number_of_ranks_with_log_n_neighbours_and_hops():
         for rank in range(size):
             below = [each for child in tree.children_of(rank, size) for each in tree.subtree_of(child, size)]
             assert [rank, *below] == list(tree.subtree_of(rank, size))
+
+
+def test_the_busiest_of_4096_ranks_holds_far_fewer_than_256_sockets():
+    mesh = Mesh.data_parallel(Ranks(0, 4096), torch.device("cpu"), 8).split(2, 2, 4, expert=8)
+    mesh.hybrid(16)
+    groups = [mesh.world, *mesh.groups.values()]
+    peers = {
+        (each.members or range(4096))[child] for each in groups for child in tree.children_of(0, each.size)
+    }
+    watchdogs = tree.children_of(0, 4096)
+    assert len(groups) > 10 and len(peers) == len(watchdogs) == 12
 
 
 def connections():

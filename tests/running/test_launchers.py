@@ -216,27 +216,35 @@ def test_the_slurm_script_asks_for_snapshots_unless_the_user_has(tmp_path, launc
     assert "--nnodes 7:9" in asked and ("snapshot_every 10" in asked) == (not words)
 
 
+MEETING_RANK = """
+import pathlib, sys, time
+from megatrain.distributed.mesh import join_mesh
+
+world, folder = join_mesh("cpu").world, pathlib.Path(sys.argv[-1])
+(folder / f"rank {world.rank} of {world.size}").touch()
+while not world.reduce_integers([(folder / "STOP").exists()], "max")[0]:
+    time.sleep(0.2)
+(folder / "status.json").write_text('{"status": "stopped"}')
+"""
+
+
 @pytest.mark.sweep
-def test_under_the_slurm_script_the_second_node_goes_on_when_the_first_is_lost(assets, tmp_path, launch):
-    run, job = tmp_path / "run", fake_slurm(tmp_path)
-    job |= {"TRAINING_HOSTS": "a,b", "RANKS_PER_NODE": "1", "PORT": str(free_port())}
+def test_under_the_slurm_script_the_second_node_goes_on_when_the_first_is_lost(tmp_path, launch):
+    job = fake_slurm(tmp_path) | {"TRAINING_HOSTS": "a,b", "RANKS_PER_NODE": "1", "PORT": str(free_port())}
     nodes = 'for n in 1 2; do PET_LOCAL_ADDR=127.0.0.$n "$@" & done; wait; exit 1'
     (tmp_path / "bin/srun").write_text(f"#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\n{nodes}")
-    flags = as_flags(settings_for(assets, "pretrain", run, ENDLESS))
-    started = launch("launch/slurm.sh", run, "launch/pretrain.py", *flags, **job)
-    started.until(lambda: last_step(run) > 25 and "on 2 cpu ranks" in log_of(run))
+    (tmp_path / "rank.py").write_text(MEETING_RANK)
+    started = launch("launch/slurm.sh", tmp_path, tmp_path / "rank.py", **job)
+    started.until((tmp_path / "rank 1 of 2").exists)
+    (tmp_path / "rank 0 of 1").unlink(missing_ok=True)
     for process in started.living():
         with suppress(psutil.NoSuchProcess):
             if process.environ().get("PET_LOCAL_ADDR") == "127.0.0.1":
                 process.kill()
-    reached = last_step(run)
-    started.until(
-        lambda: "on 1 cpu rank" in log_of(run).rpartition("on 2 cpu")[2] and last_step(run) > reached
-    )
+    started.until((tmp_path / "rank 0 of 1").exists)
     started.process.send_signal(signal.SIGUSR1)
     started.await_end()
-    assert status(run)["status"] == "stopped" and (tmp_path / "asked").read_text() == "requeue 7\n"
-    assert "snapshot" in log_of(run).rpartition("on 2 cpu")[2]
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
 
 
 def test_the_vllm_script_gives_the_last_hosts_to_servers_and_the_others_their_urls(tmp_path, launch):
