@@ -5,6 +5,7 @@ which includes the cycles that writing and copying take from training.
 """
 
 import argparse
+import json
 import os
 import socket
 import statistics
@@ -44,17 +45,16 @@ def main(arguments: list[str]) -> None:
             rank.join()
             if rank.exitcode:
                 raise SystemExit((folder / "output").read_text())
-        ends = list(map(float, (folder / "ends").read_text().split()))[_WARM_STEPS - 1 :]
+        ends = json.loads((folder / "ends").read_text())[_WARM_STEPS - 1 :]
         size = sum(path.stat().st_size for path in folder.glob("run/checkpoints/step_*/*.safetensors"))
-    times = [after - before for before, after in pairwise(ends)]
-    costs = [after - plain for plain, after in zip(times[::2], times[1::2], strict=True)]
-    step, cost = statistics.mean(times[::2]), statistics.mean(costs)
-    error = statistics.stdev(costs) / len(costs) ** 0.5
-    print(
-        f"A step of {_SEQ_LEN * options.batch_size:,} tokens takes {step:.2f} s, and a snapshot of "
-        f"{size / 1e6:.0f} MB adds {cost:.2f} ± {error:.2f} s. Every 10 steps, that is "
-        f"{cost / (10 * step):.1%} ± {error / (10 * step):.1%} of the time."
-    )
+    print(f"Steps of {_SEQ_LEN * options.batch_size:,} tokens, and snapshots of {size / 1e6:.0f} MB.\n")
+    print("| Time | A step | A snapshot adds: median | Each | Every 10 steps |\n" + "|---" * 5 + "|")
+    for name, clock in zip(("By the clock", "Rank 0's CPU"), zip(*ends, strict=True), strict=True):
+        times = [after - before for before, after in pairwise(clock)]
+        costs = [after - plain for plain, after in zip(times[::2], times[1::2], strict=True)]
+        step, cost = statistics.median(times[::2]), statistics.median(costs)
+        each = ", ".join(f"{each:.2f}" for each in costs)
+        print(f"| {name} | {step:.2f} s | {cost:.2f} s | {each} | {cost / (10 * step):.1%} |")
 
 
 def _train(rank: int, port: int, flags: list[str], folder: Path) -> None:
@@ -68,9 +68,9 @@ def _train(rank: int, port: int, flags: list[str], folder: Path) -> None:
 
     def timed(saver: Saver) -> None:
         settle(saver)
-        ends.append(time.monotonic())
+        ends.append([time.monotonic(), time.process_time()])
 
     with patch.object(Saver, "settle", timed):
         megatrain(["pretrain", *flags])
     if rank == 0:
-        (folder / "ends").write_text(" ".join(map(str, ends)))
+        (folder / "ends").write_text(json.dumps(ends))
