@@ -176,7 +176,7 @@ class _Reviser:
 
     def change_seq_len(self, before: int, after: int) -> None:
         """Windows that a lane has reached stay dealt as they are, so every cursor means what it did."""
-        reached = {}
+        reached: dict[str, list[int]] = {}
         for number in range(len(self._old.file_sets)):
             reading = _Reading(self._old, number, self._past, self._now)
             teams = range(reading.layout.teams)

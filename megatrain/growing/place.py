@@ -33,7 +33,8 @@ def write_place(checkpoint: Checkpoint, folder: Path, out: Path) -> str:
     """It writes into `folder`, which holds the grown model and will be `out`, and says how to go on."""
     saved = checkpoint.state
     settings = saved.get("config") or saved.get("settings")
-    state = {key: saved[key] for key in ("progress", "schedule", "guard", "data", "stage") if key in saved}
+    kept = ("progress", "schedule", "guard", "data", "stage")
+    state: dict[str, Any] = {key: saved[key] for key in kept if key in saved}
     state["chat"] = (settings or saved).get("chat")
     state["grown"] = fingerprint_weights(find_weight_files(str(folder), None))
     state["settings"] = settings and _onward(settings, saved.get("moe", {}).get("rule"), out)

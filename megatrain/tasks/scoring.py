@@ -59,7 +59,7 @@ def score_model(stage: str | None, model: str | None, explicit: Settings) -> dic
 @contextmanager
 def scored_model(
     stage: str | None, model: str, explicit: Settings
-) -> Iterator[tuple[Learner, Config, Benchmarks | None, int | None]]:
+) -> Iterator[tuple[Learner, Config, Benchmarks | None, tuple[int | None, int | None]]]:
     """Collective. The model on its engine, with its settings, its benchmarks and its run's data order."""
     checkpoint = Checkpoint.find(model)
     task, config, has_frozen = _configured(stage, model, checkpoint.state if checkpoint else {}, explicit)
