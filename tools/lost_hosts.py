@@ -274,7 +274,8 @@ def _log(run: Run) -> str:
 def _family(agent: BaseProcess) -> list[psutil.Process]:
     with suppress(psutil.Error):
         if agent.is_alive():
-            return [parent := psutil.Process(agent.pid), *parent.children(recursive=True)]
+            parent = psutil.Process(agent.pid)
+            return [parent, *parent.children(recursive=True)]
     return []
 
 

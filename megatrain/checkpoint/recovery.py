@@ -49,7 +49,7 @@ class Leftovers:
         parts = [path.parent for folder in folders for path in folder.glob(f"*/*/{RECEIPT}")]
         listed = ranks.gather({str(part.relative_to(shared_memory.ROOT)): _about(part) for part in parts})
         copies: dict[tuple[str, str, int], list[_Copy]] = defaultdict(list)
-        abouts = {}
+        abouts: dict[tuple[str, str], dict[str, Any]] = {}
         for host in self._hosts.all:
             for path, about in listed[host[0]].items():
                 folder, serial, number = path.split("/")
@@ -58,10 +58,10 @@ class Leftovers:
                 place = 0 if folder.endswith(f"-{number}") else len(found)
                 found.insert(place, _Copy(host[int(number) % len(host)], path))
                 abouts |= {(launch_of(folder), serial): about} if about else {}
-        for name, about in sorted(abouts.items(), key=lambda item: -item[1]["step"]):
+        for (launch, serial), about in sorted(abouts.items(), key=lambda item: -item[1]["step"]):
             if not ranks.broadcast(ranks.is_first and is_usable(about)):
                 continue
-            intact = self._intact([copies[*name, number] for number in range(about["ranks"])])
+            intact = self._intact([copies[launch, serial, number] for number in range(about["ranks"])])
             if all(intact) and (snapshot := self._open(intact, about["step"], run)):
                 return snapshot
             logger.warning("The snapshot of step %d isn't whole on these hosts.", about["step"])
