@@ -93,7 +93,8 @@ def add_layers(model: Any, count: int, stored: int | None = None) -> Any:
 
 def takes_layers(model: Any) -> bool:
     """Whether its blocks are like Llama's, and so can run once more on the arguments of the model's own."""
-    text, decoder = model.config.get_text_config(), text_backbone(model)
+    decoder: Any = text_backbone(model)
+    text = model.config.get_text_config()
     if not (hasattr(text, "rms_norm_eps") and getattr(decoder, "layers", None) and hasattr(decoder, "norm")):
         return False
     block = decoder.layers[-1]
