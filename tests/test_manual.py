@@ -44,8 +44,9 @@ def test_the_readmes_demos_train_under_both_launchers(tmp_path):
 
 def run_in(folder, commands):
     os.chdir(folder)
+    small = ["--train.max_steps=2", "--train.batch_size=2", "--data.seq_len=128"]  # Kernels are timed on it.
     for words in commands:
-        main(words[1:] + ["--train.max_steps=2", "--train.batch_size=2"] * (words[1] in STAGES))
+        main(words[1:] + small * (words[1] in STAGES))
     sys.stdout.flush()
 
 
