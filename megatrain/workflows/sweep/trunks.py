@@ -37,8 +37,8 @@ def with_shared_warmups(runs: list[Run]) -> list[Run]:
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         if run.config.optim.warmup.unit == "percent":
-            others = _without_length(run) | {"seed": None}
-            others["optim"] |= {"lr": None}
+            others = _without_length(run)
+            del others["seed"], others["optim"]["lr"]
             groups[json.dumps([others, _length(run)[0]], sort_keys=True)].append(run)
     changed = {}
     for group in groups.values():
