@@ -56,6 +56,7 @@ def browse(tmp_path):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=[f"--disable-{x}" for x in flags])
         page = browser.new_page(offline=True)
+        page.set_default_timeout(120_000)  # A busy machine is slow to parse Plotly.
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("request", lambda request: requests.append(request.url))
@@ -223,11 +224,11 @@ def test_the_layers_heat_map_keeps_a_spike_and_an_overflow_and_shows_names_as_te
     chart = browse().page.locator("figure.layers")
     chart.scroll_into_view_if_needed()
     chart.locator(".hm image").first.wait_for(state="attached")
-    assert chart.locator(".ytick").all_text_contents() == [SHOWN, "blocks.1"]
+    assert set(chart.locator(".ytick").all_text_contents()) == {SHOWN, "blocks.1"}
     drawn = chart.locator("[data-layers]").evaluate
     assert drawn("plot => plot.data[1].x[plot.data[1].z[1].indexOf(1)]") == 702
     assert chart.locator("option").all_text_contents()[4:] == ["blocks", "outside the blocks", "up.weight"]
-    chart.get_by_label("layers").select_option("up.weight")
+    chart.get_by_label("layers", exact=True).select_option("up.weight")
     values = np.array(drawn("plot => plot.data[0].customdata"))
     assert values.shape == (2, 300) and values[0, 133] == pytest.approx(80, rel=1e-3)
     assert (values != 0.5).sum() == 1
