@@ -1,5 +1,6 @@
 """Filling every shard of a model from its source or an initializer, and proving that none was missed."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -25,6 +26,9 @@ from megatrain.models.hf.mtp import is_new
 from megatrain.models.quantization import as_quantized, quantizable
 from megatrain.models.spec import ModelSpec, Weights, persistent_buffers, set_storage
 from megatrain.optim.scaling import Scale
+
+# A layer's stack of experts can take 30 GB, and a rank has no room for others' beside the one that it drew.
+_BROADCAST_ELEMENTS = 2**28
 
 
 @dataclass(frozen=True)
@@ -196,9 +200,17 @@ def _draw_in_turn(mesh: Mesh, weights: Weights, shards: dict[str, Shard]) -> Non
         with world.together():
             mine = next(own)[1].to(mesh.device, torch.float32) if world.rank < len(turn) else None
         for sender, name in enumerate(turn):
-            shard = shards[name]
-            whole = (
-                torch.empty(shard.shape, device=mesh.device) if mine is None or sender != world.rank else mine
-            )
-            dist.broadcast(whole, group=world.device_group, group_src=sender)
-            shard.fill_from(whole)
+            _broadcast_into(shards[name], mine if sender == world.rank else None, sender, mesh)
+
+
+def _broadcast_into(shard: Shard, whole: Tensor | None, sender: int, mesh: Mesh) -> None:
+    """Only the sender has the `whole` tensor. The others hold a few of its rows at a time."""
+    count, *row = shard.shape or (1,)
+    step = max(1, _BROADCAST_ELEMENTS // max(1, math.prod(row)))
+    for first in range(0, count, step):
+        if whole is None:
+            rows = torch.empty(min(step, count - first), *row, device=mesh.device)
+        else:
+            rows = torch.atleast_1d(whole)[first : first + step]
+        dist.broadcast(rows, group=mesh.world.device_group, group_src=sender)
+        shard.fill_rows(first, rows)

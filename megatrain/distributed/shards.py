@@ -43,6 +43,15 @@ class Shard:
         for box in self.boxes:
             box.values.copy_(whole[box.slices])
 
+    def fill_rows(self, first: int, rows: torch.Tensor) -> None:
+        """Fill what lies in some rows of the whole tensor. A scalar is one row."""
+        for box in self.boxes:
+            values, (own, *others) = torch.atleast_1d(box.values), box.slices or (slice(0, 1),)
+            start, stop = max(own.start, first), min(own.stop, first + len(rows))
+            if start < stop:
+                region = (slice(start - first, stop - first), *others)
+                values[start - own.start : stop - own.start].copy_(rows[region])
+
 
 @dataclass(frozen=True)
 class Placement:

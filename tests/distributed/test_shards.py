@@ -15,4 +15,8 @@ def test_any_flat_range_is_a_few_boxes_that_cover_it_exactly():
         shard = Shard.from_flat_range(shape, start, values)
         shard.fill_from(whole)
         assert values.tolist() == list(range(start, end))
+        values.fill_(-1)
+        for index, rows in enumerate(torch.atleast_1d(whole).split(2)):
+            shard.fill_rows(2 * index, rows)
+        assert values.tolist() == list(range(start, end))
         assert len(shard.boxes) <= max(1, 2 * len(shape) - 1)

@@ -6,13 +6,24 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from megatrain.building import weights
 from megatrain.distributed.mesh import join_mesh
 from megatrain.kernels.packing import pack_rows
 from megatrain.learning.runtime import Runtime
 from megatrain.models.hf.architecture import build_model, initial_weights
 from tests.architectures import tiny_config
 from tests.ranks import run_on_ranks
-from tests.runs import FSDP, ZERO, assert_identical, config_for, settings_for, task_for, tensors, train
+from tests.runs import (
+    FSDP,
+    ZERO,
+    assert_identical,
+    config_for,
+    settings_for,
+    task_for,
+    tensors,
+    train,
+    train_here,
+)
 
 CPU = torch.device("cpu")
 
@@ -43,6 +54,11 @@ def test_a_parameters_value_depends_on_the_seed_and_its_name_alone():
     assert not torch.equal(*both.values())
 
 
+def start_in_small_broadcasts(*runs):
+    weights._BROADCAST_ELEMENTS = 1000
+    train_here("pretrain", *runs)
+
+
 def test_every_layout_starts_from_the_same_fp32_weights(assets, tmp_path):
     def run(name, changes):
         return settings_for(
@@ -51,7 +67,8 @@ def test_every_layout_starts_from_the_same_fp32_weights(assets, tmp_path):
 
     train(1, "pretrain", run("alone", {}))
     layouts = {"fsdp": FSDP, "zero0": ZERO[0], "zero2": ZERO[2], "zero3": ZERO[3]}
-    train(3, "pretrain", *(run(name, layout | {"precision": "amp_bf16"}) for name, layout in layouts.items()))
+    runs = [run(name, layout | {"precision": "amp_bf16"}) for name, layout in layouts.items()]
+    run_on_ranks(3, start_in_small_broadcasts, *runs)
     for name in layouts:
         assert_identical(tensors(tmp_path / name), tensors(tmp_path / "alone"))
 
