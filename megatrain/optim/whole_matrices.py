@@ -71,10 +71,12 @@ class WholeMatrices:
             {
                 name: [shard.is_replica, [[box.offsets, box.values.shape] for box in shard.boxes]]
                 for name, shard in layouts.items()
+                if shard.boxes
             }
         )
         matrices = [each for name in sides for each in _matrices(name, layouts[name].shape, sides[name])]
         self._rounds = [self._plan(by_rank) for by_rank in _assign(matrices, ranks.size)]
+        self._places.clear()  # They grow with the ranks, and only planning reads them.
         ranks.all_reduce(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first call.
 
     def transform(self, function: Callable[[str, Tensor], Tensor], values: Mapping[str, Shard]) -> None:
@@ -112,7 +114,7 @@ class WholeMatrices:
 
     def _overlaps(self, matrices: Sequence[_Matrix], rank: int, replicas: bool) -> Iterator[_Overlap]:
         for matrix in matrices:
-            is_replica, boxes = self._places[rank][matrix.name]
+            is_replica, boxes = self._places[rank].get(matrix.name, (False, ()))
             for number, (offsets, sizes) in enumerate(boxes if replicas or not is_replica else ()):
                 in_box = tuple(at - offset for at, offset in zip(matrix.place, offsets, strict=False))
                 if all(0 <= at < size for at, size in zip(in_box, sizes, strict=False)):
