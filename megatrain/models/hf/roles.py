@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatrain.errors import UserError
+from megatrain.models.extending import replacing
 from megatrain.models.hf.architecture import base_model, find_blocks, text_backbone
 from megatrain.models.hf.cheap_weights import cheap_weights, running_on
 from megatrain.models.hf.mtp import prediction_layers, run_with_layers
@@ -89,7 +90,7 @@ def _roles(model: Any, device: torch.device) -> dict[Tensor, Role]:
             roles[module.weight] = Role("table", multiplier=_ratio(module(*args, **kwargs), rows))
     if factor := getattr(backbone, "per_layer_model_projection_scale", None):  # Gemma 4's falls with width.
         roles[backbone.per_layer_model_projection.weight] = Role("matrix", multiplier=factor)
-    with _holding({table: 0.0}):
+    with replacing(table, "data", table.new_zeros(()).expand_as(table)):
         without_table = _calls(model, ids)[blocks[0]]
     into = _ratio(_first(calls[blocks[0]]) - _first(without_table), table[ids])
     output = model.get_output_embeddings()
