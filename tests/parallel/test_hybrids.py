@@ -22,6 +22,7 @@ from megatrain.models.spec import ModelSpec
 from megatrain.parallel.splitting import most_sequence_ranks, require_splittable, split_model
 from megatrain.planning.splits import imagined_mesh
 from tests.architectures import load_plainly, tiny_config
+from tests.learning.test_layers import MEASURED, assert_plain
 from tests.parallel.splits import EXACTING, assert_plain_update, assert_same_run, split
 from tests.parallel.test_compiled import compile_and_count
 from tests.ranks import run_on_ranks
@@ -282,3 +283,52 @@ def test_compiled_blocks_give_the_unsplit_update(assets, tmp_path):
     assert run_on_ranks(2, compile_and_count, whole, *runs)[0][1]
     for run in runs:
         assert_same_run(run, whole)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
+def test_every_split_starts_from_scratch_with_one_ranks_scaled_values(assets, tmp_path, family):
+    shared = {"model.from_scratch": True, "optim.base_width": 16, "train.stop_after": 0}
+    layouts = [{}, split(context=2) | EXPERTS, split(tensor=2) | ZERO[3]]
+    whole, *runs = runs_of(assets, tmp_path, hybrid(family), shared, layouts)
+    train(1, "pretrain", whole)
+    train(2, "pretrain", *runs)
+    expected = tensors(whole["output_dir"])
+    assert {bool(each.any()) for name, each in expected.items() if "out_proj.weight" in name} == {False}
+    for run in runs:
+        assert_identical(tensors(run["output_dir"]), expected)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+def test_layers_have_plain_figures_under_the_tensor_split(assets, tmp_path, family):
+    runs = runs_of(assets, tmp_path, hybrid(family, 4, 1), MEASURED, [split(tensor=2)], "sft")
+    train(2, "sft", *runs)
+    assert_plain("sft", runs)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+def test_rl_samples_and_updates_as_it_does_unsplit(assets, tmp_path, family):
+    shared = {"rl.reward": "tests.learning.test_layers:letters", "rl.max_new_tokens": 4, "rl.kl": 0.1}
+    shared |= {"rl.group_size": 2, "train.batch_size": 2, "train.max_steps": 2}
+    layouts = [{}, split(context=2) | ZERO[3], split(tensor=2)]
+    whole, *runs = runs_of(assets, tmp_path, hybrid(family, 4, 1), shared, layouts, "rl")
+    train(2, "rl", whole, *runs)
+    for run in runs:
+        assert_same_run(run, whole, "reward", "tokens")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])
+def test_float8_is_as_close_to_bf16_as_it_is_unsplit(assets, tmp_path, family):
+    config = hybrid(family, 4, 2)
+    sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "mamba_d_state": 7}
+    config.update({key: size for key, size in sizes.items() if hasattr(config, key)})
+    shared = {"precision": "amp_bf16", "model.float8": True, "train.max_steps": 1}
+    layouts = [{"model.float8": False}, {}, split(context=2), split(tensor=2)]
+    runs = runs_of(assets, tmp_path, config, shared, layouts)
+    train(2, "pretrain", *runs)
+    plain, *others = (tensors(run["output_dir"], "optimizer/exp_avg/") for run in runs)
+    unsplit, *errors = (relative_error(each, plain) for each in others)
+    assert unsplit > 0 and max(errors) < 1.25 * unsplit
