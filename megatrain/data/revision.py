@@ -177,7 +177,7 @@ class _Reviser:
     def change_seq_len(self, before: int, after: int) -> None:
         """Windows that a lane has reached stay dealt as they are, so every cursor means what it did."""
         reached: dict[str, list[int]] = {}
-        for number in range(len(self._old.file_sets)):
+        for number in (number for number, each in enumerate(self._old.file_sets) if each.entries):
             reading = _Reading(self._old, number, self._past, self._now)
             teams = range(reading.layout.teams)
             reached |= {f"{number} {team}": list(reading.furthest(team).address[:3]) for team in teams}

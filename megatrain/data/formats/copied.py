@@ -61,6 +61,8 @@ class CopiedPart:
     """The first read copies the whole part. Loaders that are open together share a copy by its `key`."""
 
     seekable = True
+    step = 1
+    """How far apart the cursors of neighbours are."""
 
     def __init__(self, part: Part, span_count: int, block_bytes: int, key: str) -> None:
         self._part, self._span_count, self._block_bytes, self._key = part, span_count, block_bytes, key

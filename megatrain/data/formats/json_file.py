@@ -67,7 +67,7 @@ class JsonFile(TextFile):
             at += len(stream.readline(-1 if stop is None else stop - at + 1)) - 1
         while (stop is None or at < stop) and (raw := stream.readline(MAX_RECORD_BYTES + 1)):
             payload = raw.removeprefix(codecs.BOM_UTF8).strip()  # files joined by `cat` keep their marks
-            item = _new_item((self, at, line, payload, len(payload), True, True, None))
+            item = _new_item((self, at, line, payload, len(payload), True, True, None, False))
             if len(raw) > MAX_RECORD_BYTES:
                 raise too_large(self.locate(item, exact=True), "write one record on each line")
             if payload:

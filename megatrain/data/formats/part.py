@@ -36,6 +36,8 @@ class Item(NamedTuple):
     closes: bool = True
     cut: tuple[int, int, int] | None = None
     """The first and the end slice of a piece of a long record, and the record's number of slices."""
+    is_joined: bool = False
+    """It was dealt together with the piece that comes before it in the file."""
 
     @property
     def folder(self) -> str:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from megatrain.data.batch import Record
 from megatrain.data.formats.decoding import Decoded, Stream, TextFile, utf8
@@ -54,9 +53,6 @@ class WholeText(TextFile):
         except UnicodeDecodeError as error:
             valid = error.start
         return self.text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, valid))
-
-    def join(self, payloads: list[Any]) -> Any:
-        return payloads[0][0], b"".join(piece for _, piece in payloads)
 
     def _whole(self, stream: Stream) -> Iterator[Item]:
         content = b""

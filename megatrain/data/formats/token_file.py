@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,9 +48,6 @@ class TokenFile:
 
     def locate(self, item: Item, exact: bool) -> str:
         return f"{self.name} at token {item.at}"
-
-    def join(self, payloads: list[Any]) -> Any:
-        return np.concatenate(payloads)
 
     def _pieces(self, at: int, stop: int) -> Iterator[Item]:
         dtype, offset, _ = self._layout

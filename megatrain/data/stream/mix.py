@@ -278,8 +278,7 @@ class Mix:
         data, found = self._data, []
         later = [(self._seq_len, {})] if isinstance(data, EvalData) else self._catalog.later_seq_lens
         for seq_len, reached in later:
-            # A piece is held out by its content, so it must then stay as it is.
-            joins = seq_len > data.seq_len and not data.held_out
+            joins = seq_len > data.seq_len
             own = {team: reached.get(f"{number} {team}", []) for team in range(teams)}
             found.append((seq_len, joins * PIECE_BYTES_PER_TOKEN * seq_len, own))
         return found

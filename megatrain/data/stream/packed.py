@@ -7,6 +7,7 @@ import numpy as np
 
 from megatrain.config.data import DataConfig, EvalData
 from megatrain.data.batch import Batch, DocumentSpan, LoaderPlan, Position, TokenRow
+from megatrain.data.formats.part import Item
 from megatrain.data.records.documents import DocumentEncoder
 from megatrain.data.records.identity import document_content
 from megatrain.data.sources.source import Source, open_sources
@@ -116,7 +117,7 @@ class PackedBatches:
         length = self._data.seq_len
         ids, starts = np.empty(length, np.int64), np.zeros(length + 1, np.bool_)
         targets = np.ones(length, np.bool_)
-        filled, previous = 0, None
+        filled, previous, last = 0, None, None
         spans: list[DocumentSpan] = []
         while filled < length and (source := self._mix.choose(lane, row, step)) is not None:
             cursor = self._mix.cursors[lane][source]
@@ -127,12 +128,12 @@ class PackedBatches:
             ids[filled : filled + len(taken)] = taken
             if document.targets is not None:
                 targets[filled : filled + len(taken)] = document.targets[cursor.tokens :][: len(taken)]
-            starts[filled] |= source != previous or not self._goes_on(cursor)
+            starts[filled] |= source != previous or not self._goes_on(cursor, last)
             if document.holds_several:
                 starts[filled + 1 : filled + len(taken) + 1] = taken == self._end_id
             _note_documents(spans, cursor, starts, slice(filled, filled + len(taken)))
             self._mix.count(events, source, len(taken))
-            filled, previous = filled + len(taken), source
+            filled, previous, last = filled + len(taken), source, cursor.item
             cursor.tokens += len(taken)
             if cursor.tokens >= len(document.ids):
                 cursor.advance(events)
@@ -140,9 +141,11 @@ class PackedBatches:
             return None
         return self._row_of(ids[:filled], starts[:filled], targets[:filled]), spans
 
-    def _goes_on(self, cursor: Cursor) -> bool:
+    def _goes_on(self, cursor: Cursor, last: Item | None) -> bool:
         """Whether this is a later piece of a record or file, and the lane has just had the one before."""
         item, previous = cursor.item, cursor.previous_item
+        if item.is_joined:  # The piece before may have been held out.
+            return previous is last
         if item.cut and item.cut[0]:
             is_same = previous is not None and previous.payload is item.payload
             return bool(is_same and previous and previous.cut and previous.cut[1] == item.cut[0])

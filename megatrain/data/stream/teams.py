@@ -18,6 +18,7 @@ from megatrain.data.stream.windows import (
     piece,
     read_windows,
     slices_of,
+    taken_apart,
 )
 from megatrain.errors import UserError
 
@@ -45,6 +46,19 @@ class TeamShare(NamedTuple):
 
 Dealt = tuple[int, list[Item], list[int], Sequence[int]]
 """A lane's number within its team, and its items, marks and keys."""
+
+
+def _apart(
+    items: list[Item], marks: list[int], keys: Sequence[int]
+) -> tuple[list[Item], list[int], list[int]]:
+    """A lane's items, marks and keys, with joined pieces as items of their own again."""
+    pieces, finer, repeated = list[Item](), marks[:1], list[int]()
+    for index, own in enumerate(map(taken_apart, items)):
+        low, high = marks[index : index + 2]
+        pieces += own
+        finer += [low + (high - low) * (each + 1) // len(own) for each in range(len(own))]
+        repeated += list(keys[index : index + 1]) * len(own)
+    return pieces, finer, repeated
 
 
 class Team:
@@ -95,6 +109,8 @@ class Team:
         for lane, items, marks, keys in self._divide(window, low, high):
             if lane not in self._starts or address < self._starts[lane]:
                 continue
+            if most and items:
+                items, marks, keys = _apart(items, marks, keys)
             step = (window.place[1] - window.place[0]) / max(1, len(items))
             draw = keyed_number(self._layout.key, self._team, *address[:3], lane)
             place = address.passes + window.place[0] + step * draw / 2**64

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatrain.data.formats.copied import CopiedPart
 from megatrain.data.formats.part import Extent, Item, Part, Reading
 from megatrain.data.formats.text_file import WholeText
 from megatrain.data.formats.token_file import TokenFile
@@ -63,17 +64,21 @@ def piece(item: Item, slices: tuple[int, int, int], first: int, end: int) -> Ite
     )
 
 
+class _Neighbours(list[Item]):
+    """Pieces that follow each other in a file, as the payload of the item that is dealt in their place."""
+
+
 def joined(window: Window, most_bytes: int) -> Window:
-    """The window with the pieces that follow each other in a file joined, up to that size."""
+    """The window with neighbours joined up to that size, so that a lane gets them together."""
     items, takes, rest = list[Item](), [], iter(window.items)
     for unit, count in window.takes:
-        runs, size = list[list[Item]](), 0
+        runs, size = list[_Neighbours](), 0
         for item in islice(rest, count):
             if runs and size + item.size <= most_bytes and _follows(runs[-1][-1], item):
                 runs[-1].append(item)
                 size += item.size
             else:
-                runs.append([item])
+                runs.append(_Neighbours([item]))
                 size = item.size
         items += map(_as_one, runs)
         takes.append((unit, len(runs)))
@@ -81,17 +86,27 @@ def joined(window: Window, most_bytes: int) -> Window:
 
 
 def _follows(before: Item, item: Item) -> bool:
-    is_piece = isinstance(item.part, WholeText | TokenFile) and item.at - before.at == item.part.step
-    return is_piece and before.cut is None and item.cut is None
+    if item.opens or item.cut or before.cut or not isinstance(item.part, WholeText | TokenFile | CopiedPart):
+        return False
+    return item.at - before.at == item.part.step
 
 
-def _as_one(pieces: list[Item]) -> Item:
+def _as_one(pieces: _Neighbours) -> Item:
     first = pieces[0]
-    if len(pieces) == 1:
-        return first
-    assert isinstance(first.part, WholeText | TokenFile)
-    payload = first.part.join([each.payload for each in pieces])
-    return first._replace(payload=payload, size=sum(each.size for each in pieces), closes=pieces[-1].closes)
+    return first._replace(payload=pieces, size=sum(each.size for each in pieces)) if pieces[1:] else first
+
+
+def taken_apart(item: Item) -> list[Item]:
+    """The pieces in a dealt item. Each stays a record, since its content decides whether it is held out."""
+    if not isinstance(pieces := item.payload, _Neighbours):
+        return [item]
+    first, end, count = item.cut or (0, 1, 1)
+    low, high = first * len(pieces), end * len(pieces)  # Each piece has `count` of these steps.
+    found: list[Item] = []
+    for start in range(low - low % count, high, count):
+        own = piece(pieces[start // count], (0, count, count), max(0, low - start), min(count, high - start))
+        found.append(own._replace(is_joined=bool(found)))
+    return found
 
 
 class _OpenUnit:

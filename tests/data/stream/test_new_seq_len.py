@@ -16,7 +16,7 @@ from megatrain.data.evaluation_sets import eval_sets
 from megatrain.data.revision import Past, revise
 from megatrain.data.sources.source import open_sources
 from megatrain.data.stream import layout
-from tests.data.reading import jsonl, rows_of, run, write
+from tests.data.reading import byte_tokenizer, jsonl, rows_of, run, write
 
 TOKENS, FIRST = 20_000, 0x4E00
 END = TOKENS + 1
@@ -140,6 +140,43 @@ def test_long_documents_fill_the_longer_rows(tmp_path, monkeypatch, name):
     later = rows[len(rows) * 2 // 3 :]
     starts = sum(int((np.diff(row.input_ids) != 1).sum()) for row in later)
     assert starts <= len(later), "rows that are cut for the first length have a start every few tokens"
+
+
+def ascii_book(folder, name):
+    """Numbered lines of 8 bytes, or the same bytes as ids."""
+    book = "".join(f"{each:07}\n" for each in range(1 << 15)).encode()
+    np.save(folder / "book.npy", np.frombuffer(book, np.uint8).astype(np.uint16))
+    write(folder / "book.txt", book)
+    write(folder / "book.txt.gz", gzip.compress(book))
+    return str(folder / name)
+
+
+@pytest.mark.parametrize("name", ["book.txt", "book.txt.gz", "book.npy"])
+def test_a_large_file_with_held_out_pieces_gives_long_unbroken_documents(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(layout, "WINDOW_BYTES", 128 << 10)
+    monkeypatch.setattr(layout, "UNIT_BYTES", 32 << 10)
+    stream = Stream(3, 64, {"tokenizer": byte_tokenizer()}, train=ascii_book(tmp_path, name), held_out=0.05)
+    assert stream.catalog.file_sets[0].entries[0].is_copied == name.endswith("gz")
+    stream.read(2, epochs=2)
+    stream.change(4096)
+    rows = stream.read(ranks=2, epochs=2)
+    found = [
+        each.astype(np.uint8).tobytes()
+        for row in rows
+        for each in np.split(row.input_ids, np.flatnonzero(row.position_ids == 0)[1:])
+    ]
+    book = (tmp_path / "book.txt").read_bytes()
+    assert all(each[:-1] in book for each in found), "a document goes on across a held-out piece"
+    assert sum(len(each) for each in found if len(each) > 1100) > len(book) / 2
+
+
+def test_copies_of_evaluation_data_stay_out(tmp_path):
+    book, longer = (write(tmp_path / f"{count}.txt", text(range(count))) for count in (4000, 8000))
+    stream = Stream(3, 8, train=[book, longer], eval=book)
+    before = stream.read(1, epochs=2)
+    stream.change(1024)
+    found = counted(before + stream.read(epochs=2))
+    assert min(found) > 3000 and found[4000] == 2
 
 
 def test_the_same_pieces_stay_held_out(tmp_path, small_windows):
