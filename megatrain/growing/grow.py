@@ -1,6 +1,7 @@
 """Growing what a path names, and writing it as a Hugging Face folder one tensor at a time."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from megatrain.building.source import ModelSource
 from megatrain.checkpoint.export import SHARD_BYTES, write_model
 from megatrain.checkpoint.weights import ModelWeights
+from megatrain.data.tokenizer.loading import load_tokenizer, tokenizer_files, tokenizer_fingerprint
 from megatrain.errors import UserError, listed
 from megatrain.growing.experts import with_experts
 from megatrain.growing.features import widened
@@ -87,8 +89,21 @@ def grow(source: ModelSource, out: Path, sizes: Sizes, trust_remote_code: bool =
     shard_bytes = min(SHARD_BYTES, max(_LEAST_SHARD_BYTES, table.numel() * dtype.itemsize))
     with written_aside(out) as aside:
         write_model(weights, Folder.at(aside), None, shard_bytes)
+        _keep_tokenizer(source, aside, large.config.model_type, trust_remote_code)
         onward = write_place(place, aside, out) if place else None
     return Grown((small.model.num_parameters(), large.model.num_parameters()), onward)
+
+
+def _keep_tokenizer(source: ModelSource, folder: Path, model_type: str, trust_remote_code: bool) -> None:
+    """`transformers` picks a tokenizer's class by the model's type and name, which may change the ids."""
+    if (tokenizer := source.unchanged_tokenizer) is None:
+        return
+    with suppress(UserError):
+        loaded = load_tokenizer(str(folder), None, trust_remote_code)
+        if tokenizer_fingerprint(loaded) == tokenizer_fingerprint(tokenizer):
+            return
+    for name, content in tokenizer_files(tokenizer, model_type).items():
+        Folder.at(folder).write(name, [content])
 
 
 def _require_whole(stored: Stored, name: str) -> None:

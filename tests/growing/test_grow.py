@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatrain.cli.main import main
 from megatrain.growing import grow
@@ -71,6 +72,7 @@ def refusal(capsys, source, flags):
         ("qwen3_moe", {"mlp_only_layers": [0]}, _BOTH),
         ("qwen3_5_text", {}, _BOTH),
         ("~olmo2", {}, "--layers 6"),
+        pytest.param("~llama4_text", {"moe_layers": [1, 3]}, "--layers 8", marks=pytest.mark.sweep),
         *(
             pytest.param(f"~{name}", {}, "--layers 9 --intermediate_size 272", marks=pytest.mark.sweep)
             for name in (
@@ -96,7 +98,8 @@ def test_the_logits_stay_and_every_new_part_learns(tmp_path, name, changes, flag
         optimizer.zero_grad()
         large(IDS, labels=IDS, use_cache=False).loss.backward()
         optimizer.step()
-    matrices = {key: each for key, each in large.named_parameters() if each.ndim > 1 and "wpe" not in key}
+    trained = {key: each for key, each in large.named_parameters() if "correction_bias" not in key}
+    matrices = {key: each for key, each in trained.items() if each.ndim > 1 and "wpe" not in key}
     assert [key for key, each in matrices.items() if not each.grad.any()] == []
     for key, each in matrices.items():
         if "mlp" in key and "bias" not in key:  # No two experts are the same, and no two features.
@@ -145,6 +148,19 @@ def test_prediction_layers_grow_as_blocks_do_and_all_else_comes_along(tmp_path, 
     }
     own = {key.removeprefix(new_stem): each for key, each in result.items() if key.startswith(new_stem)}
     assert {key: each.shape for key, each in own.items()} == {key: each.shape for key, each in like.items()}
+
+
+def test_a_text_keeps_its_ids_beside_the_mixture_s_config(tmp_path):
+    """As in SmolLM2, the declared class splits digits otherwise than `tokenizer.json` does."""
+    source = saved(tmp_path / "source", "llama")
+    backend = Tokenizer(
+        models.BPE({each: index for index, each in enumerate([*"12345678", "12"])}, [("1", "2")])
+    )
+    backend.pre_tokenizer = pre_tokenizers.Digits(individual_digits=True)
+    backend.save(str(source / "tokenizer.json"))
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    small, large = map(AutoTokenizer.from_pretrained, (source, grown(source, "--experts 2")))
+    assert small("123").input_ids == large("123").input_ids == [8, 2]
 
 
 def test_a_tower_stays_as_it_is(tmp_path):
