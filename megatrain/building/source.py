@@ -51,6 +51,7 @@ from megatrain.models.hf.quantized_files import drop_quantization
 from megatrain.models.hf.weight_files import (
     ADAPTER_FILE,
     ADAPTER_PICKLE,
+    MTP_ADAPTER_FILE,
     fetch_file,
     find_weight_files,
     fingerprint_weights,
@@ -361,7 +362,8 @@ class ModelSource:
             # Not of the manifest's bytes, which a newer format would write otherwise.
             files = sorted(self.checkpoint.manifest.files.items())
             return hashlib.sha256(json.dumps(files).encode()).hexdigest()
-        adapter = [fetch_file(*self._own, name) for name in (ADAPTER_FILE, ADAPTER_PICKLE) if self._adapter]
+        names = (ADAPTER_FILE, MTP_ADAPTER_FILE, ADAPTER_PICKLE) if self._adapter else ()
+        adapter = [fetch_file(*self._own, name) for name in names]
         return fingerprint_weights([*self.files, *filter(None, adapter)])
 
     def record(self) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from megatrain.io.owned import aside_of, written_aside
 from megatrain.io.shared_folder import ranks_sharing
 from megatrain.io.storage import Folder, storage_errors
 from megatrain.models.hf.experts import BIAS_NAMES
-from megatrain.models.hf.weight_files import ADAPTER_FILE
+from megatrain.models.hf.mtp import depth_of
+from megatrain.models.hf.weight_files import ADAPTER_FILE, MTP_ADAPTER_FILE
 
 SHARD_BYTES = 2 * 10**9
 EXPORT_DTYPES = {
@@ -132,6 +133,8 @@ def _write_adapter(checkpoint: Checkpoint, folder: Folder, dtype: torch.dtype | 
         key: cast(key, tensor, None if key.endswith(BIAS_NAMES) else dtype)
         for key, tensor in peft_tensors(checkpoint)
     }
+    if further := {key: tensors.pop(key) for key in list(tensors) if depth_of(key)}:
+        write_safetensors(folder, MTP_ADAPTER_FILE, further)
     write_safetensors(folder, ADAPTER_FILE, tensors)
     return files
 

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILE, ADAPTER_PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+MTP_ADAPTER_FILE = "adapter_model.mtp.safetensors"
+"""An adapter's tensors in prediction layers. vLLM refuses an adapter that has them among the others."""
 FINGERPRINT_KIND = "sampled-sha256:"
 FINGERPRINT_SAMPLES = 256
 
@@ -94,7 +96,8 @@ def folder_of(source: str, revision: str | None, without: Collection[str]) -> Pa
 
 def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> LazyTensors:
     if path := fetch_file(source, revision, ADAPTER_FILE):
-        return _tensors_of(path)
+        further = fetch_file(source, revision, MTP_ADAPTER_FILE)
+        return _tensors_of(path) | (_tensors_of(further) if further else {})
     if not (path := fetch_file(source, revision, ADAPTER_PICKLE)):
         raise UserError(f"{source} has an adapter's config but no {ADAPTER_FILE}; restore or remove it")
     if not allow_pickle:
