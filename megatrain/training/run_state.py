@@ -36,6 +36,7 @@ _SHAPE_OF_SCHEDULE = (
     *("optim.schedule", "optim.warmup", "optim.decay"),
     *("train.max_steps", "train.max_tokens", "train.epochs"),
 )
+_WEIGHTS_IN_THE_LOSS = ("mtp.weight", "train.z_loss", "moe.loss_weight", "moe.z_loss")
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ class RunState:
             self.schedule.restart_epochs()
             self.guard.restart(self.progress.step)
             return
-        if start.has_changed or now["train.batch_size"] < before.get("train.batch_size", 0):
+        is_other_loss = any(before.get(key, now[key]) != now[key] for key in _WEIGHTS_IN_THE_LOSS)
+        if start.has_changed or is_other_loss or now["train.batch_size"] < before.get("train.batch_size", 0):
             self.guard.restart(self.progress.step)
         if stored := checkpoint.data_position():
             skips = {SKIPS: stored.get(SKIPS, {}) | start.skips} if start.skips else {}
