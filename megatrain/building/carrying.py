@@ -12,11 +12,12 @@ from megatrain.building.start import StartingModel
 from megatrain.building.steps import add_prediction_layers
 from megatrain.checkpoint import carried
 from megatrain.checkpoint.adapters import ADAPTER_CONFIG
+from megatrain.checkpoint.older import began_without_carrying
 from megatrain.checkpoint.weights import ModelWeights
 from megatrain.data.images.processor import TEMPLATE_FILE, template_in
 from megatrain.data.tokenizer.loading import tokenizer_files
 from megatrain.distributed.shards import Shard
-from megatrain.models.hf.architecture import is_classifier, is_incidental_key
+from megatrain.models.hf.architecture import is_classifier, is_incidental_key, meta_model_of
 from megatrain.models.hf.file_layout import FileLayout, dropped_keys, owner_names
 from megatrain.models.unrounded import unrounded_names
 from megatrain.optim.parameter_groups import rate_factor
@@ -76,6 +77,10 @@ def carry(
                 model, stored = meta_model(), ModelWeights.of(resumed).stored()
                 rest = FileLayout(model, {key: stored[key] for key in stored if key not in kept})
                 tensors |= _not_held_exactly(rest, model, setup)
+            # Only the first rank is sure to have the source's weights at a resume.
+            if world.is_first and began_without_carrying(resumed.state) and source.has_weights:
+                ignored = _ignored(start, meta_model())
+                tensors, files = tensors | ignored, files | carried.table_file(dict.fromkeys(ignored))
         elif source.has_weights:
             model, stored = meta_model(), source.tensors()
             dropped = dropped_keys(
@@ -85,6 +90,15 @@ def carry(
             tensors = _not_held_exactly(layout, model, setup)
             files |= carried.table_file(carried.table_of(layout)) if world.is_first else {}
     return files, {carried.SOURCE_PREFIX + key: Shard.whole(each) for key, each in tensors.items()}
+
+
+def _ignored(start: StartingModel, model: Any) -> dict[str, Tensor]:
+    """The source's tensors that have a place neither in its own architecture nor in the run's model."""
+    stored = start.source.tensors()
+    own = meta_model_of(start.source.stored_architecture(), start.config.model.trust_remote_code)
+    routes = (route for each in (own, model) for route in FileLayout(each, stored).routes)
+    placed = {key for route in routes if route.names for key in route.keys}
+    return {key: read().clone() for key, read in stored.items() if key not in placed}
 
 
 def _not_held_exactly(source: FileLayout, model: Any, setup: Setup) -> dict[str, Tensor]:

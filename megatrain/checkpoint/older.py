@@ -121,6 +121,11 @@ def began_without_adapter(state: Mapping[str, Any], base_fingerprint: str) -> bo
     return bool(state["model"].get("frozen weights") == base_fingerprint)
 
 
+def began_without_carrying(state: Mapping[str, Any]) -> bool:
+    """An older run's checkpoints lack the source's tensors that `transformers` ignores."""
+    return "config" in state and "origins" not in state
+
+
 def began_without_balancing(state: Mapping[str, Any]) -> bool:
     """An older run recorded no rule for its experts: it added the model's own loss, or nothing."""
     return "config" in state and "moe" not in state
