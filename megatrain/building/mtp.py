@@ -26,9 +26,14 @@ def with_prediction_layers(start: StartingModel, resumed: Checkpoint | None) -> 
     if resumed:
         begun = layers_in(resumed)
         wanted = settings.layers if settings.weight else 0
+        if wanted not in (None, begun.layers):
+            raise UserError(
+                f"mtp: {resumed.path} trains {begun.layers} prediction layer(s), and these settings ask for "
+                f"{wanted}. Restore them, or start a new run in another output_dir, with it as model.path."
+            )
         if wanted is None and not begun.layers and _was_carrying(start, resumed):
             logger.warning("This run began without training multi-token prediction layers, and goes on so.")
-        return _taking(start, begun if wanted is None else Mtp(wanted, begun.stored))
+        return _taking(start, begun)
     keys = start.source.tensors().keys() if start.source.has_weights else None
     chosen = _choose(start, keys)
     if not chosen.layers and settings.layers is None and settings.weight not in (0, MtpConfig().weight):

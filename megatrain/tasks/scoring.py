@@ -10,6 +10,7 @@ from typing import Any
 from megatrain.building.checks import require_fitting_settings, require_weights
 from megatrain.building.images import with_image_path
 from megatrain.building.locations import configured
+from megatrain.building.mtp import layers_in
 from megatrain.building.settling import as_begun
 from megatrain.building.source import ModelSource
 from megatrain.checkpoint.reader import Checkpoint
@@ -73,6 +74,8 @@ def scored_model(
             if runtime.resumed:
                 frozen = ModelSource.frozen_in(runtime.resumed, config.model)
                 task.start = as_begun(replace(task.start, source=frozen), runtime.resumed)
+            elif checkpoint and task.trains_mtp:
+                task.start = replace(task.start, mtp=layers_in(checkpoint))
             require_weights(task.start)
             if not runtime.resumed:
                 require_fitting_settings(task.start, task.scalar_head)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import megatrain
@@ -15,6 +15,7 @@ from megatrain.models.hf.architecture import build_model
 from megatrain.models.hf.flops import training_flops
 from megatrain.models.hf.mtp import add_layers
 from megatrain.models.hf.roles import find_roles
+from megatrain.tasks.scoring import score_model
 from tests.architectures import tiny_config
 from tests.parallel.splits import EXACTING
 from tests.prediction import (
@@ -27,6 +28,8 @@ from tests.prediction import (
     trained_plainly,
 )
 from tests.reference import global_batches, next_token_loss
+from tests.released.archive import unpack_runs
+from tests.released.runs import RELEASES, STOP
 from tests.runs import assert_identical, column, config_for, relative_error, settings_for
 
 _PLAIN = EXACTING | {"train.max_steps": 2, "train.batch_size": 3}
@@ -98,19 +101,27 @@ def test_evaluation_gives_the_two_cross_entropies_apart(assets, tmp_path):
     )
     config = config_for("sft", settings | {"data.train": settings["data.eval"], "data.eval": None})
     rows = [row for batch in global_batches("sft", config, 2, epochs=1) for row in batch]
-    both = load_both(tmp_path / "run/final")
+    both, scored = load_both(tmp_path / "run/final"), score_model(None, str(tmp_path / "run"), {})
     for key, loss in (
         ("eval_loss", next_token_loss(both.own, rows)),
         ("eval_mtp_loss", prediction_loss(both, rows)),
     ):
-        assert column(tmp_path / "run", key) == pytest.approx([loss.item()], rel=1e-4)
+        assert [*column(tmp_path / "run", key), scored[key]] == pytest.approx([loss.item()] * 2, rel=1e-4)
+
+
+def test_the_guard_takes_a_new_weight_at_a_resume_for_no_spike(assets, tmp_path):
+    guarded = {"mtp.layers": 1, "train.max_steps": 5, "guard.start": 2, "guard.spikes": True}
+    run(assets, "pretrain", tmp_path, guarded, {"train.stop_after": 3})
+    run(assets, "pretrain", tmp_path, guarded, {"mtp.weight": 2.0})
+    losses = column(tmp_path, "loss")
+    assert losses[3] > 2 * losses[2] and column(tmp_path, "skipped") == [False] * 5
 
 
 def test_weight_zero_and_other_stages_carry_the_layers_along_and_a_resume_keeps_to_that(assets, tmp_path):
     source = saved_with_layers(assets, tmp_path / "source", "deepseek_v3")
     run(assets, "dpo", tmp_path / "dpo", source, {"train.max_steps": 1})
     run(assets, "sft", tmp_path / "sft", source, {"mtp.weight": 0, "train.stop_after": 1})
-    with pytest.raises(UserError, match="another model or method"):
+    with pytest.raises(UserError, match="trains 0 prediction layer.* ask for 1"):
         run(assets, "sft", tmp_path / "sft", source, {"mtp.layers": 1})
     run(assets, "sft", tmp_path / "sft", source)
     assert "began without training multi-token" in (tmp_path / "sft/train.log").read_text()
@@ -118,6 +129,17 @@ def test_weight_zero_and_other_stages_carry_the_layers_along_and_a_resume_keeps_
     for name in ("dpo", "sft"):
         assert_identical({key: stored(tmp_path / name / "final")[key] for key in before}, before)
         assert not column(tmp_path / name, "mtp_loss")
+
+
+def test_a_released_versions_run_carries_its_sources_layers_from_its_resume_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack_runs(tmp_path, "ec1fad6"))
+    source = stored("models/llama") | (further := {"mtp.fc.weight": torch.randn(3, 2).bfloat16()})
+    save_file({key: each.clone() for key, each in source.items()}, "models/llama/model.safetensors")
+    settings = RELEASES["ec1fad6"].stopped["mix"].settings | {"output_dir": "runs/mix", "eval.max_batches": 1}
+    for steps in (STOP + 1, STOP + 2):
+        megatrain.train("pretrain", settings | {"train.max_steps": steps})
+        assert shapes("runs/mix/final") == shapes("models/llama")
+        assert_identical({key: stored("runs/mix/final")[key] for key in further}, further)
 
 
 def test_lora_adapts_stored_layers_and_trains_new_ones_and_the_copies_follow_a_grown_vocabulary(
@@ -143,6 +165,7 @@ def test_lora_adapts_stored_layers_and_trains_new_ones_and_the_copies_follow_a_g
             after[f"model.layers.{number}.embed_tokens.weight"], after["model.embed_tokens.weight"]
         )
         assert torch.equal(after[f"model.layers.{number}.shared_head.head.weight"], after["lm_head.weight"])
+    assert not [key for key in load_file(tmp_path / "adapter/adapter_model.safetensors") if "mtp" in key]
     unchanged = {"model.path": str(tmp_path / "adapter"), "optim.lr": 0, "train.max_steps": 1}
     run(assets, "sft", tmp_path / "next", unchanged)
     assert_identical(stored(tmp_path / "next/final"), after)
