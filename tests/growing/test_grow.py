@@ -72,12 +72,14 @@ def refusal(capsys, source, flags):
         ("qwen3_moe", {"mlp_only_layers": [0]}, _BOTH),
         ("qwen3_5_text", {}, _BOTH),
         ("~olmo2", {}, "--layers 6"),
+        # Its routing bias would leave some experts without a token.
+        pytest.param("~ernie4_5_moe", {"moe_k": 8}, _BOTH, marks=pytest.mark.sweep),
         pytest.param("~llama4_text", {"moe_layers": [1, 3]}, "--layers 8", marks=pytest.mark.sweep),
         *(
             pytest.param(f"~{name}", {}, "--layers 9 --intermediate_size 272", marks=pytest.mark.sweep)
             for name in (
                 *("qwen2", "gemma2", "smollm3", "mixtral", "glm4_moe", "qwen3_next", "jamba"),
-                *("bamba", "granitemoehybrid", "gpt_neox", "opt", "falcon", "cohere2", "ernie4_5_moe"),
+                *("bamba", "granitemoehybrid", "gpt_neox", "opt", "falcon", "cohere2"),
             )
         ),
     ],
