@@ -57,9 +57,11 @@ class Loop:
                 data = self._take(loader(), before.step + 1)
                 lr = state.schedule.rate(_covered(before, state.with_exact_end(data.totals)))
                 expected = _advanced(before, data.totals, StepResult(math.nan, math.nan), earlier_s)
+                self.reporter.positions.record(data)  # First, since a step that crashes is one to look at.
                 with self.reporter.layers.measuring(expected):
                     result = self._update(data.agreed, lr)
-                self.reporter.positions.record(data)
+                if data.batches > 1:
+                    self.reporter.positions.record(data)
             except StopAgreed as reason:  # A task may raise it too, before it has changed anything.
                 return str(reason)
 

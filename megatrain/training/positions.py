@@ -27,12 +27,11 @@ class PositionLog:
         self._first_step, self._due = state.progress.step + 1, 0
 
     def record(self, data: StepData) -> None:
-        """Collective. Call it while the state still has the position before the step."""
+        """Collective. The state must still have the position before the step. A later record replaces it."""
         step, ranks = data.agreed.step, self._mesh.data
         starts = self._state.weight_starts
-        if (
-            step < self._due and data.batches == 1 and step not in starts.values()
-        ) or not self._mesh.replica.is_first:
+        is_due = step >= self._due or data.batches > 1 or step in starts.values()
+        if not (is_due and self._mesh.replica.is_first):
             return
         self._due = step + steps_between_positions(self._config.train.batch_size)
         before = self._state.position or {}
