@@ -210,13 +210,16 @@ class OwnedFolder:
             with path.open("ab") as file:
                 file.write(data)
 
-    def cut(self, name: str, size: int) -> None:
-        """Shorten a file, if it is as it was written."""
+    def cut(self, name: str, size: int) -> bool:
+        """Shorten a file unless it was edited, and say if it has that size. Only shortening reads it."""
         path = self.path / name
         with self._record(name) as record:
-            if size < path.stat().st_size and (before := self._unchanged(record)):
+            if size == path.stat().st_size:
+                return any(each.size == size for each in record.get(name, ()))
+            if before := self._unchanged(record):
                 self._store(name, {name: [*before.values(), _Version.of(path, size)]})
                 os.truncate(path, size)
+            return bool(before)
 
     def log_file(self, name: str, heading: bytes) -> Path:
         """A file that others may append to and that is never cut. It is known by how it began."""

@@ -150,8 +150,7 @@ class RunFolder:
             return
         with self._writing(name):
             # These may be too large to read into memory.
-            if name in (LAYERS, POSITIONS) and self.owned.is_unchanged(name):
-                self.owned.cut(name, end_of_records(self.path / name, step))
+            if name in (LAYERS, POSITIONS) and self.owned.cut(name, end_of_records(self.path / name, step)):
                 return
             lines = (self.path / name).read_bytes().splitlines(keepends=True)
             kept = [line for line in lines if is_record_up_to(line, step)]

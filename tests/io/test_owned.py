@@ -94,7 +94,25 @@ def test_a_log_is_cut_back_in_place_unless_it_was_edited(tmp_path):
     assert texts(tmp_path) == {"metrics.jsonl": first, "kept_1/metrics.jsonl": edited}
 
 
-@pytest.mark.parametrize("name", ["final/thesis.tex", "metrics.jsonl", "samples.jsonl"])
+@pytest.mark.parametrize("name", ["layers.jsonl", "data_positions.jsonl"])
+def test_a_large_log_is_read_only_to_be_cut_and_keeps_what_no_run_wrote(tmp_path, monkeypatch, name):
+    folder, first = RunFolder(str(tmp_path)), '{"step": 1}\n'
+    write(tmp_path / name, "mine")
+    folder.forget_after(name, 0)
+    folder.append(name, [{"step": 1}, {"step": 2}])
+    folder.forget_after(name, 1)
+    with monkeypatch.context() as patch:
+        patch.delattr(owned._Version, "of")
+        folder.forget_after(name, 1)
+    assert texts(tmp_path) == {name: first, f"kept_1/{name}": "mine"}
+    for number, edited in enumerate([first + '{"step": 2, "to', '{"step": 1, "note": 1}\n{"step": 2}\n'], 2):
+        write(tmp_path / name, edited)
+        folder.forget_after(name, 1)
+        assert texts(tmp_path)[f"kept_{number}/{name}"] == edited
+        assert texts(tmp_path)[name] == edited.splitlines(keepends=True)[0]
+
+
+@pytest.mark.parametrize("name", ["final/thesis.tex", "metrics.jsonl", "layers.jsonl", "samples.jsonl"])
 def test_a_new_run_is_refused_a_folder_with_a_result_that_no_run_wrote(tmp_path, name):
     write(tmp_path / name, "mine")
     with pytest.raises(UserError, match=f"already has {name.partition('/')[0]}"):
