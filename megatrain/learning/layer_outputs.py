@@ -22,6 +22,7 @@ from megatrain.learning.learner import Learner
 from megatrain.learning.step import GlobalBatch
 from megatrain.models.blocks import uncompiled
 from megatrain.models.hf.architecture import base_model
+from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.hf.packed_layers import Documents
 from megatrain.models.lora import is_adapter
 from megatrain.parallel.collectives import Peers, all_gather
@@ -36,6 +37,9 @@ class OutputSizes:
         self._head: str | None = None
         if not learner.is_plain:
             model: Any = module
+            # Stacked experts run in one call, so they have one output: the weighted sum for each token.
+            experts = [f"{mixture.name}.experts" for mixture in find_mixtures(module)]
+            self._modules |= {name: module.get_submodule(name) for name in experts}
             head = model.get_output_embeddings() or model.score
             path = next(path for path, each in module.named_modules() if each is head)
             name = next((name for name, each in self._modules.items() if each is head), f"{path}.weight")

@@ -50,8 +50,10 @@ def plain_figures(model, blocks, losses, optimizer, clip=float("inf")):
         outputs[name].append((output if torch.is_tensor(output) else output[0]).detach().clone())
 
     for path, module in model.named_modules():
-        if path in blocks or getattr(getattr(module, "weight", None), "ndim", 0) == 2:
-            module.register_forward_hook(partial(keep, path if path in blocks else f"{path}.weight"))
+        if path in blocks or path.endswith(".experts"):
+            module.register_forward_hook(partial(keep, path))
+        elif getattr(getattr(module, "weight", None), "ndim", 0) == 2:
+            module.register_forward_hook(partial(keep, f"{path}.weight"))
     for loss in losses:
         outputs.clear()
         for each in named.values():
@@ -134,6 +136,17 @@ def test_the_padding_of_a_batch_or_of_a_recurrent_layer_is_not_measured(assets, 
     runs = runs_of(assets, tmp_path, "sft", saved_model(assets, tmp_path / "model", family), [{}])
     train_here("sft", *runs)
     assert_plain("sft", runs)
+
+
+def test_stacked_experts_have_plain_outputs_under_their_split_and_the_tensor_split(assets, tmp_path):
+    layouts = [{"parallel.expert": 2}, split(tensor=2)]
+    changes = {"model.path": str(assets / "mixtral"), "train.max_steps": 1, "log.layers_every": 1}
+    train(2, "sft", *(runs := runs_of(assets, tmp_path, "sft", changes, layouts)))
+    config, model = config_for("sft", runs[0]), load_plainly(assets / "mixtral")
+    losses = [partial(next_token_loss, model, rows) for rows in global_batches("sft", config, 1)]
+    key = "layers/model.layers.1.mlp.experts/output_rms"
+    expected = plain_figures(model, [], losses, adamw(model, config.optim))[key]
+    assert [logged(run)[0][key] for run in runs] == pytest.approx([expected] * 2, rel=2e-4)
 
 
 @pytest.mark.sweep
