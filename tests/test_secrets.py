@@ -106,18 +106,21 @@ def test_no_secret_is_written_or_printed_and_a_renewed_signature_resumes(assets,
 
     tracked = {"log.trackers": "wandb"} if find_spec("wandb") else {}
     missing = settings_for(assets, "pretrain", "missing", {"data.train": signed("missing.jsonl")})
+    whole_urls = {key: settings(3)[key] for key in ("data.train", "data.eval")}
     commands = [
         ["pretrain", *as_flags(settings(1) | {"train.stop_after": 2})],
         ["pretrain", *as_flags(settings(2) | tracked)],
         ["report", "run", "--out", "report.html"],
         ["inspect", "run"],
         ["export", "run", "exported"],
+        ["data", "show", "run", "--step", "3", "--loss", *as_flags(whole_urls)],
+        ["data", "show", "run", "--step", "3"],
         ["pretrain", *as_flags(missing)],
         ["pretrain", "--config", "run/config.yaml"],
     ]
     ((printed, statuses),) = run_on_ranks(1, run_commands, tmp_path, commands)
-    assert statuses == [0] * 5 + [2, 2], printed
-    assert "give the whole URL again" in printed
+    assert statuses == [0] * 6 + [2] * 3, printed
+    assert printed.count("give the whole URL again") == 2
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert [path for path in files if b"SECRET" in path.read_bytes()] == []
     local = settings_for(assets, "pretrain", tmp_path / "local")
