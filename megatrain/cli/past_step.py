@@ -77,11 +77,16 @@ def _documents(past: PastStep, place: int, which: slice = slice(None)) -> list[t
     """The `file:line` and the tokens of a row's documents."""
     if not past.batch.documents:
         return [(without_secrets(past.batch.origins[place]), slice(None))]
-    return [(_origin(span), span.tokens) for span in past.batch.documents[place][which]]
+    return [(_origin(past, place, span), span.tokens) for span in past.batch.documents[place][which]]
 
 
-def _origin(span: DocumentSpan) -> str:
-    return str(without_secrets(span.item.part.locate(span.item, exact=True)))
+def _origin(past: PastStep, place: int, span: DocumentSpan) -> str:
+    excerpt = ""
+    if isinstance(past.task, LanguageTask) and span.tokens != slice(None):
+        ids = past.batch.rows[place].input_ids[span.tokens].tolist()
+        # A row may begin or end inside a character.
+        excerpt = past.task.tokenizer.decode(ids, skip_special_tokens=True).strip("\ufffd").strip()
+    return str(without_secrets(span.item.part.locate(span.item, exact=True, excerpt=excerpt)))
 
 
 def _token_rows(past: PastStep, place: int, tokens: slice) -> list[TokenRow]:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,10 +15,16 @@ import torch
 import megatrain
 from megatrain.cli.main import main
 from megatrain.data.tokenizer.loading import load_tokenizer
+from megatrain.errors import UserError
+from megatrain.monitor.records import read_records
+from megatrain.tasks.pretrain import Pretrain
 from megatrain.training.intake import batch_digest
 from tests.architectures import load_plainly
 from tests.data.reading import jsonl, write
+from tests.health.faults import Damaged, incidents
 from tests.learning.test_layers import Sequences
+from tests.released.archive import unpack_runs
+from tests.released.runs import RELEASES
 from tests.runs import column, settings_for, train, train_here
 
 QUIET = {"guard.spikes": False, "checkpoint.keep": 1}
@@ -133,9 +140,95 @@ def test_junk_ranks_first_under_the_weights_before_the_step_and_its_escape_codes
     }
     train_here("pretrain", branch)
     assert show(branch, 12, "--json") == show(run, 12, "--json")
-    assert "before step 11; it branched from" in refusal(branch, 10)
-    Path(run["output_dir"], "data_positions.jsonl").unlink()
-    assert "an earlier version took that step" in refusal(run, 3)
+    assert "it branched from" in refusal(branch, 10)
+    Path(run["output_dir"], "data_positions.jsonl").write_text('{"step": 1, "mine": true}\n')
+    assert show(run, step, "--json") == rows
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    assert "has no record of that step's data" in refusal(run, 3)
+
+
+def test_a_document_s_line_is_the_one_that_an_editor_shows(assets, tmp_path, show):
+    """Each line of each file says which it is."""
+
+    def lines(start, count, form):
+        return "".join(form.format(f"<{n}> the cat sees") for n in range(start, start + count))
+
+    def csv_rows(start):
+        return "".join(f'"<{n}> the cat\r\n\r\nsees",x\r\n\r\n' for n in range(start, 200, 4))
+
+    record = '{{"text": "{}"}}\r\n'
+    files = {
+        "a.jsonl": "\ufeff\r\n" + lines(2, 5, record) + "{broken\r\n \r\n" + lines(9, 90, record),
+        "b.json": "[\n" + ",\n\n".join(f'{{"text":\n "<{n}> the"}}' for n in range(2, 200, 3)) + "]",
+        "c.csv": "\ufefftext,id\r\n\r\n" + csv_rows(3),
+        "d.txt": "".join(f"\r\n<{n}> the\r\ncat\r\n<end>\r\n" for n in range(2, 200, 4)),
+        "e.txt": "\ufeff" + lines(1, 150, "{}\r\n"),
+        "f.txt.gz": lines(1, 150, "{}\n"),
+    }
+    for name, text in files.items():
+        write(tmp_path / name, (gzip.compress if name.endswith(".gz") else bytes)(text.encode()))
+    sources = [{"path": str(tmp_path / name), "weight": 1} for name in files]
+    sources[3]["separator"] = "<end>"
+    changes = {"data.train": sources, "data.max_bad_rows": 1, "train.skip_batches": [[2, 12]]}
+    run = settings_for(assets, "pretrain", tmp_path / "run", changes | {"train.max_steps": 12})
+    train_here("pretrain", run | {"train.batch_size": 12})
+    tokenizer, seen = load_tokenizer(str(assets / "llama")), set()
+    for row in (row for step in (1, 6, 12) for row in show(run, step, "--json")):
+        parts = np.split(row["input_ids"], [each["start"] for each in row["documents"][1:]])
+        for document, ids in zip(row["documents"], parts, strict=True):
+            name, line = Path(document["origin"]).name.split(":")
+            text = tokenizer.decode(ids, skip_special_tokens=True).lstrip()
+            if found := re.search(r"<(\d+)>", text):
+                assert int(line) + text.count("\n", 0, found.start()) == int(found[1]), (name, text)
+                seen.add(name)
+    assert seen == set(files)
+
+
+class Crashing(Pretrain):
+    def train_global_batch(self, *_):
+        raise UserError("a crash")
+
+
+def test_steps_are_found_after_a_rollback_a_new_length_a_crash_and_a_move(
+    assets, tmp_path, show, monkeypatch
+):
+    shutil.copytree(assets / "llama", tmp_path / "old/model")
+    shutil.copy(assets / "text.jsonl", tmp_path / "old")
+    monkeypatch.chdir(tmp_path / "old")
+    changes = {"model.path": "model", "data.train": "text.jsonl", "train.max_steps": 18, "optim.lr": 0.01}
+    run = settings_for(assets, "pretrain", "runs/a", changes | {"checkpoint.every": 6, "log.layers_every": 1})
+    longer = run | {"new_data": "continue", "data.seq_len": 50, "train.stop_after": 16}
+    crashing = longer | {"train.batch_size": 2, "train.stop_after": 17}
+    megatrain.train(Damaged({12}), run | {"train.stop_after": 14})
+    train_here("pretrain", longer)
+    with pytest.raises(UserError, match="a crash"):
+        megatrain.train(Crashing(), crashing)
+    assert incidents(Path("runs/a"), "rollback") and not list(Path("runs/a").glob("kept_*"))
+    assert [each["step"] for each in read_records(Path("runs/a/layers.jsonl"))] == list(range(1, 17))
+    hashes = column("runs/a", "batch_hash")
+
+    shutil.copytree("runs/a", tmp_path / "copy")
+    monkeypatch.chdir(assets)  # It has a text.jsonl too.
+    assert hash_of(show({"output_dir": str(tmp_path / "copy")}, 7, "--json")) == hashes[6]
+    monkeypatch.chdir(tmp_path)
+    Path("old").rename("new")
+    moved = {"output_dir": str(tmp_path / "new/runs/a")}
+    for step in (6, 13, 16):
+        monkeypatch.chdir(tmp_path)
+        assert hash_of(show(moved, step, "--json")) == hashes[step - 1]
+    shutil.rmtree(tmp_path / "new/model")
+    assert [len(row["input_ids"]) for row in show(moved, 17, "--json")] == [50, 50]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_run_s_steps_are_found_from_its_checkpoint_or_from_the_start(tmp_path, show, release):
+    folder = unpack_runs(tmp_path, release)
+    for name in ("mix", "sft_lora"):
+        run, hashes = folder / "runs" / name, column(folder / "unbroken" / name, "batch_hash")
+        assert hash_of(show({"output_dir": str(run)}, 2, "--json")) == hashes[1]
+        for file in ("metrics.jsonl", "status.json"):  # As if it had been killed just before its last save.
+            shutil.copy(folder / "unbroken" / name / file, run)
+        assert hash_of(show({"output_dir": str(run)}, 6, "--json")) == hashes[5]
 
 
 def test_pairs_are_ranked_by_their_stage_s_loss_and_another_template_is_refused(

@@ -81,8 +81,8 @@ class CopiedPart:
     def parse(self, item: Item) -> Record:
         return self._part.parse(item)
 
-    def locate(self, item: Item, exact: bool) -> str:
-        return self._part.locate(item, exact)
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
+        return self._part.locate(item, exact, excerpt)
 
     def _items(self, spans: range, at: int, behind: list[float]) -> Iterator[Item]:
         """`behind` is kept at the share of the span before the newest item."""

@@ -243,7 +243,7 @@ class TextFile:
     def seekable(self) -> bool:
         return self.text.seekable
 
-    def locate(self, item: Item, exact: bool) -> str:
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
         return self.text.locate(item, exact)
 
 

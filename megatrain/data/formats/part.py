@@ -70,8 +70,11 @@ class Part(Protocol):
     def parse(self, item: Item) -> Record:
         """Raises `BadRecord`."""
 
-    def locate(self, item: Item, exact: bool) -> str:
-        """`file:line`, or without `exact` whatever is quick to tell."""
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
+        """`file:line`, or without `exact` whatever is quick to tell.
+
+        A file that is one document gives the line of the `excerpt`, and any other that of the record.
+        """
 
 
 def all_items(part: Part) -> Iterator[Item]:

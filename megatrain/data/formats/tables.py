@@ -37,7 +37,7 @@ class Table:
     def parse(self, item: Item) -> Record:
         return item.payload
 
-    def locate(self, item: Item, exact: bool) -> str:
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
         return f"{self.name}:{item.line}"
 
 

@@ -42,17 +42,18 @@ class WholeText(TextFile):
     def parse(self, item: Item) -> Record:
         return {"text": utf8(item.payload[1]).replace("\r\n", "\n")}
 
-    def locate(self, item: Item, exact: bool) -> str:
-        """The line where the piece starts, or that of its first byte that isn't UTF-8."""
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
+        """The line where the excerpt or the piece starts, or that of its first byte that isn't UTF-8."""
         lines_before_cut, piece = item.payload
         if not exact:
             return self.text.locate(item, exact, lines_before_cut)
+        piece = piece.replace(b"\r\n", b"\n")
         try:
             piece.decode()
-            valid = 0
+            at = max(0, piece.find(excerpt.encode()))
         except UnicodeDecodeError as error:
-            valid = error.start
-        return self.text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, valid))
+            at = error.start
+        return self.text.locate(item, exact, lines_before_cut + piece.count(b"\n", 0, at))
 
     def _whole(self, stream: Stream) -> Iterator[Item]:
         content = b""
@@ -112,6 +113,11 @@ class SeparatedText(TextFile):
 
     def parse(self, item: Item) -> Record:
         return {"text": utf8(item.payload).replace("\r\n", "\n").strip("\n")}
+
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
+        """Its first line with text, though the item starts on the separator's."""
+        blank = len(item.payload) - len(item.payload.lstrip())
+        return self.text.locate(item, exact, item.payload.count(b"\n", 0, blank))
 
     def _documents(self, stream: Stream, at: int, start: int, stop: int | None, line: int) -> Iterator[Item]:
         """The documents that start from `start` up to `stop`. The stream begins at `at`."""

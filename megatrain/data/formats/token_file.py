@@ -46,7 +46,7 @@ class TokenFile:
     def parse(self, item: Item) -> Record:
         return {"input_ids": item.payload}
 
-    def locate(self, item: Item, exact: bool) -> str:
+    def locate(self, item: Item, exact: bool, excerpt: str = "") -> str:
         return f"{self.name} at token {item.at}"
 
     def _pieces(self, at: int, stop: int) -> Iterator[Item]:
