@@ -54,6 +54,11 @@ def is_in_collective(frame: FrameType | None) -> bool:
     return _module(frame).startswith(_COLLECTIVES) or is_deepspeeds_wait
 
 
+def is_in_operation(frame: FrameType) -> bool:
+    """Whether PyTorch has the thread. A whole backward pass may run there without a line of Python."""
+    return _module(frame).startswith("torch.") and not is_in_collective(frame)
+
+
 def own_answer(loop: int, is_in_step: bool) -> Answer:
     """Between steps, the user's code and the storage take what time they take, but no forward pass does."""
     frames, collectives = frames_of(loop), recent_collectives()

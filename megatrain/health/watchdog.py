@@ -56,6 +56,7 @@ class Watchdog:
         self._above = [tree.parent_of(mesh.world.rank)] * (not mesh.world.is_first)
         self._below = tree.children_of(mesh.world.rank, mesh.world.size)
         self._loop = threading.get_ident()
+        self._loop_clock = time.pthread_getcpuclockid(self._loop)
         self._record: Callable[[str], None] = lambda reason: None
         self._is_in_step = self._is_paused = False
 
@@ -65,7 +66,7 @@ class Watchdog:
         self._moved = dict.fromkeys([mesh.world.rank, *self._below], 0.0)
         """When this rank, and anything in each child's subtree, last moved."""
         self._counts: object = None
-        self._place, self._beats_away = 0, 0
+        self._place, self._beats_away, self._computed_s = 0, 0, 0.0
         self._stillest_s, self._recent_stillest_s = 0.0, deque[float](maxlen=8)
         self._asked, self._answers = 0.0, dict[int, stalls.Answer]()
         self._gone: set[int] = set()
@@ -144,7 +145,7 @@ class Watchdog:
             stalls.place_of(stalls.frames_of(self._loop)),
         )
         self._beats_away = (self._beats_away + 1) * (place != self._place)
-        if counts != self._counts or self._beats_away > 1:
+        if self._computes() or counts != self._counts or self._beats_away > 1:
             self._counts, self._place, self._beats_away = counts, place, 0
             self._moved[self._world.rank] = self._now
         self._links.send({"still_s": self._still_s}, self._links.neighbours)
@@ -161,6 +162,12 @@ class Watchdog:
                 self._end(f"the run hung: no answer from {who} for {silent_s:.0f} s")
         if self._world.is_first:
             self._look_into_stillness()
+
+    def _computes(self) -> bool:
+        """Whether an operation of PyTorch's is using the CPU. With a GPU, a wait that spins would pass."""
+        before_s, self._computed_s = self._computed_s, time.clock_gettime(self._loop_clock)
+        is_busy = self._is_on_cpu and self._computed_s > before_s
+        return is_busy and any(map(stalls.is_in_operation, stalls.frames_of(self._loop)))
 
     def _hear(self, rank: int, message: Message) -> None:
         self._heard[rank] = self._now

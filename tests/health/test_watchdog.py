@@ -96,6 +96,15 @@ def test_a_host_that_vanishes_with_the_store_ends_the_other_at_once(tmp_path, ho
     assert f"Rank 0 on {hosts[0].name} is cut off" in (tmp_path / "1.reason").read_text()
 
 
+def stay_in_one_operation():
+    """As in a long backward pass on a CPU, the stack stays the same."""
+    matrix = torch.ones(1024, 1024)
+    layer = torch.nn.Linear(1024, 1024, bias=False)
+    deadline = time.monotonic() + 2.5
+    while time.monotonic() < deadline:
+        layer(matrix)
+
+
 def take_long_in_every_way(mesh, dog):
     def until_the_limit_has_passed(work):
         deadline = time.monotonic() + 2.5
@@ -110,6 +119,7 @@ def take_long_in_every_way(mesh, dog):
     mesh.world.on_rank_zero(partial(time.sleep, 2.5))  # A download, or a save.
     until_the_limit_has_passed(compute)
     until_the_limit_has_passed(partial(subprocess.run, ["sleep", "2.5"]))  # A compiler.
+    until_the_limit_has_passed(stay_in_one_operation)
     with dog.paused():
         until_the_limit_has_passed(partial(time.sleep, 2.5))  # A hook of the user's.
 
