@@ -53,11 +53,12 @@ class Leftovers:
         for host in self._hosts.all:
             for path, about in listed[host[0]].items():
                 folder, serial, number = path.split("/")
-                found = copies[launch_of(folder), serial, int(number)]
+                launch = launch_of(folder)
+                found = copies[launch, serial, int(number)]
                 # Originals come first, which spreads the reading over the hosts.
                 place = 0 if folder.endswith(f"-{number}") else len(found)
                 found.insert(place, _Copy(host[int(number) % len(host)], path))
-                abouts |= {(launch_of(folder), serial): about} if about else {}
+                abouts |= {(launch, serial): about | {"launch": launch}} if about else {}
         for (launch, serial), about in sorted(abouts.items(), key=lambda item: -item[1]["step"]):
             if not ranks.broadcast(ranks.is_first and is_usable(about)):
                 continue

@@ -44,16 +44,21 @@ def make_locked(folder: Path) -> int:
     return lock
 
 
+def is_private(folder: Path) -> bool:
+    """Anyone can write in /dev/shm, so a folder with the right name may be a stranger's."""
+    with suppress(OSError):
+        status = folder.lstat()
+        return (status.st_uid, stat.filemode(status.st_mode)) == (os.geteuid(), "drwx------")
+    return False
+
+
 def ended_folders(prefix: str) -> list[Path]:
-    """The folders of ranks that no longer live. Anyone can write in /dev/shm, so only private ones count."""
+    """The folders of ranks that no longer live."""
     found = []
-    for folder in sorted(ROOT.glob(f"{prefix}*-*")):
-        with suppress(OSError):
-            status = folder.lstat()
-            if (status.st_uid, stat.filemode(status.st_mode)) == (os.geteuid(), "drwx------"):
-                with (folder / _LOCK).open("rb") as lock:
-                    fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                found.append(folder)
+    for folder in filter(is_private, sorted(ROOT.glob(f"{prefix}*-*"))):
+        with suppress(OSError), (folder / _LOCK).open("rb") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            found.append(folder)
     return found
 
 

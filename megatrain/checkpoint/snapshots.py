@@ -26,6 +26,7 @@ from megatrain.checkpoint.tensor_files import boxes_to_save
 from megatrain.checkpoint.writer import Contents, HostCopy, write_part
 from megatrain.config.checkpoint import CheckpointConfig
 from megatrain.distributed.agreement import Ranks
+from megatrain.distributed.launcher import has_restarts_left, spans_hosts_under_torchrun
 from megatrain.distributed.shards import Shard
 from megatrain.errors import UserError
 from megatrain.io.storage import Folder, storage_errors
@@ -98,9 +99,7 @@ class Snapshots:
                 return bool(about["step"] > checkpoint.state["progress"]["step"])
             # The run folder may have been on the lost host, but then its launch still had the lease.
             run_id = folder.run_id()
-            return (
-                about["run"] == run_id if run_id else self._store.lease.last_token in self.leftovers.launches
-            )
+            return bool(about["run"] == run_id if run_id else about["launch"] == self._store.lease.last_token)
 
         return self.leftovers.newest(is_usable, folder.path)
 
@@ -186,10 +185,9 @@ class Snapshots:
             self._remove_older()
 
     def _warn_of_launcher(self) -> None:
-        if self._hosts.before and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        if spans_hosts_under_torchrun() and not has_restarts_left():
             logger.warning(
-                "torchrun will hang if the first host is lost or another joins, unless it is started with "
-                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+                "torchrun has no restarts left, so a lost host ends the job; raise --max-restarts."
             )
 
     def _is_ahead(self, step: int | None) -> bool:
@@ -200,7 +198,7 @@ class Snapshots:
 
     def _make_folder(self) -> None:
         with self._ranks.together(), storage_errors(f"keep snapshots in {shared_memory.ROOT}"):
-            if not self._folder.exists():
+            if not shared_memory.is_private(self._folder):
                 self._opened.callback(os.close, shared_memory.make_locked(self._folder))
 
     def _write(self, taking: _Taking, contents: Contents, about: dict[str, Any], copied: list[int]) -> None:
@@ -223,7 +221,7 @@ class Snapshots:
             self._hosts.is_written.set()
 
     def _remove_older(self) -> None:
-        for folder in list(self._folder.glob("*/")):
+        for folder in list(self._folder.glob("*/")) if shared_memory.is_private(self._folder) else ():
             if self._whole is None or folder != self._whole.folder:
                 remove(folder)
 
@@ -234,6 +232,7 @@ class Snapshots:
     def _remove_all(self, with_earlier: bool) -> None:
         if self._writing:
             self._writing[1].join(_ENDING_S)
-        remove(self._folder)
+        if shared_memory.is_private(self._folder):
+            remove(self._folder)
         for folder in shared_memory.ended_folders(self._prefix) if with_earlier else ():
             remove(folder)

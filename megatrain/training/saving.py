@@ -127,10 +127,12 @@ class Saver:
         self._has_heard_stop = True
         self._snapshots.settle()
         if self._snapshots.step != step:
-            if lack := self._snapshots.lack_of_room(self._tensors()):
-                logger.warning("This save is lost if the launcher doesn't wait for it, since %s.", lack)
-                return
-            self._snapshot(self._marks, in_background=False)
+            try:
+                if lack := self._snapshots.lack_of_room(self._tensors()):
+                    raise UserError(lack)
+                self._snapshot(self._marks, in_background=False)
+            except UserError as error:  # Trouble in /dev/shm mustn't cost the save itself.
+                logger.warning("This save is lost if the launcher doesn't wait for it: %s.", error)
         if self._snapshots.step == step:
             self._snapshots.hand_over(REASONS[reason])
             logger.info("Step %d is in memory, so a kill won't lose it.", step)

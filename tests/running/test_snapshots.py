@@ -1,5 +1,6 @@
 """Runs that go on from the hosts' memory: after a crash, and after a kill in a stop signal's save."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import time
 from functools import partial
 from unittest.mock import patch
 
+import fsspec
 import pytest
 
 from megatrain.checkpoint import handover, shared_memory, store
@@ -91,19 +93,37 @@ def test_too_small_a_memory_refuses_snapshots_at_once_but_no_stop(assets, tmp_pa
     assert "This save is lost if the launcher doesn't wait" in log_of(tmp_path)
 
 
-def run_with_endless_saves(settings, hands_over):
+def take_the_name_and_stop(run):
+    """Another user can read the launch's name, and make its folder before the run does."""
+    launch = json.loads((run / "checkpoints/.owner").read_text())["token"]
+    (shared_memory.ROOT / f"{shared_memory.prefix_of(str(run / 'checkpoints'))}{launch}-0").mkdir(0o755)
+    signal_self(signal.SIGTERM)
+
+
+def test_no_state_goes_into_a_folder_that_isnt_private_and_the_save_is_still_made(assets, tmp_path):
+    stop = Incident(2, partial(take_the_name_and_stop, tmp_path))
+    assert attempt(1, (settings_for(assets, "pretrain", tmp_path), stop)) == [None]
+    (planted,) = in_memory(tmp_path)
+    planted.rmdir()
+    assert saved_steps(tmp_path) == [2] and "is in memory" not in log_of(tmp_path)
+
+
+def run_with_endless_saves(settings, hands_over, s3):
     """Storage takes the first rank's part, and never the second's."""
     if os.environ["RANK"] == "1":
         patch.object(store, "write_part", lambda *_: time.sleep(1000)).start()
     if not hands_over:  # The process that takes over would spend a long time on imports.
         patch.object(handover, "_PROGRAM", "").start()
+    if s3:
+        os.environ.update(FSSPEC_S3=json.dumps(s3), AWS_EC2_METADATA_DISABLED="true")
+        fsspec.config.conf["s3"] = s3
     os.setsid()
     command_here(settings)
 
 
-def stop_and_kill(settings, run, moment, hands_over=False):
+def stop_and_kill(settings, run, moment, hands_over=False, s3=None):
     """As a launcher does it: SIGTERM, and later SIGKILL, to each rank's process group."""
-    with started_ranks(2, run_with_endless_saves, settings, hands_over) as (ranks, _):
+    with started_ranks(2, run_with_endless_saves, settings, hands_over, s3) as (ranks, _):
         wait_for(lambda: (run / "train.log").exists() and moment in log_of(run))
         for number, awaited in ((signal.SIGTERM, "is in memory"), (signal.SIGKILL, "")):
             for rank in ranks:
