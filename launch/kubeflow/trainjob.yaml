@@ -71,6 +71,9 @@ spec:
                             fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}
                         - name: RENDEZVOUS
                           value: $(JOB)-rendezvous-0-0.$(JOB):29400
+                        - name: JOBSET_RESTART_ATTEMPT
+                          valueFrom:
+                            fieldRef: {fieldPath: "metadata.annotations['jobset.sigs.k8s.io/restart-attempt']"}
                         - name: POD_IP
                           valueFrom:
                             fieldRef: {fieldPath: status.podIP}

@@ -2,17 +2,36 @@
 
 import os
 import socket
+import zlib
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 
 
 def is_restart() -> bool:
-    """Whether torchrun or Slurm, rather than the user, is running the command again."""
-    return any(
-        os.environ.get(key, "0") != "0" for key in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-    )
+    """Whether torchrun, Slurm or Kubernetes, rather than the user, is running the command again."""
+    counts = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT", "JOBSET_RESTART_ATTEMPT")
+    return any(os.environ.get(key) not in (None, "", "0") for key in counts)
+
+
+def note_start(run: str) -> None:
+    """torchrun counts no restart when it takes in a host, so a rank leaves word for its successors."""
+    with suppress(OSError, LookupError):
+        _note_of(run).write_text(str(os.getpid()))
+
+
+def has_started_before(run: str) -> bool:
+    """Whether an earlier process of this torchrun has begun the run in that folder."""
+    with suppress(OSError, LookupError):
+        return _note_of(run).read_text() != str(os.getpid())
+    return False
+
+
+def _note_of(run: str) -> Path:
+    agents_folder = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2]
+    return agents_folder / f"megatrain-{zlib.crc32(os.fsencode(run)):08x}-{os.environ['LOCAL_RANK']}"
 
 
 def is_first_on_host() -> bool:

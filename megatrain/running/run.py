@@ -28,7 +28,7 @@ from megatrain.config.schema import Config
 from megatrain.data.batch import LoaderPlan
 from megatrain.data.catalog import Catalog
 from megatrain.data.sources.sharing import adopt_listings, listing_once, listings_as_json
-from megatrain.distributed.launcher import has_restarts_left, is_restart
+from megatrain.distributed.launcher import has_restarts_left, has_started_before, is_restart, note_start
 from megatrain.distributed.mesh import Mesh, join_mesh
 from megatrain.errors import UserError, in_lines
 from megatrain.health.failure import memory_advice, record_failure, record_hang
@@ -92,7 +92,8 @@ def run_task(
     """Collective. Train, or go on training, in `config.output_dir`."""
     mesh = join_mesh(config.device, config.distributed.timeout.amount).split(**config.parallel.degrees)
     # The launcher of a host that has just joined knows of no restart.
-    if mesh.world.reduce_integers([is_restart()], "max")[0] and config.resume == "never":
+    goes_on = is_restart() or has_started_before(config.output_dir)
+    if mesh.world.reduce_integers([goes_on], "max")[0] and config.resume == "never":
         config = config.model_copy(update={"resume": "auto"})
     if isinstance(task, LanguageTask) and task.chat:
         config = with_fixed_date(config, mesh.world)
@@ -165,6 +166,7 @@ class _Run:
             cleanup.callback(self._store.close)
             check_fresh_start(self._config, self._store)
             self._ranks.on_rank_zero(self._open_log)
+            note_start(self._config.output_dir)
             try:
                 return self._train(sources)
             except Exception as error:

@@ -78,6 +78,15 @@ def test_an_automatic_restart_resumes_even_under_never(copy, tmp_path, counter):
     assert "Resuming from" in log_of(tmp_path / "run")
 
 
+def test_never_starts_afresh_once_though_torchrun_counts_no_restart_for_a_host_that_joins(copy, tmp_path):
+    (tmp_path / "agent").mkdir()
+    agent = {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "agent/attempt_0/0/error.json")}
+    for step in (1, 2):
+        assert run_command(1, copy | {"resume": "never", "train.stop_after": step}, None, agent)[0] == [0]
+    assert [path.name for path in tmp_path.glob("run/earlier_*")] == ["earlier_1"]
+    assert "Resuming from" in log_of(tmp_path / "run")
+
+
 def test_a_run_whose_checkpoints_are_elsewhere_is_not_started_over(copy, tmp_path):
     run = tmp_path / "run"
     shutil.move(run / "checkpoints", tmp_path / "moved")
