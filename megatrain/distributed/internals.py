@@ -1,10 +1,11 @@
-"""PyTorch's flight recorder, which has no public interface. It notes each collective of NCCL and gloo."""
+"""What PyTorch has no public interface for: its flight recorder of collectives, and torchrun's store."""
 
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch._C import _distributed_c10d
+from torch.distributed import Store
 
 
 class Collective(NamedTuple):
@@ -41,3 +42,22 @@ def _dumps(with_entries: bool) -> Iterator[dict[str, Any]]:
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):  # A build for CPUs lacks the second.
         if dump := getattr(_distributed_c10d, name, None):
             yield json.loads(dump(with_entries, False))
+
+
+def agents_store(arguments: list[str]) -> Store | None:
+    """A client of the store in which `torchrun ARGUMENTS` meets other hosts, if those can come and go."""
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, c10d_rendezvous_backend, utils
+    from torch.distributed.run import parse_args, parse_min_max_nnodes
+
+    given = parse_args(arguments)
+    least, most = parse_min_max_nnodes(given.nnodes)
+    if given.standalone or given.rdzv_backend != "c10d" or most == 1:
+        return None
+    options: dict[str, Any] = utils._parse_rendezvous_config(given.rdzv_conf) | {"is_host": "0"}
+    parameters = RendezvousParameters("c10d", given.rdzv_endpoint, given.rdzv_id, least, most, **options)
+    return c10d_rendezvous_backend.create_backend(parameters)[1]
+
+
+def round_key(run: str, number: int, name: str) -> str:
+    """Where the agents keep a value for one round of their rendezvous."""
+    return f"torch.rendezvous.{run}.{number}/{name}"

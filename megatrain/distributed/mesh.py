@@ -6,8 +6,8 @@ import os
 import resource
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property, lru_cache
@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from megatrain.distributed import elastic
 from megatrain.distributed.agreement import Ranks
 from megatrain.errors import UserError
 
@@ -275,23 +276,45 @@ def pick_device(name: str) -> torch.device:
 
 def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     store: dist.Store
+    if rendezvous := elastic.rendezvous_store():
+        _find_first_rank(rendezvous, timeout)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # PyTorch's store has a client on each rank, and without torchrun the first rank serves them all.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-        try:
+        with _meeting(f"at {os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"):
             shared, rank, size = next(dist.rendezvous("env://", timeout=timeout))
             store = dist.PrefixStore(_agree_on_fresh_prefix(shared, rank, size, timeout), shared)
-        except (dist.DistError, TimeoutError) as error:
-            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            raise UserError(
-                f"the ranks didn't meet at {address} ({str(error).splitlines()[0]}); check that every host "
-                "has started and reaches that port, or raise distributed.timeout"
-            ) from None
     else:
         store, rank, size = dist.HashStore(), 0, 1
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@contextmanager
+def _meeting(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (dist.DistError, TimeoutError) as error:
+        raise UserError(
+            f"the ranks didn't meet {place} ({str(error).splitlines()[0]}); check that every host "
+            "has started and reaches that port, or raise distributed.timeout"
+        ) from None
+
+
+def _find_first_rank(rendezvous: dist.Store, timeout: timedelta) -> None:
+    """Only the first rank's own agent is sure to have given it the right address."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rendezvous.set_timeout(timeout)
+    store = dist.PrefixStore(f"megatrain/{os.environ['TORCHELASTIC_RUN_ID']}", rendezvous)
+    with _meeting("at --rdzv-endpoint"):
+        if rank == 0:
+            elastic.announce(rendezvous)
+        prefix = _agree_on_fresh_prefix(store, rank, size, timeout)
+        for name in ("MASTER_ADDR", "MASTER_PORT"):
+            if rank == 0:
+                store.set(f"{prefix}/{name}", os.environ[name])
+            os.environ[name] = store.get(f"{prefix}/{name}").decode()
 
 
 def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:

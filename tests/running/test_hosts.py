@@ -7,10 +7,13 @@ import time
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
+from megatrain.distributed import elastic
 from megatrain.distributed.mesh import join_mesh
 from tests.health.incidents import Incident, command_here, log_of, wait_for
 from tests.ranks import run_on_ranks, started_ranks
@@ -83,3 +86,20 @@ def test_ranks_meet_again_in_torchruns_old_store_whatever_their_hosts_restart_co
     )
     for counts in ([0, 0, 0], [0, 0, 0], [1, 0, 2]):
         assert run_on_ranks(3, meet_through, store.port, counts) == [[0, 1, 2]] * 3
+
+
+def meet_after_a_change_of_the_first_host(rendezvous_port, port):
+    words = f"--nnodes 2:3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{rendezvous_port} -m megatrain"
+    elastic._torchrun_arguments = lambda: [words.split()]
+    os.environ["TORCHELASTIC_RUN_ID"] = "job"
+    # Only the new first rank's agent knows its port. Nothing listens on the others'.
+    return meet_through(port if os.environ["RANK"] == "0" else os.environ["MASTER_PORT"], [1, 1])
+
+
+def test_ranks_find_a_new_first_rank_and_leave_its_address_for_an_agent_that_joins():
+    rendezvous, store = (dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in "ab")
+    assert run_on_ranks(2, meet_after_a_change_of_the_first_host, rendezvous.port, store.port) == [[0, 1]] * 2
+    agent = SimpleNamespace(_settings=SimpleNamespace(run_id="job"))
+    agent._state_holder = SimpleNamespace(state=SimpleNamespace(round=1))
+    next_round = DynamicRendezvousHandler._wrap_store(agent, rendezvous)
+    assert next_round.check(["MASTER_ADDR"]) and int(next_round.get("MASTER_PORT")) == store.port

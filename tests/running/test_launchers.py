@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.distributed import TCPStore
 
 from tests.health.incidents import assert_same_run, last_step, log_of, saved_steps, wait_for
 from tests.ranks import ENVIRONMENT, free_port
@@ -245,6 +246,28 @@ def test_under_the_slurm_script_the_second_node_goes_on_when_the_first_is_lost(t
     started.process.send_signal(signal.SIGUSR1)
     started.await_end()
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
+
+
+@pytest.mark.sweep
+def test_plain_torchrun_takes_in_a_host_and_goes_on_without_the_first(tmp_path, launch):
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    (tmp_path / "rank.py").write_text(MEETING_RANK)
+    words = f"""--nnodes 2:3 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{store.port}
+        --rdzv-conf is_host=0,last_call_timeout=2""".split()
+
+    def host(number):
+        return launch("torchrun", *words, tmp_path / "rank.py", tmp_path, PET_LOCAL_ADDR=f"127.0.0.{number}")
+
+    first, second = host(1), host(2)
+    second.until((tmp_path / "rank 1 of 2").exists)
+    third = host(3)
+    third.until((tmp_path / "rank 2 of 3").exists)
+    (tmp_path / "rank 1 of 2").unlink()
+    for process in first.living():
+        process.kill()
+    third.until((tmp_path / "rank 1 of 2").exists)
+    (tmp_path / "STOP").touch()
+    assert (second.process.wait(100), third.process.wait(100)) == (0, 0)
 
 
 def test_the_vllm_script_gives_the_last_hosts_to_servers_and_the_others_their_urls(tmp_path, launch):
