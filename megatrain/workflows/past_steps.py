@@ -235,7 +235,10 @@ def score_step(past: PastStep, weights: str, settings: Settings) -> list[Documen
             "--loss is for language tasks whose rows have a loss by themselves, unlike prompts to sample from"
         )
     # Scoring wants data, though it reads none here.
-    data = {"data": {"eval": past.config.data.model_dump(mode="json")["train"]}}
+    sources = listed(past.config.data.train)
+    data = {
+        "data": {"eval": [each.model_dump(mode="json", exclude={"weight", "repeat"}) for each in sources]}
+    }
     with scored_model(past.stage, weights, settings | data) as (learner, *_):
         mesh, whole = learner.engine.mesh, past.batch
         share = mesh.data.share_of(len(whole.rows))

@@ -182,6 +182,8 @@ def test_a_document_s_line_is_the_one_that_an_editor_shows(assets, tmp_path, sho
                 assert int(line) + text.count("\n", 0, found.start()) == int(found[1]), (name, text)
                 seen.add(name)
     assert seen == set(files)
+    shown = {each["origin"] for row in show(run, 12, "--json") for each in row["documents"]}
+    assert set() < {each["origin"] for each in show(run, 12, "--loss", "--json")} <= shown
 
 
 class Crashing(Pretrain):
