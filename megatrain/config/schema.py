@@ -286,7 +286,7 @@ class GuardConfig(Section):
     smoothing: Annotated[float, Field(gt=0, le=1)] = 0.01
     """The weight of the newest step in the moving average and in the standard deviations."""
     start: NonNegativeInt = 100
-    """The first step that can count as a spike, counted afresh when the data changes."""
+    """The first step that can count as a spike, counted afresh on new data. With `sigma` it is 10."""
     max_skips: PositiveInt = 20
     """This many skips in a row stop the run, unless only `sigma` asked for them."""
     rollbacks: NonNegativeInt = 2
@@ -297,7 +297,9 @@ class GuardConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _sigma_asks_for_spikes(cls, given: object) -> object:
-        return {"spikes": True} | given if isinstance(given, dict) and given.get("sigma") else given
+        if isinstance(given, dict) and given.get("sigma"):
+            return {"spikes": True, "start": 10} | given
+        return given
 
 
 class EvalConfig(Section):

@@ -13,7 +13,7 @@ from megatrain.learning.step import GlobalBatch
 from megatrain.learning.task import Task
 
 _MOST_DOCUMENTS = 16
-_MOST_PASSES = 32
+_MOST_PASSES = 64
 
 
 def steep_rows(attempts: Attempts, batch: GlobalBatch, size: int, usual_norm: float) -> set[int]:
@@ -47,8 +47,13 @@ def odd_documents(learner: Learner[Task], batch: GlobalBatch, usual: float, stee
     if not (parts := [part for _, part in found]):
         return []
     oddest = max(parts, key=surprise)
-    least_distance, least_surprise = max(distance(oddest) / 3, abs(usual) / 4), surprise(oddest) / 8
-    odd = {each for each in parts if distance(each) >= least_distance and surprise(each) >= least_surprise}
+
+    def is_odd(document: DocumentLoss) -> bool:
+        by_chance = abs(usual) * max(1 / 4, 2 / math.sqrt(document.weight))  # A few tokens' loss varies more.
+        is_far = distance(document) >= max(distance(oddest) / 3, by_chance)
+        return is_far and surprise(document) >= surprise(oddest) / 8
+
+    odd = set(filter(is_odd, parts))
     unexplained = steep - {each.row for each in odd}
     named = odd | {each for each in parts if each.row in unexplained} or {oddest}
     sums: dict[str, tuple[float, int]] = {}

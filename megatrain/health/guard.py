@@ -12,9 +12,11 @@ DIVERGED = 0.4
 """A loss that has risen by this much on the guard's scale, about a half, has left the run's course."""
 _LEVEL_STEPS = 8
 # A large batch's figures hardly vary, and a step that is a few percent off does no harm.
-_LEAST_LOSS_SPREAD, _LEAST_NORM_SPREAD = 0.02, 0.15
+_LEAST_LOSS_SPREAD, _LEAST_NORM_SPREAD = 0.02, 0.18
 # Documents differ by this much, though the spread of a few steps, or of heavy tails, doesn't show it.
-_LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.5
+_LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.43
+# A needless replay costs only time, so it goes by the spread that the run really has.
+_LEAST_REPLAY_SPREAD = 0.05
 _USUAL_SIGMA = 6.0
 # Spikes that come more often than this belong to the data, and only the largest of them are skipped.
 _MOST_SPIKES, _SPIKES_STEPS = 10, 12_000
@@ -45,6 +47,11 @@ def norm_scale(grad_norm: float) -> float:
     return math.inf if math.isnan(grad_norm) else math.log(max(grad_norm, 1e-30))
 
 
+def _norm_rise(sigma: float, spread: float) -> float:
+    """Deviations add up on the norm's square root. On its logarithm, a noisy run's limit would soar."""
+    return 2 * math.log1p(sigma * spread / 2)
+
+
 def _unscaled(loss: float, grad_norm: float) -> Limits:
     return Limits(math.sinh(min(loss, 700)), math.exp(min(grad_norm, 700)))
 
@@ -58,18 +65,22 @@ class _Recent:
     squares: float = 0.0
     mass: float = 0.0
     spikes: list[list[float]] = field(default_factory=list)
-    """Each one's last step and its rise."""
+    """The last step and the rise of each spike by the usual sigma."""
 
     @property
     def level(self) -> float:
         return statistics.median(self.values)
 
     @property
-    def spread(self) -> float:
-        return max(self.least_spread, math.sqrt(2 * self.squares / (self.mass or 1)))
+    def measured_spread(self) -> float:
+        return math.sqrt(2 * self.squares / (self.mass or 1))
 
-    def limit(self, rise: float) -> float:
-        largest = sorted((each for _, each in self.spikes), reverse=True)
+    @property
+    def spread(self) -> float:
+        return max(self.least_spread, self.measured_spread)
+
+    def limit(self, rise: float, sigma: float) -> float:
+        largest = sorted((each * sigma / _USUAL_SIGMA for _, each in self.spikes), reverse=True)
         return self.level + max([rise, *largest[_MOST_SPIKES - 1 : _MOST_SPIKES]])
 
     def note(self, step: int, value: float, allowed: float) -> None:
@@ -132,13 +143,21 @@ class SpikeGuard:
         if not (self.sigma and is_known and self.is_judging(step)):
             return Limits()
         loss, norm = self._allowed_rises(self.sigma, step, weight)
-        return _unscaled(self._loss.limit(loss), self._norm.limit(norm))
+        return _unscaled(self._loss.limit(loss, self.sigma), self._norm.limit(norm, self.sigma))
 
-    def suspicious_limits(self, step: int, weight: int) -> Limits:
-        """Halfway to a spike. Until there is a level, any step may be one."""
+    def suspicious_limits(self) -> Limits:
+        """A step beyond these is replayed. Until there is a level, every step is."""
         if len(self._weights) < _LEVEL_STEPS:
             return NO_UPDATE
-        loss, norm = self._allowed_rises((self._config.sigma or _USUAL_SIGMA) / 2, step, weight)
+        sigma = (self._config.sigma or _USUAL_SIGMA) / 2
+        norm = _norm_rise(sigma, max(self._norm.measured_spread, _LEAST_REPLAY_SPREAD))
+        return _unscaled(self._loss.level + sigma * self._loss.spread, self._norm.level + norm)
+
+    def _calm_limits(self, step: int, weight: int) -> Limits:
+        """Halfway to a spike."""
+        if len(self._weights) < _LEVEL_STEPS:
+            return Limits()
+        loss, norm = self._allowed_rises(_USUAL_SIGMA / 2, step, weight)
         return _unscaled(self._loss.level + loss, self._norm.level + norm)
 
     def divergence_limits(self, step: int) -> Limits:
@@ -150,9 +169,8 @@ class SpikeGuard:
     def _allowed_rises(self, sigma: float, step: int, weight: int) -> tuple[float, float]:
         root = math.sqrt(self._batch_size_at(step))
         loss = sigma * max(self._loss.spread, _LOSS_SPREAD_OF_A_ROW / root)
-        # Deviations add up on the norm's square root. On its logarithm, a noisy run's limit would soar.
-        norm = 2 * math.log1p(sigma * self._norm.spread / 2)
-        norm = max(norm, sigma * _LEAST_NORM_SPREAD, sigma * _NORM_SPREAD_OF_A_ROW / root)
+        least = sigma * max(_LEAST_NORM_SPREAD, _NORM_SPREAD_OF_A_ROW / root)
+        norm = max(_norm_rise(sigma, self._norm.spread), least)
         # A smaller batch than the recent ones, as at the data's end, is noisier and has a longer gradient.
         noise = math.sqrt(max(1, statistics.median(self._weights) / weight))
         return loss * noise, norm + math.log(noise)
@@ -169,13 +187,13 @@ class SpikeGuard:
 
     def _note_spikes(self, step: int, weight: int, loss: float, grad_norm: float) -> None:
         if self.sigma and self._weights and weight and self.is_judging(step):
-            allowed_loss, allowed_norm = self._allowed_rises(self.sigma, step, weight)
+            allowed_loss, allowed_norm = self._allowed_rises(_USUAL_SIGMA, step, weight)
             self._loss.note(step, loss_scale(loss), allowed_loss)
             self._norm.note(step, norm_scale(grad_norm), allowed_norm)
 
     def record_update(self, step: int, weight: int, loss: float, grad_norm: float) -> bool:
         """It says whether the step was calm: neither figure was halfway to a spike or to a divergence."""
-        smoothing, limits = self._config.smoothing, self.suspicious_limits(step, weight)
+        smoothing, limits = self._config.smoothing, self._calm_limits(step, weight)
         self._note_spikes(step, weight, loss, grad_norm)
         is_sound = self.rise(loss) < min(2 * _USUAL_SIGMA * self._loss.spread, DIVERGED) / 2
         self.sound_step, self.skips_in_a_row = step - 1 if is_sound else self.sound_step, 0
@@ -187,7 +205,7 @@ class SpikeGuard:
         level = self._loss.level
         baseline = level if self._baseline is None else self._baseline
         self._baseline = min(level, baseline + smoothing * (level - baseline))
-        return is_sound and (limits is NO_UPDATE or limits.allow(loss, grad_norm))
+        return is_sound and limits.allow(loss, grad_norm)
 
     @property
     def has_given_up(self) -> bool:

@@ -30,12 +30,15 @@ _SAME_INCIDENT_STEPS = 100
 # Momentum carries a bad gradient into the next updates, so the loss may rise well after it.
 _FURTHER_BACK_STEPS = 20
 _FROM_SCRATCH = ""
-_OF_THE_UPDATES = {"optim": True, "data": True, "precision": True, "train": {"batch_size", "batch_ramp"}}
+_OF_THE_UPDATES = {
+    **dict.fromkeys(("optim", "data", "precision"), True),
+    "train": {"batch_size", "batch_ramp", "max_steps", "max_tokens", "epochs"},  # The length sets the rate.
+}
 
 
 @dataclass
 class Diverged(Exception):
-    """Raised on every rank at once, before `step` has changed anything."""
+    """Raised on every rank at once, before anything of `step` is saved."""
 
     step: int
     sound_step: int
@@ -83,7 +86,8 @@ class Rollbacks:
     def state(self, sound_step: int | None) -> dict[str, Any]:
         """Pruning spares the newest checkpoint up to `sound_step`."""
         state = {"settings": self._settings, "settings_since": self._settings_since, "origin": self._origin}
-        return state | {"made": self._made} | ({} if sound_step is None else {"sound_step": sound_step})
+        spared = {} if sound_step is None else {"sound_step": max(sound_step, self._settings_since)}
+        return state | {"made": self._made} | spared
 
     def record(self, incident: dict[str, Any]) -> None:
         """Collective."""
@@ -99,6 +103,8 @@ class Rollbacks:
     def go_back(self, diverged: Diverged, store: CheckpointStore, engine: Engine) -> None:
         """Collective. The next start is from before the damage. It raises if the run isn't to try again."""
         step, sound, last = diverged.step, diverged.sound_step, self._made[-1] if self._made else None
+        if step > self._settings_since + 1:  # The weights that these settings began with passed a step.
+            sound = max(sound, self._settings_since)
         tries = last["tries"] if last and step <= last["step"] + _SAME_INCIDENT_STEPS else 0
         may_try = tries < self._config.guard.rollbacks
         store.wait()

@@ -20,7 +20,7 @@ from megatrain.health.rollback import Diverged, LayerFigures, Rollbacks
 from megatrain.learning.layers import layer_statistics
 from megatrain.learning.learner import NOT_FINITE, TOO_LARGE, Learner
 from megatrain.learning.step import GlobalBatch, StepResult
-from megatrain.learning.task import Task
+from megatrain.learning.task import Task, count_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +63,20 @@ class Supervisor:
             guard.restart(step)
         return result
 
+    def check_last_update(self, step: int) -> None:
+        """Collective. No later step would show that it did damage, so the calm batch has to."""
+        guard, learner, calm = self._guard, self._learner, self._calm
+        if calm is None or (limit := guard.divergence_limits(step).loss) == math.inf:
+            return
+        attempts = Attempts(learner, 0.0, lambda _: None)
+        sums = learner.task.score_global_batch(learner, calm)
+        loss = sums["loss"] / max(1, sums.get(count_of("loss"), calm.weight))
+        attempts.rewind()
+        if not loss <= limit:
+            reason = f"the last update took the loss to {loss:.4g}, from about {guard.usual_loss:.4g}"
+            measure = partial(self._measure, attempts, calm)
+            raise Diverged(step, guard.sound_step, reason, measure()[1], lambda: measure()[1])
+
     def _judged(self, batch: GlobalBatch, lr: float) -> StepResult:
         guard, learner = self._guard, self._learner
         if not batch.weight:
@@ -73,9 +87,7 @@ class Supervisor:
             return learner.task.train_global_batch(learner, batch, lr, skip_reason)
         attempts, limits = Attempts(learner, lr, skip_reason), guard.spike_limits(batch.step, batch.weight)
         watched = limits.within(guard.divergence_limits(batch.step))
-        result = self._run(
-            attempts, batch, watched, trusted=guard.suspicious_limits(batch.step, batch.weight)
-        )
+        result = self._run(attempts, batch, watched, trusted=guard.suspicious_limits())
         # Under a loss scale, the gradient overflows now and then by design.
         is_overflow = result.skipped == NOT_FINITE and learner.engine.loss_scale() is not None
         if not result.skipped or is_overflow or not attempts.can_repeat:
@@ -88,6 +100,12 @@ class Supervisor:
                 measure = partial(self._measure, attempts, calm)
                 raise Diverged(batch.step, guard.sound_step, divergence, calm_layers, lambda: measure()[1])
             if result.skipped == TOO_LARGE and not self._is_due_to_batch(result, again, limits):
+                if not limits.allow(result.loss, result.grad_norm):
+                    logger.warning(
+                        "Step %d spikes, with a loss of %.4g and a gradient norm of %.3g. So does an earlier "
+                        "batch, so the weights are the cause and the update is made.",
+                        *(batch.step, result.loss, result.grad_norm),
+                    )
                 return self._run(attempts, batch, Limits())
         return self._explained(result, attempts, batch, limits, calm_layers)
 

@@ -73,6 +73,9 @@ class Loop:
             if state.guard.has_given_up or (state.is_finished and result.advice and not before.updates):
                 self._give_up(result)
             with self.reporter.paused(), self.watchdog.paused():
+                if state.is_finished:
+                    with suppress(StopAgreed):
+                        self.supervisor.check_last_update(state.progress.step)
                 self.saver.save_if_due(before, logged, self._evaluate_if_due(before))
                 if state.rollbacks.wants_checkpoint(state.progress.step):
                     self.saver.save_now()

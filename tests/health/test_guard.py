@@ -63,9 +63,8 @@ def test_spikes_are_guarded_in_pretraining_and_sft_only(assets):
         ("dpo", {"guard.sigma": 4}, 4),
         ("pretrain", {"guard.spikes": False}, None),
     ):
-        assert (
-            SpikeGuard(config_for(stage, settings_for(assets, stage, "unused", changes)).guard).sigma == sigma
-        )
+        guard = SpikeGuard(config_for(stage, settings_for(assets, stage, "unused", changes)).guard)
+        assert guard.sigma == sigma and guard.is_judging(10) == bool(sigma)
 
 
 def guard_after(figures):
@@ -95,6 +94,27 @@ def test_spikes_that_keep_coming_belong_to_the_data_and_under_one_step_in_1000_i
         skips += [] if is_allowed else [step]
     assert 5 < len([step for step in skips if step > 12_000]) < 28
     assert not guard.spike_limits(40_001, 100).allow(3.0, 100)
+
+
+def test_a_lower_sigma_skips_more_however_often_that_is():
+    def skips(sigma):
+        guard, noise, count = SpikeGuard(GuardConfig(sigma=sigma)), random.Random(0), 0
+        for step in range(1, 2001):
+            grad_norm = noise.lognormvariate(0, 0.3)
+            is_allowed = guard.spike_limits(step, 100).allow(3.0, grad_norm)
+            (guard.record_update if is_allowed else guard.record_skip)(step, 100, 3.0, grad_norm)
+            count += not is_allowed
+        return count
+
+    assert skips(2) > 200 > skips(3) > skips(6) == 0
+
+
+def test_four_times_the_gradient_is_a_spike_with_four_rows_and_far_less_is_replayed():
+    guard = SpikeGuard(GuardConfig(sigma=6), lambda _: 4)
+    for step in range(1, 21):
+        guard.record_update(step, 100, 3.0, 1 + step % 3 / 20)
+    assert guard.spike_limits(21, 100).allow(3.0, 3.0) and not guard.spike_limits(21, 100).allow(3.0, 4.0)
+    assert guard.suspicious_limits().allow(3.0, 1.15) and not guard.suspicious_limits().allow(3.0, 1.3)
 
 
 def test_a_slow_rise_is_no_spike_but_becomes_a_divergence():

@@ -93,6 +93,29 @@ def test_a_run_with_no_sound_checkpoint_starts_over_and_restarts_change_nothing(
     assert "goes back to step 0, and passes over steps 12 to 13" in log_of(tmp_path / "run")
 
 
+class HardBatch(Damaged):
+    """Step 12's loss is up by a third: no spike under a wide sigma, but not calm either."""
+
+    def loss(self, model, batch, step):
+        return super().loss(model, batch, step)["loss"] * (1.3 if step.number == 12 else 1)
+
+
+def test_damage_in_the_last_update_is_undone_and_an_extension_keeps_the_run_that_it_extends(assets, tmp_path):
+    changes = {"train.max_steps": 11, "guard.sigma": 20, "checkpoint.every": 10}
+    run = settings_for(assets, "pretrain", tmp_path / "run", changes)
+    listed = run | {"output_dir": str(tmp_path / "listed"), "train.skip_batches": [[11, 11]]}
+    assert run_on_ranks(1, outcomes, (Damaged({11}), run), ("pretrain", listed)) == [[None, None]]
+    assert_same_result(tmp_path / "run", tmp_path / "listed")
+    assert incidents(tmp_path / "run", "rollback")[0]["layer"] == MATRIX
+
+    longer = (HardBatch(range(12, 99)), listed | {"train.max_steps": 30})
+    ((error,),) = run_on_ranks(1, outcomes, longer)
+    assert (
+        "it goes on from step 11" in error
+        and Checkpoint.open(tmp_path / "listed").state["progress"]["step"] == 11
+    )
+
+
 def test_the_second_try_passes_over_more_and_a_third_divergence_names_the_layer(assets, tmp_path):
     run = settings_for(assets, "pretrain", tmp_path / "run", {"train.max_steps": 40, "checkpoint.every": 4})
     branch = run | {"output_dir": str(tmp_path / "branch"), "resume": str(tmp_path / "damaged")}

@@ -40,7 +40,7 @@ def replay(path: Path, config: GuardConfig, verbose: bool) -> Counter[str]:
         }
         counts.update(name for name, is_over in over.items() if is_over)
         counts["held back"] += any(over.values())
-        counts["replayed under guard.replay"] += not guard.suspicious_limits(step, weight).allow(loss, norm)
+        counts["replayed under guard.replay"] += not guard.suspicious_limits().allow(loss, norm)
         if verbose and any(over.values()):
             level = guard.level
             print(f"{path.parent} {step}: {loss:.3f} ({level.loss:.3f}), {norm:.3g} ({level.grad_norm:.3g})")
