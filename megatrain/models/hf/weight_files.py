@@ -97,7 +97,7 @@ def folder_of(source: str, revision: str | None, without: Collection[str]) -> Pa
 def read_adapter_file(source: str, revision: str | None, allow_pickle: bool) -> LazyTensors:
     if path := fetch_file(source, revision, ADAPTER_FILE):
         further = fetch_file(source, revision, MTP_ADAPTER_FILE)
-        return _tensors_of(path) | (_tensors_of(further) if further else {})
+        return {**_tensors_of(path), **(_tensors_of(further) if further else {})}
     if not (path := fetch_file(source, revision, ADAPTER_PICKLE)):
         raise UserError(f"{source} has an adapter's config but no {ADAPTER_FILE}; restore or remove it")
     if not allow_pickle:
