@@ -32,8 +32,13 @@ def steep_rows(attempts: Attempts, batch: GlobalBatch, size: int, usual_norm: fl
     return found
 
 
-def odd_documents(learner: Learner[Task], batch: GlobalBatch, usual: float, steep: set[int]) -> list[Any]:
-    """Collective. Those whose loss is far from the usual one, either way, or else all of a steep row."""
+def odd_documents(
+    learner: Learner[Task], batch: GlobalBatch, usual: float, steep: set[int]
+) -> tuple[list[Any], bool]:
+    """Collective. Those whose loss is far from the usual one, either way, or else all of a steep row.
+
+    It also says whether there is any of the first kind.
+    """
 
     def distance(document: DocumentLoss) -> float:
         return abs(document.loss - usual) if math.isfinite(document.loss) else math.inf
@@ -45,7 +50,7 @@ def odd_documents(learner: Learner[Task], batch: GlobalBatch, usual: float, stee
         learner, batch, _MOST_DOCUMENTS, lambda each: (each.row not in steep, -surprise(each), *each[:2])
     )
     if not (parts := [part for _, part in found]):
-        return []
+        return [], False
     oddest = max(parts, key=surprise)
 
     def is_odd(document: DocumentLoss) -> bool:
@@ -61,10 +66,17 @@ def odd_documents(learner: Learner[Task], batch: GlobalBatch, usual: float, stee
         if part in named:
             loss, weight = sums.get(origin, (0.0, 0))
             sums[origin] = loss + part.loss * part.weight, weight + part.weight
-    return [
+    documents = [
         {"origin": origin, "loss": loss / weight if math.isfinite(loss) else None, "weight": weight}
         for origin, (loss, weight) in sums.items()
     ]
+    return documents, bool(odd)
+
+
+def begins_at_output(before: LayerFigures, now: LayerFigures) -> bool:
+    """Whether the last layer's gradient has grown. If not, the rise arose within the backward pass."""
+    last = [name for name in now if "grad_norm" in now[name]][-1]
+    return not now[last]["grad_norm"] <= 1.5 * before.get(last, {}).get("grad_norm", 0)
 
 
 def most_grown(before: LayerFigures, now: LayerFigures) -> str | None:

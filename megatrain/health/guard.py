@@ -18,6 +18,7 @@ _LOSS_SPREAD_OF_A_ROW, _NORM_SPREAD_OF_A_ROW = 0.1, 0.43
 # A needless replay costs only time, so it goes by the spread that the run really has.
 _LEAST_REPLAY_SPREAD = 0.05
 _USUAL_SIGMA = 6.0
+_YOUNG_STEPS = 100
 # Spikes that come more often than this belong to the data, and only the largest of them are skipped.
 _MOST_SPIKES, _SPIKES_STEPS = 10, 12_000
 
@@ -144,6 +145,13 @@ class SpikeGuard:
             return Limits()
         loss, norm = self._allowed_rises(self.sigma, step, weight)
         return _unscaled(self._loss.limit(loss, self.sigma), self._norm.limit(norm, self.sigma))
+
+    def wobble_limits(self, step: int, weight: int) -> Limits:
+        """On healthy text, a young model's gradient jumps now and then, up to twice a spike's margin."""
+        if not self.sigma or self.sigma < _USUAL_SIGMA or step > _YOUNG_STEPS:
+            return NO_UPDATE
+        norm = self._norm.level + 2 * self._allowed_rises(self.sigma, step, weight)[1]
+        return Limits(self.spike_limits(step, weight).loss, _unscaled(0, norm).grad_norm)
 
     def suspicious_limits(self) -> Limits:
         """A step beyond these is replayed. Until there is a level, every step is."""

@@ -13,7 +13,7 @@ from functools import partial
 
 from megatrain.config.schema import Config
 from megatrain.health.attempts import Attempts
-from megatrain.health.culprits import most_grown, odd_documents, steep_rows
+from megatrain.health.culprits import begins_at_output, most_grown, odd_documents, steep_rows
 from megatrain.health.guard import DIVERGED, NO_UPDATE, Limits, SpikeGuard, loss_scale, norm_scale
 from megatrain.health.replay import Replay
 from megatrain.health.rollback import Diverged, LayerFigures, Rollbacks
@@ -100,14 +100,19 @@ class Supervisor:
                 measure = partial(self._measure, attempts, calm)
                 raise Diverged(batch.step, guard.sound_step, divergence, calm_layers, lambda: measure()[1])
             if result.skipped == TOO_LARGE and not self._is_due_to_batch(result, again, limits):
-                if not limits.allow(result.loss, result.grad_norm):
-                    logger.warning(
-                        "Step %d spikes, with a loss of %.4g and a gradient norm of %.3g. So does an earlier "
-                        "batch, so the weights are the cause and the update is made.",
-                        *(batch.step, result.loss, result.grad_norm),
-                    )
-                return self._run(attempts, batch, Limits())
+                return self._trained_through(result, attempts, batch, limits)
         return self._explained(result, attempts, batch, limits, calm_layers)
+
+    def _trained_through(
+        self, result: StepResult, attempts: Attempts, batch: GlobalBatch, limits: Limits
+    ) -> StepResult:
+        if not limits.allow(result.loss, result.grad_norm):
+            logger.warning(
+                "Step %d spikes, with a loss of %.4g and a gradient norm of %.3g. The weights are the cause, "
+                "and not its batch, so the update is made.",
+                *(batch.step, result.loss, result.grad_norm),
+            )
+        return self._run(attempts, batch, Limits())
 
     def _run(
         self, attempts: Attempts, batch: GlobalBatch, limits: Limits, trusted: Limits = NO_UPDATE
@@ -162,7 +167,12 @@ class Supervisor:
         size, is_steep = self._train.batch_size_at(batch.step), limits.grad_norm < result.grad_norm < math.inf
         steep = steep_rows(attempts, batch, size, level.grad_norm) if is_steep else set()
         layers = self._measure(attempts, batch)[1]  # Last, so that the step leaves what one run of it leaves.
-        documents = odd_documents(self._learner, batch, level.loss if math.isfinite(level.loss) else 0, steep)
+        usual = level.loss if math.isfinite(level.loss) else 0
+        documents, is_odd = odd_documents(self._learner, batch, usual, steep)
+        if is_steep and result.skipped == TOO_LARGE and not (is_odd or begins_at_output(calm, layers)):
+            wobble = self._guard.wobble_limits(batch.step, batch.weight)
+            if wobble.allow(result.loss, result.grad_norm):
+                return self._trained_through(result, attempts, batch, limits)
         findings = {"documents": documents, "layer": most_grown(calm, layers)}
         findings |= {"replayed": self._replay.place} if self._replay else {}
         return replace(result, skipped=reason, findings=findings)

@@ -164,6 +164,30 @@ def test_a_row_with_a_large_gradient_is_found_though_its_loss_is_ordinary(assets
     assert {each["origin"] for each in record["documents"]} == set(record["rows"][3].split(", "))
 
 
+class Wobbling(Pretrain):
+    """In steps 12 and 14 the gradient grows on its way into the embeddings, in the second far more."""
+
+    def loss(self, model, batch, step):
+        if not step.training or step.number not in (12, 14):
+            return super().loss(model, batch, step)
+
+        def amplify(module, inputs, output):
+            return output.detach() + {12: 10, 14: 300}[step.number] * (output - output.detach())
+
+        with self.embeddings.register_forward_hook(amplify):
+            return super().loss(model, batch, step)
+
+    def train_global_batch(self, learner, batch, lr, skip_reason):
+        self.embeddings = learner.engine.module.get_input_embeddings()
+        return super().train_global_batch(learner, batch, lr, skip_reason)
+
+
+def test_a_young_models_jump_in_the_gradient_is_no_spike_if_nothing_points_to_the_data(assets, tmp_path):
+    run = settings_for(assets, "pretrain", tmp_path, {"train.max_steps": 14})
+    assert run_on_ranks(1, outcomes, (Wobbling(), run)) == [[None]]
+    assert list(skipped(tmp_path)) == [14] and "Step 12 spikes" in log_of(tmp_path)
+
+
 def test_a_scheduled_change_is_no_spike_and_an_unscheduled_one_no_divergence(assets, tmp_path):
     digits = {line: f"{7**line % 10**40}" for line in range(1, 200)}
     other = corpus(assets, tmp_path / "digits.jsonl", 1, digits)["data.train"]
