@@ -114,7 +114,8 @@ class SpikeGuard:
         """Forget the level, and allow a grace period from `step`."""
         self._since, self.skips_in_a_row = step, 0
         self._average: float | None = None
-        self._loss, self._norm = _Recent(_LEAST_LOSS_SPREAD), _Recent(_LEAST_NORM_SPREAD)
+        # The norm's spread starts as if after ten calm steps, so that an early jump hides less.
+        self._loss, self._norm = _Recent(_LEAST_LOSS_SPREAD), _Recent(_LEAST_NORM_SPREAD, mass=0.1)
         self._weights: list[int] = []
         self._baseline: float | None = None
         """The loss's level, which this follows down at once and up only slowly."""
