@@ -70,12 +70,13 @@ class Supervisor:
             return
         attempts = Attempts(learner, 0.0, lambda _: None)
         sums = learner.task.score_global_batch(learner, calm)
-        loss = sums["loss"] / max(1, sums.get(count_of("loss"), calm.weight))
-        attempts.rewind()
-        if not loss <= limit:
-            reason = f"the last update took the loss to {loss:.4g}, from about {guard.usual_loss:.4g}"
+        if not sums["loss"] / max(1, sums.get(count_of("loss"), calm.weight)) <= limit:
             measure = partial(self._measure, attempts, calm)
-            raise Diverged(step, guard.sound_step, reason, measure()[1], lambda: measure()[1])
+            again, layers = measure()  # A task may have another loss in evaluation than in training.
+            if not (loss := again.loss) <= limit:
+                reason = f"the last update took the loss to {loss:.4g}, from about {guard.usual_loss:.4g}"
+                raise Diverged(step, guard.sound_step, reason, layers, lambda: measure()[1])
+        attempts.rewind()
 
     def _judged(self, batch: GlobalBatch, lr: float) -> StepResult:
         guard, learner = self._guard, self._learner
