@@ -44,6 +44,8 @@ OTHERS = (
     "students",
     "sampler",
     "layers",
+    "idle",
+    "links",
 )
 
 

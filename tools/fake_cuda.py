@@ -3,6 +3,7 @@
 Tensors on the host stay real. Those on the device have no values, and collectives on them move nothing.
 """
 
+import itertools
 import traceback
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.kernels.cpu.build import load_native
+from tools.timeline.recording import Streams
 
 CUDA = torch.device("cuda", 0)
 _aten = torch.ops.aten
@@ -35,11 +37,13 @@ class FakeDevice(TorchDispatchMode):
         self.operators: Counter[str] = Counter()
         self.waits: list[str] = []
         """The function of ours in which the host would wait for the device, each time."""
+        self.streams = Streams()
 
     def wait(self, *_: Any) -> None:
         ours = (frame for frame, _ in traceback.walk_stack(None))
         codes = (frame.f_code for frame in ours if frame.f_globals["__name__"].startswith("megatrain."))
         self.waits.append(next((code.co_qualname for code in codes), "elsewhere"))
+        self.streams.synchronize(self.waits[-1])
 
     def read(self, tensor: FakeTensor) -> Any:
         self.wait()
@@ -109,23 +113,43 @@ def _stand_in_for_cuda(device: FakeDevice) -> None:
     library.install()
     torch._C._set_only_lift_cpu_tensors(True)
 
+    streams, numbers = device.streams, itertools.count(1)
+
     class Event(torch.cpu.Event):
-        synchronize = device.wait
+        synchronize, after = device.wait, frozenset[int]()
+
+        def record(self, stream: Any = None) -> None:
+            self.after = streams.event((stream or current_stream()).name)
+
+        def wait(self, stream: Any = None) -> None:
+            (stream or current_stream()).wait_event(self)
 
     class Stream(torch.cpu.Stream):
         synchronize = device.wait
 
-        def record_event(self) -> Any:
-            return Event()
+        def __init__(self, *_: Any, name: str = "", **__: Any) -> None:
+            self.name = name or f"stream {next(numbers)}"
 
-    stream = Stream()
-    torch.accelerator.current_stream = lambda *_: stream  # type: ignore[assignment]
+        def record_event(self) -> Any:
+            (event := Event()).record(self)
+            return event
+
+        def wait_event(self, event: Any) -> None:
+            streams.wait(self.name, event.after)
+
+        def wait_stream(self, stream: Any) -> None:
+            self.wait_event(stream.record_event())
+
+    def current_stream(*_: Any) -> Any:
+        return Stream(name=streams.current)
+
+    torch.accelerator.current_stream = current_stream  # type: ignore[assignment]
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         Event=Event,
         Stream=Stream,
-        current_stream=lambda *_: stream,
-        stream=lambda _: nullcontext(),
+        current_stream=current_stream,
+        stream=lambda stream: streams.on(stream.name) if stream else nullcontext(),
         synchronize=device.wait,
         current_device=lambda: 0,
         is_initialized=lambda: True,
