@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -25,6 +26,7 @@ from megatrain.kernels.cpu.build import load_native
 from tools.timeline.recording import Streams
 
 CUDA = torch.device("cuda", 0)
+_H100 = SimpleNamespace(major=9, minor=0, memory_bus_width=5120, memory_clock_rate=2_619_000)
 _aten = torch.ops.aten
 
 
@@ -155,5 +157,6 @@ def _stand_in_for_cuda(device: FakeDevice) -> None:
         is_initialized=lambda: True,
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda **_: True,
+        get_device_properties=lambda *_: _H100,
         get_device_capability=lambda *_: (9, 0),
     )

@@ -200,11 +200,6 @@ def quantize(spec: ModelSpec, setup: Setup) -> ModelSpec:
 def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelSpec:
     checkpointing = setup.config.model.activation_checkpointing if trains else "none"
     compiled = spec.compiled
-    if compiled and checkpointing != "none" and setup.mesh.expert.size > 1:
-        logger.warning(
-            "Blocks with experts run uncompiled: the compiler can't recompute parallel.expert's exchange "
-            "of tokens for model.activation_checkpointing."
-        )
     linears = choose_linears(spec, setup, trains)
     if spec.forward is not None:
         spec.forward.compiled, spec.forward.matmul = compiled, linears.matmul

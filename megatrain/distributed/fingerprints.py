@@ -4,15 +4,15 @@ A wrong value spreads to other ranks with the next exchange. The rank at fault i
 norm is of something that it has computed, and not of something that it has received.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 
 class Fingerprints:
@@ -42,7 +42,7 @@ def taking(fingerprints: Fingerprints) -> Iterator[None]:
 
 def note(tensor: Tensor | None, is_received: bool = False, with_sum: bool = False) -> None:
     """Nothing waits for the device. Normalized activations always have one norm, so they need `with_sum`."""
-    if _taking and tensor is not None and tensor.is_floating_point():
+    if _taking and tensor is not None and tensor.is_floating_point() and not is_fake(tensor):
         values = tensor.detach().to_dense()
         dtype = torch.promote_types(values.dtype, torch.float32)
         norm = torch.linalg.vector_norm(values, dtype=dtype)
@@ -50,18 +50,6 @@ def note(tensor: Tensor | None, is_received: bool = False, with_sum: bool = Fals
             norm += values.sum(dtype=dtype).abs() / 4
         _taking[-1].norms.append(norm.float())
         _taking[-1].are_received.append(is_received)
-
-
-def exchanged(collective: Callable[[Tensor], Tensor], sent: Tensor) -> Tensor:
-    """It calls a collective, and notes what goes in and comes out, in the backward pass too."""
-    if torch.compiler.is_compiling() or not _taking:
-        return collective(sent)
-    note(sent := sent.view_as(sent), with_sum=True)
-    note(received := collective(sent), is_received=True)
-    if received.requires_grad:
-        received.register_hook(note)
-        sent.register_hook(partial(note, is_received=True))
-    return received
 
 
 @contextmanager

@@ -141,6 +141,10 @@ class Mesh:
         """They hold different terms of the loss, and so sum it."""
         return self.along("pipeline", "data")
 
+    def without_experts(self) -> "Mesh":
+        """The mesh as the other weights see it: all ranks with one tensor slice are its `shard` group."""
+        return replace(self, expert_degree=1)
+
     @property
     def splits_model(self) -> bool:
         return self.replica.size * self.expert.size > 1

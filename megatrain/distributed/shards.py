@@ -67,6 +67,8 @@ class Placement:
     """Whether this pipeline stage has the parameter."""
     dtype: torch.dtype | None = None
     """The type of a quantized parameter."""
+    is_expert: bool = False
+    """It is a share of a layer's experts. FSDP shards any other slice over the expert ranks too."""
 
     @property
     def slices(self) -> tuple[slice, ...]:

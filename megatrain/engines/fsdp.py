@@ -1,26 +1,25 @@
 """The engine on PyTorch's FSDP2."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
 
 from megatrain.config.schema import FsdpConfig
 from megatrain.distributed import fingerprints
 from megatrain.distributed.shards import LocalShard
 from megatrain.engines.engine import EngineSettings, OptimizerFactory
 from megatrain.engines.float8_gathers import gather_in_float8
+from megatrain.engines.fsdp_units import Grid, Units, shard_axis
 from megatrain.engines.model_parallel import counts_here, joined, sum_over_copies
-from megatrain.engines.root import Root, Slot, infer_through, run_backward_through
+from megatrain.engines.root import Slot, infer_through, run_backward_through
 from megatrain.engines.updates import Updates, squared_norm
 from megatrain.errors import UserError
-from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.spec import ModelSpec, attach_hooks, gradient_hooks, set_storage, stored_as
 from megatrain.parallel.pipeline import PipelineStep
 from megatrain.parallel.schedule import Pass
@@ -37,18 +36,20 @@ class FsdpEngine(Updates):
         self._config = settings.fsdp or FsdpConfig()
         neighbours = math.gcd(max(1, self.mesh.local_size // self.mesh.layer.size), self.mesh.shard.size)
         count = shard_count(self._config, self.mesh.shard.size, neighbours)
-        self._grid, self._replicas = self.mesh.sharding(count), self.mesh.hybrid(count)[0]
+        dense = self.mesh.without_experts()
+        spread = 1 if self._config.sharding == "replicate" else dense.shard.size // self.mesh.shard.size
+        self._dense, self._of_experts = Grid.of(dense, count * spread), Grid.of(self.mesh, count)
         self._placements, self._stages = spec.placements, spec.stages
         self._queued: list[Callable[[], Tensor]] = []
-        self._is_sharded = self._grid["shard"].size() > 1 or self._config.cpu_offload
+        self._is_sharded = self._dense.shards > 1 or self._config.cpu_offload
         self.layout = f"FSDP {self._config.sharding}" + (" with offload" if self._config.cpu_offload else "")
         shapes = spec.shapes
         self._slice_shapes = {name: tuple(each.shape) for name, each in self.module.named_parameters()}
         scalars = _scalar_slots(self.module)
         hooks = {name: gradient_hooks(p) for name, p in self.module.named_parameters() if gradient_hooks(p)}
-        self._shard(spec)
-        for wrapped in self._wrapped if hooks else ():
-            wrapped.register_forward_pre_hook(partial(_restore_gradient_hooks, self.module, hooks))
+        self._shard(spec, trains=make_optimizer is not None)
+        for unit in self._units.all if hooks else ():
+            unit.register_forward_pre_hook(partial(_restore_gradient_hooks, self.module, hooks))
         run_backward_through(spec.blocks)
         for owner, name in scalars:
             _show_as_scalar(owner, name)
@@ -63,7 +64,7 @@ class FsdpEngine(Updates):
         holders = {name: shard.holder for name, shard in self.shards.items()}
         self.optimizer = make_optimizer(holders, shapes) if make_optimizer else None
 
-    def _shard(self, spec: ModelSpec) -> None:
+    def _shard(self, spec: ModelSpec, trains: bool) -> None:
         precision, device = self._settings.precision, self.mesh.device
         for parameter in self.module.parameters():
             dtype = precision.master if parameter.requires_grad else stored_as(parameter, precision.working)
@@ -74,25 +75,19 @@ class FsdpEngine(Updates):
             if self._config.cpu_offload
             else OffloadPolicy()
         )
-        options: dict[str, Any] = {
-            "mesh": self._grid,
-            "mp_policy": MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False),
-            "offload_policy": offload,
-            "shard_placement_fn": lambda each: Shard(shard_axis(each.shape, self._grid["shard"].size())),
-        }
-        self._root: Any = Root(self.module, spec.blocks, in_graph=False)
-        self._root.model = self.module
         # A pipeline has many small micro-batches, and would spend its time gathering.
         self._reshards = self._is_sharded and self._config.reshard_after_forward and self._stages is None
-        self._wrapped: list[Any] = [
-            fully_shard(b, reshard_after_forward=self._reshards, **options) for b in spec.blocks
-        ]
-        self._wrapped.append(fully_shard(self._root, reshard_after_forward=False, **options))
-        if device.type == "cuda":
-            # Not every pass runs the prediction layers, and a gather that none uses would go stale.
-            further = prediction_layers(self.module)
-            for block, following in pairwise(each for each in self._wrapped[:-1] if each not in further):
-                block.set_modules_to_forward_prefetch([following])
+        policy = MixedPrecisionPolicy(precision.working, precision.master, cast_forward_inputs=False)
+        self._units = Units(
+            spec,
+            self._dense,
+            self._of_experts,
+            self._reshards,
+            trains,
+            mp_policy=policy,
+            offload_policy=offload,
+        )
+        self._root = self._units.root
 
         buffers = [
             (owner, name, buffer)
@@ -103,30 +98,31 @@ class FsdpEngine(Updates):
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer.to(device))
         if self._is_sharded and not self._config.cpu_offload:
-            gather_in_float8(self._root, self._grid["shard"])
+            gather_in_float8(self._root, self._dense.mesh["shard"])
+
+    def _grid_of(self, name: str) -> Grid:
+        return self._of_experts if self._placements and self._placements[name].is_expert else self._dense
 
     def _local_shard(self, name: str, shape: tuple[int, ...]) -> LocalShard:
         if (parameter := self._parameters.get(name)) is None:  # Another stage's.
             device = "cpu" if self._config.cpu_offload else self.mesh.device
             nothing = torch.empty(0, dtype=self._settings.precision.master, device=device)
             return LocalShard.of_range(shape, 0, 0, nothing)
-        local, own_shape = parameter.to_local().detach(), self._slice_shapes[name]
-        rows = -(-parameter.shape[0] // self._grid["shard"].size())
-        start = self._grid.get_local_rank("shard") * rows * math.prod(own_shape[1:])
-        is_replica = not self._replicas.is_first
-        if shard_axis(own_shape, self._grid["shard"].size()):
-            corner = (0, self._grid.get_local_rank("shard") * local.shape[1], 0)
-            shard = LocalShard.of_box(own_shape, corner, local, is_replica)
+        local, own_shape, grid = parameter.to_local().detach(), self._slice_shapes[name], self._grid_of(name)
+        place, is_replica = grid.mesh.get_local_rank("shard"), not grid.replicas.is_first
+        if shard_axis(own_shape, grid.shards):
+            shard = LocalShard.of_box(own_shape, (0, place * local.shape[1], 0), local, is_replica)
         else:
+            start = place * -(-parameter.shape[0] // grid.shards) * math.prod(own_shape[1:])
             shard = LocalShard.of_range(own_shape, start, local.numel(), local, is_replica=is_replica)
         return shard.placed(self._placements.get(name))
 
     def refresh(self) -> None:
-        for wrapped in self._wrapped:
-            wrapped.reshard()
+        for unit in self._units.all:
+            unit.reshard()
 
     def infer(self, compute: Callable[[], T]) -> T:
-        result = infer_through(self._root, compute)
+        result = infer_through(self._root, partial(self._units.inferring, compute))
         self.refresh()
         return result
 
@@ -139,29 +135,44 @@ class FsdpEngine(Updates):
         # Within a group each micro-batch is reduced, which keeps gradients sharded; across groups, the sum.
         self._root.set_requires_all_reduce(last)
         self._root.set_reshard_after_backward(last or self._reshards)
-        self._backward(self._root(compute))
+        self._backward(self._units.training(compute))
 
     def _backward(self, loss: Tensor) -> None:
         with fingerprints.of_backward(loss):
-            self._scaler.scale(loss * self._grid.size()).backward()
+            self._scaler.scale(loss * self._dense.mesh.size()).backward()
 
     def _run_pipeline(self) -> None:
-        """Weights are gathered once for the step, and a stage is reduced in its last backward pass."""
+        """Weights are gathered once for the step, and gradients are reduced once.
+
+        The first rank does both beside its passes. The others do them while they wait for their first input
+        and after their last output, so that no stage holds up the next.
+        """
         computes, self._queued, stages = self._queued, [], self._stages
 
+        def reduce_in_next_backward(units: list[Any], is_last: bool) -> None:
+            for unit in units:
+                unit.set_requires_gradient_sync(True)
+            if is_last:
+                self._root.set_requires_gradient_sync(True)
+                self._root.set_is_last_backward(True)
+
         def backward(loss: Tensor, own: Pass) -> None:
-            if own.micro_batch == len(computes) - 1:
-                for block in stages.blocks_of(own.stage):
-                    block.set_requires_gradient_sync(True)
-                if own.stage == stages.own[0]:
-                    self._root.set_requires_gradient_sync(True)
-                    self._root.set_is_last_backward(True)
+            if stages.ranks.is_first and own.micro_batch == len(computes) - 1:
+                units = [
+                    unit for block in stages.blocks_of(own.stage) for unit in self._units.of_block[block]
+                ]
+                reduce_in_next_backward(units, own.stage == 0)
             self._backward(loss)
 
         self._root.set_requires_gradient_sync(False)
         self._root.set_reshard_after_backward(False)
         self._root.set_is_last_backward(False)
+        if not stages.ranks.is_first:
+            infer_through(self._root, lambda: [unit.unshard() for unit in self._units.all])
         PipelineStep(stages, computes, self.mesh.device).run(self._root, backward)
+        if not stages.ranks.is_first:  # At its end, FSDP reduces the units that a backward pass didn't reach.
+            reduce_in_next_backward([], is_last=True)
+            self._root(lambda: torch.zeros((), device=self.mesh.device, requires_grad=True) * 0).backward()
         self.refresh()
 
     def reduce(self, sums: Tensor) -> list[float]:
@@ -169,8 +180,11 @@ class FsdpEngine(Updates):
         gradients = {name: self._take_gradient(name) for name in self.shards}
         sum_over_copies(gradients, self._placements, self.mesh.device)
         self._scaler.unscale_(self.optimizer)
-        counted = [each for name, each in gradients.items() if counts_here(self._placements.get(name))]
-        share = squared_norm(counted, sums.device) / self._replicas.size
+        share = torch.zeros((), dtype=torch.double, device=sums.device)
+        for grid in (self._dense, self._of_experts):
+            names = (name for name in gradients if self._grid_of(name) is grid)
+            counted = [gradients[name] for name in names if counts_here(self._placements.get(name))]
+            share += squared_norm(counted, sums.device) / grid.replicas.size
         own_sums = (
             sums.double() if self.mesh.sequence.is_first else torch.zeros_like(sums, dtype=torch.double)
         )
@@ -185,6 +199,9 @@ class FsdpEngine(Updates):
             holder.grad = torch.zeros_like(holder)
         else:
             holder.grad, parameter.grad = parameter.grad.to_local(), None
+            # The loss was scaled to undo a mean over all ranks, and experts have theirs over fewer.
+            if (excess := self._dense.mesh.size() // self._grid_of(name).mesh.size()) > 1:
+                holder.grad.div_(excess)
         return holder.grad
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -222,11 +239,6 @@ def _show_as_scalar(owner: nn.Module, name: str) -> None:
         return parameter if isinstance(parameter, DTensor) else parameter.view(())
 
     owner.__class__ = type(type(owner).__name__, (type(owner),), {name: property(read)})
-
-
-def shard_axis(shape: Sequence[int], shards: int) -> int:
-    """FSDP pads the first axis to a multiple of the ranks, which would multiply a short stack of experts."""
-    return int(len(shape) == 3 and shape[0] % shards != 0 and shape[1] % shards == 0)
 
 
 def shard_count(config: FsdpConfig, ranks: int, ranks_per_host: int) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.distributed import fingerprints
 from megatrain.distributed.agreement import Ranks
-from megatrain.distributed.fingerprints import exchanged
 from megatrain.distributed.mesh import Mesh
 from megatrain.distributed.shards import Placement
 
@@ -52,7 +52,9 @@ def sum_in_backward(parameter: Tensor, copies: Ranks, is_last: Callable[[], bool
         if gradient.ndim < 2 and not is_last():
             kept.append(exact)
             return torch.zeros_like(gradient)
-        return exchanged(copies.all_reduce, exact).to(gradient.dtype)
+        fingerprints.note(exact, with_sum=True)
+        fingerprints.note(copies.all_reduce(exact), is_received=True)
+        return exact.to(gradient.dtype)
 
     if copies.size > 1:
         parameter.register_hook(summed)
@@ -69,6 +71,6 @@ def joined(
         if placement.is_held:
             own_name, values = next(slices)
             assert own_name == name
-            if placement.copies.is_first:
+            if placement.copies.is_first and (placement.is_expert or mesh.layer.rank < mesh.tensor.size):
                 whole[placement.slices] = values
         yield name, mesh.model.all_reduce(whole)

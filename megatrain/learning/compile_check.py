@@ -20,6 +20,7 @@ from megatrain.building.setup import Setup
 from megatrain.engines.engine import Engine
 from megatrain.engines.loading import weight_shards
 from megatrain.errors import UserError, listed
+from megatrain.models.blocks import uncompiled
 
 _SAMPLE = 4096
 # The faults to be found lose or miscount a whole term. Rounding to 16 bits explains about 0.01, but far more
@@ -149,6 +150,7 @@ class _Watch:
     def _enter(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if self._stance != "default":
             self._inside.enter_context(torch.compiler.set_stance(self._stance))
+            self._inside.enter_context(uncompiled())  # So that its recomputation isn't compiled either.
         for name, parameter in block.named_parameters():
             if parameter.requires_grad and parameter not in self._watched:
                 self._watched.add(parameter)

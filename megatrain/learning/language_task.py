@@ -52,6 +52,7 @@ from megatrain.learning.mtp import MtpTargets
 from megatrain.learning.runtime import Runtime
 from megatrain.learning.step import GlobalBatch, RowSize
 from megatrain.learning.task import Identity, Task, count_of
+from megatrain.models.hf.architecture import untied_tables
 from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
@@ -380,8 +381,12 @@ class LanguageTask(Task):
         changed = type(self).model is not LanguageTask.model
         spec = language_spec(self.model(), self.start, setup.mesh.device, changed, setup.has_values)
         spec = replace(spec, shares_prompts=self.shares_prompts)
-        # A loss of the user's own may read what the forward pass doesn't.
-        if setup.folder and self.describe_stage() in STAGES.values():
+        # A loss of the user's own may read what the forward pass doesn't, and at any time.
+        is_a_stage = self.describe_stage() in STAGES.values()
+        is_unchanged = is_a_stage and "describe_stage" in vars(type(self))
+        if is_unchanged and spec.blocks and spec.forward.path.is_fast and not self.start.images:
+            spec = replace(spec, tables=untied_tables(spec.module))
+        if setup.folder and is_a_stage:
             self._warn_of_unreached(spec, setup)
         self.runtime, self.flops = setup, FlopCounter.of(spec.module)
         self._tower_flops = TowerFlops.of(spec.module) if self.start.images else None

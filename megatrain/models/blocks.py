@@ -13,17 +13,11 @@ import torch._functorch.config
 import torch._inductor
 from torch import fx, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.kernels.linear import Linears
 from megatrain.models.extending import replacing
+from megatrain.models.recomputation import recomputed
 
-_MATMULS = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.aten._scaled_mm.default,
-    torch.ops.megatrain.project.default,
-]
 _BLOCKS = SimpleNamespace(run_compiled=True)
 
 
@@ -41,16 +35,33 @@ def tune_block(
 ) -> None:
     """It replaces `forward`: a wrapper would rename the weights, and `compile()` would trace the engine."""
     forward: Callable[..., Any] = block.forward
-    if checkpointing != "none":
-        forward = _recomputed(forward, keep_matmuls=checkpointing == "selective")
-    if compiled:
-        plain = forward
-        forward = torch.compile(forward, backend=Backend(linears or Linears()))
+    # A graph break within a checkpoint would leave the whole block uncompiled.
+    breaking = [each for each in block.children() if compiled and _breaks_graphs(each)]
+    if breaking and checkpointing == "selective":  # The compiler's own choice for the rest is much the same.
+        for branch in breaking:
+            branch.forward = torch.compiler.disable(recomputed(branch.forward, True, compiled=False))
+        checkpointing = "none"
+
+    def checkpointed(function: Callable[..., Any], is_traced: bool = False) -> Callable[..., Any]:
+        is_selective = checkpointing == "selective"
+        return function if checkpointing == "none" else recomputed(function, is_selective, is_traced)
+
+    def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
+        function = torch.compile(function, backend=Backend(linears or Linears()))
         # The `kernels` package sets and restores a global in attention, which would split the graph.
-        forward = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(forward)
-        forward = _for_any_length(forward) if shapes_vary else forward
-        forward = partial(_compiled_or_plain, forward, plain)
-    block.forward = forward
+        function = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(function)
+        return _for_any_length(function) if shapes_vary else function
+
+    block.forward = checkpointed(forward)
+    if compiled:
+        if breaking:  # A block's second run must find the graphs of its first, and not later ones that fit.
+            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+        fast = checkpointed(compile_(forward)) if breaking else compile_(checkpointed(forward, True))
+        block.forward = partial(_compiled_or_plain, fast, block.forward)
+
+
+def _breaks_graphs(module: nn.Module) -> bool:
+    return any(getattr(inner, "breaks_graphs", False) for inner in module.modules())
 
 
 def _compiled_or_plain(
@@ -83,16 +94,3 @@ def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
         return compiled(*args, **kwargs)
 
     return forward
-
-
-def _recomputed(forward: Callable[..., Any], keep_matmuls: bool) -> Callable[..., Any]:
-    # Left out unless needed: the compiler refuses PyTorch's own default when it is passed.
-    contexts = partial(create_selective_checkpoint_contexts, _MATMULS)
-    options: dict[str, Any] = {"context_fn": contexts} if keep_matmuls else {}
-
-    def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
-
-    return recomputed_forward

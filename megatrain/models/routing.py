@@ -7,6 +7,7 @@ Shapes: L layers, R rows, T tokens, X experts, of which a token takes K.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from megatrain.kernels.packing import Packed, to_device
 from megatrain.models.hf.experts import Mixture
 from megatrain.models.hf.mtp import depth_of, tokens_left
+from megatrain.models.recomputation import outside_graphs
 
 Rule = Literal["bias", "batch", "row", "none"]
 
@@ -30,8 +32,8 @@ class _Tap:
         self._skip = getattr(mixture.router, "num_router_classes", 0) - 1
         self.chosen_TK: Tensor | None = None
         self.logits_TX: Tensor | None = None
-        mixture.experts.register_forward_pre_hook(self._see_choices)
-        mixture.router.register_forward_hook(self._see_logits)
+        mixture.experts.register_forward_pre_hook(partial(outside_graphs, self._see_choices))
+        mixture.router.register_forward_hook(partial(outside_graphs, self._see_logits))
 
     def _see_choices(self, _: Any, inputs: tuple[Tensor, ...]) -> None:
         if self.is_open:

@@ -43,6 +43,8 @@ class ModelSpec:
     """The frozen parameters that are to be kept in 4 bits."""
     tower_blocks: Collection[nn.Module] = ()
     """Only some micro-batches run them, so they are recomputed like blocks but not gathered like them."""
+    tables: Collection[nn.Module] = ()
+    """The embeddings and the output layer, if training reads one only before the blocks and one after."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -13,10 +13,14 @@ from transformers import AttentionInterface
 
 from megatrain.kernels.attention import packed_attention
 from megatrain.kernels.packing import Packed, Segment
-from megatrain.parallel.collectives import Peers, all_to_all
-from megatrain.parallel.heads import Heads, deal_heads
+from megatrain.parallel.collectives import Arriving, Peers, start_all_to_all
+from megatrain.parallel.heads import Heads, deal_heads, deal_heads_twice
 
 CONTEXT_ATTENTION = "megatrain_context"
+
+_MOST_GROUPS = 4
+# With fewer queries in a call, over all its heads, attention would leave a part of a GPU unused.
+_FEWEST_QUERIES = {"cuda": 2**15}
 
 
 def padded_to_divide(packed: Packed, ranks: int) -> Packed:
@@ -44,67 +48,73 @@ def context_attention(
     query_scales_T: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """One all-to-all there and one back. In between, attention is what it is on a single rank."""
+    """An all-to-all there and one back, for each group of heads while another group attends."""
     if query_scales_T is not None:
         query_BHTD = (query_BHTD * query_scales_T[:, None]).to(query_BHTD.dtype)
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
     tokens, value_size = query.shape[0], value.shape[-1]
-    by_rank = deal_heads(query.shape[1], key.shape[1], context.size)
-    own = by_rank[context.rank]
-    is_even = len({(len(share.queries), len(share.keys)) for share in by_rank}) == 1
-    widths_by_rank = [
-        [len(share.queries) * query.shape[-1], len(share.keys) * key.shape[-1], len(share.keys) * value_size]
-        for share in by_rank
-    ]
-    widths = widths_by_rank[context.rank]
-    received = all_to_all(
-        _even_messages(query, key, value, context.size) if is_even else _messages(query, key, value, by_rank),
-        [tokens * sum(each) for each in widths_by_rank],
-        [tokens * sum(widths)] * context.size,
-        context,
-    )
-    whole = (
-        part.unflatten(1, (len(heads), -1)).transpose(0, 1)[None]
-        for part, heads in zip(
-            received.view(-1, sum(widths)).split(widths, 1), (own.queries, own.keys, own.keys), strict=True
+    groups = _groups(query, key, context.size)
+    arriving, returning = _start_to_heads(query, key, value, groups, context), []
+    whole: list[Tensor] = []
+    for by_rank, (arrive, widths) in zip(groups, arriving, strict=True):
+        own, parts = by_rank[context.rank], arrive().view(-1, sum(widths)).split(widths, 1)
+        counts = len(own.queries), len(own.keys), len(own.keys)
+        fresh = [parts[at].unflatten(1, (counts[at], -1)).transpose(0, 1)[None] for at in range(len(parts))]
+        whole = [*fresh, *whole[len(fresh) :]]
+        query_BHSD, key_BKSD, value_BKSD = whole
+        sinks = None if s_aux is None else s_aux[own.queries.start : own.queries.stop]
+        output, _ = packed_attention(
+            module, query_BHSD, key_BKSD, value_BKSD, attention_mask, s_aux=sinks, **options
         )
-    )
-    query_BHSD, key_BKSD, value_BKSD = whole
-    sinks = None if s_aux is None else s_aux[own.queries.start : own.queries.stop]
-    output, _ = packed_attention(
-        module, query_BHSD, key_BKSD, value_BKSD, attention_mask, s_aux=sinks, **options
-    )
-    sizes = [tokens * len(share.queries) * value_size for share in by_rank]
-    returned = all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context)
-    if is_even:
-        by_token = returned.view(context.size, tokens, -1).transpose(0, 1)
-        return by_token.reshape(1, tokens, -1, value_size), None
-    return torch.cat([part.view(1, tokens, -1, value_size) for part in returned.split(sizes)], 2), None
-
-
-def _even_messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, ranks: int) -> Tensor:
-    """What `_messages` gives, in one copy however many ranks there are."""
-    tokens, groups = len(query_THD), min(ranks, key_TKD.shape[1])
-    sharers = ranks // groups
-    parts = [query_THD.reshape(tokens, groups, sharers, -1)]
-    parts += [
-        each.reshape(tokens, groups, 1, -1).expand(-1, -1, sharers, -1) for each in (key_TKD, value_TKD)
+        sizes = [tokens * len(share.queries) * value_size for share in by_rank]
+        returning.append(
+            (start_all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context), sizes)
+        )
+    returned = [arrive().split(sizes) for arrive, sizes in returning]
+    by_head = [
+        some[rank].view(1, tokens, -1, value_size) for rank in range(context.size) for some in returned
     ]
-    return torch.cat([part.movedim(0, 2) for part in parts], -1).flatten()
+    return torch.cat(by_head, 2), None
 
 
-def _messages(query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, by_rank: list[Heads]) -> Tensor:
-    """Each token's queries, keys and values of a rank's heads, for one rank after another."""
-    queries, keys = [share.queries for share in by_rank], [share.keys for share in by_rank]
-    shares = _by_rank(query_THD, queries), _by_rank(key_TKD, keys), _by_rank(value_TKD, keys)
-    return torch.cat([torch.cat(parts, 1).flatten() for parts in zip(*shares, strict=True)])
+def _groups(query_THD: Tensor, key_TKD: Tensor, ranks: int) -> list[list[Heads]]:
+    """The heads by group, and then by rank."""
+    (tokens, heads, _), key_heads = query_THD.shape, key_TKD.shape[1]
+    fewest = min(len(share.queries) for share in deal_heads(heads, key_heads, ranks))
+    count = min(_MOST_GROUPS, fewest)
+    while count > 1 and fewest // count * tokens * ranks < _FEWEST_QUERIES.get(query_THD.device.type, 0):
+        count -= 1
+    by_rank = deal_heads_twice(heads, key_heads, ranks, count)
+    return [[own[group] for own in by_rank] for group in range(count)]
 
 
-def _by_rank(heads_THD: Tensor, shares: list[range]) -> list[Tensor]:
-    """It takes one `split`, whose gradient is one concatenation. Neighbours may have the same share."""
-    sizes = {share.start: len(share) for share in shares}
-    parts = dict(zip(sizes, heads_THD.split(list(sizes.values()), 1), strict=True))
-    return [parts[share.start].flatten(1) for share in shares]
+def _start_to_heads(
+    query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, groups: list[list[Heads]], context: Peers
+) -> list[tuple[Arriving, list[int]]]:
+    """Each group's tokens, with the widths of their queries and, unless the last group had them, the rest."""
+    every = [share for by_rank in groups for share in by_rank]
+    queries = _by_first_head(query_THD, [share.queries for share in every])
+    keys, values = (_by_first_head(each, [share.keys for share in every]) for each in (key_TKD, value_TKD))
+    arriving = []
+    for index, by_rank in enumerate(groups):
+        parts = [
+            [queries[share.queries.start]]
+            if index and share.keys.start == groups[index - 1][rank].keys.start
+            else [queries[share.queries.start], keys[share.keys.start], values[share.keys.start]]
+            for rank, share in enumerate(by_rank)
+        ]
+        messages = [torch.cat(some, 1).flatten() for some in parts]
+        sizes = [each.shape[0] for each in messages]
+        arrive = start_all_to_all(torch.cat(messages), sizes, [sizes[context.rank]] * context.size, context)
+        arriving.append((arrive, [each.shape[1] for each in parts[context.rank]]))
+    return arriving
+
+
+def _by_first_head(heads_THD: Tensor, shares: list[range]) -> dict[int, Tensor]:
+    """It takes one `split`, whose gradient is one concatenation. Two shares are the same, or apart."""
+    sizes = dict(sorted({share.start: len(share) for share in shares}.items()))
+    parts = heads_THD.split(list(sizes.values()), 1)
+    return {start: part.flatten(1) for start, part in zip(sizes, parts, strict=True)}
 
 
 AttentionInterface.register(CONTEXT_ATTENTION, context_attention)

@@ -1,10 +1,11 @@
 """The expert split: a rank holds some of each layer's experts, and tokens travel to them and back.
 
-Shapes: T tokens of this rank, K choices of each, S = T·K, X experts, P ranks, E features.
+Shapes: T tokens of this rank, K choices of each, S = T·K, X experts, P ranks, G groups, E features.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,12 @@ from torch.nn import functional as F
 from megatrain.errors import UserError
 from megatrain.models.extending import extend
 from megatrain.models.hf.experts import find_mixtures
-from megatrain.parallel.collectives import Peers, all_to_all
+from megatrain.models.recomputation import once
+from megatrain.parallel.collectives import Peers, all_to_all, start_all_to_all
 from megatrain.parallel.heads import deal
 from megatrain.parallel.tensor import Cut, Cuts
+
+_MOST_GROUPS = 4
 
 
 def split_experts(model: Any, peers: Peers) -> Cuts:
@@ -32,7 +36,10 @@ def split_experts(model: Any, peers: Peers) -> Cuts:
         shares = tuple(deal(count, peers.size))
         cuts |= {each: Cut(0, shares) for each in experts.parameters() if each.ndim > 1}
         experts.num_experts = len(shares[peers.rank])
-        extend(experts, _Exchanging, _all_experts=count, _peers=peers)
+        stacks = [name for name, each in experts.named_parameters() if each.ndim > 1]
+        most = 1 if any("." in name for name in stacks) else _MOST_GROUPS
+        groups = max(each for each in range(1, most + 1) if experts.num_experts % each == 0)
+        extend(experts, _Exchanging, _peers=peers, _groups=groups, _stacks=stacks, _kind=type(experts))
         adapter: Any
         for adapter in model.get_submodule(f"{mixture.name}.experts").modules():
             if hasattr(adapter, "get_delta_factors"):
@@ -41,11 +48,43 @@ def split_experts(model: Any, peers: Peers) -> Cuts:
 
 
 class _Exchanging:
-    _all_experts: int
-    _peers: Peers
+    """A rank's experts work in groups, each while the next one's tokens arrive and the last one's return."""
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return _through_all_ranks(super().forward, self._all_experts, self._peers, *inputs)  # type: ignore[misc]
+    breaks_graphs = True
+    num_experts: int
+    _peers: Peers
+    _groups: int
+    _stacks: list[str]
+    _kind: type
+
+    @torch.compiler.disable  # Its shapes depend on the routing.
+    def forward(self, hidden_TE: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
+        peers, top = self._peers, chosen_TK.shape[1]
+        routes, places_S = once(partial(_plan, chosen_TK.flatten(), self.num_experts, self._groups, peers))
+        # To keep what travels for a recomputation would take 2K times the memory of the block's input.
+        exchange = partial(start_all_to_all, peers=peers, is_kept=False)
+        arriving = [
+            exchange(hidden_TE.index_select(0, each.choices // top), each.sent_P, each.received_P)
+            for each in routes
+        ]
+        returning = []
+        for run, route, arrive in zip(self._by_group(), routes, arriving, strict=True):
+            inputs = F.pad(arrive(), (0, 0, 0, 1))
+            outputs = run(inputs, route.experts, torch.ones_like(route.experts, dtype=inputs.dtype))[:-1]
+            returning.append(exchange(outputs, route.received_P, route.sent_P))
+        outputs_SE = torch.cat([arrive() for arrive in returning]).index_select(0, places_S)
+        return (outputs_SE.unflatten(0, (-1, top)) * weights_TK[..., None]).sum(1).to(hidden_TE.dtype)
+
+    def _by_group(self) -> list[Callable[..., Tensor]]:
+        """The forward pass of each group, as a layer with those experts alone."""
+        if self._groups == 1:
+            return [super().forward]  # type: ignore[misc]
+        size = self.num_experts // self._groups
+        stacks = {name: getattr(self, name).split(size) for name in self._stacks}
+        layers: list[Any] = [object.__new__(self._kind) for _ in range(self._groups)]
+        for index, layer in enumerate(layers):
+            vars(layer).update(vars(self), num_experts=size, **{name: stacks[name][index] for name in stacks})
+        return [layer.forward for layer in layers]
 
 
 class _OwnFactors:
@@ -58,32 +97,37 @@ class _OwnFactors:
         return left[own.start : own.stop], right[own.start : own.stop], scale
 
 
-def _tokens_by_rank(sent_X: Tensor, received_X: Tensor, ranks: int, sent: int) -> list[list[int]]:
-    if is_fake(sent_X):  # The planner's tensors have no values, and it takes the loads to be even.
-        return [[len(share) for share in deal(sent, ranks)]] * 2
-    return torch.stack([sent_X, received_X]).view(2, ranks, -1).sum(-1).tolist()
+class _Route(NamedTuple):
+    """The way to one group of every rank's experts."""
+
+    choices: Tensor
+    """Those of this rank's S that go there, in the order in which they are sent."""
+    sent_P: list[int]
+    received_P: list[int]
+    experts: Tensor
+    """The expert in the group for each token that arrives, as a column."""
 
 
-@torch.compiler.disable  # Its shapes depend on the routing.
-def _through_all_ranks(
-    run: Callable[..., Tensor],
-    count: int,
-    peers: Peers,
-    hidden_TE: Tensor,
-    chosen_TK: Tensor,
-    weights_TK: Tensor,
-) -> Tensor:
-    """No token is dropped, so the host has to learn how many travel: one wait for the device."""
-    chosen_S, top = chosen_TK.flatten(), chosen_TK.shape[1]
-    order_S, own = chosen_S.argsort(stable=True), count // peers.size
-    sent_X = chosen_S.new_zeros(count).index_add_(0, chosen_S, torch.ones_like(chosen_S))
-    received_X = all_to_all(sent_X, [own] * peers.size, [own] * peers.size, peers)
-    sent_P, received_P = _tokens_by_rank(sent_X, received_X, peers.size, len(chosen_S))
-    inputs = all_to_all(hidden_TE.index_select(0, order_S // top), sent_P, received_P, peers)
-    experts = torch.repeat_interleave(received_X, output_size=len(inputs)) % own
-    # One blank token more, so that the experts run, and have gradients, even where nothing arrives.
-    experts = F.pad(experts, (0, 1))[:, None]
-    outputs = run(F.pad(inputs, (0, 0, 0, 1)), experts, torch.ones_like(experts, dtype=inputs.dtype))[:-1]
-    returned_SE = all_to_all(outputs, received_P, sent_P, peers)
-    outputs_TKE = returned_SE.index_select(0, order_S.argsort()).unflatten(0, (-1, top))
-    return (outputs_TKE * weights_TK[..., None]).sum(1).to(hidden_TE.dtype)
+def _plan(chosen_S: Tensor, own: int, groups: int, peers: Peers) -> tuple[list[_Route], Tensor]:
+    """The routes, and each choice's place among what returns. No token is dropped, so the host must wait."""
+    ranks, size = peers.size, own // groups
+    sent_X = chosen_S.new_zeros(own * ranks).index_add_(0, chosen_S, torch.ones_like(chosen_S))
+    received_X = all_to_all(sent_X, [own] * ranks, [own] * ranks, peers)
+    order_S = (chosen_S % own // size * len(sent_X) + chosen_S).argsort(stable=True)
+    places_S = order_S.argsort()
+    counts = torch.stack([sent_X, received_X]).view(2, ranks, groups, -1).sum(-1).mT
+    sent_GP, received_GP = _tokens_by_rank(counts, len(chosen_S))
+    routes = []
+    for group, choices in enumerate(order_S.split(list(map(sum, sent_GP)))):
+        by_expert = received_X.view(ranks, groups, -1)[:, group].flatten()
+        experts = torch.repeat_interleave(by_expert, output_size=sum(received_GP[group])) % size
+        # One blank token more, so that the experts run, and have gradients, even where nothing arrives.
+        routes.append(_Route(choices, sent_GP[group], received_GP[group], F.pad(experts, (0, 1))[:, None]))
+    return routes, places_S
+
+
+def _tokens_by_rank(counts_2GP: Tensor, choices: int) -> list[list[list[int]]]:
+    if not is_fake(counts_2GP):
+        return counts_2GP.tolist()
+    _, groups, ranks = counts_2GP.shape  # The planner's tensors have no values, and it takes even loads.
+    return [[[len(part) for part in deal(len(share), ranks)] for share in deal(choices, groups)]] * 2

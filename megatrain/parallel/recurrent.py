@@ -60,7 +60,7 @@ def recurrent_layers_of(model: nn.Module) -> list[Recurrent]:
     return [module for module in model.modules() if isinstance(module, Recurrent)]
 
 
-def split_recurrent_layers(model: nn.Module, mesh: Mesh) -> Cuts:
+def split_recurrent_layers(model: nn.Module, mesh: Mesh, overlaps: bool) -> Cuts:
     """Put the exchanges into a meta model, and say how its recurrent layers' projections are to be cut."""
     cuts, tensor = Cuts(), Peers.of(mesh.tensor)
     for layer in recurrent_layers_of(model):
@@ -75,7 +75,7 @@ def split_recurrent_layers(model: nn.Module, mesh: Mesh) -> Cuts:
                 cuts |= cut_outputs(projection, own, tensor)
             ends = zip(features[: tensor.size], features[-tensor.size :], strict=True)
             columns = [range(first.outputs.start, last.outputs.stop) for first, last in ends]
-            cuts |= end_region(layer, output_projection(layer), columns, tensor)
+            cuts |= end_region(layer, output_projection(layer), columns, tensor, overlaps)
     return cuts
 
 

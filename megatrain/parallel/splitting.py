@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -54,10 +55,14 @@ def split_model(
             output = outputs[0] if outputs else output
         vocabulary = len((model.get_output_embeddings() or model.get_input_embeddings()).weight)
         stages = _stages(spec, mesh, config, output) if mesh.pipeline.size > 1 else None
-        cuts = split_layers(model, spec.blocks, Peers.of(mesh.tensor)) if mesh.tensor.size > 1 else {}
-        cuts |= split_recurrent_layers(model, mesh) if mesh.sequence.size > 1 else {}
-        cuts |= split_experts(model, Peers.of(mesh.expert)) if mesh.expert.size > 1 else {}
-    placements = _place(model, cuts, stages, mesh)
+        # The other formats would round or unpack a weight anew for each rank's tokens.
+        overlaps = not (config.model.float8 or spec.quantized)
+        cuts = (
+            split_layers(model, spec.blocks, Peers.of(mesh.tensor), overlaps) if mesh.tensor.size > 1 else {}
+        )
+        cuts |= split_recurrent_layers(model, mesh, overlaps) if mesh.sequence.size > 1 else {}
+        experts = split_experts(model, Peers.of(mesh.expert)) if mesh.expert.size > 1 else {}
+    placements = _place(model, cuts, experts, stages, mesh, config.engine == "fsdp")
     split = SplitLanguageModel(whole, mesh, stages, vocabulary)
     if check:
         with _refusing(model, mesh):
@@ -162,11 +167,16 @@ def _stages(spec: ModelSpec, mesh: Mesh, config: Config, output: BlockOutput) ->
     return Stages(layers, model.get_input_embeddings(), shares, output, mesh.pipeline, further)
 
 
-def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[str, Placement]:
-    """Give each parameter its slice's shape."""
+def _place(
+    model: Any, cuts: Cuts, experts: Cuts, stages: Stages | None, mesh: Mesh, shards_over_experts: bool
+) -> dict[str, Placement]:
+    """Give each parameter its slice's shape. Ranks that shard a slice together aren't its copies."""
 
     @cache
-    def copies(holders: tuple[int, ...], same_slice: Parts) -> Ranks:
+    def copies(holders: tuple[int, ...], same_slice: Parts, is_expert: bool) -> Ranks:
+        if shards_over_experts and not is_expert:
+            parts = (groupby(part, lambda rank: rank // mesh.tensor.size) for part in same_slice)
+            same_slice = tuple(tuple(some) for part in parts for _, some in part)
         across = {"pipeline": [holders]} if len(holders) > 1 else {}
         return mesh.holding(layer=same_slice, **across)
 
@@ -174,7 +184,7 @@ def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[st
     holders = _pipeline_ranks(model, stages) if stages else {}
     placements = {}
     for name, parameter in model.named_parameters():
-        shape, cut = tuple(parameter.shape), cuts.get(parameter)
+        shape, cut = tuple(parameter.shape), experts.get(parameter) or cuts.get(parameter)
         region = [range(size) for size in shape]
         same_slice: Parts = (tuple(layer_ranks),)
         if cut:
@@ -185,9 +195,10 @@ def _place(model: Any, cuts: Cuts, stages: Stages | None, mesh: Mesh) -> dict[st
         placements[name] = Placement(
             shape,
             tuple(region),
-            copies(held_by, same_slice),
+            copies(held_by, same_slice, parameter in experts),
             parameter.requires_grad,
             mesh.pipeline.rank in held_by,
+            is_expert=parameter in experts,
         )
         if cut:
             set_storage(parameter, torch.empty(*map(len, region), device="meta"))

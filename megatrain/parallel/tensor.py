@@ -18,6 +18,7 @@ from megatrain.models.extending import extend
 from megatrain.models.hf.packed_layers import Recurrent
 from megatrain.parallel.collectives import Peers, all_gather, reduce_scatter
 from megatrain.parallel.heads import deal, deal_heads
+from megatrain.parallel.regions import exchange_tokens
 
 _ROWWISE = ("rowwise", "rowwise_split_input")
 _KEY_VALUE_LAYERS = ("k_proj", "v_proj", "key", "value")
@@ -38,14 +39,14 @@ class Cut(NamedTuple):
 Cuts = dict[Tensor, Cut]
 
 
-def split_layers(model: PreTrainedModel, blocks: list[nn.Module], peers: Peers) -> Cuts:
+def split_layers(model: PreTrainedModel, blocks: list[nn.Module], peers: Peers, overlaps: bool) -> Cuts:
     """Put the collectives into a meta model, and say how its parameters are to be cut."""
     cuts: Cuts = {}
     regions = list(_regions(model, blocks))
     if not regions:
         raise UserError("it has no tensor plan in transformers")
     for name, region, styles in regions:
-        cuts |= _split_region(name, region, styles, model.config.get_text_config(), peers)
+        cuts |= _split_region(name, region, styles, model.config.get_text_config(), peers, overlaps)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     cuts |= _split_embedding(embedding, peers)
     return cuts | (cut_outputs(head, deal(len(head.weight), peers.size), peers) if head else {})
@@ -75,7 +76,9 @@ def _is_usual_mlp(module: nn.Module) -> bool:
     )
 
 
-def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, peers: Peers) -> Cuts:
+def _split_region(
+    name: str, region: Any, styles: dict[str, str], config: Any, peers: Peers, overlaps: bool
+) -> Cuts:
     last_name = next(child for child, style in styles.items() if style in _ROWWISE)
     last, cuts = getattr(region, last_name), Cuts()
     width = last.weight.shape[1]
@@ -101,14 +104,16 @@ def _split_region(name: str, region: Any, styles: dict[str, str], config: Any, p
         last.register_forward_pre_hook(
             partial(_own_features, features[peers.rank].start, features[peers.rank].stop)
         )
-    return cuts | end_region(region, last, features, peers)
+    return cuts | end_region(region, last, features, peers, overlaps)
 
 
-def end_region(region: nn.Module, last: nn.Module, features: list[range], peers: Peers) -> Cuts:
+def end_region(
+    region: nn.Module, last: nn.Module, features: list[range], peers: Peers, overlaps: bool
+) -> Cuts:
     """The region gathers the tokens. Its last layer takes this rank's features, and scatters the tokens."""
-    region.register_forward_pre_hook(partial(_gather_tokens, peers), with_kwargs=True)
-    last.register_forward_hook(partial(_scatter_tokens, peers))
-    return _cut_linear(last, _INPUTS, features, peers)
+    cuts = _cut_linear(last, _INPUTS, features, peers)
+    exchange_tokens(region, last, peers, overlaps)
+    return cuts
 
 
 def cut_outputs(layer: nn.Module, shares: list[range], peers: Peers) -> Cuts:
@@ -168,18 +173,6 @@ class _OwnRows:
         is_own = (ids >= start) & (ids < stop)
         rows = super().forward(torch.where(is_own, ids - start, 0))  # type: ignore[misc]
         return reduce_scatter(rows * is_own[..., None], -2, self._peers)
-
-
-def _gather_tokens(peers: Peers, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if args:
-        return (all_gather(args[0], -2, peers), *args[1:]), kwargs
-    return args, kwargs | {"hidden_states": all_gather(kwargs["hidden_states"], -2, peers)}
-
-
-def _scatter_tokens(peers: Peers, layer: Any, _: Any, output: Tensor) -> Tensor:
-    if layer.bias is not None and peers.rank:  # The sum must have it once.
-        output = output - layer.bias
-    return reduce_scatter(output, -2, peers)
 
 
 def _gather_features(peers: Peers, _: nn.Module, __: Any, output: Tensor) -> Tensor:

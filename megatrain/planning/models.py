@@ -20,7 +20,7 @@ from megatrain.building.start import StartingModel, named_by
 from megatrain.config.schema import Config, ModelConfig, OptimConfig, ParallelConfig
 from megatrain.data.tokenizer.loading import load_tokenizer
 from megatrain.distributed.mesh import Mesh
-from megatrain.engines.fsdp import shard_axis
+from megatrain.engines.fsdp_units import shard_axis
 from megatrain.errors import UserError
 from megatrain.kernels.nf4 import BLOCK, BLOCK_BYTES
 from megatrain.learning.language_task import LanguageTask, StepPlan

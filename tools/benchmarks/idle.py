@@ -1,4 +1,4 @@
-"""The share of a step in which each recipe's GPU idles, on the simulated timeline of `tools/trace_step.py`."""
+"""The share of a step in which each recipe's GPU idles, on the timeline of `tools/trace_step.py`."""
 
 import argparse
 import json

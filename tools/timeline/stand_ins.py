@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from megatrain.distributed.agreement import Ranks
 from megatrain.optim import muon
 from megatrain.optim.whole_matrices import WholeMatrices
+from megatrain.parallel import experts
 
 _SCAN = "torch_chunk_gated_delta_rule"
 
@@ -22,10 +24,18 @@ _SCAN = "torch_chunk_gated_delta_rule"
 def standing_in(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.object(muon, "WholeMatrices", _with_imagined_shards))
+        stack.enter_context(
+            patch.object(experts, "_tokens_by_rank", partial(_waiting, experts._tokens_by_rank))
+        )
         for source in {sys.modules[type(each).__module__] for each in model.modules()}:
             if hasattr(source, _SCAN):
                 stack.enter_context(patch.object(source, _SCAN, _scan))
         yield
+
+
+def _waiting(even_loads: Any, counts: Tensor, *args: Any) -> Any:
+    counts.tolist()  # The host waits for them, as it does for real ones.
+    return even_loads(counts, *args)
 
 
 def _scan(

@@ -191,6 +191,14 @@ def text_backbone(model: PreTrainedModel) -> nn.Module:
     return base_model(model) if model.config.get_text_config() is model.config else model.get_decoder()
 
 
+def untied_tables(model: Any) -> list[nn.Module]:
+    """The embeddings and the output layer, without their adapters; or neither, if one shares a weight."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [getattr(each, "base_layer", each) for each in ends if each is not None]
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    return tables if [uses[each.weight] for each in tables] == [1, 1] else []
+
+
 def find_blocks(module: nn.Module) -> list[nn.Module]:
     """The members of the largest list of layers, but for those that share a parameter with something else."""
     lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
