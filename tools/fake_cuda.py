@@ -91,6 +91,7 @@ def fake_cluster(rank: int, ranks: int, ranks_per_host: int) -> Iterator[tuple[M
     with (
         patch.object(dist, "new_subgroups_by_enumeration", lambda lists, backend=None: subgroups(lists)),
         patch.object(FakeTensor, "tolist", lambda tensor: device.read(tensor)),
+        patch("weakref.getweakrefs", lambda _: []),  # A fake tensor has one, which would bar `set_storage`.
         torch.autograd.set_multithreading_enabled(False),
         device,
     ):

@@ -7,7 +7,7 @@ model:
   path: configs/recipes/architectures/deepseek-v3
   tokenizer: deepseek-ai/DeepSeek-V3
   activation_checkpointing: full
-parallel: {expert: 64, pipeline: 8}
+parallel: {expert: 8, pipeline: 16} # Between hosts, the tokens' all-to-all would outlast the experts.
 moe: {balance: bias}
 mtp: {layers: 1, weight: 0.3}
 data:

@@ -18,6 +18,7 @@ from megatrain.config.stages import STAGES, Stage
 from megatrain.errors import UserError, listed
 from megatrain.kernels.nf4 import BLOCK, load_bitsandbytes
 from megatrain.models.hf.experts import find_mixtures
+from megatrain.models.hf.packed_layers import prepare_for_packing
 from megatrain.models.hf.rotary import is_rotary_key
 from megatrain.models.quantization import quantizable
 
@@ -76,6 +77,8 @@ def _possible_weights(folder: Path) -> Iterator[str]:
 def require_experts(starts: Sequence[StartingModel]) -> None:
     """One of a run's models must have experts to share out. A dense one stays whole on those ranks."""
     models = [start.construct() for start in starts]
+    for model in models:  # Only then does Llama 4 route as other mixtures do.
+        prepare_for_packing(model)
     if not any(mixture.router is not None for model in models for mixture in find_mixtures(model)):
         raise UserError(f"parallel.expert: {type(models[0]).__name__} has no routed experts to share out")
 

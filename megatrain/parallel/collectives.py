@@ -57,6 +57,27 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], peers: Peers)
     return start_all_to_all(rows, sent, received, peers)()
 
 
+def overlapped(
+    count: int,
+    send: Callable[[int], Arriving],
+    work: Callable[[int, Tensor], Tensor],
+    send_back: Callable[[int, Tensor], Arriving],
+) -> list[Tensor]:
+    """So many parts go out, are worked on and return. Each is worked on while its neighbours travel."""
+    arriving, results = send(0), []
+    returning: Arriving | None = None
+    for index in range(count):
+        inputs = arriving()
+        if index + 1 < count:
+            arriving = send(index + 1)
+        outputs = work(index, inputs)
+        if returning is not None:
+            results.append(returning())
+        returning = send_back(index, outputs)
+    assert returning is not None
+    return [*results, returning()]
+
+
 def add_results(part: Tensor, peers: Peers) -> Tensor:
     return part if peers.size == 1 else _AddResults.apply(part, peers.name)
 
@@ -86,7 +107,9 @@ def _start(
     kind: str, rows: Tensor, sent: list[int], received: list[int], peers: Peers, is_kept: bool
 ) -> Arriving:
     started = outside_graphs(_Start.apply, rows, is_kept, kind, sent, received, peers.size, peers.name)
-    return partial(outside_graphs, _End.apply, *started, _ADJOINTS[kind], received, sent, peers.size, peers.name)
+    return partial(
+        outside_graphs, _End.apply, *started, _ADJOINTS[kind], received, sent, peers.size, peers.name
+    )
 
 
 # Where Dynamo traces a `Function` whose result is also one of its intermediates, as after a `contiguous()`

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 
 from megatrain.kernels.attention import packed_attention
 from megatrain.kernels.packing import Packed, Segment
-from megatrain.parallel.collectives import Arriving, Peers, start_all_to_all
+from megatrain.parallel.collectives import Arriving, Peers, overlapped, start_all_to_all
 from megatrain.parallel.heads import Heads, deal_heads, deal_heads_twice
 
 CONTEXT_ATTENTION = "megatrain_context"
@@ -54,25 +54,34 @@ def context_attention(
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query_BHTD, key_BKTD, value_BKTD))
     tokens, value_size = query.shape[0], value.shape[-1]
     groups = _groups(query, key, context.size)
-    arriving, returning = _start_to_heads(query, key, value, groups, context), []
+    messages = _messages(query, key, value, groups)
+    sizes = [[tokens * len(share.queries) * value_size for share in by_rank] for by_rank in groups]
     whole: list[Tensor] = []
-    for by_rank, (arrive, widths) in zip(groups, arriving, strict=True):
-        own, parts = by_rank[context.rank], arrive().view(-1, sum(widths)).split(widths, 1)
+
+    def send(group: int) -> Arriving:
+        parts = [torch.cat(some, 1).flatten() for some in messages[group]]
+        sent = [each.shape[0] for each in parts]
+        return start_all_to_all(torch.cat(parts), sent, [sent[context.rank]] * context.size, context)
+
+    def attend(group: int, received: Tensor) -> Tensor:
+        own, widths = groups[group][context.rank], [each.shape[1] for each in messages[group][context.rank]]
         counts = len(own.queries), len(own.keys), len(own.keys)
-        fresh = [parts[at].unflatten(1, (counts[at], -1)).transpose(0, 1)[None] for at in range(len(parts))]
-        whole = [*fresh, *whole[len(fresh) :]]
+        parts = zip(received.view(-1, sum(widths)).split(widths, 1), counts, strict=False)
+        whole[: len(widths)] = [part.unflatten(1, (count, -1)).transpose(0, 1)[None] for part, count in parts]
         query_BHSD, key_BKSD, value_BKSD = whole
         sinks = None if s_aux is None else s_aux[own.queries.start : own.queries.stop]
-        output, _ = packed_attention(
+        return packed_attention(
             module, query_BHSD, key_BKSD, value_BKSD, attention_mask, s_aux=sinks, **options
-        )
-        sizes = [tokens * len(share.queries) * value_size for share in by_rank]
-        returning.append(
-            (start_all_to_all(output.flatten(), [sizes[context.rank]] * context.size, sizes, context), sizes)
-        )
-    returned = [arrive().split(sizes) for arrive, sizes in returning]
+        )[0]
+
+    def send_back(group: int, output: Tensor) -> Arriving:
+        sent = [sizes[group][context.rank]] * context.size
+        return start_all_to_all(output.flatten(), sent, sizes[group], context)
+
+    returned = overlapped(len(groups), send, attend, send_back)
+    by_group = [each.split(own) for each, own in zip(returned, sizes, strict=True)]
     by_head = [
-        some[rank].view(1, tokens, -1, value_size) for rank in range(context.size) for some in returned
+        some[rank].view(1, tokens, -1, value_size) for rank in range(context.size) for some in by_group
     ]
     return torch.cat(by_head, 2), None
 
@@ -88,26 +97,22 @@ def _groups(query_THD: Tensor, key_TKD: Tensor, ranks: int) -> list[list[Heads]]
     return [[own[group] for own in by_rank] for group in range(count)]
 
 
-def _start_to_heads(
-    query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, groups: list[list[Heads]], context: Peers
-) -> list[tuple[Arriving, list[int]]]:
-    """Each group's tokens, with the widths of their queries and, unless the last group had them, the rest."""
+def _messages(
+    query_THD: Tensor, key_TKD: Tensor, value_TKD: Tensor, groups: list[list[Heads]]
+) -> list[list[list[Tensor]]]:
+    """By group and rank: its queries, and its keys and values unless the group before has brought them."""
     every = [share for by_rank in groups for share in by_rank]
     queries = _by_first_head(query_THD, [share.queries for share in every])
     keys, values = (_by_first_head(each, [share.keys for share in every]) for each in (key_TKD, value_TKD))
-    arriving = []
-    for index, by_rank in enumerate(groups):
-        parts = [
+    return [
+        [
             [queries[share.queries.start]]
             if index and share.keys.start == groups[index - 1][rank].keys.start
             else [queries[share.queries.start], keys[share.keys.start], values[share.keys.start]]
             for rank, share in enumerate(by_rank)
         ]
-        messages = [torch.cat(some, 1).flatten() for some in parts]
-        sizes = [each.shape[0] for each in messages]
-        arrive = start_all_to_all(torch.cat(messages), sizes, [sizes[context.rank]] * context.size, context)
-        arriving.append((arrive, [each.shape[1] for each in parts[context.rank]]))
-    return arriving
+        for index, by_rank in enumerate(groups)
+    ]
 
 
 def _by_first_head(heads_THD: Tensor, shares: list[range]) -> dict[int, Tensor]:

@@ -16,7 +16,7 @@ from megatrain.errors import UserError
 from megatrain.models.extending import extend
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.recomputation import once
-from megatrain.parallel.collectives import Peers, all_to_all, start_all_to_all
+from megatrain.parallel.collectives import Arriving, Peers, all_to_all, overlapped, start_all_to_all
 from megatrain.parallel.heads import deal
 from megatrain.parallel.tensor import Cut, Cuts
 
@@ -63,16 +63,19 @@ class _Exchanging:
         routes, places_S = once(partial(_plan, chosen_TK.flatten(), self.num_experts, self._groups, peers))
         # To keep what travels for a recomputation would take 2K times the memory of the block's input.
         exchange = partial(start_all_to_all, peers=peers, is_kept=False)
-        arriving = [
-            exchange(hidden_TE.index_select(0, each.choices // top), each.sent_P, each.received_P)
-            for each in routes
-        ]
-        returning = []
-        for run, route, arrive in zip(self._by_group(), routes, arriving, strict=True):
-            inputs = F.pad(arrive(), (0, 0, 0, 1))
-            outputs = run(inputs, route.experts, torch.ones_like(route.experts, dtype=inputs.dtype))[:-1]
-            returning.append(exchange(outputs, route.received_P, route.sent_P))
-        outputs_SE = torch.cat([arrive() for arrive in returning]).index_select(0, places_S)
+        runs = self._by_group()
+
+        def dispatch(group: int) -> Arriving:
+            route = routes[group]
+            return exchange(hidden_TE.index_select(0, route.choices // top), route.sent_P, route.received_P)
+
+        returned = overlapped(
+            self._groups,
+            dispatch,
+            lambda group, inputs: _through(runs[group], inputs, routes[group].experts),
+            lambda group, outputs: exchange(outputs, routes[group].received_P, routes[group].sent_P),
+        )
+        outputs_SE = torch.cat(returned).index_select(0, places_S)
         return (outputs_SE.unflatten(0, (-1, top)) * weights_TK[..., None]).sum(1).to(hidden_TE.dtype)
 
     def _by_group(self) -> list[Callable[..., Tensor]]:
@@ -85,6 +88,13 @@ class _Exchanging:
         for index, layer in enumerate(layers):
             vars(layer).update(vars(self), num_experts=size, **{name: stacks[name][index] for name in stacks})
         return [layer.forward for layer in layers]
+
+
+def _through(run: Callable[..., Tensor], inputs: Tensor, experts: Tensor) -> Tensor:
+    """Where nothing arrives, a blank token makes the experts run and have gradients."""
+    if not len(inputs):
+        return _through(run, F.pad(inputs, (0, 0, 0, 1)), experts.new_zeros(1, 1))[:0]
+    return run(inputs, experts, torch.ones_like(experts, dtype=inputs.dtype))
 
 
 class _OwnFactors:
@@ -121,8 +131,7 @@ def _plan(chosen_S: Tensor, own: int, groups: int, peers: Peers) -> tuple[list[_
     for group, choices in enumerate(order_S.split(list(map(sum, sent_GP)))):
         by_expert = received_X.view(ranks, groups, -1)[:, group].flatten()
         experts = torch.repeat_interleave(by_expert, output_size=sum(received_GP[group])) % size
-        # One blank token more, so that the experts run, and have gradients, even where nothing arrives.
-        routes.append(_Route(choices, sent_GP[group], received_GP[group], F.pad(experts, (0, 1))[:, None]))
+        routes.append(_Route(choices, sent_GP[group], received_GP[group], experts[:, None]))
     return routes, places_S
 
 

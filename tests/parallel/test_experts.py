@@ -231,7 +231,8 @@ def test_what_cannot_be_shared_out_is_refused_with_what_can(assets, tmp_path):
         "no routed experts": experts(2),
         "the degrees that do are [1, 2]": experts(4),
         "3 experts need one of the degrees [3]": experts(2) | three | {"model.path": str(assets / "mixtral")},
-        "has recurrent layers": split(context=2) | {"model.path": saved_model(assets, "jamba")},
+        "no gated delta rule or Mamba-2 layer": split(context=2)
+        | {"model.path": saved_model(assets, "jamba")},
     }
     runs = [("pretrain", run) for run in runs_of(assets, tmp_path, {}, cases.values())]
     messages = run_on_ranks(2, errors_of, runs)[0]

@@ -10,7 +10,6 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -111,10 +110,7 @@ def _stepper(stage: str, config: Config, mesh: Mesh) -> tuple[Callable[[int], An
 
 def _on_fake_cuda(stage: str, config: Config, ranks: int) -> Budget:
     with fake_cluster(0, ranks, ranks) as (mesh, device):
-        with patch(
-            "weakref.getweakrefs", lambda _: []
-        ):  # A fake tensor has one, which would bar `set_storage`.
-            step, size = _stepper(stage, config, mesh)
+        step, size = _stepper(stage, config, mesh)
         step(1)
         device.waits.clear()
         with _Traffic() as traffic:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FakeWork
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
@@ -90,13 +91,15 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        wait: Callable[..., Any] = dist.Work.wait
+        def noting(wait: Callable[..., Any]) -> Callable[..., Any]:
+            def noted(work: dist.Work, *args: Any) -> Any:
+                self._wait_for(work)
+                return wait(work, *args)
 
-        def noted_wait(work: dist.Work, *args: Any) -> Any:
-            self._wait_for(work)
-            return wait(work, *args)
+            return noted
 
-        with patch.object(dist.Work, "wait", noted_wait), self:
+        kind = FakeWork if self._mesh.device.type == "cuda" else dist.Work
+        with patch.object(kind, "wait", noting(kind.wait)), self:
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
