@@ -146,7 +146,7 @@ def _stand_in_for_cuda(device: FakeDevice) -> None:
     def current_stream(*_: Any) -> Any:
         return Stream(name=streams.current)
 
-    torch.accelerator.current_stream = current_stream  # type: ignore[assignment]
+    torch.accelerator.current_stream = current_stream
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         Event=Event,

@@ -204,7 +204,7 @@ def recompute_and_compile(spec: ModelSpec, setup: Setup, trains: bool) -> ModelS
     if spec.forward is not None:
         spec.forward.compiled, spec.forward.matmul = compiled, linears.matmul
     for block in spec.blocks:
-        tune_block(block, checkpointing, compiled, spec.shapes_vary, linears)
+        tune_block(block, checkpointing, compiled, spec.shapes_vary, linears, setup.mesh.sequence.size > 1)
     for block in spec.tower_blocks:
         tune_block(block, checkpointing, compiled=False)
     return spec

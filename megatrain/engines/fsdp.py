@@ -87,7 +87,7 @@ class FsdpEngine(Updates):
             mp_policy=policy,
             offload_policy=offload,
         )
-        self._root = self._units.root
+        self._root: Any = self._units.root
 
         buffers = [
             (owner, name, buffer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.building.build import build, language_spec, meta_model
 from megatrain.building.carrying import carry, describe
@@ -57,7 +57,7 @@ from megatrain.models.hf.flops import FlopCounter
 from megatrain.models.hf.images import tower_parameters
 from megatrain.models.hf.path_check import unreached_parameters
 from megatrain.models.hf.tower_flops import TowerFlops
-from megatrain.models.language_model import LanguageModel
+from megatrain.models.language_model import ForwardPath, LanguageModel
 from megatrain.models.lora import adapters_off, is_adapter
 from megatrain.models.quantization import pack_weights
 from megatrain.models.spec import ModelSpec, evaluating
@@ -380,18 +380,20 @@ class LanguageTask(Task):
         seed_generators(self.config.seed, "model")  # For the parameters that a subclass adds.
         changed = type(self).model is not LanguageTask.model
         spec = language_spec(self.model(), self.start, setup.mesh.device, changed, setup.has_values)
-        spec = replace(spec, shares_prompts=self.shares_prompts)
-        # A loss of the user's own may read what the forward pass doesn't, and at any time.
-        is_a_stage = self.describe_stage() in STAGES.values()
-        is_unchanged = is_a_stage and "describe_stage" in vars(type(self))
-        if is_unchanged and spec.blocks and spec.forward.path.is_fast and not self.start.images:
-            spec = replace(spec, tables=untied_tables(spec.module))
-        if setup.folder and is_a_stage:
+        tables = self.tables_apart(spec.module, spec.forward.path) if spec.blocks else []
+        spec = replace(spec, shares_prompts=self.shares_prompts, tables=tables)
+        # A loss of the user's own may read what the forward pass doesn't.
+        if setup.folder and self.describe_stage() in STAGES.values():
             self._warn_of_unreached(spec, setup)
         self.runtime, self.flops = setup, FlopCounter.of(spec.module)
         self._tower_flops = TowerFlops.of(spec.module) if self.start.images else None
         self._token_bytes = TokenBytes(self.start.tokenizer)
         return spec
+
+    def tables_apart(self, model: Any, path: ForwardPath) -> list[nn.Module]:
+        """Those that needn't be whole all the time. A user's subclass may read any weight at any moment."""
+        is_a_stage = "describe_stage" in vars(type(self)) and self.describe_stage() in STAGES.values()
+        return untied_tables(model) if is_a_stage and path.is_fast and not self.start.images else []
 
     def _warn_of_unreached(self, spec: ModelSpec, setup: Setup) -> None:
         unreached = unreached_parameters(spec.forward, setup.mesh.device)

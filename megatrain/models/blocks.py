@@ -18,6 +18,11 @@ from megatrain.kernels.linear import Linears
 from megatrain.models.extending import replacing
 from megatrain.models.recomputation import recomputed
 
+# Inductor's own order saves memory, and would wait for each collective as soon as it has started.
+_OVERLAPPING = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 _BLOCKS = SimpleNamespace(run_compiled=True)
 
 
@@ -32,6 +37,7 @@ def tune_block(
     compiled: bool,
     shapes_vary: bool = False,
     linears: Linears | None = None,
+    has_collectives: bool = False,
 ) -> None:
     """It replaces `forward`: a wrapper would rename the weights, and `compile()` would trace the engine."""
     forward: Callable[..., Any] = block.forward
@@ -39,15 +45,15 @@ def tune_block(
     breaking = [each for each in block.children() if compiled and _breaks_graphs(each)]
     if breaking and checkpointing == "selective":  # The compiler's own choice for the rest is much the same.
         for branch in breaking:
-            branch.forward = torch.compiler.disable(recomputed(branch.forward, True, compiled=False))
+            branch.forward = torch.compiler.disable(recomputed(branch.forward, selective=True))
         checkpointing = "none"
 
-    def checkpointed(function: Callable[..., Any], is_traced: bool = False) -> Callable[..., Any]:
+    def checkpointed(function: Callable[..., Any], marks: bool = False) -> Callable[..., Any]:
         is_selective = checkpointing == "selective"
-        return function if checkpointing == "none" else recomputed(function, is_selective, is_traced)
+        return function if checkpointing == "none" else recomputed(function, is_selective, marks)
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
-        function = torch.compile(function, backend=Backend(linears or Linears()))
+        function = torch.compile(function, backend=Backend(linears or Linears(), has_collectives))
         # The `kernels` package sets and restores a global in attention, which would split the graph.
         function = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(function)
         return _for_any_length(function) if shapes_vary else function
@@ -56,7 +62,9 @@ def tune_block(
     if compiled:
         if breaking:  # A block's second run must find the graphs of its first, and not later ones that fit.
             torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-        fast = checkpointed(compile_(forward)) if breaking else compile_(checkpointed(forward, True))
+        fast = (
+            checkpointed(compile_(forward)) if breaking else compile_(checkpointed(forward, has_collectives))
+        )
         block.forward = partial(_compiled_or_plain, fast, block.forward)
 
 
@@ -75,12 +83,13 @@ class Backend:
     """Inductor, with the chosen kernels in the linear layers. Equal backends share their graphs."""
 
     linears: Linears
+    has_collectives: bool = False
 
     def __call__(self, traced: fx.GraphModule, inputs: list[Any]) -> Any:
         self.linears.rewrite(traced)
         # Recompute norms and gated activations in backward: a third less memory, for almost no time.
         with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
-            return torch._inductor.compile(traced, inputs)
+            return torch._inductor.compile(traced, inputs, _OVERLAPPING if self.has_collectives else None)
 
 
 def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:

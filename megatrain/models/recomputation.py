@@ -33,11 +33,13 @@ _tapes: list[_Tape] = []
 _ONCE = SimpleNamespace(is_running=False)
 
 
-def recomputed(forward: Callable[..., Any], selective: bool, compiled: bool) -> Callable[..., Any]:
-    """It is `compiled` if the result will be traced. The compiler then decides by the operators' marks."""
+def recomputed(
+    forward: Callable[..., Any], selective: bool, marks_collectives: bool = False
+) -> Callable[..., Any]:
+    """Where the compiler traces the result, it keeps a collective only if the checkpoint marks it."""
     # Left out unless needed: a policy slows each operator, and the compiler refuses PyTorch's own default.
     contexts = partial(create_selective_checkpoint_contexts, partial(_policy, selective))
-    options: dict[str, Any] = {"context_fn": contexts} if selective or compiled else {}
+    options: dict[str, Any] = {"context_fn": contexts} if selective or marks_collectives else {}
 
     def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -22,6 +22,9 @@ from megatrain.models.recomputation import once, outside_graphs
 _ops = torch.ops._c10d_functional
 _ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather", "all_to_all": "all_to_all"}
 
+MOST_PARTS = 4
+"""An overlapped exchange has at most so many, and hides all but the first."""
+
 Arriving = Callable[[], Tensor]
 """It waits for a collective that has started, and gives the result, which must not be changed in place."""
 

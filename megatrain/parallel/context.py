@@ -13,12 +13,11 @@ from transformers import AttentionInterface
 
 from megatrain.kernels.attention import packed_attention
 from megatrain.kernels.packing import Packed, Segment
-from megatrain.parallel.collectives import Arriving, Peers, overlapped, start_all_to_all
+from megatrain.parallel.collectives import MOST_PARTS, Arriving, Peers, overlapped, start_all_to_all
 from megatrain.parallel.heads import Heads, deal_heads, deal_heads_twice
 
 CONTEXT_ATTENTION = "megatrain_context"
 
-_MOST_GROUPS = 4
 # With fewer queries in a call, over all its heads, attention would leave a part of a GPU unused.
 _FEWEST_QUERIES = {"cuda": 2**15}
 
@@ -90,7 +89,7 @@ def _groups(query_THD: Tensor, key_TKD: Tensor, ranks: int) -> list[list[Heads]]
     """The heads by group, and then by rank."""
     (tokens, heads, _), key_heads = query_THD.shape, key_TKD.shape[1]
     fewest = min(len(share.queries) for share in deal_heads(heads, key_heads, ranks))
-    count = min(_MOST_GROUPS, fewest)
+    count = min(MOST_PARTS, fewest)
     while count > 1 and fewest // count * tokens * ranks < _FEWEST_QUERIES.get(query_THD.device.type, 0):
         count -= 1
     by_rank = deal_heads_twice(heads, key_heads, ranks, count)

@@ -16,11 +16,16 @@ from megatrain.errors import UserError
 from megatrain.models.extending import extend
 from megatrain.models.hf.experts import find_mixtures
 from megatrain.models.recomputation import once
-from megatrain.parallel.collectives import Arriving, Peers, all_to_all, overlapped, start_all_to_all
+from megatrain.parallel.collectives import (
+    MOST_PARTS,
+    Arriving,
+    Peers,
+    all_to_all,
+    overlapped,
+    start_all_to_all,
+)
 from megatrain.parallel.heads import deal
 from megatrain.parallel.tensor import Cut, Cuts
-
-_MOST_GROUPS = 4
 
 
 def split_experts(model: Any, peers: Peers) -> Cuts:
@@ -37,7 +42,7 @@ def split_experts(model: Any, peers: Peers) -> Cuts:
         cuts |= {each: Cut(0, shares) for each in experts.parameters() if each.ndim > 1}
         experts.num_experts = len(shares[peers.rank])
         stacks = [name for name, each in experts.named_parameters() if each.ndim > 1]
-        most = 1 if any("." in name for name in stacks) else _MOST_GROUPS
+        most = 1 if any("." in name for name in stacks) else MOST_PARTS
         groups = max(each for each in range(1, most + 1) if experts.num_experts % each == 0)
         extend(experts, _Exchanging, _peers=peers, _groups=groups, _stacks=stacks, _kind=type(experts))
         adapter: Any

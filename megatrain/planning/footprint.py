@@ -1,6 +1,7 @@
 """What an engine holds and moves for one model on one rank, in bytes; and FSDP's case."""
 
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from megatrain.config.schema import FsdpConfig
@@ -16,11 +17,18 @@ class Held(NamedTuple):
     """Gathered weights, and the copies that gradients are reduced and updated in."""
 
 
+class Group(NamedTuple):
+    """The ranks in a collective."""
+
+    ranks: int
+    stride: float = 1
+    """The distance between them, where that between the ranks that shard a layer's experts is 1."""
+
+
 class Traffic(NamedTuple):
     """Bytes through a rank's links."""
 
-    among: dict[int, float]
-    """The key is the number of ranks in the collective, which are the nearest that shard the same weights."""
+    among: dict[Group, float]
     host: float = 0
 
 
@@ -70,17 +78,24 @@ class FsdpFootprint(Footprint):
     def __init__(
         self, model: PlannedModel, config: FsdpConfig, shards: int, precision: Precision, hardware: Hardware
     ) -> None:
-        self._config, self._shards, self._hardware = config, shards, hardware
+        self._config, self._hardware, parallel = config, hardware, model.parallel
+        self._spread = parallel.ranks_per_layer // parallel.tensor
+        self._shards = shards, shards * (1 if config.sharding == "replicate" else self._spread)
+        """Their number for experts, and for the rest."""
         self._working, self._master = precision.working.itemsize, precision.master.itemsize
-        padded = {unit: unit.padded(shards) for unit in model.units}
+        padded = {unit: unit.padded(self._shards) for unit in model.units}
         self._root, self._blocks = padded[model.root], [padded[block] for block in model.blocks]
-        self._size = self._root.size + sum(block.size for block in self._blocks)
-        self._trained = self._root.trained + sum(block.trained for block in self._blocks)
-        self._is_sharded = shards > 1 or config.cpu_offload
-        self._reshards = self._is_sharded and config.reshard_after_forward and model.parallel.pipeline == 1
+        self._counts = Counter([self._root, *self._blocks])
+        self._size = sum(unit.size * count for unit, count in self._counts.items())
+        self._trained = sum(unit.trained * count for unit, count in self._counts.items())
+        self._is_sharded = self._shards[1] > 1 or config.cpu_offload
+        self._reshards = self._is_sharded and config.reshard_after_forward and parallel.pipeline == 1
+        apart = model.roots if model.has_tables_apart and self._reshards else {}
+        self._roots = {key: unit.padded(self._shards) for key, unit in apart.items()}
 
-        masters = self._trained * self._master / shards
-        weights = masters + (self._size - self._trained) * self._working / shards
+        masters = self._master * sum(self._own(unit)[1] * count for unit, count in self._counts.items())
+        size = sum(self._own(unit)[0] * count for unit, count in self._counts.items())
+        weights = masters + (size - masters / self._master) * self._working
         on_device = not config.cpu_offload
         self.weights, self._gradients = weights * on_device, masters * on_device
         self.optimizer = model.optimizer.states * self._gradients
@@ -97,31 +112,50 @@ class FsdpFootprint(Footprint):
         gradients = self._gradients * (1 if accumulating else reduced)
         gathered = self._size if accumulating and not self._reshards else self._gathered(phase)
         buffers: float = (gathered + self._in_transit(phase)) * self._working
+        if self._roots and phase.work != "forward" and phase.place < len(self._blocks):
+            # The trace holds the output layer's gradient to the end, but it is reduced before the blocks'.
+            head = self._root.trained - self._roots["first"].trained
+            buffers -= head * self._working * (phase[:2] != ("reduce", EMBEDDING))
+            buffers += (
+                head * self._master * (phase.work == "backward" and phase.place + 1 == len(self._blocks))
+            )
         if phase.work == "backward":  # A reduction's input lives until the next one starts.
             buffers += self._block(phase.place + 1).trained * self._master
         elif phase.work == "reduce":
             # Its input is made beside the working gradients, which go before its output is.
-            trained = (self._root if phase.place == EMBEDDING else self._block(phase.place)).trained
-            buffers += trained * (self._master + max(0, self._master / self._shards - self._working))
+            unit = self._root_at(EMBEDDING) if phase.place == EMBEDDING else self._block(phase.place)
+            output = self._own(unit)[1] * self._master
+            buffers += unit.trained * self._master + max(0, output - unit.trained * self._working)
         return Held(gradients, buffers)
+
+    def _own(self, unit: GatherUnit) -> tuple[float, float]:
+        """A rank's shard of its parameters, and of the trained ones."""
+        (experts, rest), (few, many) = unit.parts, self._shards
+        return experts.size / few + rest.size / many, experts.trained / few + rest.trained / many
+
+    def _root_at(self, place: int) -> GatherUnit:
+        key = "first" if place == EMBEDDING else "last" if place >= len(self._blocks) - 1 else "middle"
+        return self._roots.get(key, self._root)
 
     def _gathered(self, phase: Phase) -> int:
         work, place, _ = phase
-        if work == "reduce" and place == EMBEDDING:
+        if place == EMBEDDING and (work == "reduce" or (work == "backward" and self._roots)):
             return 0
         current = 0 if work == "reduce" else self._block(place).size
         earlier = 0 if self._reshards else sum(block.size for block in self._blocks[: max(0, place)])
-        return self._root.size + current + earlier
+        return self._root_at(place).size + current + earlier
 
     def _in_transit(self, phase: Phase) -> int:
         """A gather lands in one flat buffer, which is then copied out into the parameters."""
         work, place, _ = phase
-        if self._shards == 1:
-            return 0
         if work != "forward":
-            return self._block(place - 1).size if self._reshards else 0
-        following = self._block(place + 1).size if self._hardware.device == "cuda" else 0
-        return self._root.size if place == EMBEDDING else self._block(place).size + following
+            units = [self._block(place - 1)] * self._reshards
+        elif place == EMBEDDING or (self._roots and place == len(self._blocks)):
+            units = [self._root_at(place)]
+        else:
+            units = [self._block(place), *[self._block(place + 1)] * (self._hardware.device == "cuda")]
+        parts = (each for unit in units for each in zip(unit.parts, self._shards, strict=True))
+        return sum(part.size for part, shards in parts if shards > 1)
 
     def _block(self, place: int) -> GatherUnit:
         return self._blocks[place] if 0 <= place < len(self._blocks) else _NOTHING
@@ -131,20 +165,33 @@ class FsdpFootprint(Footprint):
 
     def in_inference(self) -> float:
         phases = (Phase("forward", place, 0) for place in range(EMBEDDING, len(self._blocks)))
-        return max(self._gathered(phase) + self._in_transit(phase) for phase in phases) * self._working
+        tables = {phase: self._root.size - self._root_at(phase.place).size for phase in phases}
+        return (
+            max(self._gathered(at) + self._in_transit(at) + more for at, more in tables.items())
+            * self._working
+        )
 
     def update_traffic(self, micro_batches: int) -> Traffic:
-        ranks, shards, gradients = self._hardware.ranks, self._shards, self._trained * self._master
-        each = (2 if self._reshards else 1 / micro_batches) * self._size * self._working + gradients
-        among = {ranks: 2 * ring(gradients / shards, ranks // shards)}
-        among[shards] = among.get(shards, 0) + micro_batches * ring(each, shards)
-        return Traffic(among, micro_batches * each / shards * self._config.cpu_offload)
+        return self._traffic(2 * micro_batches if self._reshards else 1, micro_batches)
 
     def inference_traffic(self) -> Traffic:
-        size = self._size * self._working
-        return Traffic(
-            {self._shards: ring(size, self._shards)}, size / self._shards * self._config.cpu_offload
-        )
+        return self._traffic(gathers=1, reductions=0)
+
+    def _traffic(self, gathers: int, reductions: int) -> Traffic:
+        among, host = defaultdict[Group, float](float), 0.0
+        for index, (shards, spread) in enumerate(zip(self._shards, (1, self._spread), strict=True)):
+            size = sum(unit.parts[index].size * count for unit, count in self._counts.items())
+            gradients = self._master * sum(unit.parts[index].trained * n for unit, n in self._counts.items())
+            moved, replicas = (
+                gathers * size * self._working + reductions * gradients,
+                self._hardware.ranks * spread // shards,
+            )
+            among[Group(shards, 1 / spread)] += ring(moved, shards)
+            among[Group(replicas, shards / spread)] += (
+                2 * ring(gradients / shards, replicas) * bool(reductions)
+            )
+            host += moved / shards * self._config.cpu_offload
+        return Traffic(among, host)
 
 
 class LoneFootprint(FsdpFootprint):
@@ -179,8 +226,8 @@ class PipelineFootprint(FsdpFootprint):
         buffers: float = self._size * self._working
         if phase.work == "reduce":
             # The last reduction's input lives until this one starts, and its gradient is gone by then.
-            trained = (self._root if phase.place == EMBEDDING else self._block(phase.place)).trained
-            buffers += trained * self._master * (1 + 1 / self._shards)
+            unit = self._root if phase.place == EMBEDDING else self._block(phase.place)
+            buffers += (unit.trained + self._own(unit)[1]) * self._master
         return Held(whole * (1 - reduced) + self._gradients * reduced, buffers)
 
     def in_inference(self) -> float:

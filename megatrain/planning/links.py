@@ -13,14 +13,15 @@ class Link(NamedTuple):
 # Four fifths of NVLink 4's 450 GB/s, nine tenths of 400 Gb/s, and a copy through PCIe beside others.
 NVLINK = Link("NVLink", 360e9, 10e-6)
 INFINIBAND = Link("InfiniBand", 45e9, 25e-6)
-HOST_MEMORY = Link("host memory", 10e9, 10e-6)
+HOST_MEMORY = Link("PCIe", 10e9, 10e-6)
 _HOP_S = 5e-6
 
 
 class Transfer(NamedTuple):
     link: Link
     """The one that sets the pace."""
-    seconds: float
+    sending_s: float
+    latency_s: float
 
 
 def ring_transfer(sent: float, ranks: int, on_host: int) -> Transfer:
@@ -31,13 +32,13 @@ def ring_transfer(sent: float, ranks: int, on_host: int) -> Transfer:
     if on_host >= ranks:
         return exchange_transfer(sent, 0)
     rate = min(NVLINK.bytes_per_s, on_host * INFINIBAND.bytes_per_s)
-    return Transfer(INFINIBAND, INFINIBAND.latency_s + ranks // on_host * _HOP_S + sent / rate)
+    return Transfer(INFINIBAND, sent / rate, INFINIBAND.latency_s + ranks // on_host * _HOP_S)
 
 
 def exchange_transfer(near: float, far: float) -> Transfer:
     """An all-to-all or a send, with so many bytes for ranks on this host, and so many for the others."""
     both = (
-        Transfer(link, size and link.latency_s + size / link.bytes_per_s)
+        Transfer(link, size / link.bytes_per_s, link.latency_s)
         for link, size in ((NVLINK, near), (INFINIBAND, far))
     )
-    return max(both, key=lambda each: each.seconds)
+    return max(both, key=lambda each: each.sending_s)

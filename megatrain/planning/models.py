@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -57,14 +57,26 @@ class GatherUnit:
 
     shapes: tuple[tuple[tuple[int, ...], bool], ...]
     """Each shape comes with whether it is trained."""
+    stacks: int = 0
+    """So many of the first shapes are experts'."""
 
     @classmethod
     def of(
-        cls, parameters: Iterable[nn.Parameter], shares: Mapping[nn.Parameter, float] = {}
+        cls,
+        parameters: Iterable[nn.Parameter],
+        shares: Mapping[nn.Parameter, float] = {},
+        experts: Container[nn.Parameter] = frozenset(),
     ) -> "GatherUnit":
         """A quantized weight counts as that share of its columns."""
-        shapes = ((tuple(each.shape) or (1,), shares.get(each, 1), each.requires_grad) for each in parameters)
-        return cls(tuple(((*shape[:-1], math.ceil(shape[-1] * share)), t) for shape, share, t in shapes))
+        ordered = sorted(parameters, key=lambda each: each not in experts)
+        shapes = ((tuple(each.shape) or (1,), shares.get(each, 1), each.requires_grad) for each in ordered)
+        rounded = tuple(((*shape[:-1], math.ceil(shape[-1] * share)), t) for shape, share, t in shapes)
+        return cls(rounded, sum(each in experts for each in ordered))
+
+    @cached_property
+    def parts(self) -> tuple["GatherUnit", "GatherUnit"]:
+        """The experts, and the rest."""
+        return GatherUnit(self.shapes[: self.stacks]), GatherUnit(self.shapes[self.stacks :])
 
     @cached_property
     def size(self) -> int:
@@ -78,14 +90,14 @@ class GatherUnit:
     def largest_trained(self) -> int:
         return max((math.prod(shape) for shape, trained in self.shapes if trained), default=0)
 
-    def padded(self, shards: int) -> "GatherUnit":
-        """FSDP rounds each parameter's rows up to a multiple of the shard count."""
-        return GatherUnit(
-            tuple(
-                (shape if shard_axis(shape, shards) else (shape[0] + -shape[0] % shards, *shape[1:]), trained)
-                for shape, trained in self.shapes
-            )
+    def padded(self, shards: tuple[int, int]) -> "GatherUnit":
+        """FSDP rounds each parameter's rows up to a multiple of its part's shard count."""
+        shapes = (
+            (shape if shard_axis(shape, count) else (shape[0] + -shape[0] % count, *shape[1:]), trained)
+            for part, count in zip(self.parts, shards, strict=True)
+            for shape, trained in part.shapes
         )
+        return GatherUnit(tuple(shapes), self.stacks)
 
 
 class OptimizerCost(NamedTuple):
@@ -128,8 +140,10 @@ class PlannedModel:
         """The share of the arithmetic that a pipeline's busiest rank has."""
         self.regions = 0
         """The number of layers in all blocks that tensor ranks gather tokens for."""
-        self.copied_share = 0.0
-        """The share of a rank's trained parameters that other tensor or expert ranks hold too."""
+        self.copied_share = {"fsdp": 0.0, "deepspeed": 0.0}
+        """By engine, the share of a rank's trained parameters that other tensor or expert ranks hold too."""
+        self.has_tables_apart = False
+        """FSDP gathers its embeddings and its output layer only while they are needed."""
         self.teacher: PlannedModel | None = None
         """What a `divergence` is from."""
         self.text_config = model.config.get_text_config()
@@ -162,8 +176,17 @@ class PlannedModel:
             at for name, at in spec.placements.items() if len(at.shape) == 2 and not is_adapter(name)
         )
         self.regions = sum(len(at.region[1]) < at.shape[1] for at in inputs_cut)
-        copied = (at for at in spec.placements.values() if at.is_trained and at.copies.size > 1)
-        self.copied_share = sum(math.prod(map(len, at.region)) for at in copied) / max(1, self.trained)
+        self.copied_share = dict.fromkeys(self.copied_share, 0.0)
+        for at in (each for each in spec.placements.values() if each.is_trained):
+            size = math.prod(map(len, at.region))
+            holders = {
+                "deepspeed": mesh.layer.size,
+                "fsdp": (mesh.layer if at.is_expert else mesh.tensor).size,
+            }
+            for engine, ranks in holders.items():
+                self.copied_share[engine] += (
+                    size / self.trained * (round(ranks * size / math.prod(at.shape)) > 1)
+                )
         return self
 
     def as_part(
@@ -181,7 +204,9 @@ class PlannedModel:
         inside = {parameter for block in self.modules for parameter in block.parameters()}
         outside = [parameter for parameter in model.parameters() if parameter not in inside]
         shares = {model.get_parameter(name): share for name, share in self._quantized.items()}
-        self._count(GatherUnit.of(outside), [GatherUnit.of(b.parameters(), shares) for b in self.modules])
+        experts = {each for mixture in find_mixtures(model) for each in mixture.experts.parameters()}
+        blocks = [GatherUnit.of(block.parameters(), shares, experts) for block in self.modules]
+        self._count(GatherUnit.of(outside), blocks)
         self.expanded = max(
             (each.numel() * (each.ndim - 1 + share) for each, share in shares.items()), default=0
         )
@@ -249,7 +274,9 @@ def planned_models(task: LanguageTask, config: Config, rows: int, width: int) ->
     def learner(of: LanguageTask, head: Head) -> PlannedModel:
         path = path_of(of.start, of.scalar_head)
         model, head = of.model(), "values" if of.scalar_head else head
-        return PlannedModel(model, config.optim, head, path, of.model, quantized(of.start, model))
+        planned = PlannedModel(model, config.optim, head, path, of.model, quantized(of.start, model))
+        planned.has_tables_apart = bool(of.tables_apart(model, path))
+        return planned
 
     def frozen_model(of: StartingModel) -> PlannedModel:
         build = partial(meta_model, of, dropout=False, adapters=False)

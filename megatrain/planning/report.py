@@ -10,6 +10,7 @@ from typing import Any
 from megatrain.config.loading import flatten
 from megatrain.planning import timing
 from megatrain.planning.hardware import GIB, shown_size
+from megatrain.planning.links import HOST_MEMORY, INFINIBAND, NVLINK
 from megatrain.planning.memory import KINDS
 from megatrain.planning.planner import Planner
 from megatrain.planning.rollout import DECODING_S
@@ -228,9 +229,11 @@ def checkpoint_size(planner: Planner) -> float:
 def _assumptions(planner: Planner) -> Iterator[str]:
     yield "Every row is as long as the settings allow, and blocks aren't compiled."
     yield "A column is the most of that kind at any moment, so the columns add up to more than the peak."
-    rates = ", ".join(f"{rate / 1e9:g} GB/s {link}" for link, rate in timing.BYTES_PER_S.items())
+    rates = ", ".join(
+        f"{rate / 1e9:g} GB/s over {name}" for name, rate, _ in (NVLINK, INFINIBAND, HOST_MEMORY)
+    )
     tflops = planner.hardware.flops_per_s / 1e12
-    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large matmuls; transfers do not overlap that."
+    yield f"A rank sustains {tflops:g} TFLOPS (--tflops) on large matmuls, beside the transfers that overlap."
     yield f"It sends {rates}; a host has {_counted(planner.hardware.ranks_per_host, 'rank')}."
     if planner.models.step.samples:
         yield f"Decoding takes {DECODING_S * 1e3:g} ms a token, and reward functions take no time."

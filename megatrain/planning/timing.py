@@ -1,4 +1,7 @@
-"""A step's time, as its arithmetic plus its transfers at assumed rates."""
+"""A step's time, as its arithmetic plus the part of its transfers that the arithmetic doesn't hide.
+
+Latencies are left out, as are the launches of kernels, which they would overlap where either counts.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +10,16 @@ from functools import cache
 from megatrain.config.schema import Config, ParallelConfig
 from megatrain.learning.language_task import StepPlan
 from megatrain.models.hf.flops import experts_per_token
+from megatrain.parallel.collectives import MOST_PARTS
 from megatrain.parallel.heads import deal_heads_twice
 from megatrain.planning.footprint import Footprint, Traffic, ring
 from megatrain.planning.hardware import Hardware
+from megatrain.planning.links import HOST_MEMORY, exchange_transfer, ring_transfer
 from megatrain.planning.memory import Holding
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.rollout import DECODING_S, SamplingCost
 from megatrain.planning.rows import Rows
 
-BYTES_PER_S = {"within a host": 300e9, "between hosts": 100e9, "to host memory": 10e9}
 HALF_SPEED_TOKENS = 512
 """A micro-batch of so many tokens runs at half the full rate."""
 _FP32 = 4
@@ -44,42 +48,75 @@ class StepClock:
     def _update_s(self, learner: Holding) -> float:
         model, share = learner.model, _RECOMPUTED[self._config.model.activation_checkpointing]
         flops = self._training_flops(model) + share * self._forward_flops(model)
-        passes = self._passes_s(model, flops, exchanges=3 if share else 2, directions=2)
-        transfers = self._transfer_s(learner.footprint.update_traffic(self._passes))
-        return passes + transfers + self._summing_copies_s(learner)
+        passes = self._passes_s(model, flops, directions=2, recomputes=bool(share))
+        traffic = learner.footprint.update_traffic(self._passes)
+        return passes + self._unhidden_s(model, traffic, passes) + self._summing_copies_s(learner)
+
+    def _unhidden_s(self, model: PlannedModel, traffic: Traffic, passes_s: float) -> float:
+        """On a GPU, FSDP gathers and reduces each block beside its neighbour's pass."""
+        hides = (
+            self._config.engine == "fsdp" and self._hardware.device == "cuda" and model.parallel.pipeline == 1
+        )
+        among_ranks = self._transfer_s(traffic._replace(host=0))
+        exposed = _exposed(among_ranks, passes_s * hides, len(model.blocks) + 1)
+        return exposed + traffic.host / HOST_MEMORY.bytes_per_s
 
     def _summing_copies_s(self, learner: Holding) -> float:
         """FSDP sums its shard of their gradients once. DeepSpeed sums them whole, in each micro-batch."""
-        model, ranks = learner.model, learner.model.parallel.ranks_per_layer
+        model, ranks, engine = learner.model, learner.model.parallel.ranks_per_layer, self._config.engine
         shard = learner.footprint.saved / (1 + model.optimizer.states)
-        gradients = shard if self._config.engine == "fsdp" else self._passes * model.trained * _FP32
-        return 2 * ring(gradients * model.copied_share, ranks) / self._rate(ranks)
+        gradients = shard if engine == "fsdp" else self._passes * model.trained * _FP32
+        return self._ring_s(2 * ring(gradients * model.copied_share[engine], ranks), ranks, 1)
 
     def _scoring_s(self, scorer: Holding) -> float:
         """The time of one update's rows, without gradients."""
         model, footprint, _ = scorer
-        transfers = self._passes * self._transfer_s(footprint.inference_traffic())
-        return self._passes_s(model, self._forward_flops(model), exchanges=1, directions=1) + transfers
+        passes = self._passes_s(model, self._forward_flops(model), directions=1, recomputes=False)
+        return passes + self._passes * self._unhidden_s(
+            model, footprint.inference_traffic(), passes / self._passes
+        )
 
-    def _passes_s(self, model: PlannedModel, flops: float, exchanges: int, directions: int) -> float:
-        """`exchanges` counts a block's runs, each with the context, tensor and expert ranks' collectives."""
-        parallel, rows = model.parallel, self._rows
-        holders = parallel.context * parallel.tensor
-        per_feature = rows.count * rows.tokens / parallel.context * self._width
+    def _passes_s(self, model: PlannedModel, flops: float, directions: int, recomputes: bool) -> float:
+        """Each split's collectives hide behind the arithmetic that they are interleaved with."""
+        parallel, rows, runs = model.parallel, self._rows, directions * self._passes
+        holders, attention = parallel.context * parallel.tensor, self._attention_share(model)
+        per_feature = rows.count * rows.tokens / parallel.context * self._width / self._passes
         hidden = per_feature * model.text_config.hidden_size
-        tensor = 2 * model.regions * ring(hidden, parallel.tensor) / self._rate(parallel.tensor)
-        context = ring(per_feature * _traded_features(model), parallel.context) / self._rate(holders)
+        arithmetic = flops / holders * _unevenness(model, attention) / self._flops_per_s
+        total = arithmetic
+
+        tensor = 2 * model.regions * runs * self._all_to_all_s(hidden, parallel.tensor, 1)
+        total += _exposed(tensor, arithmetic * (1 - attention) / 2, 2 * MOST_PARTS)
+        for shape, count in model.attention.items():
+            # Each rank gets a key-value head, if only a copy of one.
+            heads = shape.heads / parallel.tensor + max(shape.key_heads / parallel.tensor, parallel.context)
+            size, parts = (
+                per_feature * shape.key_and_value_size * heads,
+                min(MOST_PARTS, shape.heads // holders),
+            )
+            context = count * runs * self._all_to_all_s(size, parallel.context, parallel.tensor)
+            total += _exposed(
+                context, arithmetic * attention * count / model.attention.total(), max(1, parts)
+            )
         for (inputs, outputs), count in model.recurrent.items():
-            sent = ring(inputs, holders) + ring(outputs, parallel.context)
-            context += count * per_feature * sent / parallel.tensor / self._rate(holders)
-        arithmetic = flops / holders * _unevenness(model, self._attention_share(model)) / self._flops_per_s
-        routed = 2 * len(model.experts) * experts_per_token(model.text_config) / parallel.tensor
-        expert = routed * ring(hidden, parallel.expert) / self._rate(parallel.expert)
-        in_all_stages = arithmetic + exchanges * (tensor + context + expert)
+            there = self._all_to_all_s(per_feature * inputs / parallel.tensor, holders, 1)
+            back = self._all_to_all_s(
+                per_feature * outputs / parallel.tensor, parallel.context, parallel.tensor
+            )
+            total += count * runs * (there + back)
+        if model.experts:
+            routed = hidden * experts_per_token(model.text_config) / parallel.tensor
+            exchanges = 2 * len(model.experts) * (runs + self._passes * recomputes)
+            expert = exchanges * self._all_to_all_s(routed, parallel.expert, 1)
+            total += _exposed(
+                expert, arithmetic / 2, min(MOST_PARTS, min(model.experts) // parallel.expert or 1)
+            )
         if parallel.pipeline == 1:
-            return in_all_stages
-        messages = directions * parallel.virtual_stages * hidden / parallel.tensor
-        busiest = in_all_stages * model.busiest_share + messages / self._rate(self._hardware.ranks)
+            return total
+        message = self._all_to_all_s(
+            2 * hidden / parallel.tensor, 2, self._hardware.ranks // parallel.pipeline
+        )
+        busiest = total * model.busiest_share + runs * parallel.virtual_stages * message
         return busiest * with_bubble(parallel, self._passes)
 
     def _sampling_s(self, rollout: SamplingCost, footprint: Footprint) -> float:
@@ -102,12 +139,25 @@ class StepClock:
 
     def _transfer_s(self, traffic: Traffic) -> float:
         stride = self._config.parallel.ranks_per_layer
-        among_ranks = sum(size / self._rate(ranks * stride) for ranks, size in traffic.among.items())
-        return among_ranks + traffic.host / BYTES_PER_S["to host memory"]
+        rings = (self._ring_s(size, ranks, apart * stride) for (ranks, apart), size in traffic.among.items())
+        return sum(rings) + traffic.host / HOST_MEMORY.bytes_per_s
 
-    def _rate(self, span: int) -> float:
-        """The bytes a second in groups that each span so many consecutive ranks."""
-        return BYTES_PER_S["between hosts" if self._hardware.ranks_per_host % span else "within a host"]
+    def _ring_s(self, sent: float, ranks: int, stride: float) -> float:
+        return ring_transfer(sent, ranks, self._on_host(ranks, stride)).sending_s
+
+    def _all_to_all_s(self, size: float, ranks: int, stride: int) -> float:
+        """Each rank has so many bytes, of which it keeps its own part."""
+        near = self._on_host(ranks, stride)
+        return exchange_transfer(size * (near - 1) / ranks, size * (ranks - near) / ranks).sending_s
+
+    def _on_host(self, ranks: int, stride: float) -> int:
+        """Those of a group's ranks, which are so far apart, that share a host."""
+        return math.gcd(ranks, max(1, int(self._hardware.ranks_per_host / stride)))
+
+
+def _exposed(transfer_s: float, beside_s: float, parts: int) -> float:
+    """What is left of a transfer in so many parts, when all but the first travel beside some arithmetic."""
+    return transfer_s - min(transfer_s, beside_s) * (parts - 1) / parts
 
 
 def with_bubble(parallel: ParallelConfig, micro_batches: int) -> float:
@@ -133,15 +183,6 @@ def _unevenness(model: PlannedModel, attention_share: float) -> float:
         return 1
     heads, key_heads, *_ = next(iter(model.attention))
     return 1 + attention_share * (_busiest_heads(heads, key_heads, parallel.context, parallel.tensor) - 1)
-
-
-def _traded_features(model: PlannedModel) -> float:
-    """A token's queries, keys, values and outputs in all layers, with the copies of key-value heads."""
-    context, tensor = model.parallel.context, model.parallel.tensor
-    return sum(
-        count * shape.key_and_value_size * (shape.heads / tensor + max(shape.key_heads / tensor, context))
-        for shape, count in model.attention.items()
-    )
 
 
 def planned_steps(config: Config, tokens_per_step: int) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 from megatrain.config.ds_config import offloads, zero_stage
 from megatrain.config.loading import flatten
 from megatrain.engines.precision import Precision
-from megatrain.planning.footprint import Footprint, Held, Traffic, ring
+from megatrain.planning.footprint import Footprint, Group, Held, Traffic, ring
 from megatrain.planning.models import PlannedModel
 from megatrain.planning.trace import EMBEDDING, Phase
 
@@ -60,7 +60,7 @@ class ZeroFootprint(Footprint):
         """Gradients are all-reduced, and stages 1 and 2 then gather the updated weights."""
         reductions = micro_batches if self.stage == 2 else 1
         widths = 2 * reductions * self.wire + (self.working if self.stage else 0)
-        return Traffic({self.ranks: ring(self.model.trained * widths, self.ranks)}, self.host)
+        return Traffic({Group(self.ranks): ring(self.model.trained * widths, self.ranks)}, self.host)
 
 
 class ReplicatedFootprint(ZeroFootprint):
@@ -151,7 +151,9 @@ class Zero3Footprint(ZeroFootprint):
     def update_traffic(self, micro_batches: int) -> Traffic:
         each = 2 * self.model.size * self.working + self.model.trained * self.wire
         to_host = 2 * (self.host_weights + self.host_masters)
-        return Traffic({self.ranks: micro_batches * ring(each, self.ranks)}, micro_batches * to_host)
+        return Traffic({Group(self.ranks): micro_batches * ring(each, self.ranks)}, micro_batches * to_host)
 
     def inference_traffic(self) -> Traffic:
-        return Traffic({self.ranks: ring(self.model.size * self.working, self.ranks)}, self.host_weights)
+        return Traffic(
+            {Group(self.ranks): ring(self.model.size * self.working, self.ranks)}, self.host_weights
+        )

@@ -52,7 +52,7 @@ class _OnOneLink(Recorder):
 
     def transfer(self, kind: str, sizes: Sequence[float], members: Sequence[int]) -> Transfer:
         # Gloo's reduce-scatter is an all-reduce.
-        return Transfer(Link("link", 1, 0), 2 * sum(sizes) * (2 if kind == "reduce-scatter" else 1))
+        return Transfer(Link("link", 1, 0), 2 * sum(sizes) * (2 if kind == "reduce-scatter" else 1), 0)
 
 
 def _stepper(split: str, options: argparse.Namespace, folder: str) -> tuple[Callable[[], Any], Mesh]:

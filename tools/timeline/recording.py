@@ -145,7 +145,7 @@ class Recorder(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
         sizes = _bytes_by_member(kind, tensors, len(members), peer, named.get("input_split_sizes"))
         sizes[group.rank()] = 0
-        link, seconds = self.transfer(kind, sizes, members)
+        link, *times = self.transfer(kind, sizes, members)
         is_sharding = operator._opname.endswith("base_")
         job = "sharding" if is_sharding else self._jobs.get(group, "data parallelism")
         stream = current = self.streams.current
@@ -153,7 +153,7 @@ class Recorder(TorchDispatchMode):
             stream = f"{job} {group.group_name}" + ("" if peer is None else f" with {peer}")
             self.streams.wait(stream, self.streams.event(current))
         resource = link.name + " inbound" * (kind == "receive")
-        self.streams.add(kind, stream, resource, seconds, self._launch_s, f"{job}: {kind}")
+        self.streams.add(kind, stream, resource, sum(times), self._launch_s, f"{job}: {kind}")
         if is_async:
             key = (
                 result.untyped_storage()._cdata if is_functional else dist.Work.unbox(tree_leaves(result)[-1])

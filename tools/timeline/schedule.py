@@ -55,7 +55,8 @@ def lay_out(works: Sequence[Work]) -> list[Span]:
         for earlier in work.after:
             followers[earlier].append((index, None))
     missing = [len(work.after) + 1 for work in works]
-    spans, ready, left, now = [Span(0, 0, None)] * len(works), list[tuple[float, int]](), {}, 0.0
+    spans, now = [Span(0, 0, None)] * len(works), 0.0
+    ready, left = list[tuple[float, int]](), dict[int, float]()
 
     def release(done: int | None) -> None:
         for index, lag in followers.pop(done, ()):

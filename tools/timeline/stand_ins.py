@@ -51,7 +51,7 @@ def _with_imagined_shards(layouts: Any, sides: Any, world: Ranks, device: torch.
     replicas = round(world.size * held / sum(math.prod(shard.shape) for shard in layouts.values()))
 
     def gather(own: Any) -> list[Any]:
-        places = [own if rank == world.rank else {} for rank in range(world.size)]
+        places: list[Any] = [own if rank == world.rank else {} for rank in range(world.size)]
         for number in range(min(max(1, replicas), world.size - 1)):
             places[(world.rank + world.size // 2 + number) % world.size] |= {
                 name: [number > 0, [[(0,) * len(shard.shape), shard.shape]]]
