@@ -7,6 +7,7 @@ model:
   overrides:
     max_position_embeddings: 262144
     rope_parameters: {rope_type: default, rope_theta: 3.2e+7}
+fsdp: {sharding: full, shard_size: null}
 parallel: {context: 16}
 data: {seq_len: 262144}
 train:

@@ -77,9 +77,10 @@ class ModelConfig(Section):
     float8: bool | Literal["tensorwise", "rowwise", "mxfp8"] = False
     """Run the blocks' linear layers and experts in float8, by this recipe; `true` takes the fastest."""
     activation_checkpointing: Annotated[
-        Literal["none", "full", "selective"], BeforeValidator(_checkpointing_mode)
+        Literal["none", "selective", "full", "full_with_collectives"], BeforeValidator(_checkpointing_mode)
     ] = "none"
-    """Recompute each block in backward: all of it, or (`selective`) all but its matrix products."""
+    """Recompute each block in backward: all but its matmuls and attention, or all of it. Only the last
+    choice repeats the collectives of context and tensor parallelism, in place of keeping their results."""
 
 
 class LoraConfig(Section):

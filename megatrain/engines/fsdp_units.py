@@ -83,7 +83,11 @@ class Units:
             [*self._tables, *(u for some in self.of_block.values() for u in some[1:])]
         )
         self._shard(self.root, dense, False, [each for table in self._tables for each in table.parameters()])
-        self.all = [*(unit for some in self.of_block.values() for unit in some), *self._tables, self.root]
+        self.all: list[Any] = [
+            *(unit for some in self.of_block.values() for unit in some),
+            *self._tables,
+            self.root,
+        ]
         # Not every pass runs the prediction layers, and a gather that none uses would go stale.
         further = prediction_layers(spec.module)
         chain = [units for block, units in self.of_block.items() if block not in further]

@@ -124,8 +124,13 @@ def _smaller_micro_batches(config: Config, limits: MicroBatchLimits) -> Iterator
         yield f"--train.micro_batch_size {int(limits.rows) // 2}"
     elif limits.rows > 1 and limits.tokens > 1:
         yield f"--train.micro_batch_tokens {int(limits.tokens) // 2}  # a longer row still runs, alone"
-    if config.model.activation_checkpointing != "full":
+    if not config.model.activation_checkpointing.startswith("full"):
         yield "--model.activation_checkpointing full"
+    elif (
+        config.model.activation_checkpointing == "full"
+        and config.parallel.context * config.parallel.tensor > 1
+    ):
+        yield "--model.activation_checkpointing full_with_collectives"
     if not config.model.fast_path:
         yield "--model.fast_path true"
 

@@ -45,12 +45,11 @@ def tune_block(
     breaking = [each for each in block.children() if compiled and _breaks_graphs(each)]
     if breaking and checkpointing == "selective":  # The compiler's own choice for the rest is much the same.
         for branch in breaking:
-            branch.forward = torch.compiler.disable(recomputed(branch.forward, selective=True))
+            branch.forward = torch.compiler.disable(recomputed(branch.forward, checkpointing))
         checkpointing = "none"
 
     def checkpointed(function: Callable[..., Any], marks: bool = False) -> Callable[..., Any]:
-        is_selective = checkpointing == "selective"
-        return function if checkpointing == "none" else recomputed(function, is_selective, marks)
+        return function if checkpointing == "none" else recomputed(function, checkpointing, marks)
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
         function = torch.compile(function, backend=Backend(linears or Linears(), has_collectives))

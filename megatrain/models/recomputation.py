@@ -24,7 +24,8 @@ _WAIT = "_c10d_functional::wait_tensor"
 class _Tape:
     """What `once` has given in one call of a block, and how far the block's current run has come."""
 
-    results: list[Any]
+    results: list[Any] | None
+    """It is None if nothing is to be kept."""
     place: int = 0
 
 
@@ -33,18 +34,18 @@ _tapes: list[_Tape] = []
 _ONCE = SimpleNamespace(is_running=False)
 
 
-def recomputed(
-    forward: Callable[..., Any], selective: bool, marks_collectives: bool = False
-) -> Callable[..., Any]:
+def recomputed(forward: Callable[..., Any], mode: str, marks_collectives: bool = False) -> Callable[..., Any]:
     """Where the compiler traces the result, it keeps a collective only if the checkpoint marks it."""
+    selective, keeps = mode == "selective", mode != "full_with_collectives"
     # Left out unless needed: a policy slows each operator, and the compiler refuses PyTorch's own default.
     contexts = partial(create_selective_checkpoint_contexts, partial(_policy, selective))
-    options: dict[str, Any] = {"context_fn": contexts} if selective or marks_collectives else {}
+    options: dict[str, Any] = {"context_fn": contexts} if selective or (marks_collectives and keeps) else {}
 
     def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(partial(_taped, forward, []), *args, use_reentrant=False, **options, **kwargs)
+        taped = partial(_taped, forward, [] if keeps else None)
+        return checkpoint(taped, *args, use_reentrant=False, **options, **kwargs)
 
     return recomputed_forward
 
@@ -57,9 +58,8 @@ def once(compute: Callable[[], T]) -> T:
     if _ONCE.is_running:
         return compute()
     with replacing(_ONCE, "is_running", True):
-        if not _tapes:
+        if not _tapes or (tape := _tapes[-1]).results is None:
             return compute()
-        tape = _tapes[-1]
         if tape.place == len(tape.results):
             tape.results.append(compute())
         tape.place += 1
@@ -76,7 +76,7 @@ def _eagerly(function: Callable[..., T], *args: Any) -> T:
     return function(*args)
 
 
-def _taped(forward: Callable[..., Any], results: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+def _taped(forward: Callable[..., Any], results: list[Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     _tapes.append(_Tape(results))

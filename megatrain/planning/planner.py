@@ -26,7 +26,7 @@ from megatrain.planning.splits import UNSPLIT, SplitModel, every_split, imagined
 from megatrain.planning.timing import StepClock
 from megatrain.planning.trace import Changes, Phase
 
-_CHECKPOINTING = ("none", "selective", "full")
+_CHECKPOINTING = ("none", "selective", "full", "full_with_collectives")
 # The times are too rough to change a user's settings, or to split a model, for less.
 _WORTH_CHANGING = 1.1
 _MOST_RANKS_SUGGESTED = 2**14
@@ -196,7 +196,10 @@ class Planner:
     def _recomputing(self, configs: Iterable[Config]) -> Iterator[Config]:
         modes = _CHECKPOINTING if self.models.policy.blocks else ("none",)
         models = [self.config.model.model_copy(update={"activation_checkpointing": mode}) for mode in modes]
-        return (config.model_copy(update={"model": model}) for config in configs for model in models)
+        for config in configs:
+            has_collectives = config.parallel.context * config.parallel.tensor > 1
+            for model in models if has_collectives else models[:3]:
+                yield config.model_copy(update={"model": model})
 
     def _splits_taken(self) -> Iterator[ParallelConfig]:
         for parallel in every_split(self.hardware, self._most_expert_ranks):

@@ -24,7 +24,7 @@ HALF_SPEED_TOKENS = 512
 """A micro-batch of so many tokens runs at half the full rate."""
 _FP32 = 4
 # The share of the forward pass that runs again.
-_RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0}
+_RECOMPUTED = {"none": 0.0, "selective": 0.2, "full": 1.0, "full_with_collectives": 1.0}
 
 
 class StepClock:
@@ -83,9 +83,10 @@ class StepClock:
         per_feature = rows.count * rows.tokens / parallel.context * self._width / self._passes
         hidden = per_feature * model.text_config.hidden_size
         arithmetic = flops / holders * _unevenness(model, attention) / self._flops_per_s
-        total = arithmetic
+        total, kind = arithmetic, self._config.model.activation_checkpointing
+        in_blocks = runs + self._passes * (recomputes and kind == "full_with_collectives")
 
-        tensor = 2 * model.regions * runs * self._all_to_all_s(hidden, parallel.tensor, 1)
+        tensor = 2 * model.regions * in_blocks * self._all_to_all_s(hidden, parallel.tensor, 1)
         total += _exposed(tensor, arithmetic * (1 - attention) / 2, 2 * MOST_PARTS)
         for shape, count in model.attention.items():
             # Each rank gets a key-value head, if only a copy of one.
@@ -94,7 +95,7 @@ class StepClock:
                 per_feature * shape.key_and_value_size * heads,
                 min(MOST_PARTS, shape.heads // holders),
             )
-            context = count * runs * self._all_to_all_s(size, parallel.context, parallel.tensor)
+            context = count * in_blocks * self._all_to_all_s(size, parallel.context, parallel.tensor)
             total += _exposed(
                 context, arithmetic * attention * count / model.attention.total(), max(1, parts)
             )
@@ -103,7 +104,7 @@ class StepClock:
             back = self._all_to_all_s(
                 per_feature * outputs / parallel.tensor, parallel.context, parallel.tensor
             )
-            total += count * runs * (there + back)
+            total += count * in_blocks * (there + back)
         if model.experts:
             routed = hidden * experts_per_token(model.text_config) / parallel.tensor
             exchanges = 2 * len(model.experts) * (runs + self._passes * recomputes)

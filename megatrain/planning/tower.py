@@ -43,7 +43,10 @@ class TowerCost:
 
     def added_to(self, phases: Sequence[Any], token_bytes: float, checkpointing: str) -> list[Any]:
         """The tower runs where the embeddings do. `token_bytes` is tokens times an element's bytes."""
-        share = {"none": 1, "selective": 0.75, "full": self.hidden / self.layer}[checkpointing]
+        share = {
+            "none": 1,
+            "selective": 0.75,
+        }.get(checkpointing, self.hidden / self.layer)
         kept = self.pixels + self.trained_layers * self.layer * share
         most = kept + self.layer * (1 if self.trained_layers else 0.75)
         return [

@@ -223,7 +223,11 @@ def _by_formula(model: PlannedModel, tokens: int, width: int, checkpointing: str
     changes: Changes = {("forward", head): Change(3 * logits, logits * trains)}
     for index, block in enumerate(model.blocks):
         whole = 2 * tokens * width * sum(sum(shape[-2:]) for shape, _ in block.shapes if len(shape) > 1)
-        kept = {None: 0, "none": whole, "selective": whole / 2, "full": hidden}[checkpointing]
+        kept = {
+            None: 0,
+            "none": whole,
+            "selective": whole / 2,
+        }.get(checkpointing, hidden)
         gradients = block.trained * width
         changes["forward", index] = Change(whole, kept)
         if trains:

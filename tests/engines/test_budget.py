@@ -22,6 +22,8 @@ CASES = [
 def collectives(stage, layout):
     each = _TRAINED.get(layout, 2) + (stage == "dpo") * _REFERENCE.get(layout, 0)
     each -= 2 * (stage == "reward" and layout == "tensor 2")  # A scalar head needs no other rank's tokens.
+    # The embeddings and the output layer are each gathered and reduced by themselves.
+    each += 4 * (stage != "reward" and layout in ("data 2", "context 2"))
     return MICRO_BATCHES * each + _ONCE[layout]
 
 

@@ -26,11 +26,19 @@ def test_compiled_blocks_and_loss_give_the_plain_update(assets, tmp_path):
         assert_matches(run, plain_run(run))
 
 
+def test_compiled_blocks_on_two_fsdp_ranks_give_the_plain_update_across_a_resume(assets, tmp_path):
+    """The blocks and the loss have the shapes of the test above, so Inductor may have their kernels."""
+    compiled = {"compile": True, "train.batch_size": 4, "train.micro_batch_size": 2}
+    run = settings_for(assets, "pretrain", tmp_path, FSDP | compiled)
+    train(2, "pretrain", run | {"train.stop_after": 2}, run)
+    assert_matches(run, plain_run(run))
+
+
 def train_with_traced_graphs(stage, runs):
     """On each rank. The rewritten graphs run as they are, since generating their kernels takes minutes."""
     fused = []
 
-    def without_inductor(traced, inputs):
+    def without_inductor(traced, inputs, options):
         nodes = [node for each in traced.modules() for node in each.graph.nodes]
         fused.extend(node for node in nodes if node.target is linears and len(node.args[1]) > 1)
         return torch._dynamo.lookup_backend("aot_eager")(traced, inputs)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.architectures import load_plainly
-from tests.parallel.splits import EXACTING, assert_plain_update, saved_model, split
+from tests.parallel.splits import EXACTING, assert_plain_update, assert_same_run, saved_model, split
 from tests.ranks import run_on_ranks
 from tests.reference import global_batches, next_token_loss, train_plainly
-from tests.runs import config_for, settings_for, train_here
+from tests.runs import config_for, settings_for, train, train_here
 
 
 def compile_and_count(*runs):
@@ -30,3 +30,37 @@ def test_compiled_splits_give_the_plain_update(assets, tmp_path, layout):
     batches = global_batches("sft", config, 1)
     plain = train_plainly(load_plainly(model["model.path"]), batches, next_token_loss, config.optim)
     assert_plain_update([run], plain)
+
+
+MODES = ["selective", "full", "full_with_collectives"]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "modes"),
+    [
+        ("qwen3_moe", {"parallel.expert": 2}, ["full"]),
+        pytest.param(
+            "qwen3_moe", {"parallel.expert": 2, "parallel.tensor": 2}, MODES, marks=pytest.mark.sweep
+        ),
+        pytest.param(
+            "deepseek_v3", {"parallel.expert": 2, "parallel.context": 2}, MODES, marks=pytest.mark.sweep
+        ),
+        pytest.param("qwen3", split(tensor=2), MODES, marks=pytest.mark.sweep),
+        pytest.param("qwen3", split(context=2), MODES, marks=pytest.mark.sweep),
+    ],
+    ids=str,
+)
+def test_recomputed_blocks_stay_compiled_and_give_the_unsplit_update(assets, tmp_path, family, layout, modes):
+    """Its micro-batches differ in length, so that later graphs also fit an earlier one."""
+    changes = EXACTING | saved_model(assets, tmp_path / "model", family) | {"train.max_steps": 2}
+    whole = settings_for(assets, "sft", tmp_path / "whole", changes)
+    changes |= layout | {"compile": True}
+    runs = [
+        settings_for(assets, "sft", tmp_path / mode, changes | {"model.activation_checkpointing": mode})
+        for mode in modes
+    ]
+    train(1, "sft", whole)
+    for run in runs:
+        _, graphs = run_on_ranks(2, compile_and_count, run)[0]
+        assert graphs > 2  # The loss has two.
+        assert_same_run(run, whole)

@@ -30,6 +30,7 @@ from tests.runs import (
 ONE_ROW = {"train.micro_batch_size": 1}
 RECOMPUTING = {"model.activation_checkpointing": "full"}
 SELECTIVE = {"model.activation_checkpointing": "selective"}
+HYBRID = {"fsdp.sharding": "hybrid", "fsdp.shard_size": 1}
 LORA = {"lora.rank": 2, "lora.targets": ["q_proj", "experts.gate_up_proj", "experts.down_proj"]}
 
 
@@ -39,7 +40,16 @@ def experts(degree, **others):
 
 # Each family's settings, its rule in plain PyTorch, and its layouts. Together they have every pairing.
 CASES = {
-    "mixtral": ({"moe.balance": "row"}, ("row", {}), [experts(4) | ONE_ROW, experts(2, context=2) | ZERO[3]]),
+    "mixtral": (
+        {"moe.balance": "row"},
+        ("row", {}),
+        [
+            experts(4) | ONE_ROW,
+            experts(2, context=2) | ZERO[3],
+            experts(2) | {"fsdp.sharding": "replicate"},
+            experts(4, tensor=2) | {"fsdp.cpu_offload": True},
+        ],
+    ),
     "qwen3_moe": (
         {"moe.balance": "batch"},
         ("batch", {}),
@@ -53,7 +63,7 @@ CASES = {
     "gpt_oss": (
         {"moe.loss_weight": 0.5},
         ("batch", {}),
-        [experts(2, tensor=2) | RECOMPUTING, experts(2) | ZERO[1]],
+        [experts(2, tensor=2) | RECOMPUTING, experts(2) | ZERO[1], experts(2) | HYBRID],
     ),
 }
 
@@ -154,8 +164,7 @@ def test_compiled_blocks_exchange_their_tokens_and_count_their_loads(assets, tmp
     train(1, "sft", whole)
     _, graphs = run_on_ranks(2, compile_and_count, run)[0]
     assert_same_run(run, whole, "expert_load", "balancing_loss")
-    is_warned = "run uncompiled" in (tmp_path / "1" / "train.log").read_text()
-    assert is_warned == (graphs <= 2)  # The loss's.
+    assert graphs > 2  # The loss has two.
 
 
 @pytest.mark.sweep

@@ -18,6 +18,7 @@ def test_activation_checkpointing(assets, tmp_path):
     layouts = [
         each | {"model.activation_checkpointing": kind} for each in SPLITS for kind in ("full", "selective")
     ]
+    layouts += [each | {"model.activation_checkpointing": "full_with_collectives"} for each in SPLITS[:2]]
     check(assets, tmp_path, {"model.path": str(assets / "gemma2")}, {2: layouts})
 
 
