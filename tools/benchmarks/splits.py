@@ -60,19 +60,18 @@ class Counted(Pretrain):
         return result
 
 
-def least(split: ParallelConfig) -> tuple[int, int]:
-    """The first rank's calls and bytes in a step. One small call sums the loss and the norm."""
+def least(split: ParallelConfig) -> int:
+    """The first rank's bytes in a step."""
     hidden = _TOKENS * _WIDTH * _BYTES
     if split.context > 1:  # To attention and back, in both passes. Each rank needs a key-value head.
         heads = 2 * _HEADS + 2 * max(_KEY_HEADS, split.context)
-        each = 2 * heads * hidden // _HEADS // split.context
-        return 4 * _BLOCKS * _MICRO_BATCHES + 1, each * _BLOCKS * _MICRO_BATCHES
-    if split.tensor > 1:  # Into and out of two layers a block; the embedding and the head; in both passes.
-        passed = (8 * _BLOCKS + 4) * _MICRO_BATCHES
+        return 2 * heads * hidden // _HEADS // split.context * _BLOCKS * _MICRO_BATCHES
+    if split.tensor > 1:  # Half the tokens into and out of two layers a block, and all at the model's ends.
+        passed = (8 * _BLOCKS // 2 + 4) * _MICRO_BATCHES
         softmax, norms = 2 * _TOKENS * _BYTES * _MICRO_BATCHES, (2 * _BLOCKS + 1) * _WIDTH * _BYTES
-        return passed + _MICRO_BATCHES + 2, passed * hidden + softmax + norms
+        return passed * hidden + softmax + norms
     sends = (2 * split.virtual_stages - 1) * _MICRO_BATCHES
-    return sends + 2, sends * hidden + _VOCABULARY * _WIDTH * _BYTES  # With the tied embedding's gradient.
+    return sends * hidden + _VOCABULARY * _WIDTH * _BYTES  # With the tied embedding's gradient.
 
 
 def _rank(rank: int, ranks: int, port: int, task: Any, settings: list[dict[str, Any]]) -> None:
@@ -105,16 +104,16 @@ def count_messages(text: Path, folder: Path) -> None:
     sizes = {"hidden_size": _WIDTH, "intermediate_size": 4 * _WIDTH, "num_hidden_layers": _BLOCKS}
     LlamaConfig(vocab_size=_VOCABULARY, **heads | sizes).save_pretrained(folder / "model")
     step = {"batch_size": _MICRO_BATCHES, "micro_batch_size": 1, "max_steps": 2}
-    print("| Split | Calls | Least | Bytes | Least |\n|---|---|---|---|---|")
+    print("| Split | Calls | Bytes | Least |\n|---|---|---|---|")
     for index, (ranks, split) in enumerate(COUNTED):
         run = folder / str(index)
         own = {"output_dir": run, "parallel": split, "train": step, "precision": "fp32", "optim.warmup": 0}
         train_on(ranks, Counted(), settings, own)
-        sent, (calls, size) = (
+        sent, size = (
             json.loads((run / "messages.json").read_text()),
             least(ParallelConfig.model_validate(split)),
         )
-        print(f"| {_named(split)} | {sent['calls']} | {calls} | {sent['bytes']:,} | {size:,} |", flush=True)
+        print(f"| {_named(split)} | {sent['calls']} | {sent['bytes']:,} | {size:,} |", flush=True)
 
 
 def compare_losses(text: Path, folder: Path, model: str, steps: int) -> None:
