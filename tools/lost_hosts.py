@@ -116,7 +116,8 @@ def _try(loss: Loss, result: Path, flags: list[str], is_cold: bool) -> None:
         with _cluster(run, per_host, is_cold) as cluster:
             steps, seconds = cluster.lose(loss)
         planned = _planned(run, flags, place.parent / f"planned {loss.layout}")
-        if differing := differences(run, planned):
+        cut_short = set(map(int, re.findall(r"evaluation of step (\d+) was cut short", _log(run))))
+        if differing := differences(run, planned, unevaluated=cut_short):
             raise RuntimeError(f"it differs from {planned.folder} in {', '.join(differing[:8])}")
         if steps > EVERY or seconds > _MOST_S:
             raise RuntimeError(f"it lost {steps} steps and {seconds:.0f} s")

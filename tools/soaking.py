@@ -7,7 +7,7 @@ import random
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -138,9 +138,13 @@ def start(function: Callable[..., object], *arguments: object) -> BaseProcess:
     return process
 
 
-def differences(*runs: Run) -> list[str]:
+def differences(*runs: Run, unevaluated: Container[int] = ()) -> list[str]:
+    """`unevaluated` has the steps whose evaluation a signal has cut short."""
     ours, theirs = (Checkpoint.open(run.folder) for run in runs)
     differing = [key for key in theirs.shapes if not torch.equal(ours.read(key), theirs.read(key))]
-    records = [[[record.get(key) for key in _COMPARED] for record in run.records()] for run in runs]
+    kept = (
+        [each for each in run.records() if "loss" in each or each["step"] not in unevaluated] for run in runs
+    )
+    records = [[[record.get(key) for key in _COMPARED] for record in some] for some in kept]
     exports = [[path.read_bytes() for path in sorted(run.folder.glob("final/*.safetensors"))] for run in runs]
     return differing + ["metrics.jsonl"] * (records[0] != records[1]) + ["final"] * (exports[0] != exports[1])
