@@ -1,18 +1,25 @@
 """What each rank is doing when a run stands still, and which of them holds up the others."""
 
+import gc
 import sys
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from megatrain.distributed.internals import Collective, recent_collectives
 from megatrain.distributed.tree import parent_of
 from megatrain.errors import listed
 
-_COLLECTIVES = ("torch.distributed", "deepspeed.comm", "megatrain.distributed", "megatrain.parallel.pipeline")
+_COLLECTIVES = (
+    "torch.distributed",
+    "deepspeed.comm",
+    "megatrain.distributed",
+    "megatrain.parallel.pipeline",
+    "megatrain.parallel.collectives",
+)
 _PASSED_THROUGH = ("threading", "concurrent", "contextlib", "torch._ops")
 # Code that may rightly wait for minutes on end.
 _PATIENT = (
@@ -34,42 +41,65 @@ class Stall(NamedTuple):
     """Otherwise the rank that the others wait for is at work that may take any time."""
 
 
-def frames_of(loop: int) -> list[FrameType]:
+class Call(NamedTuple):
+    module: str
+    code: CodeType
+    line: int
+
+
+Stack = tuple[Call, ...]
+"""A thread's calls, the innermost first."""
+
+
+def stacks_of(loop: int) -> list[Stack]:
     """Where the loop's thread is, and then where any of autograd's threads for the GPUs is."""
-    frames = sys._current_frames()
     known = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")} | {loop}
-    return [frames[each] for each in (loop, *sorted(frames.keys() - known)) if each in frames]
+    # On Python 3.11 a garbage collection can let a thread leave the very frame that is being read.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        tops = sys._current_frames()
+        stacks = [_stack(tops[each]) for each in (loop, *sorted(tops.keys() - known)) if each in tops]
+        tops.clear()  # With this very frame among them, they would keep tensors alive in a cycle.
+        return stacks
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
-def place_of(frames: Sequence[FrameType]) -> int:
-    return hash(tuple((id(each.f_code), line) for top in frames for each, line in traceback.walk_stack(top)))
+def _stack(top: FrameType) -> Stack:
+    frames = traceback.walk_stack(top)
+    return tuple(Call(each.f_globals.get("__name__") or "", each.f_code, line) for each, line in frames)
 
 
-def is_in_collective(frame: FrameType | None) -> bool:
-    while frame is not None and _module(frame).startswith(_PASSED_THROUGH):
-        frame = frame.f_back
-    if frame is None:
+def place_of(stacks: Sequence[Stack]) -> int:
+    return hash(tuple((id(call.code), call.line) for stack in stacks for call in stack))
+
+
+def is_in_collective(stack: Stack) -> bool:
+    call = next((each for each in stack if not each.module.startswith(_PASSED_THROUGH)), None)
+    if call is None:
         return False
-    is_deepspeeds_wait = _module(frame).startswith("deepspeed") and "wait" in frame.f_code.co_name
-    return _module(frame).startswith(_COLLECTIVES) or is_deepspeeds_wait
+    is_deepspeeds_wait = call.module.startswith("deepspeed") and "wait" in call.code.co_name
+    return call.module.startswith(_COLLECTIVES) or is_deepspeeds_wait
 
 
-def is_in_operation(frame: FrameType) -> bool:
+def is_in_operation(stack: Stack) -> bool:
     """Whether PyTorch has the thread. A whole backward pass may run there without a line of Python."""
-    return _module(frame).startswith("torch.") and not is_in_collective(frame)
+    return stack[0].module.startswith("torch.") and not is_in_collective(stack)
 
 
 def own_answer(loop: int, is_in_step: bool) -> Answer:
     """Between steps, the user's code and the storage take what time they take, but no forward pass does."""
-    frames, collectives = frames_of(loop), recent_collectives()
-    modules = {_module(each) for top in frames for each, _ in traceback.walk_stack(top)}
+    stacks, collectives = stacks_of(loop), recent_collectives()
+    modules = {call.module for stack in stacks for call in stack}
     computes = is_in_step or "torch.nn.modules.module" in modules
     return {
         "called": {each.group: each.number for each in collectives if each.number},
         "unfinished": [each for each in collectives if not each.has_finished][:16],
-        "is_in_call": any(map(is_in_collective, frames)),
+        "is_in_call": any(map(is_in_collective, stacks)),
         "is_patient": not computes or any(module.startswith(_PATIENT) for module in modules),
-        "stack": "".join(line for top in frames for line in traceback.format_stack(top, _SHOWN_FRAMES)),
+        "stack": "".join(map(_shown, stacks)),
     }
 
 
@@ -116,5 +146,8 @@ def judge(answers: Mapping[int, Answer], hosts: Sequence[str]) -> Stall:
     return Stall(f"Stuck: {'every rank' if len(stuck) == len(hosts) > 1 else named(stuck)}.", stack, is_hang)
 
 
-def _module(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__") or ""
+def _shown(stack: Stack) -> str:
+    calls = reversed(stack[:_SHOWN_FRAMES])
+    return "".join(
+        traceback.format_list([(code.co_filename, line, code.co_name, None) for _, code, line in calls])
+    )

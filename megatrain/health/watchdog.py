@@ -5,7 +5,6 @@ It times stillness and not steps: a run is alive while any rank's code moves or 
 
 import logging
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -129,9 +128,8 @@ class Watchdog:
             passed_s, sampled = time.monotonic() - sampled, time.monotonic()
             self._now += min(passed_s, BEAT_S)
             if self._is_on_cpu and (self._is_in_step or self._recent_stillest_s):
-                frame = sys._current_frames().get(self._loop)
-                self._stragglers.own_s += passed_s * (not stalls.is_in_collective(frame))
-                del frame  # It would keep the function's tensors alive.
+                waits = any(map(stalls.is_in_collective, stalls.stacks_of(self._loop)[:1]))
+                self._stragglers.own_s += passed_s * (not waits)
             for rank, message in self._links.receive():
                 self._hear(rank, message)
             if self._now - beaten >= BEAT_S:
@@ -142,7 +140,7 @@ class Watchdog:
         # A loop that polls is seen away from its place now and then, but hardly twice in a row.
         counts, place = (
             (tree.messages.total(), collective_counts()),
-            stalls.place_of(stalls.frames_of(self._loop)),
+            stalls.place_of(stalls.stacks_of(self._loop)),
         )
         self._beats_away = (self._beats_away + 1) * (place != self._place)
         if self._computes() or counts != self._counts or self._beats_away > 1:
@@ -167,7 +165,7 @@ class Watchdog:
         """Whether an operation of PyTorch's is using the CPU. With a GPU, a wait that spins would pass."""
         before_s, self._computed_s = self._computed_s, time.clock_gettime(self._loop_clock)
         is_busy = self._is_on_cpu and self._computed_s > before_s
-        return is_busy and any(map(stalls.is_in_operation, stalls.frames_of(self._loop)))
+        return is_busy and any(map(stalls.is_in_operation, stalls.stacks_of(self._loop)))
 
     def _hear(self, rank: int, message: Message) -> None:
         self._heard[rank] = self._now

@@ -1,8 +1,10 @@
 """A hung run ends and names the rank at fault, a healthy one goes on, and a dead one is not `running`."""
 
+import gc
 import os
 import signal
 import subprocess
+import threading
 import time
 from functools import partial
 
@@ -218,3 +220,27 @@ def test_a_reader_knows_a_run_whose_host_is_gone_by_its_heartbeat(tmp_path, monk
     assert reader.status()["status"] == "running"
     os.utime(file, (time.time() - 2 * liveness.SILENCE_S,) * 2)
     assert reader.status() == {"status": "failed", "step": 7, "reason": KILLED}
+
+
+def read_a_busy_threads_stack():
+    """Each collection lets the thread run on, and free the memory of its deep stack."""
+
+    def dive(depth):
+        return dive(depth - 1) if depth else time.sleep(0)
+
+    def work():
+        while True:
+            dive(900)
+            dive(3)
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    gc.callbacks.append(lambda *_: time.sleep(0))
+    gc.set_threshold(1)
+    return {
+        call.code.co_name for _ in range(30) for call in stalls.stacks_of(thread.ident)[0]
+    }, gc.isenabled()
+
+
+def test_reading_the_loops_stack_survives_garbage_collection():
+    ((functions, collects),) = run_on_ranks(1, read_a_busy_threads_stack, timeout_s=60)
+    assert "work" in functions and collects
