@@ -33,6 +33,10 @@ _ARCHITECTURES = {
     | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": _SIZES
     | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_text": _SIZES
+    | {"head_dim": 8, "global_head_dim": 8, "layer_types": ["full_attention"] * 2}
+    | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
     "phi3": _SIZES,
     "granite": _SIZES | {"logits_scaling": 4.0},

@@ -60,7 +60,7 @@ class _Exchanging:
     _peers: Peers
     _groups: int
     _stacks: list[str]
-    _kind: type
+    _kind: Any
 
     @torch.compiler.disable  # Its shapes depend on the routing.
     def forward(self, hidden_TE: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
@@ -92,7 +92,8 @@ class _Exchanging:
         layers: list[Any] = [object.__new__(self._kind) for _ in range(self._groups)]
         for index, layer in enumerate(layers):
             vars(layer).update(vars(self), num_experts=size, **{name: stacks[name][index] for name in stacks})
-        return [layer.forward for layer in layers]
+        # By the class, since the copied attributes include any `forward` that was put around this one.
+        return [partial(self._kind.forward, layer) for layer in layers]
 
 
 def _through(run: Callable[..., Tensor], inputs: Tensor, experts: Tensor) -> Tensor:

@@ -57,6 +57,8 @@ def test_compiled_recomputation_repeats_no_collective(assets, tmp_path):
         pytest.param("qwen3_moe", {"parallel.expert": 2} | split(tensor=2), "full", marks=pytest.mark.sweep),
         pytest.param("deepseek_v3", {"parallel.expert": 2}, "selective", marks=pytest.mark.sweep),
         pytest.param("qwen3", split(context=2), "selective", marks=pytest.mark.sweep),
+        # Its experts are a direct part of the block.
+        pytest.param("gemma4_text", {"parallel.expert": 2}, "selective", marks=pytest.mark.sweep),
     ],
     ids=str,
 )
