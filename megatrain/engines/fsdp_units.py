@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from megatrain.distributed.agreement import Ranks
 from megatrain.distributed.mesh import Mesh
 from megatrain.engines.root import Root
+from megatrain.models.hf.architecture import base_model
 from megatrain.models.hf.mtp import prediction_layers
 from megatrain.models.spec import ModelSpec
 
@@ -92,7 +93,7 @@ class Units:
         further = prediction_layers(spec.module)
         chain = [units for block, units in self.of_block.items() if block not in further]
         if self._tables:
-            self._gather_tables_while_needed(chain[-1][0])
+            self._gather_tables_while_needed(spec.module, chain[-1][0])
         self._prefetch(chain, ends_with_head=bool(self._tables and not further))
 
     def training(self, compute: Callable[[], Tensor]) -> Tensor:
@@ -120,7 +121,7 @@ class Units:
             **self._options,
         )
 
-    def _gather_tables_while_needed(self, last_block: nn.Module) -> None:
+    def _gather_tables_while_needed(self, model: Any, last_block: nn.Module) -> None:
         """The embeddings are whole before the blocks, and the output layer until backward reaches them."""
         embeddings, head = self._tables
 
@@ -140,6 +141,8 @@ class Units:
         for block in self.of_block:
             block.register_forward_pre_hook(free_embeddings, prepend=True)
         last_block.register_forward_hook(gather_head)
+        # Text may not reach the last block, which can be a layer for images or sound.
+        base_model(model).register_forward_hook(lambda *_: head.unshard())
 
     def _prefetch(self, chain: list[list[Any]], ends_with_head: bool) -> None:
         for earlier, later in pairwise([self._tables[:1], *chain, self._tables[1:]]):

@@ -1,15 +1,20 @@
 """What FSDP holds whole at each moment, and over how many ranks it shards."""
 
+import shutil
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
 
 from megatrain.learning.learner import Learner
 from megatrain.models.language_model import LanguageModel
 from megatrain.tasks.pretrain import Pretrain
+from tests.parallel.splits import EXACTING, assert_same_run
 from tests.ranks import run_on_ranks
-from tests.runs import settings_for, train_here
+from tests.runs import settings_for, train, train_here
+from tools.shrinking import shrunken_config
 
 
 def whole_tables_by_moment(task, run):
@@ -53,6 +58,18 @@ def test_untied_tables_are_whole_only_while_needed_unless_the_task_is_a_users(as
     neither = False, False
     assert ours == {"start": (True, False), "forward": neither, "loss": (False, True), "backward": neither}
     assert users == dict.fromkeys(ours, (True, True))
+
+
+@pytest.mark.sweep
+def test_the_output_layer_is_gathered_even_if_text_never_reaches_the_last_block(assets, tmp_path):
+    """At this size, the largest list of layers is the audio encoder's."""
+    shutil.copytree(assets / "llama", tmp_path / "model")
+    AutoModelForCausalLM.from_config(shrunken_config("phi4_multimodal")).save_pretrained(tmp_path / "model")
+    changes = EXACTING | {"model.path": str(tmp_path / "model"), "train.micro_batch_size": 2}
+    whole, run = (settings_for(assets, "pretrain", tmp_path / name, changes) for name in ("whole", "run"))
+    train(1, "pretrain", whole)
+    train(2, "pretrain", run)
+    assert_same_run(run, whole)
 
 
 def held_and_reduced(run):
