@@ -17,6 +17,7 @@ from megatrain.config.schema import LoraConfig
 from megatrain.distributed.seeds import seeded
 from megatrain.errors import UserError
 from megatrain.kernels.nf4 import load_bitsandbytes
+from megatrain.models.extending import extend
 from megatrain.models.lora_targets import ALL_LINEAR, find_targets
 
 # As a share of a row's median distance from the others. The end of a turn has 0.016 in SmolLM2-135M and 0.15
@@ -79,9 +80,20 @@ def add_adapters(
     except ValueError as error:
         key = next((key for key in ("dora", "dropout") if key in str(error).lower()), "targets")
         raise UserError(f"lora.{key}: {error}") from None
+    for module in model.modules():
+        if hasattr(module, "get_delta_factors") and module.num_experts == 1:
+            extend(module, _ScaledApart)
     if config.targets == ALL_LINEAR and not earlier:
         return json.dumps(settings.to_dict(), indent=2, default=sorted).encode()
     return stated
+
+
+class _ScaledApart:
+    """An adapter on a bare matrix. peft scales its product in place, which selective checkpointing keeps."""
+
+    def get_delta_weight(self: Any, name: str) -> torch.Tensor:
+        product = self.lora_B[name].weight.float() @ self.lora_A[name].weight.float()
+        return ((product.T if self.fan_in_fan_out else product) * self.scaling[name]).to(self.get_param())
 
 
 def is_adapter(name: str) -> bool:

@@ -112,6 +112,15 @@ def test_routers_see_whole_rows(assets, tmp_path, family):
         assert_same_run(run, whole, "router_z_loss", "expert_load")
 
 
+def test_an_adapted_router_is_recomputed_selectively(assets, tmp_path):
+    shared = saved_model(assets, tmp_path / "model", "deepseek_v3") | {"lora.rank": 2, "train.max_steps": 2}
+    layouts = [{}, TENSOR | {"model.activation_checkpointing": "selective"}]
+    whole, run = runs_of(assets, tmp_path, "sft", shared, layouts)
+    train(2, "sft", whole, run)
+    assert any("gate.lora_A" in name for name in tensors(run["output_dir"]))
+    assert_same_run(run, whole)
+
+
 _DYNAMIC = {
     "max_position_embeddings": 24,
     "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
