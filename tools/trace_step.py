@@ -7,6 +7,7 @@ traced as pretraining on full rows, with blocks that aren't compiled.
 import argparse
 import json
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -141,6 +142,7 @@ def main(arguments: list[str]) -> None:
     hardware = Hardware(options.gpus, parse_memory(options.gpu_memory), min(_RANKS_PER_HOST, options.gpus))
     plan = Planner(Pretrain(), config, hardware, PRECISIONS["amp_bf16"]).configured()
     print(f"Planned: {plan.rows} rows at a time, {plan.memory.peak / 2**30:.1f} GiB, {plan.step_s:.3f} s")
+    warnings.filterwarnings("ignore", "Accessing the data pointer")  # One device's engine keeps addresses.
     traced = trace_step(config, options.rank, options.gpus, plan.rows * config.data.seq_len, options.whole)
     spans, bare = lay_out(traced.works), list(traced.works)
     for index in traced.fusable:
