@@ -1,5 +1,6 @@
 """What `model.path` names: a hub model, a Hugging Face folder, an adapter, a run folder or a checkpoint."""
 
+import copy
 import hashlib
 import json
 import os
@@ -173,16 +174,19 @@ class ModelSource:
 
     def stored_architecture(self) -> PreTrainedConfig:
         """The config before `model.overrides`."""
-        trusted = self._settings.trust_remote_code
-        trained = self._trained_config
-        place = (str(trained), None) if trained else self._place_of("config.json")
-        config = read_architecture(*place, trusted)
+        config, trained = copy.deepcopy(self._stored_config), self._trained_config
         drop_quantization(config, is_read=not (self._settings.from_scratch or self.checkpoint))
         if self.has_adapter_files and self._adapter and not trained:
             if has_text_half(config) and any(".model.layers." in key for key in self._adapter.tensors):
                 config = config.get_text_config()  # It was trained on that alone.
             _fit_to_adapter(config, self._adapter)
         return config
+
+    @cached_property
+    def _stored_config(self) -> PreTrainedConfig:
+        """It is read once, since each further read would have every rank ask the Hub."""
+        place = (str(self._trained_config), None) if self._trained_config else self._place_of("config.json")
+        return read_architecture(*place, self._settings.trust_remote_code)
 
     @property
     def _trained_config(self) -> Path | None:

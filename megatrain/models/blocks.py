@@ -88,7 +88,8 @@ class Backend:
         self.linears.rewrite(traced)
         # Recompute norms and gated activations in backward: a third less memory, for almost no time.
         with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
-            return torch._inductor.compile(traced, inputs, _OVERLAPPING if self.has_collectives else None)
+            options = {"options": _OVERLAPPING} if self.has_collectives else {}
+            return torch._inductor.compile(traced, inputs, **options)
 
 
 def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:

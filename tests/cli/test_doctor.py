@@ -34,7 +34,10 @@ def one_odd_rank():
     version, all_reduce = doctor._version, torch.distributed.all_reduce
     if os.environ["RANK"] == "1":
         doctor._version = lambda package: "4.0.0" if package == "transformers" else version(package)
-        torch.distributed.all_reduce = lambda values: (all_reduce(values), values[-1].zero_())
+        torch.distributed.all_reduce = lambda values, **group: (
+            all_reduce(values, **group),
+            values[-1].zero_(),
+        )
     healthy()
 
 

@@ -38,7 +38,7 @@ def train_with_traced_graphs(stage, runs):
     """On each rank. The rewritten graphs run as they are, since generating their kernels takes minutes."""
     fused = []
 
-    def without_inductor(traced, inputs, options):
+    def without_inductor(traced, inputs, **_):
         nodes = [node for each in traced.modules() for node in each.graph.nodes]
         fused.extend(node for node in nodes if node.target is linears and len(node.args[1]) > 1)
         return torch._dynamo.lookup_backend("aot_eager")(traced, inputs)

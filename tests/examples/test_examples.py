@@ -43,6 +43,7 @@ def trained_as_shipped(example, task, folder):
     return metrics(folder / "run", "eval_loss")[-1], events.Reload()
 
 
+@pytest.mark.sweep
 def test_the_denoiser_learns_to_draw_the_shape_asked_for(tmp_path):
     scores, events = trained_as_shipped(denoiser, denoiser.Diffusion(), tmp_path)
     assert scores["eval_loss"] == pytest.approx(scores["eval_pixels"] + 0.1 * scores["eval_edges"])
@@ -68,6 +69,7 @@ def test_the_captioner_learns_to_describe_images_and_skips_the_lost_one(tmp_path
     assert [scalar.step for scalar in events.Scalars("image_gain")] == [22, 43, 64, 85]
 
 
+@pytest.mark.sweep
 def test_the_looped_transformer_learns_to_sort_when_launched_as_a_script(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
     command = [*launcher, "--master-port", str(free_port()), looped.__file__, "--device", "cpu"]

@@ -1,13 +1,15 @@
 """The simulated timeline, on steps small enough to work out on paper."""
 
 import json
-import subprocess
-import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from itertools import pairwise
 
 import pytest
 
 from megatrain.planning.links import INFINIBAND, NVLINK, exchange_transfer, ring_transfer
+from tests.ranks import run_on_ranks
+from tools import trace_step
 from tools.timeline.schedule import DEVICE, LAUNCHES, Work, lay_out, summarize
 
 
@@ -46,11 +48,17 @@ def test_a_ring_uses_every_adapter_of_its_ranks_and_an_all_to_all_its_own():
     assert exchange_transfer(near=9e9, far=4.5e9)[:2] == (INFINIBAND, 0.1)
 
 
-def test_the_command_ends_with_the_idle_share_and_writes_a_trace_that_agrees(assets, tmp_path, pytestconfig):
+def output_of(flags):
+    with redirect_stdout(StringIO()) as output:
+        trace_step.main(flags)
+    return output.getvalue()
+
+
+def test_the_command_ends_with_the_idle_share_and_writes_a_trace_that_agrees(assets, tmp_path):
     flags = f"--gpus 2 --json --trace {tmp_path}/trace.json --model.path {assets}/qwen3 --data.seq_len 64"
     flags += " --train.batch_size 2 --train.max_steps 1 --parallel.tensor 2"
-    command = [sys.executable, pytestconfig.rootpath / "tools/trace_step.py", *flags.split()]
-    figures = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    (output,) = run_on_ranks(1, output_of, flags.split())
+    figures = json.loads(output.splitlines()[-1])
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tracks = {each["args"]["name"]: each["tid"] for each in events if each["ph"] == "M"}
     slices = {name: [e for e in events if e["ph"] == "X" and e["tid"] == tid] for name, tid in tracks.items()}
