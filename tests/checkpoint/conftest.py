@@ -50,7 +50,7 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3_settings(s3_server):
-    """fsspec's settings for the server, which has an empty bucket named `runs`."""
+    """fsspec's settings for the server, which has a bucket named `runs`."""
     if s3_server is None:
         pytest.skip("needs SeaweedFS's `weed`, on PATH or in seaweedfs/bin of the environment")
     s3fs = pytest.importorskip("s3fs")
@@ -58,7 +58,9 @@ def s3_settings(s3_server):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         _await_port(s3_server)
-        s3fs.S3FileSystem(**settings).mkdir("runs")
+        (bucket := s3fs.S3FileSystem(**settings)).mkdir("runs")
+        # A write that is retried while the server starts can land again after a test has removed its file.
+        bucket.pipe("runs/ready", bytes(2**16))
         yield settings
 
 
